@@ -1,0 +1,28 @@
+"""Errors that are the user's to fix. Anything else that escapes is a bug, and keeps its traceback."""
+
+
+class KinoloomError(Exception):
+    """Work had to stop. The message names the item, the fault and the remedy."""
+
+    exit_code = 1
+
+
+class InputError(KinoloomError):
+    """A recipe, argument or file cannot be used as it is."""
+
+    exit_code = 2
+
+
+class UnusableError(InputError):
+    """One clip cannot be used. A scan lists it and goes on.
+
+    `kind` is a few words, such as "unreadable", that clips with the same fault share.
+    """
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(kind, message)
+        self.kind = kind
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
