@@ -1,0 +1,24 @@
+"""Probing, decoding, resizing and writing videos and images. Nothing else in Kinoloom touches PyAV."""
+
+from kinoloom.media.convert import PIXELS_VERSION, Fit
+from kinoloom.media.images import FOLDER_FPS, IMAGE_SUFFIXES
+from kinoloom.media.read import MediaInfo, probe, read_frames, read_video, verify
+from kinoloom.media.source import Source
+from kinoloom.media.video import VIDEO_SUFFIXES
+from kinoloom.media.write import write_image, write_video
+
+__all__ = [
+    "FOLDER_FPS",
+    "IMAGE_SUFFIXES",
+    "PIXELS_VERSION",
+    "VIDEO_SUFFIXES",
+    "Fit",
+    "MediaInfo",
+    "Source",
+    "probe",
+    "read_frames",
+    "read_video",
+    "verify",
+    "write_image",
+    "write_video",
+]

@@ -1,0 +1,182 @@
+"""Decoding chosen frames of a video, and as few others as possible."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import suppress
+from fractions import Fraction
+from itertools import chain, dropwhile
+
+import av
+from av.container import InputContainer
+from av.video.stream import VideoStream
+
+from kinoloom.media.container import damaged, open_stream, packets
+from kinoloom.media.convert import Picture
+from kinoloom.media.layout import find_layout
+from kinoloom.media.limits import Budget
+from kinoloom.media.source import File
+
+VIDEO_SUFFIXES = frozenset(
+    {".3gp", ".avi", ".dv", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf", ".ogv"}
+    | {".ts", ".vob", ".webm", ".wmv", ".y4m"}
+)
+
+_SEEK_GAIN = 8  # Frames that a seek must pass over to be worth restarting the decoder.
+
+
+class Video:
+    """A file that FFmpeg reads."""
+
+    def __init__(self, file: File, threads: int) -> None:
+        self._file = file
+        self._threads = threads
+        self._layout = find_layout(file)
+        self.timeline = self._layout.timeline
+
+    def pictures(self, numbers: Sequence[int]) -> Generator[Picture, None, None]:
+        """The frames with these numbers, which are in rising order and distinct."""
+        done = 0
+        if self._layout.stamped:
+            for picture in self._by_seeking(numbers):
+                done += 1
+                yield picture
+        # Seeking gives up at the first surprise. Plain decoding then tells an odd file from a damaged one.
+        if done < len(numbers):
+            yield from self._from_start(numbers[done:])
+
+    def verify(self) -> None:
+        for _ in self._from_start(range(len(self.timeline)), strict=True):
+            pass
+
+    def _by_seeking(self, numbers: Sequence[int]) -> Iterator[Picture]:
+        budget = Budget(self._file.label)
+        with open_stream(self._file) as (container, stream), suppress(av.FFmpegError):
+            self._share_work(stream)
+            for key_tick, ticks in self._runs(numbers):
+                done = 0
+                for frame in _decode_run(container, stream, key_tick, ticks, budget):
+                    if frame.is_corrupt or frame.pts is None or frame.pts > ticks[done]:
+                        return
+                    if frame.pts == ticks[done]:
+                        yield Picture(frame, stream.sample_aspect_ratio or Fraction(1))
+                        budget.renew()
+                        done += 1
+                        if done == len(ticks):
+                            break
+                else:
+                    return
+
+    def _runs(self, numbers: Sequence[int]) -> list[tuple[int, list[int]]]:
+        """Split frames where a seek beats decoding on: each run's key frame, and the ticks wanted from it."""
+        ticks, key_ticks = self.timeline.ticks, self._layout.key_ticks
+        runs: list[tuple[int, list[int]]] = []
+        previous = 0
+        for number in numbers:
+            key_tick = key_ticks[max(bisect_right(key_ticks, ticks[number]) - 1, 0)]
+            if not runs or bisect_left(ticks, key_tick) > previous + _SEEK_GAIN:
+                runs.append((key_tick, []))
+            runs[-1][1].append(ticks[number])
+            previous = number
+        return runs
+
+    def _from_start(self, numbers: Sequence[int], *, strict: bool = False) -> Iterator[Picture]:
+        name, budget, done, number = self._file.label, Budget(self._file.label), 0, -1
+        with open_stream(self._file) as (container, stream):
+            self._share_work(stream)
+            if strict:
+                stream.codec_context.options |= {"err_detect": "crccheck+explode"}
+            try:
+                for number, frame in self._numbered(_decode_all(container, stream, budget)):
+                    if frame.is_corrupt:
+                        raise damaged(name, f"frame {number} has errors")
+                    if number == numbers[done]:
+                        yield Picture(frame, stream.sample_aspect_ratio or Fraction(1))
+                        budget.renew()
+                        done += 1
+                        if done == len(numbers):
+                            return
+            except av.FFmpegError as error:
+                raise damaged(name, f"decoding fails after {number + 1} frames") from error
+        raise damaged(name, f"only {number + 1} of its {len(self.timeline)} frames decode")
+
+    def _numbered(self, frames: Iterator[av.VideoFrame]) -> Iterator[tuple[int, av.VideoFrame]]:
+        """Number frames without a gap, for as long as they can be trusted.
+
+        One packet with no picture is normal (a hidden reference, or a second field), and the frame before stays on
+        show. Two in a row are a loss.
+        """
+        due, previous = 0, None
+        for frame in frames:
+            by_tick = self._layout.stamped and frame.pts is not None
+            number = bisect_right(self.timeline.ticks, frame.pts or 0) - 1 if by_tick else due
+            if number > due + 1:
+                return
+            if number == due + 1:
+                yield due, previous or frame
+            if number >= due:
+                yield number, frame
+                due, previous = number + 1, frame
+        if previous:
+            yield due, previous
+
+    def _share_work(self, stream: VideoStream) -> None:
+        stream.codec_context.thread_count = self._threads
+        stream.codec_context.thread_type = "AUTO"
+
+
+def _decode_all(container: InputContainer, stream: VideoStream, budget: Budget) -> Iterator[av.VideoFrame]:
+    for packet in dropwhile(lambda packet: not packet.is_keyframe, packets(container, stream)):
+        budget.check()
+        yield from stream.decode(packet)
+    yield from stream.decode(None)
+
+
+def _decode_run(
+    container: InputContainer, stream: VideoStream, key_tick: int, ticks: list[int], budget: Budget
+) -> Iterator[av.VideoFrame]:
+    """Decode the frames at `ticks` and those that they may refer to."""
+    decoder, pending, may_skip = stream.codec_context, set(ticks), _may_skip(stream)
+    for packet in _seek(container, stream, key_tick, ticks[0]):
+        budget.check()
+        if may_skip:
+            decoder.skip_frame = "DEFAULT" if packet.pts in pending else "NONREF"
+        yield from decoder.decode(packet)
+        if not packet.is_discard:
+            pending.discard(packet.pts)
+        if not pending:
+            break
+    # Draining brings out the frames held back for reordering without decoding any more.
+    yield from decoder.decode(None)
+
+
+def _seek(
+    container: InputContainer, stream: VideoStream, key_tick: int, tick: int
+) -> Iterator["av.Packet[VideoStream]"]:
+    """Packets from the last key frame shown no later than `tick`, or none if the container cannot find it."""
+    assert stream.time_base is not None
+    # Some containers seek by decoding time and some land between key frames, so aim early and read forward.
+    container.seek(key_tick - int(1 / stream.time_base), stream=stream)
+    rest = packets(container, stream)
+    lead_in: list[av.Packet[VideoStream]] = []
+    for packet in rest:
+        if packet.pts is None:
+            break
+        if packet.is_keyframe and packet.pts <= tick:
+            lead_in = [packet]
+        elif lead_in:
+            lead_in.append(packet)
+        if packet.pts >= tick and not packet.is_discard:
+            return chain(lead_in, rest) if lead_in else iter(())
+    return iter(())
+
+
+def _may_skip(stream: VideoStream) -> bool:
+    """Whether the decoder can be told, packet by packet, to drop a frame that nothing refers to."""
+    decoder = stream.codec_context
+    if decoder.field_order > 1:  # The two fields of an interlaced frame may come in separate packets.
+        return False
+    if decoder.name == "hevc":
+        # HEVC's mark only rules out references from the same temporal layer, so there must be just one.
+        config = decoder.extradata or b""
+        return len(config) > 21 and config[0] == 1 and config[21] >> 3 & 7 == 1
+    return decoder.name in ("h264", "mpeg2video")
