@@ -26,3 +26,7 @@ class UnusableError(InputError):
 
     def __str__(self) -> str:
         return self.message
+
+
+class OutageError(KinoloomError):
+    """Storage did not answer. The data may be fine, so nothing is rejected or replaced for it."""

@@ -1,0 +1,82 @@
+"""What every source format is read into."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+
+TARGET = "target"
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One file, or byte range of a file, that belongs to a clip. A source gives its place and a scan adds the rest."""
+
+    location: str
+    role: str = TARGET
+    """`target`, `mask`, or the role of a task's condition, such as `source`, `reference` or `control`."""
+    name: str = ""
+    """Tells streams of one role apart, such as the control `depth`."""
+    view: str = ""
+    """The camera, in a clip that has several."""
+    at_seconds: float | None = None
+    """When a key frame is shown."""
+    offset: int = 0
+    length: int | None = None
+    """With `offset`, the byte range. None is the whole file."""
+
+    stamp: str = ""
+    """What the store said of the file at the scan, to notice a change."""
+    digest: str = ""
+    """Names the content, in cache keys."""
+    width: int = 0
+    height: int = 0
+    frames: int = 0
+    fps: Fraction = Fraction(0)
+    duration: Fraction = Fraction(0)
+    fault: str = ""
+    """Why it cannot be read. A clip still serves the tasks that do not need it."""
+
+    @property
+    def still(self) -> bool:
+        return self.frames == 1
+
+
+@dataclass(frozen=True)
+class Caption:
+    text: str
+    weight: float = 1.0
+    """Its chance of being drawn, against the clip's other captions."""
+    style: str = ""
+    view: str = ""
+    """The camera that it describes, or all of them."""
+    start_frame: int | None = None
+    end_frame: int | None = None
+    """The source frames that it describes, the end excluded, or the whole clip."""
+
+
+@dataclass(frozen=True)
+class Clip:
+    """A target with its captions and conditions, or a rejection. An image is a clip of one frame."""
+
+    id: str
+    streams: tuple[Stream, ...] = ()
+    captions: tuple[Caption, ...] = ()
+    start: Fraction = Fraction(0)
+    end: Fraction | None = None
+    """With `start`, the seconds of the streams to use."""
+    fault: str = ""
+    """A few words that clips rejected for the same cause share. Empty for a usable clip."""
+    reason: str = ""
+    """The rejection in full, with its remedy."""
+
+    def having(self, role: str) -> tuple[Stream, ...]:
+        return tuple(stream for stream in self.streams if stream.role == role)
+
+    @property
+    def target(self) -> Stream:
+        return self.having(TARGET)[0]
+
+    @property
+    def duration(self) -> Fraction:
+        """Seconds that every view of the target covers."""
+        shortest = min(stream.duration for stream in self.having(TARGET))
+        return max(min(shortest, shortest if self.end is None else self.end) - self.start, Fraction(0))

@@ -1,0 +1,124 @@
+"""The attention call of every family: no dense mask, and Ulysses sequence parallelism.
+
+In a sequence group each rank holds a share of the tokens. For attention the ranks trade that for a share of the
+heads, over all tokens, and then trade back. Tensors are [B, tokens, heads, width].
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+_MASK_UP_TO = 1024
+"""For so few tokens, one call that masks keys is faster than a call for each sample."""
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, valid: Sequence[int] | None = None) -> Tensor:
+    """Attention on this rank alone. Sample b has `valid[b]` keys, and padding after them."""
+    query, key, value = (x.transpose(1, 2).to(value.dtype) for x in (query, key, value))
+    length = key.shape[2]
+    if valid is None or min(valid) == length:
+        result = F.scaled_dot_product_attention(query, key, value)
+    elif length <= _MASK_UP_TO and key.is_cpu:
+        keep = torch.arange(length) < torch.tensor(valid)[:, None]
+        result = F.scaled_dot_product_attention(query, key, value, keep[:, None, None])
+    else:  # any mask at all rules out the flash kernels
+        samples = zip(query.split(1), key.split(1), value.split(1), valid, strict=True)
+        result = torch.cat([F.scaled_dot_product_attention(q, k[:, :, :n], v[:, :, :n]) for q, k, v, n in samples])
+    return result.transpose(1, 2)
+
+
+class _Trade(torch.autograd.Function):
+    """Send `sends[r]` leading rows to rank r, and receive `receives[r]` from it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sends: list[int], receives: list[int], group: dist.ProcessGroup) -> Tensor:
+        ctx.back = receives, sends, group
+        received = x.new_empty(sum(receives), *x.shape[1:])
+        dist.all_to_all_single(received, x.contiguous(), receives, sends, group=group)
+        return received
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return _Trade.apply(grad, *ctx.back), None, None, None
+
+
+@dataclass(frozen=True)
+class SequenceGroup:
+    """The ranks that share each sample. By default this rank is alone, and nothing is split."""
+
+    group: dist.ProcessGroup | None = None
+    rank: int = 0
+    size: int = 1
+
+    def shares(self, tokens: int) -> list[int]:
+        return [tokens // self.size + (rank < tokens % self.size) for rank in range(self.size)]
+
+    def take(self, x: Tensor, dim: int = 1) -> Tensor:
+        """This rank's share of the tokens."""
+        return x if self.size == 1 else x.split(self.shares(x.shape[dim]), dim)[self.rank]
+
+    def join(self, x: Tensor, tokens: int) -> Tensor:
+        """All `tokens` along axis 1, from each rank's share. Backward sums the ranks' gradients."""
+        if self.size == 1:
+            return x
+        copies = torch.cat([x.transpose(0, 1)] * self.size)
+        return _Trade.apply(copies, [x.shape[1]] * self.size, self.shares(tokens), self.group).transpose(0, 1)
+
+
+@dataclass(frozen=True)
+class SelfAttention:
+    """Attention over one pass's tokens, which may be several streams joined, such as video and then text.
+
+    Call it on this rank's share of each stream, joined in the same order.
+    """
+
+    sequence: SequenceGroup
+    streams: tuple[int, ...]
+    """The whole length of each stream."""
+    valid: tuple[int, ...] | None = None
+    """Each sample's tokens, over all streams. Only the last stream may end in padding."""
+    kernel: Kernel | None = None
+    """Replaces dense attention. It sees all tokens, in order."""
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if self.sequence.size == 1:
+            return self._attend(query, key, value)
+        whole = self._to_heads(torch.stack([query.to(value.dtype), key.to(value.dtype), value], dim=-1))
+        return self._to_tokens(self._attend(*(x.contiguous() for x in whole.unbind(-1))))
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return self.kernel(query, key, value) if self.kernel else attend(query, key, value, self.valid)
+
+    @cached_property
+    def _pieces(self) -> list[list[int]]:
+        """Tokens of each stream (rows) on each rank (columns)."""
+        return [self.sequence.shares(tokens) for tokens in self.streams]
+
+    def _to_heads(self, x: Tensor) -> Tensor:
+        ranks, by_rank = self.sequence.size, list(zip(*self._pieces, strict=True))
+        outgoing = x.unflatten(2, (ranks, -1)).movedim((2, 1), (0, 1)).flatten(0, 1)
+        received = _Trade.apply(outgoing, [x.shape[1]] * ranks, list(map(sum, by_rank)), self.sequence.group)
+        return _regroup(received, by_rank).transpose(0, 1)
+
+    def _to_tokens(self, x: Tensor) -> Tensor:
+        ranks, held = self.sequence.size, list(map(sum, zip(*self._pieces, strict=True)))
+        own = held[self.sequence.rank]
+        received = _Trade.apply(_regroup(x.transpose(0, 1), self._pieces), held, [own] * ranks, self.sequence.group)
+        return received.unflatten(0, (ranks, own)).movedim((0, 1), (2, 1)).flatten(2, 3)
+
+
+def _regroup(x: Tensor, lengths: Sequence[Sequence[int]]) -> Tensor:
+    """Rows laid out as the cells of a table of `lengths`, row by row, put in the order of column by column."""
+    columns = len(lengths[0])
+    if 1 in (columns, len(lengths)):
+        return x
+    cells = x.split([length for row in lengths for length in row])
+    return torch.cat([cell for column in range(columns) for cell in cells[column::columns]])

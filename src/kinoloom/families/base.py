@@ -1,0 +1,125 @@
+"""What the rest of the program knows of a model. Nothing here loads torch, so that a bad recipe fails at once."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
+from kinoloom.data.scene import Cut, Given, Pixels, Scene
+from kinoloom.errors import InputError
+from kinoloom.flow import Euler, Solver
+from kinoloom.geometry import Geometry
+from kinoloom.settings import LocationOrName, Settings
+
+if TYPE_CHECKING:
+    import torch
+
+    from kinoloom.families.network import Network
+
+CODEC = "vae"
+"""The encoder of pixels to latents, which every family has."""
+TEXT = "text"
+"""The encoder of prompts, which every family has."""
+
+Tensors = dict[str, "torch.Tensor"]
+
+
+class ModelSettings(Settings):
+    """The `[model]` table. A family adds its own keys."""
+
+    family: str
+    """The kind of model."""
+    path: LocationOrName | None = None
+    """Its weights: a folder, a Hub id, or an earlier run or one of its checkpoints."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """One call of an encoder. With the encoder's weights, these fields are the whole cache key."""
+
+    encoder: str
+    cuts: tuple[Cut, ...] = ()
+    text: str = ""
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Encoder(Protocol):
+    def __call__(self, job: Job, pixels: list[Pixels]) -> Tensors:
+        """Encode one item, given the pixels of its cuts. Results have no batch axis and no padding to spare."""
+
+
+class Codec(Encoder, Protocol):
+    """Encodes a cut to the posterior's `mean` and `std`, each [C, F, H, W], scaled as the network takes them."""
+
+    def decode(self, latents: "torch.Tensor") -> Pixels: ...
+
+
+@dataclass(frozen=True)
+class EncoderSpec:
+    """An encoder that need not be loaded to know its cache keys."""
+
+    load: Callable[["torch.device", "torch.dtype"], Encoder]
+    files: tuple[Path, ...] = ()
+    """Weights, configs and tokenizers, as files or folders. Their content goes into the key."""
+    identity: Any = None
+    """Whatever else shapes the result, such as a prompt template, as JSON values."""
+
+
+class Family(ABC):
+    """A kind of model, with one user's choice of weights. Making one is quick and loads nothing."""
+
+    settings_type: ClassVar[type[ModelSettings]]
+    tasks: tuple[str, ...]
+    geometry: Geometry
+    defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    """Values of recipe tables, such as `train` and `sampling`, that suit this family."""
+    most_views: int = 1
+    experts: tuple[tuple[float, float], ...] = ((0.0, 1.0),)
+    """The range of sigma that each expert serves. A batch stays within one."""
+
+    def __init__(self, settings: Any) -> None:
+        self.settings = settings
+
+    def check(self, task: str, views: int = 1) -> None:
+        name = self.settings.family
+        if task not in self.tasks:
+            raise InputError(f"This {name} model cannot do the task {task}; use one of {', '.join(self.tasks)}.")
+        if views > self.most_views:
+            raise InputError(f"This {name} model takes {self.most_views} view(s), not {views}; select fewer cameras.")
+
+    @property
+    @abstractmethod
+    def heads(self) -> int:
+        """Attention heads, which a sequence group shares out."""
+
+    @abstractmethod
+    def encoder(self, name: str) -> EncoderSpec:
+        """The encoder that jobs call `name`. Raises `InputError` if its files are missing."""
+
+    @abstractmethod
+    def prompt_jobs(self, scene: Scene, view: int) -> list[Job]:
+        """What the encoders see for one view. The tensors of all results together become its `Context.states`."""
+
+    def latent_job(self, cut: Cut) -> Job:
+        return Job(CODEC, (cut,))
+
+    def condition_jobs(self, scene: Scene) -> list[tuple[Given, list[Job]]]:
+        """For each of `Context.conditions`, what it stands for and the codec's job for each view."""
+        return [(given, [self.latent_job(cut) for cut in given.cuts]) for given in scene.givens]
+
+    @abstractmethod
+    def network(self) -> "Network":
+        """Build the network. It is called with parameters going to the meta device."""
+
+    @abstractmethod
+    def weights(self) -> Iterator[tuple[str, "torch.Tensor"]]:
+        """The starting weights under the network's names, one at a time so that the whole is never in memory."""
+
+    def solver(self, steps: int, shift: float, start: float = 1.0) -> Solver:
+        """How to sample, from the noise level `start`."""
+        return Euler.spaced(steps, shift, start)
+
+    def think(self, scene: Scene, pixels: Callable[[Cut], Pixels], encoder: Encoder) -> str:
+        """The prompt as expanded by the loaded text encoder, where that is a language model."""
+        raise InputError(f"The {self.settings.family} family has no thinking mode; sample without it.")

@@ -1,0 +1,75 @@
+"""Encoded scenes, as a network takes them. B is samples, V views, C channels and F, H, W the latent grid."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from kinoloom.tasks import Kind
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A `Given`, encoded."""
+
+    kind: Kind
+    name: str
+    latents: Tensor
+    """[V, C, f, H, W], the posterior's mode."""
+    at: int = 0
+    weight: float = 1.0
+
+
+@dataclass(frozen=True)
+class Context:
+    """All that one sample is conditioned on. Samples differ in their lengths, so it has no batch axis."""
+
+    task: str
+    states: tuple[dict[str, Tensor], ...]
+    """For each view, the results of the family's `prompt_jobs`."""
+    conditions: tuple[Condition, ...] = ()
+    view_ids: tuple[int, ...] = (0,)
+    fps: float = 24.0
+
+    def to(self, device: torch.device) -> "Context":
+        return replace(
+            self,
+            states=tuple({name: move(state, device) for name, state in view.items()} for view in self.states),
+            conditions=tuple(replace(each, latents=move(each.latents, device)) for each in self.conditions),
+        )
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Samples of one shape."""
+
+    latents: Tensor
+    """[B, V, C, F, H, W], clean."""
+    noise: Tensor
+    sigma: Tensor
+    """[B], float32."""
+    contexts: Sequence[Context]
+    loss_mask: Tensor | None = None
+    """[B, V, 1, F, H, W], from 0 to 1. None counts everything."""
+
+    def __post_init__(self) -> None:
+        samples = len(self.contexts)
+        if self.latents.ndim != 6 or self.noise.shape != self.latents.shape or self.sigma.shape != (samples,):
+            raise ValueError(f"latents {self.latents.shape} and sigma {self.sigma.shape} are not {samples} samples")
+
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(
+            move(self.latents, device),
+            move(self.noise, device),
+            move(self.sigma, device),
+            [context.to(device) for context in self.contexts],
+            None if self.loss_mask is None else move(self.loss_mask, device),
+        )
+
+
+def move(tensor: Tensor, device: torch.device) -> Tensor:
+    """Send a tensor to a device without making the host wait."""
+    if device.type == "cuda" and tensor.is_cpu:
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=device.type == "cuda")

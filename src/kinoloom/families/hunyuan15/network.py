@@ -1,0 +1,149 @@
+"""HunyuanVideo-1.5's double-stream transformer, without its padding."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from diffusers import HunyuanVideo15Transformer3DModel
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from kinoloom.families.attention import SelfAttention, attend
+from kinoloom.families.batch import Context
+from kinoloom.families.network import Network
+from kinoloom.tasks import TASKS
+
+Rotation = tuple[Tensor, Tensor]
+
+
+class HunyuanNetwork(Network):
+    """Reads the states `text`, and where present `glyph` and `vision`, each [tokens, width]."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__()
+        self.transformer: Any = HunyuanVideo15Transformer3DModel.from_config(config)
+        for block in self.transformer.transformer_blocks:
+            block.attn.set_processor(_JointAttention())
+        for block in self.transformer.context_embedder.token_refiner.refiner_blocks:
+            block.attn.set_processor(_RefinerAttention())
+
+    def blocks(self) -> list[nn.Module]:
+        return list(self.transformer.transformer_blocks)
+
+    def idle(self, tasks: Collection[str]) -> list[nn.Module]:
+        last = self.transformer.transformer_blocks[-1]  # nothing reads its text stream
+        idle = [last.attn.add_q_proj, last.attn.norm_added_q, last.attn.to_add_out, last.ff_context]
+        return idle if any(TASKS[task].conditions for task in tasks) else [*idle, self.transformer.image_embedder]
+
+    def forward(self, noisy: Tensor, sigma: Tensor, contexts: Sequence[Context]) -> Tensor:
+        model, sequence = self.transformer, self.sequence
+        timestep = 1000 * sigma
+        time = model.time_embed(timestep)
+        video, rotation = self.embed_video(noisy, contexts)
+        text, lengths = self.embed_text(timestep, contexts)
+        additions = self.text_additions(contexts, lengths)
+
+        tokens = video.shape[1]
+        attention = SelfAttention(sequence, (tokens, text.shape[1]), tuple(tokens + length for length in lengths))
+        video, text = sequence.take(video).contiguous(), sequence.take(text).contiguous()
+        rotation = sequence.take(rotation[0], 0), sequence.take(rotation[1], 0)
+        for index, block in enumerate(model.transformer_blocks):
+            video, text = block(video, text, time, attention, rotation)
+            if index < len(additions):
+                text = text + sequence.take(additions[index])
+        return self._unpatch(sequence.join(model.proj_out(model.norm_out(video, time)), tokens), noisy.shape)
+
+    def embed_video(self, noisy: Tensor, contexts: Sequence[Context]) -> tuple[Tensor, Rotation]:
+        """Tokens [B, V·F·H·W, width] and their rotary angles, which start again in each view."""
+        stacked = torch.cat([noisy, self.condition_channels(noisy, contexts)], dim=2).flatten(0, 1)
+        views = noisy.shape[1]
+        cos, sin = (angles[:, ::2].repeat(views, 1) for angles in self.transformer.rope(stacked))
+        return self.transformer.x_embedder(stacked).unflatten(0, (-1, views)).flatten(1, 2), (cos, sin)
+
+    def condition_channels(self, noisy: Tensor, contexts: Sequence[Context]) -> Tensor:
+        """Condition latents and a mask channel. Where conditions overlap they add, and so does the mask."""
+        channels = noisy.new_zeros(*noisy.shape[:2], noisy.shape[2] + 1, *noisy.shape[3:])
+        for sample, context in zip(channels, contexts, strict=True):
+            for condition in context.conditions:
+                start = condition.at + (condition.kind == "reference")  # references follow the first frame
+                span = sample[:, :, start : start + condition.latents.shape[2]]
+                span[:, :-1] += condition.weight * condition.latents
+                span[:, -1] += condition.weight
+        return channels
+
+    def embed_text(self, timestep: Tensor, contexts: Sequence[Context]) -> tuple[Tensor, list[int]]:
+        """Each sample's vision, glyph and text tokens, padded only to the longest sample, and their counts."""
+        model = self.transformer
+        kinds = model.cond_type_embed.weight
+        texts = [torch.cat([view["text"] for view in context.states]).float() for context in contexts]
+        visions = self._embed("vision", model.image_embedder, model.config.image_embed_dim, contexts)
+        glyphs = self._embed("glyph", model.context_embedder_2, model.config.text_embed_2_dim, contexts)
+        rows = [
+            torch.cat([vision + kinds[2], glyph + kinds[1], text + kinds[0]])
+            for vision, glyph, text in zip(visions, glyphs, self._refine(texts, timestep), strict=True)
+        ]
+        return pad_sequence(rows, batch_first=True), [len(row) for row in rows]
+
+    def text_additions(self, contexts: Sequence[Context], lengths: list[int]) -> Sequence[Tensor]:
+        """What to add to the text stream after each of the first blocks, each shaped like `embed_text`'s tokens."""
+        return ()
+
+    def _embed(self, name: str, module: nn.Module, width: int, contexts: Sequence[Context]) -> Sequence[Tensor]:
+        absent = contexts[0].states[0]["text"].new_zeros(0, width)
+        states = [context.states[0].get(name, absent).float() for context in contexts]
+        return module(torch.cat(states)).split([len(state) for state in states])
+
+    def _refine(self, texts: list[Tensor], timestep: Tensor) -> list[Tensor]:
+        refiner = self.transformer.context_embedder
+        lengths = [len(text) for text in texts]
+        time = refiner.time_text_embed(timestep, torch.stack([text.mean(0) for text in texts]))
+        tokens = refiner.proj_in(pad_sequence(texts, batch_first=True))
+        for block in refiner.token_refiner.refiner_blocks:
+            tokens = block(tokens, time, lengths)
+        return [row[:length] for row, length in zip(tokens.unbind(), lengths, strict=True)]
+
+    def _unpatch(self, tokens: Tensor, shape: torch.Size) -> Tensor:
+        samples, views, channels, frames, height, width = shape
+        span, side = self.transformer.config.patch_size_t, self.transformer.config.patch_size
+        grid = tokens.reshape(samples, views, frames // span, height // side, width // side, channels, span, side, side)
+        return grid.permute(0, 1, 5, 2, 6, 3, 7, 4, 8).reshape(shape)
+
+
+def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    """Turn neighbouring pairs of channels, in float32."""
+    turn = torch.complex(*rotation)[:, None]
+    return torch.view_as_real(torch.view_as_complex(x.float().unflatten(-1, (-1, 2))) * turn).flatten(-2).to(x.dtype)
+
+
+class _JointAttention:
+    """diffusers' blocks hand their mask argument to this untouched, so it carries our attention call."""
+
+    def __call__(
+        self,
+        attn: Any,
+        video: Tensor,
+        encoder_hidden_states: Tensor,
+        attention_mask: SelfAttention,
+        image_rotary_emb: Rotation,
+    ) -> tuple[Tensor, Tensor]:
+        text, heads = encoder_hidden_states, (attn.heads, -1)
+        query, key, value = (layer(video).unflatten(2, heads) for layer in (attn.to_q, attn.to_k, attn.to_v))
+        text_query, text_key, text_value = (
+            layer(text).unflatten(2, (attn.heads, query.shape[3]))
+            for layer in (attn.add_q_proj, attn.add_k_proj, attn.add_v_proj)
+        )
+        mixed = attention_mask(
+            torch.cat([_rotate(attn.norm_q(query), image_rotary_emb), attn.norm_added_q(text_query)], dim=1),
+            torch.cat([_rotate(attn.norm_k(key), image_rotary_emb), attn.norm_added_k(text_key)], dim=1),
+            torch.cat([value, text_value], dim=1),
+        )
+        video, text = mixed.flatten(2).split([video.shape[1], text.shape[1]], dim=1)
+        return attn.to_out[0](video), attn.to_add_out(text)
+
+
+class _RefinerAttention:
+    """Here the mask argument carries each sample's length."""
+
+    def __call__(self, attn: Any, text: Tensor, encoder_hidden_states: None, attention_mask: list[int]) -> Tensor:
+        query, key, value = (layer(text).unflatten(2, (attn.heads, -1)) for layer in (attn.to_q, attn.to_k, attn.to_v))
+        return attn.to_out[0](attend(query, key, value, attention_mask).flatten(2))

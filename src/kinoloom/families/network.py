@@ -1,0 +1,45 @@
+"""The trainable part of a family."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+
+from torch import Tensor, nn
+
+from kinoloom.families.attention import SequenceGroup
+from kinoloom.families.batch import Context
+
+
+class Network(nn.Module, ABC):
+    """diffusers' modules under their pipeline's names, such as `transformer`, run by a block loop of our own.
+
+    Sharding needs every rank to call the same blocks and to use every trainable weight, whatever its samples hold.
+    So a module whose input is absent is run on an input of length zero.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sequence = SequenceGroup()
+
+    @abstractmethod
+    def forward(self, noisy: Tensor, sigma: Tensor, contexts: Sequence[Context]) -> Tensor:
+        """Predict noise − clean from `noisy` [B, V, C, F, H, W] at the float32 noise levels `sigma` [B].
+
+        Training and sampling both call this, under autocast. Every rank of `sequence` passes the same
+        arguments and gets the whole result.
+        """
+
+    @abstractmethod
+    def blocks(self) -> list[nn.Module]:
+        """The repeated modules, each called once in a pass. They are checkpointed, compiled and sharded."""
+
+    def idle(self, tasks: Collection[str]) -> list[nn.Module]:
+        """Modules that can get no gradient in a run of these tasks, or should not train. They are frozen."""
+        return []
+
+    def pin(self, latents: Tensor, contexts: Sequence[Context]) -> tuple[Tensor, Tensor | None]:
+        """For a model that takes given frames inside its sample: `latents` with them written in, and a mask.
+
+        The mask, [B, V, 1, F, 1, 1], is 0 on those frames and 1 on the rest. The loss leaves them out, and
+        sampling ends with them in place.
+        """
+        return latents, None

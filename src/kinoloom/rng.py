@@ -1,0 +1,47 @@
+"""Random values as pure functions of what they are for, such as `(seed, step, slot, "noise")`."""
+
+import hashlib
+import json
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+
+
+def key(*parts: int | str) -> int:
+    """A 63-bit hash. Parts are hashed, never added, so that seed 1 does not repeat the second pass of seed 0."""
+    return int.from_bytes(hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest()) >> 1
+
+
+def generator(*parts: int | str) -> np.random.Generator:
+    return np.random.Generator(np.random.PCG64(key(*parts)))
+
+
+def mix(keys: Ints | int, values: Ints | int) -> Ints:
+    """Hash pairs of integers, elementwise, to 63 bits (SplitMix64's finaliser)."""
+    x = np.array(values, np.int64, ndmin=1).view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    x = x + np.array(keys, np.int64, ndmin=1).view(np.uint64)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return ((x ^ (x >> np.uint64(31))) >> np.uint64(1)).view(np.int64)
+
+
+def permute(positions: Ints, counts: Ints, keys: Ints) -> Ints:
+    """Where each position lands in the shuffle of `range(count)` that its key names, without building the shuffle.
+
+    A Feistel network permutes the next power of four, and is applied again to values that land outside.
+    """
+    half = np.maximum((np.frexp(counts - 1)[1].astype(np.int64) + 1) // 2, 2)
+    round_keys = mix(keys[None], np.arange(8)[:, None])
+    landed = positions.copy()
+    todo = np.flatnonzero(counts > 1)
+    while todo.size:
+        bits = half[todo]
+        mask = (1 << bits) - 1
+        left, right = landed[todo] >> bits, landed[todo] & mask
+        for round_key in round_keys[:, todo]:
+            left, right = right, (left + mix(round_key, right)) & mask
+        landed[todo] = (left << bits) | right
+        todo = todo[landed[todo] >= counts[todo]]
+    return landed
