@@ -93,6 +93,11 @@ class Family(ABC):
     def heads(self) -> int:
         """Attention heads, which a sequence group shares out."""
 
+    @property
+    @abstractmethod
+    def channels(self) -> int:
+        """Channels of a latent."""
+
     @abstractmethod
     def encoder(self, name: str) -> EncoderSpec:
         """The encoder that jobs call `name`. Raises `InputError` if its files are missing."""

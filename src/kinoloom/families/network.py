@@ -39,7 +39,10 @@ class Network(nn.Module, ABC):
     def pin(self, latents: Tensor, contexts: Sequence[Context]) -> tuple[Tensor, Tensor | None]:
         """For a model that takes given frames inside its sample: `latents` with them written in, and a mask.
 
-        The mask, [B, V, 1, F, 1, 1], is 0 on those frames and 1 on the rest. The loss leaves them out, and
-        sampling ends with them in place.
+        The mask, [B, V, 1, F, 1, 1], is 0 on those frames, which the loss leaves out, and 1 on the rest.
         """
         return latents, None
+
+    def finish(self, latents: Tensor, contexts: Sequence[Context]) -> Tensor:
+        """Sampled latents, made ready to decode."""
+        return self.pin(latents, contexts)[0]

@@ -1,0 +1,1 @@
+"""From pixels and prompts to tensors, through a cache keyed by content."""

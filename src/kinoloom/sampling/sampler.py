@@ -1,0 +1,80 @@
+"""Denoising with guidance."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kinoloom import flow, rng
+from kinoloom.cache.encoding import Encoders, assemble
+from kinoloom.data.scene import Pixels, Scene
+from kinoloom.families.base import CODEC, Codec, Family
+from kinoloom.families.batch import Context
+from kinoloom.families.network import Network
+from kinoloom.sampling.settings import SamplingSettings
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """An encoded scene, ready to denoise."""
+
+    context: Context
+    negative: Context
+    """The same inputs under the negative prompt."""
+    noise: Tensor
+    """[V, C, F, H, W]"""
+    start: Tensor | None = None
+    """Clean latents to begin from, where sampling starts below pure noise."""
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Its three stages are apart, so that a caller may free the encoders, or agree with other ranks, between them."""
+
+    family: Family
+    network: Network
+    encoders: Encoders
+    settings: SamplingSettings
+    dtype: torch.dtype = torch.float32
+    """What the network computes in."""
+
+    def prepare(self, scene: Scene, seed: int) -> Prepared:
+        geometry = self.family.geometry
+        width, height = (side // geometry.spatial for side in scene.size)
+        shape = (len(scene.captions), self.family.channels, geometry.latent_frames(scene.frames), height, width)
+        noise = torch.from_numpy(rng.generator(seed, "sample").standard_normal(shape, np.float32))
+        context = negative = assemble(self.family, scene, self.encoders.encode)
+        if self.settings.guidance != 1:
+            opposite = replace(scene, captions=(self.settings.negative_prompt,) * len(scene.captions))
+            negative = assemble(self.family, opposite, self.encoders.encode)
+        return Prepared(context, negative, noise)
+
+    @torch.no_grad()
+    def denoise(self, batch: Sequence[Prepared], sigma_max: float = 1.0) -> Tensor:
+        """Latents [B, V, C, F, H, W] for scenes of one shape."""
+        device, guidance = next(self.network.parameters()).device, self.settings.guidance
+        contexts = [each.context.to(device) for each in batch]
+        negatives = [each.negative.to(device) for each in batch]
+        solver = self.family.solver(self.settings.steps, self.settings.shift, sigma_max)
+        starts = [
+            each.noise if each.start is None else flow.add_noise(each.start, each.noise, solver.sigmas[0])
+            for each in batch
+        ]
+        x = torch.stack(starts).to(device)
+        for index, level in enumerate(solver.sigmas):
+            sigma = torch.full((len(batch),), level, device=device)
+            with torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32):
+                velocity = self.network(x, sigma, contexts).float()
+                if guidance != 1:
+                    velocity = self.network(x, sigma, negatives).float().lerp(velocity, guidance)
+            x = solver.step(index, x, velocity)
+        return self.network.finish(x, contexts)
+
+    @torch.no_grad()
+    def decode(self, latents: Tensor) -> list[Pixels]:
+        """The frames of each view of one sample."""
+        codec = cast(Codec, self.encoders[CODEC])
+        return [codec.decode(view.to(self.encoders.device)) for view in latents]

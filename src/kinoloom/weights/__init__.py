@@ -1,0 +1,1 @@
+"""Making a network: building it empty, adding an adapter, and pouring weights into it."""
