@@ -38,14 +38,23 @@ def write_text(path: Path, text: str) -> None:
 
 
 def stamp(path: str | Path) -> str:
-    """What the file system says of a file. Content cannot change while this stays the same."""
+    """What the file system says of a file, or a folder's files. Content cannot change while this stays the same."""
+    if Path(path).is_dir():
+        return digest([(file.name, stamp(file)) for file in _files_in(Path(path))])
     stat = Path(path).stat()
     return f"{stat.st_size}:{stat.st_ino}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
 
 
 def digest_file(path: str | Path) -> str:
+    """A hash of a file's content, or of the content and order of a folder's files."""
+    if Path(path).is_dir():
+        return digest([digest_file(file) for file in _files_in(Path(path))])
     with Path(path).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.iterdir() if file.is_file() and not file.name.startswith("."))
 
 
 def digest(*parts: Any) -> str:

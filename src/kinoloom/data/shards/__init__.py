@@ -1,0 +1,1 @@
+"""Tar shards, indexed once and then read by byte range."""

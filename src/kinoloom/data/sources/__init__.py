@@ -1,0 +1,1 @@
+"""Source formats. Each lists clips, and all of them end in an index."""

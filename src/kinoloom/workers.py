@@ -1,0 +1,111 @@
+"""Sharing work out: among worker processes, and among ranks."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any, TypeVar
+
+from kinoloom.errors import KinoloomError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_function: Callable[[Any], Any]
+
+
+class Team:
+    """The ranks that run a command together. This one is a team of one."""
+
+    rank: int = 0
+    size: int = 1
+
+    def gather(self, value: Item) -> list[Item]:
+        """Every rank's value, on every rank."""
+        return [value]
+
+    def share(self, items: Sequence[Item]) -> Sequence[Item]:
+        """The items that this rank works on."""
+        return items[self.rank :: self.size]
+
+    def collect(self, results: Sequence[Result]) -> list[Result]:
+        """The results of every rank's `share`, in the order of the items."""
+        shares = self.gather(results)
+        return [shares[place % self.size][place // self.size] for place in range(sum(map(len, shares)))]
+
+    def first(self, work: Callable[[], Result]) -> Result:
+        """Have the first rank alone do something, and give its result to all."""
+        return self.gather(work() if self.rank == 0 else None)[0]  # type: ignore[return-value]
+
+
+def cores() -> int:
+    """The cores that this rank may count on."""
+    total = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(total // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1)
+
+
+@contextmanager
+def ordered_map(
+    function: Callable[[Item], Result], items: Iterable[Item], workers: int, ahead: int | None = None
+) -> Iterator[Iterator[Result]]:
+    """`map` in worker processes, which start at once and stay `ahead` items in front. With no workers, plain `map`.
+
+    Workers are forked where that is safe, so they share the parent's tables instead of copying them. They must not
+    use torch.
+    """
+    if workers == 0:
+        yield map(function, items)
+        return
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    pool = ProcessPoolExecutor(workers, context, initializer=_start, initargs=(function, os.getpid()))
+    todo = iter(items)
+    pending: deque[Future[Result]] = deque()
+
+    def results() -> Iterator[Result]:
+        try:
+            while pending:
+                result = pending.popleft().result()
+                pending.extend(pool.submit(_call, item) for item in islice(todo, 1))
+                yield result
+        except BrokenProcessPool:
+            raise KinoloomError(
+                "A worker process was killed, most often for want of memory; run again, with fewer workers if need be."
+            ) from None
+
+    try:
+        pending.extend(pool.submit(_call, item) for item in islice(todo, ahead or 2 * workers))
+        yield results()
+    finally:
+        # A worker may be deep in a long read, and holds nothing worth waiting for.
+        processes = list((pool._processes or {}).values())
+        pool.shutdown(wait=False, cancel_futures=True)
+        for process in processes:
+            process.kill()
+        pool.shutdown()
+
+
+def _start(function: Callable[[Any], Any], parent: int) -> None:
+    global _function
+    _function = function
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):  # these reach the whole process group, and the parent decides
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+
+
+def _exit_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def _call(item: Any) -> Any:
+    return _function(item)
