@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import cast
+from typing import TypeAlias
 
 import av
 from av.container import InputContainer
@@ -12,6 +12,8 @@ from av.video.stream import VideoStream
 from kinoloom.errors import UnusableError
 from kinoloom.media import limits
 from kinoloom.media.source import File
+
+Packet: TypeAlias = "av.Packet[VideoStream]"
 
 # Self-contained formats only: no playlists, manifests or scripts. Audio is here so that it is refused by its name.
 _FORMATS = (
@@ -29,8 +31,6 @@ def open_stream(file: File) -> Iterator[tuple[InputContainer, VideoStream]]:
             file,
             "r",
             container_options={"format_whitelist": _FORMATS, "protocol_whitelist": "none"},
-            # Opening decodes a frame to learn about the stream.
-            options={"max_pixels": str(limits.MAX_PIXELS)},
             metadata_errors="replace",
         )
     except av.FFmpegError as error:
@@ -50,7 +50,7 @@ def _best_stream(container: InputContainer, name: str) -> VideoStream:
     if not moving:
         raise UnusableError("no video stream", f"{name} has no video stream, only sound or data; remove it.")
     best = container.streams.best("video")
-    stream = cast(VideoStream, best) if best in moving else moving[0]
+    stream = best if best in moving else moving[0]
     if stream.codec_context is None:
         raise UnusableError("unknown codec", f"{name} uses a codec that FFmpeg cannot decode; re-encode it as H.264.")
     limits.check_pixels(name, stream.width, stream.height)
@@ -59,7 +59,7 @@ def _best_stream(container: InputContainer, name: str) -> VideoStream:
     return stream
 
 
-def packets(container: InputContainer, stream: VideoStream) -> Iterator["av.Packet[VideoStream]"]:
+def packets(container: InputContainer, stream: VideoStream) -> Iterator[Packet]:
     """The stream's packets from here on, less the empty ones, which would tell a decoder that it had ended."""
     return (packet for packet in container.demux(stream) if packet.size)
 

@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import av
-import av.filter
 import numpy as np
-from av.sidedata.sidedata import SideDataContainer
 from av.sidedata.sidedata import Type as SideData
 from av.video.reformatter import ColorPrimaries, ColorTrc
 from numpy.typing import NDArray
+
+from kinoloom.media.filters import FilterChain
+from kinoloom.media.tonemap import needs_tone_map, tone_map
 
 PIXELS_VERSION = 1
 """Part of every cache key. Raise it with any change that alters decoded pixels."""
@@ -23,9 +24,6 @@ Fit = Literal["crop", "stretch"]
 Size = tuple[int, int]
 Pixels = NDArray[np.uint8]
 
-_HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
-_WIDE_GAMUT = (ColorPrimaries.BT2020, ColorPrimaries.SMPTE431, ColorPrimaries.SMPTE432)
-
 
 class Orientation(NamedTuple):
     """What makes a stored frame upright: swap its axes, then mirror either."""
@@ -36,7 +34,7 @@ class Orientation(NamedTuple):
 
     @classmethod
     def of(cls, frame: av.VideoFrame) -> "Orientation":
-        matrix = SideDataContainer(frame).get(SideData.DISPLAYMATRIX)
+        matrix = frame.side_data.get(SideData.DISPLAYMATRIX)
         if matrix is None:
             return cls()
         # The stored point (x, y) is shown at (ax + cy, bx + dy).
@@ -46,10 +44,12 @@ class Orientation(NamedTuple):
 
 @dataclass(frozen=True)
 class Picture:
-    """A decoded frame, with the shape of its pixels."""
+    """A decoded frame, with what its stream says of it."""
 
     frame: av.VideoFrame
     pixel_aspect: Fraction = Fraction(1)
+    trust_mastering: bool = True
+    """Whether the frame's HDR mastering data, or its lack of any, holds for the whole clip."""
 
     @property
     def size(self) -> Size:
@@ -64,20 +64,6 @@ def flatten(rgba: Pixels) -> Pixels:
     return ((colour * alpha + BACKGROUND * (255 - alpha) + 127) // 255).astype(np.uint8)
 
 
-class _Input(NamedTuple):
-    """All that a filter graph depends on. Any of it may change in mid-stream."""
-
-    width: int
-    height: int
-    format: str
-    matrix: int
-    range: int
-    wide: bool
-    interlaced: bool
-    pixel_aspect: Fraction
-    orientation: Orientation
-
-
 class Converter:
     """Turns the pictures of one clip into RGB arrays of one size."""
 
@@ -85,62 +71,54 @@ class Converter:
         self._size = size
         self._fit = fit
         self._threads = threads
-        self._input: _Input | None = None
-        self._graph = av.filter.Graph()
+        self._chain: FilterChain | None = None
+        self._built_for: object = None
 
     def __call__(self, picture: Picture) -> Pixels:
-        frame, orientation = picture.frame, Orientation.of(picture.frame)
-        interlaced = frame.interlaced_frame and frame.height > 1
+        frame = picture.frame
         if frame.format.has_palette or any(component.is_alpha for component in frame.format.components):
             # Before scaling, or the colour hidden under transparent pixels would bleed into the edges.
-            rgba = frame.to_ndarray(format="rgba", threads=self._threads).astype(np.uint8, copy=False)
-            frame = av.VideoFrame.from_ndarray(flatten(rgba), format="rgb24")
-        wide = frame.color_trc in _HDR or frame.color_primaries in _WIDE_GAMUT
-        if not wide:  # Near enough to sRGB as it is, and the scaler refuses the reserved values that some files carry.
+            frame = av.VideoFrame.from_ndarray(flatten(_array(frame.reformat(format="rgba", threads=1))), "rgb24")
+        deep = needs_tone_map(frame)
+        if not deep:  # Near enough to sRGB as it is, and the scaler refuses the reserved values that some files carry.
             frame.color_trc, frame.color_primaries = ColorTrc.UNSPECIFIED, ColorPrimaries.UNSPECIFIED
-        described = _Input(
-            *(frame.width, frame.height, frame.format.name, frame.colorspace, frame.color_range),
-            *(wide, interlaced, picture.pixel_aspect, orientation),
-        )
-        if described != self._input:
-            self._input, self._graph = described, self._build(described)
-        self._graph.vpush(frame)
-        return self._graph.vpull().to_ndarray().astype(np.uint8, copy=False)
 
-    def _build(self, source: _Input) -> av.filter.Graph:
-        graph = av.filter.Graph()
-        graph.threads = self._threads
-        buffer = (
-            f"video_size={source.width}x{source.height}:pix_fmt={source.format}:time_base=1:pixel_aspect=1"
-            f":colorspace={source.matrix}:range={source.range}"
-        )
-        filters = [("buffer", buffer), *self._filters(source), ("buffersink", None)]
-        graph.link_nodes(*(graph.add(name, arguments) for name, arguments in filters)).configure()
-        return graph
+        filters = list(self._filters(picture, deep))
+        needed = (frame.width, frame.height, frame.format.name, frame.colorspace, frame.color_range, filters)
+        if self._chain is None or needed != self._built_for:  # Any of these may change in mid-stream.
+            self._chain, self._built_for = FilterChain(frame, filters, self._threads), needed
+        frame = self._chain(frame)
+        return _array(tone_map(frame, picture.trust_mastering) if deep else frame)
 
-    def _filters(self, source: _Input) -> Iterator[tuple[str, str | None]]:
+    def _filters(self, picture: Picture, deep: bool) -> Iterator[str]:
+        source, orientation = picture.frame, Orientation.of(picture.frame)
         # Turning comes last, when there are fewest pixels, so until then sizes are as stored.
-        width, height = self._size[::-1] if source.orientation.swap else self._size
+        width, height = self._size[::-1] if orientation.swap else self._size
         kept_width, kept_height = source.width, source.height
         if self._fit == "crop":
-            aspect = Fraction(width, height) / source.pixel_aspect
+            aspect = Fraction(width, height) / picture.pixel_aspect
             kept_width = min(source.width, max(round(source.height * aspect), 1))
             kept_height = min(source.height, max(round(source.width / aspect), 1))
-        if source.interlaced:
+        if source.interlaced_frame:
             # One field is one moment in time. Unlike a motion-adaptive filter, it needs no neighbouring frames.
-            yield "field", "top"
+            yield "field=top"
             kept_height = (kept_height + 1) // 2
-        yield "crop", f"w={kept_width}:h={kept_height}:exact=1"
+        yield f"crop=w={kept_width}:h={kept_height}:exact=1"
 
-        shrinking = kept_width > width or kept_height > height
-        flags = ("area" if shrinking else "bicubic") + "+accurate_rnd+full_chroma_int"
-        colour = ":out_transfer=bt709:out_primaries=bt709:intent=perceptual" if source.wide else ""
-        yield "scale", f"w={width}:h={height}:flags={flags}:threads={self._threads}{colour}"
-        yield "format", "rgb24"
+        kernel = "area" if kept_width > width or kept_height > height else "bicubic"
+        # Without the other two flags, every channel comes out one or two levels too dark.
+        yield f"scale=w={width}:h={height}:flags={kernel}+accurate_rnd+full_chroma_int:threads={self._threads}"
+        # The scaler has vector code for planar RGB only. Interleaving afterwards gives the same pixels twice as fast.
+        yield "format=gbrp16le" if deep else "format=gbrp"
 
-        if source.orientation.swap:
-            yield "transpose", "cclock_flip"
-        if source.orientation.mirror_x:
-            yield "hflip", None
-        if source.orientation.mirror_y:
-            yield "vflip", None
+        if orientation.swap:
+            yield "transpose=cclock_flip"
+        if orientation.mirror_x:
+            yield "hflip"
+        if orientation.mirror_y:
+            yield "vflip"
+        yield "format=rgb48le" if deep else "format=rgb24"
+
+
+def _array(frame: av.VideoFrame) -> Pixels:
+    return cast(Pixels, frame.to_ndarray())

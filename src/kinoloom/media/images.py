@@ -12,11 +12,11 @@ from pathlib import Path
 
 import av
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from kinoloom.errors import UnusableError
 from kinoloom.media import limits
-from kinoloom.media.convert import Picture, Pixels, flatten
+from kinoloom.media.convert import Picture, Pixels, Size, flatten
 from kinoloom.media.source import File, open_source
 from kinoloom.media.timeline import Timeline
 from kinoloom.media.truncation import truncated
@@ -63,6 +63,15 @@ class ImageFile:
         self._data = file.read_at(0, file.size)
         with self._open() as image:
             self.timeline = self._timeline(image)
+
+    def displayed_size(self) -> Size:
+        with self._open() as image:
+            width, height = image.size
+            # Only decoding shows that an image is whole. JPEG can do it at an eighth of the size.
+            image.draft(None, (1, 1))
+            image.load()
+            on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return (height, width) if on_its_side else (width, height)
 
     def pictures(self, numbers: Sequence[int]) -> Generator[Picture, None, None]:
         with self._open() as image:
@@ -122,17 +131,23 @@ class FrameFolder:
             raise UnusableError("no frames", f"{folder} is a folder with no images; give a file or a folder of frames.")
         self.timeline = Timeline.steady(len(self._paths), Fraction(FOLDER_FPS))
 
+    def displayed_size(self) -> Size:
+        return self._image(0).displayed_size()
+
     def pictures(self, numbers: Sequence[int]) -> Generator[Picture, None, None]:
         for number in numbers:
-            with open_source(self._paths[number]) as file:
-                format = image_format(file)
-                if format is None:
-                    raise UnusableError("unreadable", f"{file.label} is not an image; replace or remove it.")
-                yield from ImageFile(file, format).pictures([0])
+            yield from self._image(number).pictures([0])
 
     def verify(self) -> None:
-        for _ in self.pictures(range(len(self.timeline))):
-            pass
+        for number in range(len(self.timeline)):
+            self._image(number).verify()
+
+    def _image(self, number: int) -> ImageFile:
+        with open_source(self._paths[number]) as file:
+            format = image_format(file)
+            if format is None:
+                raise UnusableError("unreadable", f"{file.label} is not an image; replace or remove it.")
+            return ImageFile(file, format)
 
 
 def _to_rgb(image: Image.Image) -> Pixels:

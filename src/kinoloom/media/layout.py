@@ -9,6 +9,7 @@ from av.container import InputContainer
 from av.video.stream import VideoStream
 
 from kinoloom.errors import UnusableError
+from kinoloom.files import stamp
 from kinoloom.media import limits
 from kinoloom.media.container import open_stream, packets
 from kinoloom.media.source import File
@@ -17,6 +18,7 @@ from kinoloom.media.truncation import check_whole, truncated
 
 _FALLBACK_FPS = Fraction(25)  # What FFmpeg assumes of a stream that states no rate.
 _LONG = 1000  # Frames. Reading every packet of a shorter video costs next to nothing.
+_REMEMBERED = 64  # Layouts, of about 1 MB for an hour of video.
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,21 @@ class Layout:
     """Whether a decoded frame is known by its timestamp. If not, frames can only be counted from the start."""
 
 
+_recent: dict[str, Layout] = {}
+
+
 def find_layout(file: File) -> Layout:
+    """Long local videos are remembered, since one gives many windows and finding its layout may read it all."""
+    key = f"{file.path}:{stamp(file.path)}" if file.path else ""
+    layout = _recent.get(key) or _read_layout(file)
+    if key and key not in _recent and len(layout.timeline) > _LONG and not file.outage:
+        if len(_recent) >= _REMEMBERED:
+            _recent.clear()
+        _recent[key] = layout
+    return layout
+
+
+def _read_layout(file: File) -> Layout:
     check_whole(file)
     with open_stream(file) as (container, stream):
         if not _has_long_index(container, stream):
@@ -114,7 +130,7 @@ def _timeline(ticks: "array[int] | range", last_duration: int | None, stream: Vi
     time_base, count = stream.time_base, len(ticks)
     offsets = np.asarray(ticks) - ticks[0]
     held = (last_duration or 0) * time_base
-    for rate in filter(None, (stream.guessed_rate, stream.average_rate)):
+    for rate in map(_unrounded, filter(None, (stream.guessed_rate, stream.average_rate))):
         # Matroska rounds to milliseconds. Believing that would give 24 fps clips an extra frame at 24 fps.
         step = float(1 / rate / time_base)
         if np.abs(offsets - step * np.arange(count)).max() <= min(1, step / 4) and held * rate < 1.5:
@@ -123,6 +139,12 @@ def _timeline(ticks: "array[int] | range", last_duration: int | None, stream: Vi
     if span == 0:
         return Timeline(ticks, time_base, held or count / _FALLBACK_FPS)
     return Timeline(ticks, time_base, span + (held or Timeline(ticks, time_base, span).interval))
+
+
+def _unrounded(rate: Fraction) -> Fraction:
+    """Matroska and FLV store NTSC rates inexactly, so that 60000/1001 comes back as 19001/317."""
+    ntsc = Fraction(round(rate) * 1000, 1001)
+    return ntsc if abs(ntsc / rate - 1) < 1e-5 else rate
 
 
 def _no_frames(name: str) -> UnusableError:

@@ -1,6 +1,7 @@
 """Probing and reading any source: a video, a still, an animation or a folder of frames."""
 
 import math
+import os
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -43,6 +44,8 @@ class MediaInfo:
 
 class _Reader(Protocol):
     timeline: Timeline
+
+    def displayed_size(self) -> Size: ...
 
     def pictures(self, numbers: Sequence[int]) -> Generator[Picture, None, None]: ...
 
@@ -116,7 +119,7 @@ def read_frames(
 @contextmanager
 def _open(source: Source, threads: int = 1) -> Iterator[_Reader]:
     path = local_path(source)
-    if path and path.is_dir():
+    if path and os.path.isdir(path):  # noqa: PTH112 (it never raises, which leaves that to `open_source`)
         yield FrameFolder(path)
         return
     with open_source(source) as file:
@@ -134,9 +137,7 @@ def _open(source: Source, threads: int = 1) -> Iterator[_Reader]:
 
 
 def _displayed_size(reader: _Reader, name: str) -> Size:
-    """Taken from a decoded frame, since a header may miss the rotation or describe a stream that cannot be decoded."""
-    with closing(reader.pictures([0])) as pictures:
-        size = next(pictures).size
+    size = reader.displayed_size()
     limits.check_pixels(name, *size)
     return size
 

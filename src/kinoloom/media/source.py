@@ -1,5 +1,6 @@
 """Opening a path, URL or bytes, and keeping faults of the storage apart from faults of the file."""
 
+import errno
 import io
 import os
 import stat
@@ -88,10 +89,12 @@ def _open_path(path: Path) -> BinaryIO:
         if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait for ever.
             raise UnusableError("not a file", f"{path} is not a regular file; give a video or an image.")
         return path.open("rb")
-    except (FileNotFoundError, NotADirectoryError):
-        raise _missing(path) from None
     except PermissionError:
         raise UnusableError("no permission", f"{path} may not be read by this user; change its permissions.") from None
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
+            raise _missing(path) from None
+        raise
 
 
 def _open_url(url: str) -> BinaryIO:

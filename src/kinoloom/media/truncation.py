@@ -23,6 +23,7 @@ def check_whole(file: File) -> None:
         size = int.from_bytes(head[4:8], "little")
         if size != 0xFFFFFFFF:  # A stream that was written to a pipe does not know its size.
             _check_size(file, 8 + size)
+            _check_end_written(file)
 
 
 def _check_size(file: File, declared: int) -> None:
@@ -62,6 +63,10 @@ def _check_matroska(file: File, head: bytes) -> None:
     if size == unknown:
         return
     _check_size(file, start + length + size)
-    # Downloaders set aside the full size first. Matroska's padding goes near the start, never at the end.
+    _check_end_written(file)
+
+
+def _check_end_written(file: File) -> None:
+    """Downloaders set aside the full size first, as zeros. A whole AVI or Matroska file ends in frames or an index."""
     if file.size > 4096 and not any(file.read_at(file.size - 4096, 4096)):
         raise truncated(file.label, "its end was never written")

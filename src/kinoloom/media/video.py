@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from fractions import Fraction
 from itertools import chain, dropwhile
 
@@ -10,8 +10,8 @@ import av
 from av.container import InputContainer
 from av.video.stream import VideoStream
 
-from kinoloom.media.container import damaged, open_stream, packets
-from kinoloom.media.convert import Picture
+from kinoloom.media.container import Packet, damaged, open_stream, packets
+from kinoloom.media.convert import Picture, Size
 from kinoloom.media.layout import find_layout
 from kinoloom.media.limits import Budget
 from kinoloom.media.source import File
@@ -33,6 +33,11 @@ class Video:
         self._layout = find_layout(file)
         self.timeline = self._layout.timeline
 
+    def displayed_size(self) -> Size:
+        """Taken from a decoded frame: a header may miss the rotation, or describe a stream that does not decode."""
+        with closing(self.pictures([0])) as pictures:
+            return next(pictures).size
+
     def pictures(self, numbers: Sequence[int]) -> Generator[Picture, None, None]:
         """The frames with these numbers, which are in rising order and distinct."""
         done = 0
@@ -53,12 +58,16 @@ class Video:
         with open_stream(self._file) as (container, stream), suppress(av.FFmpegError):
             self._share_work(stream)
             for key_tick, ticks in self._runs(numbers):
+                # Some containers seek by decoding time and some land between key frames, so aim a second early.
+                aim = key_tick - round(1 / self.timeline.time_base)
+                if aim > self.timeline.ticks[0]:
+                    container.seek(aim, stream=stream)
                 done = 0
-                for frame in _decode_run(container, stream, key_tick, ticks, budget):
+                for frame in _decode_run(stream, _from_key_frame(packets(container, stream), ticks[0]), ticks, budget):
                     if frame.is_corrupt or frame.pts is None or frame.pts > ticks[done]:
                         return
                     if frame.pts == ticks[done]:
-                        yield Picture(frame, stream.sample_aspect_ratio or Fraction(1))
+                        yield _picture(frame, stream)
                         budget.renew()
                         done += 1
                         if done == len(ticks):
@@ -83,14 +92,15 @@ class Video:
         name, budget, done, number = self._file.label, Budget(self._file.label), 0, -1
         with open_stream(self._file) as (container, stream):
             self._share_work(stream)
-            if strict:
+            # H.264 marks the frames that it had to patch, and in this mode would also fail on any cut at an open GOP.
+            if strict and stream.codec_context.name != "h264":
                 stream.codec_context.options |= {"err_detect": "crccheck+explode"}
             try:
                 for number, frame in self._numbered(_decode_all(container, stream, budget)):
                     if frame.is_corrupt:
                         raise damaged(name, f"frame {number} has errors")
                     if number == numbers[done]:
-                        yield Picture(frame, stream.sample_aspect_ratio or Fraction(1))
+                        yield _picture(frame, stream)
                         budget.renew()
                         done += 1
                         if done == len(numbers):
@@ -124,6 +134,11 @@ class Video:
         stream.codec_context.thread_type = "AUTO"
 
 
+def _picture(frame: av.VideoFrame, stream: VideoStream) -> Picture:
+    # H.264's decoder attaches mastering data to key frames only, which would make those flash.
+    return Picture(frame, stream.sample_aspect_ratio or Fraction(1), stream.codec_context.name != "h264")
+
+
 def _decode_all(container: InputContainer, stream: VideoStream, budget: Budget) -> Iterator[av.VideoFrame]:
     for packet in dropwhile(lambda packet: not packet.is_keyframe, packets(container, stream)):
         budget.check()
@@ -132,11 +147,12 @@ def _decode_all(container: InputContainer, stream: VideoStream, budget: Budget) 
 
 
 def _decode_run(
-    container: InputContainer, stream: VideoStream, key_tick: int, ticks: list[int], budget: Budget
+    stream: VideoStream, run: Iterator[Packet], ticks: list[int], budget: Budget
 ) -> Iterator[av.VideoFrame]:
     """Decode the frames at `ticks` and those that they may refer to."""
     decoder, pending, may_skip = stream.codec_context, set(ticks), _may_skip(stream)
-    for packet in _seek(container, stream, key_tick, ticks[0]):
+    decoder.flush_buffers()
+    for packet in run:
         budget.check()
         if may_skip:
             decoder.skip_frame = "DEFAULT" if packet.pts in pending else "NONREF"
@@ -149,15 +165,9 @@ def _decode_run(
     yield from decoder.decode(None)
 
 
-def _seek(
-    container: InputContainer, stream: VideoStream, key_tick: int, tick: int
-) -> Iterator["av.Packet[VideoStream]"]:
-    """Packets from the last key frame shown no later than `tick`, or none if the container cannot find it."""
-    assert stream.time_base is not None
-    # Some containers seek by decoding time and some land between key frames, so aim early and read forward.
-    container.seek(key_tick - int(1 / stream.time_base), stream=stream)
-    rest = packets(container, stream)
-    lead_in: list[av.Packet[VideoStream]] = []
+def _from_key_frame(rest: Iterator[Packet], tick: int) -> Iterator[Packet]:
+    """The packets from the last key frame shown no later than `tick`, or none if it has been passed."""
+    lead_in: list[Packet] = []
     for packet in rest:
         if packet.pts is None:
             break
