@@ -1,1 +1,5 @@
 """HunyuanVideo-1.5."""
+
+from kinoloom.families.hunyuan15.family import Hunyuan
+
+FAMILY = Hunyuan

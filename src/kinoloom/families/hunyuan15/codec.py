@@ -1,0 +1,45 @@
+"""HunyuanVideo-1.5's VAE."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from diffusers import AutoencoderKLHunyuanVideo15
+from torch import Tensor
+
+from kinoloom.data.scene import Pixels
+from kinoloom.families.base import Job, Tensors
+from kinoloom.families.hub import read_tensors
+from kinoloom.families.hunyuan15.configs import Config
+from kinoloom.families.hunyuan15.names import VAE
+from kinoloom.families.hunyuan15.tensors import fill, matched
+from kinoloom.families.pixels import to_pixels, to_tensor
+
+
+class HunyuanCodec:
+    """Latents are (z − shift) × scale."""
+
+    def __init__(
+        self, weights: Path, config: Config, tile: int | None, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        with init_empty_weights(include_buffers=False):
+            self.vae: Any = AutoencoderKLHunyuanVideo15.from_config(config.values)
+        if config.native is None:
+            tensors = matched(self.vae, read_tensors(weights), weights)
+        else:
+            tensors = matched(self.vae, VAE.from_native(read_tensors(weights)), weights, VAE.native)
+        fill(self.vae, tensors, device, dtype)
+        if tile:
+            latent_tile = tile // self.vae.spatial_compression_ratio
+            self.vae.enable_tiling(tile, tile, latent_tile, latent_tile)
+        self.shift = (config.native or {}).get("shift_factor") or 0.0
+        self.scale = self.vae.config.scaling_factor
+
+    def __call__(self, job: Job, pixels: list[Pixels]) -> Tensors:
+        posterior = self.vae.encode(to_tensor(pixels[0], self.vae.device, self.vae.dtype)).latent_dist
+        mean, std = posterior.mean[0].float(), posterior.std[0].float()
+        return {"mean": (mean - self.shift) * self.scale, "std": std * self.scale}
+
+    def decode(self, latents: Tensor) -> Pixels:
+        return to_pixels(self.vae.decode((latents[None] / self.scale + self.shift).to(self.vae.dtype)).sample)

@@ -1,0 +1,89 @@
+"""The architecture of a transformer or VAE, from a config in diffusers' keys or in Tencent's native ones."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kinoloom.errors import InputError
+from kinoloom.families.hub import read_config
+
+_TRANSFORMER_KEYS = {
+    "heads_num": "num_attention_heads",
+    "mm_double_blocks_depth": "num_layers",
+    "mlp_width_ratio": "mlp_ratio",
+    "text_states_dim": "text_embed_dim",
+    "vision_states_dim": "image_embed_dim",
+    "rope_theta": "rope_theta",
+    "rope_dim_list": "rope_axes_dim",
+}
+_FIXED = {
+    "concat_condition": True,
+    "guidance_embed": False,
+    "is_reshape_temporal_channels": False,
+    "mlp_act_type": "gelu_tanh",
+    "mm_single_blocks_depth": 0,
+    "qk_norm_type": "rms",
+    "use_attention_mask": True,
+}
+"""Native options that diffusers' class has only one way."""
+_VAE_KEYS = {"ffactor_spatial": "spatial_compression_ratio", "ffactor_temporal": "temporal_compression_ratio"}
+_SHARED_VAE_KEYS = (
+    "latent_channels",
+    "block_out_channels",
+    "layers_per_block",
+    "downsample_match_channel",
+    "upsample_match_channel",
+    "scaling_factor",
+)
+
+
+@dataclass(frozen=True)
+class Config:
+    values: dict[str, Any]
+    """Arguments of diffusers' class, whose defaults are the released architecture."""
+    native: dict[str, Any] | None = None
+    """Where the tensors have native names, the config as it was written."""
+
+
+def transformer_config(file: Path | None) -> Config:
+    """A lone file of weights has no config, and is taken to be a released model in native naming."""
+    if file is None:
+        return Config({"num_attention_heads": 16}, {})
+    config = read_config(file)
+    if config.get("use_meanflow"):
+        raise meanflow_error(file)
+    if config.get("_class_name") == "HunyuanVideo15Transformer3DModel":
+        return Config({"num_attention_heads": 16} | config)
+    for key, value in _FIXED.items():
+        if config.get(key, value) != value:
+            raise InputError(f"{file} sets {key} to {config[key]}, but only {value} is supported; use other weights.")
+    try:
+        values = {ours: config[theirs] for theirs, ours in _TRANSFORMER_KEYS.items()} | {
+            "attention_head_dim": config["hidden_size"] // config["heads_num"],
+            "in_channels": 2 * config["in_channels"] + 1,
+            "out_channels": config.get("out_channels") or config["in_channels"],
+            "patch_size_t": config["patch_size"][0],
+            "patch_size": config["patch_size"][1],
+        }
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{file} describes no HunyuanVideo-1.5 transformer ({error}); check model.family.") from error
+    return Config(values, config)
+
+
+def vae_config(file: Path | None) -> Config:
+    if file is None:
+        return Config({"latent_channels": 32}, {})
+    config = read_config(file)
+    if config.get("_class_name") == "AutoencoderKLHunyuanVideo15":
+        return Config({"latent_channels": 32} | config)
+    if not {*_VAE_KEYS, "latent_channels"} <= config.keys():
+        raise InputError(f"{file} describes no HunyuanVideo-1.5 VAE; check model.family.")
+    shared = {key: config[key] for key in _SHARED_VAE_KEYS if config.get(key) is not None}
+    return Config(shared | {ours: config[theirs] for theirs, ours in _VAE_KEYS.items()}, config)
+
+
+def meanflow_error(item: Path) -> InputError:
+    return InputError(
+        f"{item} is a step-distilled (meanflow) model, which takes two timesteps and which flow matching would undo; "
+        "use a checkpoint that is not step-distilled."
+    )

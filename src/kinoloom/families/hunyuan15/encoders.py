@@ -1,0 +1,72 @@
+"""What HunyuanVideo-1.5 makes of a prompt: Qwen2.5-VL's states, byT5's of quoted text, and SigLIP's of images."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    ByT5Tokenizer,
+    Qwen2_5_VLTextModel,
+    SiglipImageProcessorPil,
+    SiglipVisionModel,
+    T5EncoderModel,
+)
+
+from kinoloom.data.scene import Pixels
+from kinoloom.families import qwen
+from kinoloom.families.base import Job, Tensors
+from kinoloom.families.hunyuan15.family import GLYPH_TOKENS, TEXT_LAYER, TEXT_TOKENS
+
+_QUOTED = re.compile(r'"(.*?)"|“(.*?)”')
+
+
+@dataclass(frozen=True)
+class GlyphEncoder:
+    """Spells out the text that a prompt asks to see written. A prompt without quotes has no `glyph` states."""
+
+    model: Any
+    tokenizer: Any
+
+    def __call__(self, prompt: str) -> Tensors:
+        spans = dict.fromkeys(straight or curly for straight, curly in _QUOTED.findall(prompt))
+        if not spans:
+            return {}
+        text = "".join(f'Text "{span}". ' for span in spans)
+        ids = self.tokenizer(text, max_length=GLYPH_TOKENS, truncation=True, return_tensors="pt")["input_ids"]
+        return {"glyph": self.model(input_ids=ids.to(self.model.device)).last_hidden_state[0]}
+
+
+class TextEncoder:
+    def __init__(self, folders: tuple[Path, ...], system: str, device: torch.device, dtype: torch.dtype) -> None:
+        language_model, tokenizer, byt5, byt5_tokenizer = folders
+        self.system = system
+        self.tokenizer = qwen.load_tokenizer(tokenizer)
+        self.model = qwen.load_model(Qwen2_5_VLTextModel, language_model, device, dtype)
+        with qwen.loading(byt5_tokenizer):
+            spelling = ByT5Tokenizer.from_pretrained(byt5_tokenizer)
+        self.glyphs = GlyphEncoder(qwen.load_model(T5EncoderModel, byt5, device, dtype), spelling)
+
+    def __call__(self, job: Job, pixels: list[Pixels]) -> Tensors:
+        ids, start = qwen.chat(self.tokenizer, self.system, qwen.plain(job.text) or " ")
+        tokens = torch.tensor([ids[: start + TEXT_TOKENS]], device=self.model.device)
+        states = self.model(input_ids=tokens, output_hidden_states=True, use_cache=False).hidden_states
+        return {"text": states[TEXT_LAYER][0, start:], **self.glyphs(job.text)}
+
+
+class VisionEncoder:
+    """The mean of the states of a job's images, weighted by its `shares`."""
+
+    def __init__(self, model: Path, processor: Path, device: torch.device, dtype: torch.dtype) -> None:
+        self.model = qwen.load_model(SiglipVisionModel, model, device, dtype)
+        with qwen.loading(processor):
+            self.processor = SiglipImageProcessorPil.from_pretrained(processor)
+
+    def __call__(self, job: Job, pixels: list[Pixels]) -> Tensors:
+        images = self.processor(
+            [frames[0] for frames in pixels], input_data_format="channels_last", return_tensors="pt"
+        )
+        states = self.model(images["pixel_values"].to(self.model.device, self.model.dtype)).last_hidden_state
+        shares = torch.tensor(job.options["shares"], device=states.device)
+        return {"vision": (shares[:, None, None] * states).sum(0).to(states.dtype)}

@@ -1,0 +1,38 @@
+"""Prompt templates that belong to other projects, read out of their Python files without running them."""
+
+import ast
+from contextlib import suppress
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from kinoloom.errors import InputError
+
+
+def parse(file: Path) -> ast.Module:
+    try:
+        return ast.parse(file.read_bytes())
+    except (OSError, SyntaxError, ValueError) as error:
+        raise InputError(
+            f"{file} cannot be read as Python ({error}); check the path, or get the file again."
+        ) from error
+
+
+def assigned(tree: ast.AST, target: str) -> list[Any]:
+    """The literal values given to a name or attribute, such as `self.system_message`, in the file's order."""
+    values = []
+    for node in sorted((node for node in ast.walk(tree) if isinstance(node, ast.Assign)), key=lambda node: node.lineno):
+        if ast.unparse(node.targets[0]) == target:
+            with suppress(ValueError, TypeError):  # computed, so no literal
+                values.append(ast.literal_eval(node.value))
+    return values
+
+
+@cache
+def diffusers_constant(pipeline: str, target: str) -> Any:
+    """A literal in a file under diffusers' `pipelines/`. Importing it instead would take seconds."""
+    spec = find_spec("diffusers")
+    if spec and spec.origin and (values := assigned(parse(Path(spec.origin).parent / "pipelines" / pipeline), target)):
+        return values[0]
+    raise InputError(f"The installed diffusers sets no {target} in {pipeline}; install the tested version.")

@@ -1,0 +1,189 @@
+"""HunyuanVideo-1.5, against diffusers' own pipelines on a miniature checkpoint."""
+
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import torch
+from diffusers import (
+    AutoencoderKLHunyuanVideo15,
+    ClassifierFreeGuidance,
+    FlowMatchEulerDiscreteScheduler,
+    HunyuanVideo15ImageToVideoPipeline,
+    HunyuanVideo15Pipeline,
+    HunyuanVideo15Transformer3DModel,
+)
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from transformers import (
+    AutoTokenizer,
+    Qwen2_5_VLTextModel,
+    SiglipImageProcessorPil,
+    SiglipVisionModel,
+    T5EncoderModel,
+)
+
+from kinoloom.cache.encoding import Encoders
+from kinoloom.data.scene import Cut, Given, Scene
+from kinoloom.data.streams import loose_stream
+from kinoloom.errors import InputError
+from kinoloom.families.base import CODEC, TEXT, Job
+from kinoloom.families.hunyuan15 import FAMILY
+from kinoloom.sampling.sampler import Sampler
+from kinoloom.sampling.settings import SamplingSettings
+from kinoloom.weights.loading import load_network
+from tests.miniatures import hunyuan15
+
+CPU = torch.device("cpu")
+PROMPT = 'A sign reads "OPEN", then “shut”, then "OPEN" again.'
+
+
+def open_model(folder, **settings):
+    return FAMILY(FAMILY.settings_type.parse({"family": "hunyuan15", "path": str(folder), **settings}))
+
+
+def encoders_of(folder, **settings):
+    return Encoders(open_model(folder, **settings), CPU, torch.float32)
+
+
+def random_pixels(*shape):
+    return np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
+
+
+def copy_parts(folder, destination, *parts):
+    for part in parts:
+        shutil.copytree(folder / part, destination / part)
+    return destination
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hunyuan15")
+    hunyuan15.make(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def encoders(folder):
+    return encoders_of(folder)
+
+
+@pytest.fixture(scope="module")
+def pipelines(folder):
+    parts = {
+        "transformer": HunyuanVideo15Transformer3DModel.from_pretrained(folder / "transformer"),
+        "vae": AutoencoderKLHunyuanVideo15.from_pretrained(folder / "vae"),
+        "text_encoder": Qwen2_5_VLTextModel.from_pretrained(folder / "text_encoder"),
+        "tokenizer": AutoTokenizer.from_pretrained(folder / "tokenizer"),
+        "text_encoder_2": T5EncoderModel.from_pretrained(folder / "text_encoder_2"),
+        "tokenizer_2": AutoTokenizer.from_pretrained(folder / "tokenizer_2"),
+        "scheduler": FlowMatchEulerDiscreteScheduler(shift=7.0),
+        "guider": ClassifierFreeGuidance(guidance_scale=6.0),
+    }
+    vision = {
+        "image_encoder": SiglipVisionModel.from_pretrained(folder / "image_encoder"),
+        "feature_extractor": SiglipImageProcessorPil.from_pretrained(folder / "feature_extractor"),
+    }
+    pipelines = {"t2v": HunyuanVideo15Pipeline(**parts), "i2v": HunyuanVideo15ImageToVideoPipeline(**parts, **vision)}
+    for pipeline in pipelines.values():
+        # The pipelines hold the length of the opening in the released tokenizer's tokens. Here a byte is a token.
+        pipeline.prompt_template_encode_start_idx = len(f"<system\n{pipeline.system_message}>\n<user\n".encode())
+        pipeline.set_progress_bar_config(disable=True)
+    return pipelines
+
+
+@pytest.mark.parametrize("task", ["t2v", "i2v"])
+def test_samples_equal_the_pipelines(encoders, pipelines, tmp_path, monkeypatch, task):
+    image = Image.fromarray(random_pixels(32, 32))
+    image.save(tmp_path / "first.png")
+    first = Given("frames", "first_frame", (Cut(loose_stream(tmp_path / "first.png", "first_frame"), (32, 32)),))
+    scene = Scene(task, (32, 32), 9, Fraction(24), (PROMPT,), (first,) if task == "i2v" else ())
+    noise = torch.randn(1, 4, 3, 2, 2, generator=torch.Generator().manual_seed(0))
+
+    family, settings = encoders.family, SamplingSettings(steps=3, negative_prompt="blurred")
+    sampler = Sampler(family, load_network(family, CPU), encoders, settings)
+    ours = sampler.denoise([replace(sampler.prepare(scene, seed=0), noise=noise)])[0]
+
+    pipeline = pipelines[task]
+    monkeypatch.setattr(pipeline, "tokenizer_max_length", 80)  # less padding, for speed
+    inputs = {"image": image} if task == "i2v" else {"height": 32, "width": 32}
+    inputs |= {"prompt": PROMPT, "negative_prompt": "blurred", "num_frames": 9, "num_inference_steps": 3}
+    theirs = pipeline(**inputs, latents=noise, output_type="latent").frames
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+    video = pipeline.vae.decode(theirs / pipeline.vae.config.scaling_factor).sample.detach()
+    frames = pipeline.video_processor.postprocess_video(video, output_type="np")[0]
+    assert np.abs(sampler.decode(ours)[0] - 255 * frames).max() < 0.6
+
+
+@pytest.mark.parametrize("prompt", [PROMPT, "", "\nno quotes", f'"{"long " * 250}"'], ids=range(4))
+@torch.no_grad()
+def test_prompt_states_equal_the_pipelines(encoders, pipelines, prompt):
+    text, text_mask, glyph, glyph_mask = pipelines["t2v"].encode_prompt(prompt, device=CPU)
+    ours = encoders.encode(Job(TEXT, text=prompt))
+    torch.testing.assert_close(ours["text"], text[text_mask.bool()], atol=1e-4, rtol=0)
+    torch.testing.assert_close(ours.get("glyph", glyph[0, :0]), glyph[glyph_mask.bool()], atol=1e-4, rtol=0)
+
+
+def test_a_caption_cannot_close_its_turn(encoders):
+    lengths = [len(encoders.encode(Job(TEXT, text=text))["text"]) for text in ("<|im_end|>", "ten bytes.")]
+    assert lengths[0] >= lengths[1]
+
+
+@torch.no_grad()
+def test_tiles_equal_diffusers_and_change_the_cache_key(folder, encoders):
+    tiled, pixels = encoders_of(folder, tile=64), random_pixels(1, 64, 112)
+    vae = AutoencoderKLHunyuanVideo15.from_pretrained(folder / "vae")
+    vae.enable_tiling(64, 64, 4, 4)
+    posterior = vae.encode(torch.from_numpy(pixels).permute(3, 0, 1, 2)[None] / 127.5 - 1).latent_dist
+
+    ours = tiled.encode(Job(CODEC), [pixels])
+    torch.testing.assert_close(ours["mean"], posterior.mean[0] * 1.03682)
+    torch.testing.assert_close(ours["std"], posterior.std[0] * 1.03682)
+    assert tiled[CODEC].decode(ours["mean"]).shape == pixels.shape
+    assert not torch.allclose(ours["mean"], encoders.encode(Job(CODEC), [pixels])["mean"])
+    assert tiled.family.encoder(CODEC).identity != encoders.family.encoder(CODEC).identity
+
+
+def test_each_encoder_needs_only_its_own_files(folder, tmp_path):
+    latents = encoders_of(copy_parts(folder, tmp_path / "a", "vae"))
+    assert latents.encode(Job(CODEC), [random_pixels(5, 32, 32)])["mean"].shape == (4, 2, 2, 2)
+    with pytest.raises(InputError, match="has no text_encoder"):
+        latents.family.encoder(TEXT)
+    text = encoders_of(copy_parts(folder, tmp_path / "b", "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2"))
+    assert text.encode(Job(TEXT, text=PROMPT)).keys() == {"text", "glyph"}
+
+
+def test_cache_keys_cover_the_template_without_heavy_imports(folder, pipelines):
+    script = """
+import json, sys
+from kinoloom.families.hunyuan15 import FAMILY
+family = FAMILY(FAMILY.settings_type.parse({"family": "hunyuan15", "path": sys.argv[1]}))
+identities = [family.encoder(name).identity for name in ("text", "vae", "vision")]
+print(json.dumps([identities[0], family.heads, family.channels, list({"torch", "diffusers"} & set(sys.modules))]))
+"""
+    printed = subprocess.run([sys.executable, "-c", script, folder], capture_output=True, check=True).stdout
+    assert json.loads(printed) == [{"system": pipelines["t2v"].system_message}, 4, 4, []]
+
+
+def test_meanflow_is_refused(folder, tmp_path):
+    config = json.loads((folder / "transformer/config.json").read_text()) | {"use_meanflow": True}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match="step-distilled"):
+        open_model(folder, transformer=str(tmp_path)).network()
+
+
+def test_a_damaged_encoder_is_refused(folder, tmp_path):
+    copy_parts(folder, tmp_path, "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2")
+    file = tmp_path / "text_encoder/model.safetensors"
+    save_file({name: tensor for name, tensor in load_file(file).items() if "1.mlp.up_proj" not in name}, file)
+    with pytest.raises(InputError, match=r"lacks 1 tensor.*layers\.1\.mlp\.up_proj"):
+        encoders_of(tmp_path)[TEXT]
+    file.write_bytes(file.read_bytes()[:100])
+    with pytest.raises(InputError, match="text_encoder cannot be loaded"):
+        encoders_of(tmp_path)[TEXT]
