@@ -1,0 +1,20 @@
+"""Paths, object stores and HTTP behind one set of calls, with timeouts, retries and credentials."""
+
+from kinoloom.storage.access import Access, filesystem, register
+from kinoloom.storage.objects import ChangedError, Version, read_bytes, version
+from kinoloom.storage.redaction import redact
+from kinoloom.storage.retries import DeniedError, MissingError, retry
+
+__all__ = [
+    "Access",
+    "ChangedError",
+    "DeniedError",
+    "MissingError",
+    "Version",
+    "filesystem",
+    "read_bytes",
+    "redact",
+    "register",
+    "retry",
+    "version",
+]

@@ -1,0 +1,132 @@
+"""Reading a byte range of a file or object, and knowing which version of it the bytes came from."""
+
+import os
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from kinoloom import files
+from kinoloom.errors import InputError, UnusableError
+from kinoloom.settings import is_url
+from kinoloom.storage.access import HTTP, S3, filesystem, scheme
+from kinoloom.storage.redaction import redact
+from kinoloom.storage.retries import retry
+
+_CHUNK = 1 << 20
+
+
+@dataclass(frozen=True)
+class Version:
+    size: int
+    stamp: str
+    """Differs when the content does: the size with the ETag, or with the file's times."""
+
+
+class ChangedError(UnusableError):
+    """An object is no longer the version that was indexed."""
+
+
+def version(location: str | Path) -> Version:
+    return retry(partial(_version, str(location)), location)
+
+
+def read_bytes(location: str | Path, offset: int = 0, length: int | None = None, *, stamp: str = "") -> bytes:
+    """Exactly `length` bytes from `offset`, or all the rest. Given a `stamp`, any other version is refused."""
+
+    def attempt() -> bytes:
+        data, found = _fetch(str(location), offset, None if length is None else offset + length)
+        if stamp and found.stamp != stamp:
+            raise ChangedError("changed", f"{name} has changed since the scan; put it back, or scan it again.")
+        end = max(found.size, offset) if length is None else offset + length
+        if length and end > found.size:
+            raise InputError(f"{name} has {found.size:,} bytes, not the {end:,} needed; copy it again.")
+        if len(data) != end - offset:
+            raise ConnectionError(f"{len(data):,} of {end - offset:,} bytes arrived")
+        return data
+
+    name = redact(str(location))
+    return b"" if length == 0 else retry(attempt, location)
+
+
+def _version(location: str) -> Version:
+    if not is_url(location):
+        return Version(Path(location).stat().st_size, files.stamp(location))
+    if scheme(location) in HTTP:  # A signed URL allows GET and not HEAD.
+        return _fetch(location, 0, 1)[1]
+    client, path = filesystem(location)
+    if scheme(location) in S3:  # `info` would go on to list the bucket, which a reader may not be allowed.
+        bucket, _, key = path.partition("/")
+        answer = client.call_s3("head_object", Bucket=bucket, Key=key)
+        return _tagged(answer["ContentLength"], answer.get("ETag"))
+    info = client.info(path)
+    marks = (info.get(name) for name in ("md5Hash", "generation", "etag", "mtime", "created"))
+    return _tagged(info["size"], next(filter(None, marks), ""))
+
+
+def _tagged(size: int, tag: object) -> Version:
+    return Version(size, f"{size}:" + str(tag or "").removeprefix("W/").strip('"'))
+
+
+def _fetch(location: str, start: int, end: int | None) -> tuple[bytes, Version]:
+    if not is_url(location):
+        with Path(location).open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            file.seek(start)
+            data = file.read(max(min(size, size if end is None else end) - start, 0))
+        return data, _version(location)
+    from fsspec.asyn import sync
+
+    client, path = filesystem(location)
+    span = "" if (start, end) == (0, None) else f"bytes={start}-{'' if end is None else end - 1}"
+    if scheme(location) in S3:
+        return sync(client.loop, _get_s3, client, path, span) or (b"", _version(location))
+    if scheme(location) in HTTP:
+        return sync(client.loop, _get_http, client, path, span, start, end)
+    # The version is asked for afterwards, so that a change during the read cannot go unnoticed.
+    return client.cat_file(path, start=start, end=end), _version(location)
+
+
+# The two below do what `cat_file` does, and keep the headers, which give the version at no further request.
+
+
+async def _get_s3(client: Any, path: str, span: str) -> tuple[bytes, Version] | None:
+    bucket, _, key = path.partition("/")
+    try:
+        answer = await client._call_s3("get_object", Bucket=bucket, Key=key, **({"Range": span} if span else {}))
+    except OSError as error:
+        if getattr(error.__cause__, "response", {}).get("ResponseMetadata", {}).get("HTTPStatusCode") == 416:
+            return None  # the range starts past the end
+        raise
+    try:
+        data = await answer["Body"].read()
+    finally:
+        answer["Body"].close()
+    size = int(answer["ContentRange"].rpartition("/")[2]) if answer.get("ContentRange") else answer["ContentLength"]
+    return data, _tagged(size, answer.get("ETag"))
+
+
+async def _get_http(client: Any, url: str, span: str, start: int, end: int | None) -> tuple[bytes, Version]:
+    from yarl import URL
+
+    session = await client.set_session()
+    headers = {"Accept-Encoding": "identity"} | ({"Range": span} if span else {})
+    # Quoting a signed URL again would spoil its signature.
+    async with session.get(URL(url, encoded="%" in url and " " not in url), headers=headers) as answer:
+        tag = answer.headers.get("ETag") or answer.headers.get("Last-Modified")
+        total = answer.headers.get("Content-Range", "").rpartition("/")[2]
+        if answer.status == 416:
+            return b"", _tagged(int(total) if total.isdigit() else 0, tag)
+        answer.raise_for_status()
+        if answer.status == 206:
+            if not total.isdigit():
+                raise InputError(f"The server of {redact(url)} does not give its size; serve it from another.")
+            return await answer.read(), _tagged(int(total), tag)
+        # A server that knows no ranges sends everything.
+        kept, seen = [], 0
+        async for chunk in answer.content.iter_chunked(_CHUNK):
+            kept.append(chunk[max(start - seen, 0) : None if end is None else max(end - seen, 0)])
+            seen += len(chunk)
+            if end is not None and seen >= end and answer.content_length is not None:
+                break
+        return b"".join(kept), _tagged(answer.content_length or seen, tag)
