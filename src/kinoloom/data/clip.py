@@ -4,6 +4,10 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 TARGET = "target"
+EMBEDDING = "embedding"
+"""The role of stored text embeddings. Like `RLE`, it is not media and is never probed."""
+RLE = "rle"
+"""The role of a target's objects, as run-length coded masks."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,8 @@ class Stream:
     frames: int = 0
     fps: Fraction = Fraction(0)
     duration: Fraction = Fraction(0)
+    gap: float = 0.0
+    """The longest time from one frame to the next, in seconds."""
     fault: str = ""
     """Why it cannot be read. A clip still serves the tasks that do not need it."""
 

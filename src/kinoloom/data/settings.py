@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
+from kinoloom.data.layouts.settings import LayoutSettings
 from kinoloom.data.scene import Fit
 from kinoloom.data.shards.settings import ShardSettings
 from kinoloom.data.sources.settings import SourceSettings
@@ -12,7 +13,7 @@ from kinoloom.tasks import TaskName
 WindowMode = Literal["head", "chunk", "slide", "uniform", "full", "random"]
 
 
-class DataSettings(SourceSettings, ShardSettings):
+class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
     """One source of clips, and how windows are cut from them. Repeat the table to mix sources."""
 
     weight: PositiveFloat = 1.0

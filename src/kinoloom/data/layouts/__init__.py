@@ -1,0 +1,1 @@
+"""How Cosmos lays its data out, in shards and in folders, and the camera rigs that it describes."""
