@@ -22,13 +22,35 @@ _FORMATS = (
 )
 
 
+class _Cursor:
+    """One container's place in a file. It has no name, so FFmpeg must tell the format from the content."""
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+        self._position = 0
+
+    def read(self, count: int) -> bytes:
+        data = self._file.read_at(self._position, count)
+        self._position += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int) -> int:
+        position = offset + (0, self._position, self._file.size)[whence]
+        if position < 0:
+            return -1
+        self._position = position
+        return position
+
+    def tell(self) -> int:
+        return self._position
+
+
 @contextmanager
-def open_stream(file: File) -> Iterator[tuple[InputContainer, VideoStream]]:
+def open_stream(file: File, threads: int = 1) -> Iterator[tuple[InputContainer, VideoStream]]:
     """The file's best video stream, positioned at its start."""
-    file.seek(0)
     try:
         container = av.open(
-            file,
+            _Cursor(file),
             "r",
             container_options={"format_whitelist": _FORMATS, "protocol_whitelist": "none"},
             metadata_errors="replace",
@@ -42,6 +64,8 @@ def open_stream(file: File) -> Iterator[tuple[InputContainer, VideoStream]]:
         for other in container.streams:
             if other is not stream:
                 other.discard = Discard.all
+        stream.codec_context.options = {"max_pixels": str(limits.MAX_PIXELS)}
+        stream.codec_context.thread_count, stream.codec_context.thread_type = threads, "AUTO"
         yield container, stream
 
 
@@ -54,8 +78,6 @@ def _best_stream(container: InputContainer, name: str) -> VideoStream:
     if stream.codec_context is None:
         raise UnusableError("unknown codec", f"{name} uses a codec that FFmpeg cannot decode; re-encode it as H.264.")
     limits.check_pixels(name, stream.width, stream.height)
-    stream.codec_context.options = {"max_pixels": str(limits.MAX_PIXELS)}
-    stream.codec_context.thread_count = 1
     return stream
 
 

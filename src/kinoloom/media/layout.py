@@ -14,7 +14,7 @@ from kinoloom.media import limits
 from kinoloom.media.container import open_stream, packets
 from kinoloom.media.source import File
 from kinoloom.media.timeline import Timeline
-from kinoloom.media.truncation import check_whole, truncated
+from kinoloom.media.truncation import truncated
 
 _FALLBACK_FPS = Fraction(25)  # What FFmpeg assumes of a stream that states no rate.
 _LONG = 1000  # Frames. Reading every packet of a shorter video costs next to nothing.
@@ -33,10 +33,10 @@ class Layout:
 _recent: dict[str, Layout] = {}
 
 
-def find_layout(file: File) -> Layout:
+def find_layout(file: File, container: InputContainer, stream: VideoStream) -> Layout:
     """Long local videos are remembered, since one gives many windows and finding its layout may read it all."""
     key = f"{file.path}:{stamp(file.path)}" if file.path else ""
-    layout = _recent.get(key) or _read_layout(file)
+    layout = _recent.get(key) or _read_layout(file, container, stream)
     if key and key not in _recent and len(layout.timeline) > _LONG and not file.outage:
         if len(_recent) >= _REMEMBERED:
             _recent.clear()
@@ -44,15 +44,13 @@ def find_layout(file: File) -> Layout:
     return layout
 
 
-def _read_layout(file: File) -> Layout:
-    check_whole(file)
-    with open_stream(file) as (container, stream):
-        if not _has_long_index(container, stream):
-            return _from_packets(file, container, stream)
-        if layout := _from_index(file, container, stream):
-            return layout
-    with open_stream(file) as (container, stream):
+def _read_layout(file: File, container: InputContainer, stream: VideoStream) -> Layout:
+    if not _has_long_index(container, stream):
         return _from_packets(file, container, stream)
+    if layout := _from_index(container, stream):
+        return layout
+    with open_stream(file) as afresh:
+        return _from_packets(file, *afresh)
 
 
 def _has_long_index(container: InputContainer, stream: VideoStream) -> bool:
@@ -60,7 +58,7 @@ def _has_long_index(container: InputContainer, stream: VideoStream) -> bool:
     return container.format.name.startswith("mov") and _LONG < len(stream.index_entries) <= stream.frames
 
 
-def _from_index(file: File, container: InputContainer, stream: VideoStream) -> Layout | None:
+def _from_index(container: InputContainer, stream: VideoStream) -> Layout | None:
     """The layout of an MP4 at a constant rate, which spares a short window the reading of a long file.
 
     The index has decoding times only. They give the times shown if they are evenly spaced and both ends agree.

@@ -4,7 +4,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from fractions import Fraction
 from numbers import Integral
@@ -19,7 +19,7 @@ from kinoloom.media.convert import Converter, Fit, Picture, Pixels, Size
 from kinoloom.media.images import FrameFolder, ImageFile, image_format
 from kinoloom.media.source import Source, label, local_path, open_source
 from kinoloom.media.timeline import Number, Timeline, exact, exact_rate
-from kinoloom.media.video import Video
+from kinoloom.media.video import open_video
 
 
 @dataclass(frozen=True)
@@ -125,9 +125,9 @@ def _open(source: Source, threads: int = 1) -> Iterator[_Reader]:
     with open_source(source) as file:
         try:
             format = image_format(file)
-            reader: _Reader = ImageFile(file, format) if format else Video(file, threads)
-            limits.check_duration(file.label, reader.timeline.duration)
-            yield reader
+            with nullcontext(ImageFile(file, format)) if format else open_video(file, threads) as reader:
+                limits.check_duration(file.label, reader.timeline.duration)
+                yield reader
         except av.error.MemoryError:
             raise  # No fault of the file's.
         except av.FFmpegError as error:

@@ -15,19 +15,18 @@ Source = str | Path | bytes
 
 
 class File:
-    """A seekable file whose reads never raise.
+    """An open source whose reads never raise.
 
     Decoders swallow I/O errors or call them bad data. So a failed read looks like the end of the file to them, and
     `open_source` raises the error itself in place of whatever they concluded.
     """
 
     def __init__(self, raw: BinaryIO, label: str, path: Path | None = None) -> None:
-        self.label = label  # Not `name`: PyAV would pass that on, and FFmpeg would guess the format from it.
+        self.label = label
         self.path = path
         self.size = raw.seek(0, os.SEEK_END)
         self.outage: Exception | None = None
         self._raw = raw
-        self._position = 0
 
     def read_at(self, offset: int, count: int) -> bytes:
         if self.outage or offset >= self.size:
@@ -38,21 +37,6 @@ class File:
         except Exception as error:  # Network clients have errors of their own that are not OSErrors.
             self.outage = error
             return b""
-
-    def read(self, count: int) -> bytes:
-        data = self.read_at(self._position, count)
-        self._position += len(data)
-        return data
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, self.size)[whence]
-        if position < 0:
-            return -1
-        self._position = position
-        return position
-
-    def tell(self) -> int:
-        return self._position
 
 
 def label(source: Source) -> str:

@@ -1,8 +1,9 @@
 """Decoding chosen frames of a video, and as few others as possible."""
 
 from bisect import bisect_left, bisect_right
+from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from fractions import Fraction
 from itertools import chain, dropwhile
 
@@ -15,6 +16,7 @@ from kinoloom.media.convert import Picture, Size
 from kinoloom.media.layout import find_layout
 from kinoloom.media.limits import Budget
 from kinoloom.media.source import File
+from kinoloom.media.truncation import check_whole
 
 VIDEO_SUFFIXES = frozenset(
     {".3gp", ".avi", ".dv", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf", ".ogv"}
@@ -24,13 +26,21 @@ VIDEO_SUFFIXES = frozenset(
 _SEEK_GAIN = 8  # Frames that a seek must pass over to be worth restarting the decoder.
 
 
+@contextmanager
+def open_video(file: File, threads: int) -> Iterator["Video"]:
+    check_whole(file)
+    with open_stream(file, threads) as (container, stream):
+        yield Video(file, container, stream)
+
+
 class Video:
     """A file that FFmpeg reads."""
 
-    def __init__(self, file: File, threads: int) -> None:
+    def __init__(self, file: File, container: InputContainer, stream: VideoStream) -> None:
         self._file = file
-        self._threads = threads
-        self._layout = find_layout(file)
+        self._container = container
+        self._stream = stream
+        self._layout = find_layout(file, container, stream)
         self.timeline = self._layout.timeline
 
     def displayed_size(self) -> Size:
@@ -41,7 +51,7 @@ class Video:
     def pictures(self, numbers: Sequence[int]) -> Generator[Picture, None, None]:
         """The frames with these numbers, which are in rising order and distinct."""
         done = 0
-        if self._layout.stamped:
+        if self._layout.stamped and self._layout.key_ticks:
             for picture in self._by_seeking(numbers):
                 done += 1
                 yield picture
@@ -55,25 +65,27 @@ class Video:
 
     def _by_seeking(self, numbers: Sequence[int]) -> Iterator[Picture]:
         budget = Budget(self._file.label)
-        with open_stream(self._file) as (container, stream), suppress(av.FFmpegError):
-            self._share_work(stream)
+        with suppress(av.FFmpegError):
             for key_tick, ticks in self._runs(numbers):
-                # Some containers seek by decoding time and some land between key frames, so aim a second early.
-                aim = key_tick - round(1 / self.timeline.time_base)
-                if aim > self.timeline.ticks[0]:
-                    container.seek(aim, stream=stream)
-                done = 0
-                for frame in _decode_run(stream, _from_key_frame(packets(container, stream), ticks[0]), ticks, budget):
-                    if frame.is_corrupt or frame.pts is None or frame.pts > ticks[done]:
+                self._seek_before(key_tick)
+                run = _from_key_frame(packets(self._container, self._stream), ticks[0])
+                wanted = deque(ticks)
+                for frame in _decode_run(self._stream, run, ticks, budget):
+                    if frame.is_corrupt:
                         return
-                    if frame.pts == ticks[done]:
-                        yield _picture(frame, stream)
+                    if wanted and frame.pts == wanted[0]:
+                        wanted.popleft()
+                        yield _picture(frame, self._stream)
                         budget.renew()
-                        done += 1
-                        if done == len(ticks):
-                            break
-                else:
+                if wanted:
                     return
+
+    def _seek_before(self, key_tick: int) -> None:
+        """Aim a second early: some containers seek by decoding time, and some land between key frames."""
+        try:
+            self._container.seek(key_tick - round(1 / self.timeline.time_base), stream=self._stream)
+        except av.FFmpegError:  # AVI and FLV will not go before their first frame.
+            self._container.seek(self._layout.key_ticks[0], stream=self._stream)
 
     def _runs(self, numbers: Sequence[int]) -> list[tuple[int, list[int]]]:
         """Split frames where a seek beats decoding on: each run's key frame, and the ticks wanted from it."""
@@ -90,8 +102,7 @@ class Video:
 
     def _from_start(self, numbers: Sequence[int], *, strict: bool = False) -> Iterator[Picture]:
         name, budget, done, number = self._file.label, Budget(self._file.label), 0, -1
-        with open_stream(self._file) as (container, stream):
-            self._share_work(stream)
+        with open_stream(self._file, self._stream.thread_count) as (container, stream):
             # H.264 marks the frames that it had to patch, and in this mode would also fail on any cut at an open GOP.
             if strict and stream.codec_context.name != "h264":
                 stream.codec_context.options |= {"err_detect": "crccheck+explode"}
@@ -129,10 +140,6 @@ class Video:
         if previous:
             yield due, previous
 
-    def _share_work(self, stream: VideoStream) -> None:
-        stream.codec_context.thread_count = self._threads
-        stream.codec_context.thread_type = "AUTO"
-
 
 def _picture(frame: av.VideoFrame, stream: VideoStream) -> Picture:
     # H.264's decoder attaches mastering data to key frames only, which would make those flash.
@@ -151,7 +158,6 @@ def _decode_run(
 ) -> Iterator[av.VideoFrame]:
     """Decode the frames at `ticks` and those that they may refer to."""
     decoder, pending, may_skip = stream.codec_context, set(ticks), _may_skip(stream)
-    decoder.flush_buffers()
     for packet in run:
         budget.check()
         if may_skip:
