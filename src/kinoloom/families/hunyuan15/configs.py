@@ -7,6 +7,8 @@ from typing import Any
 from kinoloom.errors import InputError
 from kinoloom.families.hub import read_config
 
+_RELEASED = {"num_attention_heads": 16, "attention_head_dim": 128, "text_embed_dim": 3584}
+"""The defaults of diffusers' class that are needed before it is built."""
 _TRANSFORMER_KEYS = {
     "heads_num": "num_attention_heads",
     "mm_double_blocks_depth": "num_layers",
@@ -48,12 +50,12 @@ class Config:
 def transformer_config(file: Path | None) -> Config:
     """A lone file of weights has no config, and is taken to be a released model in native naming."""
     if file is None:
-        return Config({"num_attention_heads": 16}, {})
+        return Config(_RELEASED, {})
     config = read_config(file)
     if config.get("use_meanflow"):
         raise meanflow_error(file)
     if config.get("_class_name") == "HunyuanVideo15Transformer3DModel":
-        return Config({"num_attention_heads": 16} | config)
+        return Config(_RELEASED | config)
     for key, value in _FIXED.items():
         if config.get(key, value) != value:
             raise InputError(f"{file} sets {key} to {config[key]}, but only {value} is supported; use other weights.")

@@ -1,0 +1,5 @@
+"""OmniWeaving: HunyuanVideo-1.5 with a prompt encoder that also sees the task's images and video."""
+
+from kinoloom.families.omniweaving.family import OmniWeaving
+
+FAMILY = OmniWeaving

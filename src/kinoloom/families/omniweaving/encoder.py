@@ -1,0 +1,114 @@
+"""Qwen2.5-VL reading a prompt together with its images and video."""
+
+import torch
+from PIL import Image
+from torch import Tensor
+from transformers import Qwen2VLImageProcessorPil
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+from kinoloom.data.scene import Pixels
+from kinoloom.errors import InputError
+from kinoloom.families import qwen
+from kinoloom.families.base import Job, Tensors
+from kinoloom.families.hunyuan15.family import TEXT_LAYER, TEXT_TOKENS
+from kinoloom.families.omniweaving.family import OmniWeavingSettings, TextFiles
+from kinoloom.families.omniweaving.loading import load_glyph_encoder, load_language_model
+from kinoloom.families.omniweaving.prompts import SIDE, deepstack_rows
+from kinoloom.families.omniweaving.templates import Templates
+from kinoloom.geometry import Size
+
+_PICTURE_TOKENS = 400
+"""Room for an image or a pair of frames, beyond that for the text."""
+_LABEL_TOKENS = 32
+
+
+class MultimodalEncoder:
+    """Gives `text`, `glyph` where there are quotes, and `deepstack` [layers, rows, width] where rows have an effect."""
+
+    def __init__(
+        self,
+        files: TextFiles,
+        templates: Templates,
+        settings: OmniWeavingSettings,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        self.templates, self.settings = templates, settings
+        self.tokenizer = qwen.load_tokenizer(files.llm)
+        with qwen.loading(files.llm):
+            self.processor = Qwen2VLImageProcessorPil.from_pretrained(files.llm)
+        self.model = load_language_model(files, device, dtype)
+        self.glyphs = load_glyph_encoder(files, device, dtype)
+        depth = self.model.config.text_config.num_hidden_layers
+        if settings.deepstack != "off" and max(settings.deepstack_layers) > depth:
+            raise InputError(
+                f"model.deepstack_layers asks for layer {max(settings.deepstack_layers)}, but {files.llm} has {depth}; "
+                "choose lower ones."
+            )
+
+    def __call__(self, job: Job, pixels: list[Pixels]) -> Tensors:
+        inputs, start = self._inputs(job, pixels)
+        hidden = self.model.model(**inputs, output_hidden_states=True, use_cache=False).hidden_states
+        if self.settings.setclip and "pixel_values" in inputs:
+            start = int((inputs["input_ids"][0] == self.model.config.vision_end_token_id).nonzero().max()) + 1
+        states = {"text": hidden[TEXT_LAYER][0, start:], **self.glyphs(job.text)}
+        lengths = len(states["text"]), len(states.get("glyph", ()))
+        if rows := deepstack_rows(self.settings.deepstack, *lengths, vision=bool(pixels)):
+            layers = self.settings.deepstack_layers
+            states["deepstack"] = torch.stack([hidden[layer][0, start : start + rows] for layer in layers])
+        return states
+
+    @torch.no_grad()
+    def reply(self, job: Job, pixels: list[Pixels]) -> str:
+        """The model's greedy answer."""
+        inputs, _ = self._inputs(job, pixels)
+        tokens = self.model.generate(**inputs, max_new_tokens=self.settings.thinking_tokens, do_sample=False)
+        return self.tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip()
+
+    def _inputs(self, job: Job, pixels: list[Pixels]) -> tuple[Tensors, int]:
+        """The model's arguments, and where the user's turn begins. transformers' own processor needs torchvision."""
+        video_size = job.options.get("video_size")
+        images = pixels[:-1] if video_size else pixels
+        inputs: Tensors = {}
+        shown_images = shown_video = ""
+        room = TEXT_TOKENS + _PICTURE_TOKENS * len(images)
+        if images:
+            inputs |= self.processor([Image.fromarray(frames[0]) for frames in images], return_tensors="pt")
+            shown_images = self._placeholders("image", inputs["image_grid_thw"])
+        if video_size:
+            inputs |= self._video_inputs(pixels[-1], video_size)
+            shown_video = self._placeholders("video", inputs["video_grid_thw"])
+            room += _PICTURE_TOKENS * (len(pixels[-1]) // 2)
+        if images and video_size:
+            shown_images = self.templates.image_label + shown_images
+            shown_video = self.templates.video_label + shown_video
+            room += _LABEL_TOKENS
+
+        system = getattr(self.templates, job.options["mode"])
+        ids, start = qwen.chat(self.tokenizer, system, shown_images + shown_video + (qwen.plain(job.text) or " "))
+        tokens, config = torch.tensor([ids[: start + room]]), self.model.config
+        inputs |= {
+            "input_ids": tokens,
+            "attention_mask": torch.ones_like(tokens),
+            # Without these the model silently gives pictures the positions of plain text.
+            "mm_token_type_ids": (tokens == config.image_token_id) + 2 * (tokens == config.video_token_id),
+        }
+        return {name: tensor.to(self.model.device) for name, tensor in inputs.items()}, start
+
+    def _video_inputs(self, frames: Pixels, size: Size) -> Tensors:
+        """The patches of an image hold it twice, where those of a video hold two frames in a row."""
+        patch = self.processor.patch_size
+        height, width = smart_resize(size[1], size[0], patch * self.processor.merge_size, max_pixels=SIDE * SIDE)
+        resized = [Image.fromarray(frame).resize((width, height), Image.Resampling.BICUBIC) for frame in frames]
+        doubled = self.processor(resized, do_resize=False, return_tensors="pt")["pixel_values"]
+        pairs = len(frames) // 2
+        patches = doubled.reshape(pairs, 2, -1, 3, 2, patch * patch)[:, :, :, :, 0].movedim(1, 3)
+        return {
+            "pixel_values_videos": patches.reshape(-1, doubled.shape[1]),
+            "video_grid_thw": torch.tensor([[pairs, height // patch, width // patch]]),
+            "second_per_grid_ts": torch.ones(1),
+        }
+
+    def _placeholders(self, kind: str, grids: Tensor) -> str:
+        counts = (grids.prod(1) // self.processor.merge_size**2).tolist()
+        return "".join(f"<|vision_start|>{f'<|{kind}_pad|>' * count}<|vision_end|>" for count in counts)

@@ -1,0 +1,50 @@
+"""HunyuanVideo-1.5's network with deepstack: deeper states of the language model, added after the first blocks."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers.models.embeddings import PixArtAlphaTextProjection
+from torch import Tensor, nn
+
+from kinoloom.families.batch import Context
+from kinoloom.families.hunyuan15.names import Named
+from kinoloom.families.hunyuan15.network import HunyuanNetwork
+
+
+class DeepstackNetwork(HunyuanNetwork):
+    """Also reads the state `deepstack`, [layers, rows, width], whose rows go to a sample's last tokens."""
+
+    def __init__(self, config: dict[str, Any], layers: int, *, trains_projection: bool) -> None:
+        super().__init__(config)
+        self.layers, self.trains_projection = layers, trains_projection
+        self.transformer.mm_in = PixArtAlphaTextProjection(*_widths(config), act_fn="silu")
+
+    def idle(self, tasks: Collection[str]) -> list[nn.Module]:
+        return super().idle(tasks) + ([] if self.trains_projection else [self.transformer.mm_in])
+
+    def text_additions(self, contexts: Sequence[Context], lengths: list[int]) -> Sequence[Tensor]:
+        text = contexts[0].states[0]["text"]
+        absent = text.new_zeros(self.layers, 0, text.shape[1])
+        stacks = [context.states[0].get("deepstack", absent).float() for context in contexts]
+        projected = self.transformer.mm_in(torch.cat(stacks, dim=1)).split([stack.shape[1] for stack in stacks], dim=1)
+        placed = [
+            F.pad(rows, (0, 0, length - rows.shape[1], max(lengths) - length))
+            for rows, length in zip(projected, lengths, strict=True)
+        ]
+        return torch.stack(placed, dim=1).unbind()
+
+
+def silent_projection(config: dict[str, Any]) -> Iterator[Named]:
+    """An `mm_in` that adds nothing until it is trained, for weights that have none. Every rank gets the same."""
+    inputs, width = _widths(config)
+    generator = torch.Generator().manual_seed(0)
+    yield "mm_in.linear_1.weight", torch.randn(width, inputs, generator=generator) / inputs**0.5
+    yield "mm_in.linear_1.bias", torch.zeros(width)
+    yield "mm_in.linear_2.weight", torch.zeros(width, width)
+    yield "mm_in.linear_2.bias", torch.zeros(width)
+
+
+def _widths(config: dict[str, Any]) -> tuple[int, int]:
+    return config["text_embed_dim"], config["num_attention_heads"] * config["attention_head_dim"]

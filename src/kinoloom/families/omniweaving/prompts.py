@@ -1,0 +1,57 @@
+"""What the multimodal language model is shown of a scene, and which of its states the network takes."""
+
+import math
+from dataclasses import replace
+from typing import Literal
+
+from kinoloom.data.scene import Cut, Scene
+from kinoloom.families.base import TEXT, Job
+from kinoloom.families.hunyuan15.family import GLYPH_TOKENS
+
+Deepstack = Literal["reference", "aligned", "off"]
+
+SIDE = 560
+"""An image fits in a square of this side, and a video's frame in its area."""
+_VISION_TOKENS = 729
+
+
+def text_job(scene: Scene, view: int) -> Job:
+    """Its cuts are the images and then any video. The mode is the task that the inputs left by dropout amount to."""
+    frames, references, videos = (scene.given(kind) for kind in ("frames", "reference", "aligned"))
+    stills = sorted(frames or references, key=lambda given: given.at)
+    images = tuple(_image(given.cuts[view]) for given in stills)
+    caption = scene.captions[view]
+    if not videos:
+        mode = scene.task if frames else "multi_imgs_to_v" if references else "t2v"
+        return Job(TEXT, images, caption, {"mode": mode})
+    video = videos[0].cuts[view]
+    options = {"mode": "tiv2v" if images else "v2v", "video_size": video.size}
+    return Job(TEXT, (*images, _video(video)), caption, options)
+
+
+def deepstack_rows(deepstack: Deepstack, text_tokens: int, glyph_tokens: int, *, vision: bool) -> int:
+    """How many leading rows of the deeper states the network adds to as many of its last tokens.
+
+    Upstream adds them at a fixed place in a padded stream, past the room for SigLIP's and byT5's tokens. So most
+    fall on padding, where they do nothing, and those need not be kept.
+    """
+    if deepstack == "reference":
+        return max(text_tokens + glyph_tokens - GLYPH_TOKENS - (0 if vision else _VISION_TOKENS), 0)
+    return text_tokens if deepstack == "aligned" else 0
+
+
+def _image(cut: Cut) -> Cut:
+    return _shrunk(cut.pick(0), SIDE / max(cut.size))
+
+
+def _video(cut: Cut) -> Cut:
+    """A few frames, spread evenly over the window that is trained."""
+    length = len(cut.frames)
+    count = 8 if length >= 96 else 6 if length >= 72 else 4
+    spread = cut.pick(*(index * (length - 1) // (count - 1) for index in range(count)))
+    return _shrunk(spread, SIDE / math.sqrt(math.prod(cut.size)))
+
+
+def _shrunk(cut: Cut, scale: float) -> Cut:
+    width, height = (max(round(side * min(scale, 1)), 1) for side in cut.size)
+    return replace(cut, size=(width, height))
