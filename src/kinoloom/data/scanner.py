@@ -1,21 +1,19 @@
 """From the clips that a source lists to an index, looking only into files that are new or changed."""
 
-import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from hashlib import sha256
 from pathlib import Path
 
 from kinoloom.console import progress
-from kinoloom.data.clip import TARGET, Clip, Stream
+from kinoloom.data.clip import TARGET, Clip
 from kinoloom.data.index import Index
-from kinoloom.data.streams import inspect
-from kinoloom.errors import UnusableError
-from kinoloom.files import digest, stamp
+from kinoloom.data.sources.findings import Finding, Memory, after_loss, filled, look
+from kinoloom.data.sources.isolation import Lost, isolated_map
+from kinoloom.data.sources.text import legible
+from kinoloom.files import digest
 from kinoloom.workers import Item, Result, Team, cores, ordered_map
-
-_SETTLED_NS = 50_000_000
-"""File times move in ticks, so a file written this recently could change again and keep its stamp."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +25,8 @@ class Scanner:
     team: Team = field(default_factory=Team)
     deep: bool = False
     """Decode every frame, to find damage in the middle of a file."""
+    seconds_per_file: float = 300
+    """After this, and more for a large file, it is taken to hang."""
 
     def path(self, *identity: object) -> Path:
         return self.folder / f"{digest(*identity)}.arrow"
@@ -47,59 +47,58 @@ class Scanner:
         return self.team.collect(results)
 
     def index(self, path: Path, listed: Iterable[Clip]) -> Index:
-        """Inspect the listed clips' streams and write the index, over the one that served as the memory."""
+        """The index of some clips. It is written anew only if they or their files have changed."""
         clips = list(listed)
-        known = self.team.first(lambda: self._still_true(path))
-        new = list({each.location: each for clip in clips if not clip.fault for each in clip.streams}.values())
-        new = [stream for stream in new if stream.location not in known]
-        known |= zip((stream.location for stream in new), self.map("Scanning", _look, new), strict=True)
-        self.team.first(lambda: bool(Index.write(path, (_complete(clip, known) for clip in clips))))
+        locations = (each.location for clip in clips if not clip.fault for each in clip.streams if not each.fault)
+        memory = Memory(path, locations)
+        unknown = self.team.first(lambda: memory.unknown(deep=self.deep))
+        new = dict(zip(unknown, self._look(unknown), strict=True))
+        self.team.first(lambda: _update(path, clips, memory, new))
         return Index(path)
 
-    def _still_true(self, path: Path) -> dict[str, Stream | UnusableError]:
-        try:
-            streams = [] if self.deep else [stream for clip in Index(path) for stream in clip.streams]
-        except (OSError, ValueError):  # no index yet, or a damaged one
-            return {}
-        return {stream.location: stream for stream in streams if stream.stamp and stream.stamp == _stamp(stream)}
+    def _look(self, locations: list[str]) -> list[Finding]:
+        share, seconds = self.team.share(locations), self.seconds_per_file
+        with progress("Scanning", len(share)) as advance:
+            found = isolated_map(partial(look, deep=self.deep, seconds=seconds), share, advance)
+        pairs = zip(share, found, strict=True)
+        return self.team.collect(
+            [after_loss(at, each, seconds) if isinstance(each, Lost) else each for at, each in pairs]
+        )
 
 
 def _map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     return list(map(function, items))
 
 
-def _stamp(stream: Stream) -> str | None:
-    try:
-        return stamp(stream.location)
-    except OSError:
-        return None
+def _update(path: Path, clips: list[Clip], memory: Memory, new: dict[str, Finding]) -> None:
+    listing = sha256()
+    for clip in clips:
+        listing.update(repr(clip).encode())
+    if not memory.still_holds(listing.hexdigest(), new):
+        findings = memory.findings(new)
+        Index.write(path, (_storable(_complete(clip, findings)) for clip in clips))
+        memory.save(listing.hexdigest(), findings)
 
 
-def _look(stream: Stream) -> Stream | UnusableError:
-    try:
-        age = time.time_ns() - Path(stream.location).stat().st_ctime_ns
-        time.sleep(max(_SETTLED_NS - abs(age), 0) / 1e9)
-    except OSError:
-        pass  # inspecting it says what is wrong
-    try:
-        return inspect(stream)
-    except UnusableError as error:
-        return error
-
-
-def _complete(clip: Clip, known: dict[str, Stream | UnusableError]) -> Clip:
+def _complete(clip: Clip, findings: dict[str, Finding]) -> Clip:
     """The clip with what is known of its streams. A fault in the target rejects it, and one elsewhere is noted."""
     if clip.fault:
         return clip
-    streams = []
-    for stream in clip.streams:
-        found = known[stream.location]
-        if isinstance(found, Stream):
-            streams.append(
-                replace(found, role=stream.role, name=stream.name, view=stream.view, at_seconds=stream.at_seconds)
-            )
-        elif stream.role == TARGET:
-            return replace(clip, fault=found.kind, reason=found.message)
-        else:
-            streams.append(replace(stream, fault=found.message))
-    return replace(clip, streams=tuple(streams))
+    clip = replace(
+        clip, streams=tuple(each if each.fault else filled(each, findings[each.location]) for each in clip.streams)
+    )
+    for target in clip.having(TARGET):
+        if target.fault:
+            return replace(clip, fault=findings.get(target.location, {}).get("kind", "unreadable"), reason=target.fault)
+        if clip.start >= target.duration:
+            seconds = f"{float(clip.start):g} s, but its file ends at {float(target.duration):.2f} s"
+            return replace(clip, fault="starts too late", reason=f"{clip.id} starts at {seconds}; correct its start.")
+    return clip
+
+
+def _storable(clip: Clip) -> Clip:
+    """A file's name may hold bytes that are not text, and they reach its id and its messages."""
+    if all(text.isascii() for text in (clip.id, clip.reason, *(each.fault for each in clip.streams))):
+        return clip
+    streams = tuple(replace(each, fault=legible(each.fault)) for each in clip.streams)
+    return replace(clip, id=legible(clip.id), reason=legible(clip.reason), streams=streams)

@@ -1,23 +1,54 @@
 """Telling a source's format, and handing it to its reader."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
+from kinoloom.data.clip import Clip
 from kinoloom.data.index import Index
 from kinoloom.data.scanner import Scanner
 from kinoloom.data.settings import DataSettings
-from kinoloom.data.sources.folder import list_folder
+from kinoloom.data.sources.folder import MEDIA_SUFFIXES, Folder, list_folder
 from kinoloom.data.sources.manifest import list_manifest
+from kinoloom.data.sources.musubi import index_musubi
+from kinoloom.data.sources.musubi_config import is_config
+from kinoloom.data.sources.tables import TABLE_SUFFIXES
 from kinoloom.errors import InputError
+from kinoloom.geometry import Geometry
 
 
-def index_source(settings: DataSettings, scanner: Scanner) -> list[tuple[DataSettings, Index]]:
+def index_source(
+    settings: DataSettings, scanner: Scanner, geometry: Geometry | None = None
+) -> list[tuple[DataSettings, Index]]:
     """Scan a source. Most give one part; one that describes several data sets gives each with its own settings."""
+    if is_musubi(settings.source):
+        return index_musubi(settings, scanner, geometry or Geometry())
+    return [(settings, scanner.index(scanner.path(settings.source, settings.columns), _list(settings)))]
+
+
+def is_musubi(location: str | Path) -> bool:
+    """Whether this is musubi-tuner's dataset config, rather than a recipe or a manifest."""
+    return is_config(Path(location))
+
+
+def _list(settings: DataSettings) -> Iterable[Clip]:
     path = Path(settings.source)
-    if not path.exists():
-        raise InputError(f"The source {path} does not exist; correct the path.")
-    clips = list_folder(path) if path.is_dir() else list_manifest(path)
-    return [(settings, scanner.index(scanner.path(settings.source), clips))]
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        raise InputError(f"The source {settings.source} does not exist; correct the path.") from None
+    except OSError as error:
+        raise InputError(f"The source {path} cannot be read ({error.strerror}); check it.") from None
+    if path.is_dir():
+        return list_folder(path, settings.columns)
+    if path.is_file() and path.suffix.lower() in TABLE_SUFFIXES:
+        return list_manifest(settings.source, settings.columns)
+    if path.suffix.lower() in MEDIA_SUFFIXES:
+        return [clip for clip in Folder(str(path.parent), "", _with_texts(path), []).clips() if clip.id == path.name]
+    raise InputError(
+        f"The source {path} is of no known kind; give a folder, a manifest ({', '.join(TABLE_SUFFIXES)}), "
+        "a musubi-tuner config with [[datasets]], or tar shards."
+    )
 
 
-def is_musubi(location: str) -> bool:
-    return location.lower().endswith(".toml")
+def _with_texts(path: Path) -> list[str]:
+    return [path.name, *(name for name in Folder.read(str(path.parent)).files if name.lower().endswith(".txt"))]

@@ -1,0 +1,116 @@
+"""Looking into files in processes of their own, so that a decoder that hangs or crashes costs only that file."""
+
+import multiprocessing
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from kinoloom.workers import Item, Result, cores
+
+_ALARM = getattr(signal, "SIGALRM", None)
+
+
+@dataclass(frozen=True)
+class Lost:
+    """In place of a result, when the process that worked on it ended."""
+
+    exit_code: int
+
+    @property
+    def timed_out(self) -> bool:
+        return -self.exit_code == _ALARM
+
+
+@contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """End this worker if the block takes longer. The kernel does it, so it works inside a decoder's own loop."""
+    if _ALARM:
+        signal.signal(_ALARM, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        if _ALARM:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def isolated_map(
+    function: Callable[[Item], Result], items: Sequence[Item], advance: Callable[[], None]
+) -> list[Result | Lost]:
+    """`map` on every core. A worker has one item at a time, so it is known which one ended it."""
+    results: list[Any] = [None] * len(items)
+    todo = iter(range(len(items)))
+    busy: dict[Connection, _Worker] = {}
+
+    def begin(worker: _Worker | None) -> None:
+        if (place := next(todo, None)) is not None:
+            worker = worker or _Worker(function, items)
+            busy[worker.pipe] = worker
+            worker.begin(place)
+        elif worker:
+            worker.end()
+
+    try:
+        for _ in range(cores()):
+            begin(None)
+        while busy:
+            ready = wait(list(busy))
+            for worker in [busy[pipe] for pipe in busy if pipe in ready]:
+                result = results[worker.place] = worker.result()
+                del busy[worker.pipe]
+                begin(None if isinstance(result, Lost) else worker)
+                advance()
+    finally:
+        for worker in busy.values():
+            worker.end()
+    return results
+
+
+class _Worker:
+    def __init__(self, function: Callable[[Any], Any], items: Sequence[Any]) -> None:
+        context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+        self.pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(function, items, theirs, self.pipe), daemon=True)
+        self._process.start()
+        theirs.close()
+        self.place = 0
+
+    def begin(self, place: int) -> None:
+        self.place = place
+        with suppress(OSError):  # it has ended, which `result` reports
+            self.pipe.send(place)
+
+    def result(self) -> Any:
+        try:
+            result, error = self.pipe.recv()
+        except (EOFError, OSError):
+            self._process.join(1)
+            self.end()
+            return Lost(self._process.exitcode)
+        if error:
+            raise error
+        return result
+
+    def end(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self.pipe.close()
+
+
+def _serve(function: Callable[[Any], Any], items: Sequence[Any], pipe: Connection, parents: Connection) -> None:
+    parents.close()  # so that the pipe ends when the parent does
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):  # these reach the whole process group, and the parent decides
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    with suppress(EOFError, OSError):
+        while True:
+            item = items[pipe.recv()]
+            try:
+                answer = function(item), None
+            except Exception as error:
+                answer = None, error
+            pipe.send(answer)
