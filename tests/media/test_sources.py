@@ -1,11 +1,13 @@
 """Paths, URLs and bytes read alike, and an outage is never called damage."""
 
 import errno
+import gc
 import io
 import subprocess
 import sys
 from pathlib import Path
 
+import av.filter
 import fsspec
 import numpy as np
 import pytest
@@ -58,6 +60,18 @@ def test_an_outage_at_any_read_stays_an_os_error(tmp_path: Path, name: str, monk
         file = FailingFile(path.read_bytes(), reads)
         with pytest.raises(OSError, match="Input/output error"):
             read_video("flaky://clip")
+
+
+def test_finished_reads_do_not_pile_up_in_memory(tmp_path: Path) -> None:
+    path = numbered_clip(tmp_path / "clip.mp4", 2)
+    gc.collect()
+    gc.disable()
+    try:
+        for _ in range(40):
+            read_video(path, frames=1, size=(1920, 1080))
+        assert sum(type(item) is av.filter.Graph for item in gc.get_objects()) < 25
+    finally:
+        gc.enable()
 
 
 def test_importing_loads_nothing_heavy() -> None:
