@@ -13,6 +13,7 @@ from kinoloom.data.sources.statistics import Footage, Statistics, duplicates, st
 from kinoloom.data.sources.text import legible
 from kinoloom.data.windows import Window
 from kinoloom.rng import Ints
+from kinoloom.storage import redact
 
 __all__ = ["Statistics", "accounts", "orphan_captions", "statistics", "summary"]
 
@@ -72,7 +73,7 @@ def summary(source: Source, reasons: int = 5, *, windows: bool = True) -> str:
     The commonest faults, as many as `reasons`, are each explained by an example.
     """
     found = statistics(source, windows=windows)
-    head = f"{source.settings.source}: {count(len(found.used), 'clip')} used"
+    head = f"{redact(source.settings.source)}: {count(len(found.used), 'clip')} used"
     if found.rejected:
         head += f", {sum(map(len, found.rejected.values())):,} rejected ({_by_fault(found.rejected)})"
     lines = [

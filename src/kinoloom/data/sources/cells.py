@@ -6,6 +6,7 @@ A bad value raises `UnusableError`, with the rest of a sentence that begins with
 import ast
 import math
 import os
+import posixpath
 import re
 import reprlib
 import unicodedata
@@ -20,7 +21,7 @@ from typing import Any
 from kinoloom.data.clip import Caption
 from kinoloom.data.sources.columns import blank
 from kinoloom.data.sources.tables import parse_json
-from kinoloom.data.sources.text import MAX_CAPTION_BYTES, legible
+from kinoloom.data.sources.text import MAX_CAPTION_BYTES, tidy
 from kinoloom.errors import UnusableError
 from kinoloom.settings import is_url
 
@@ -51,7 +52,8 @@ def resolve(path: str, folders: Sequence[str]) -> str:
         return path
     forward = path.replace("\\", "/")
     if is_url(folders[0]):
-        return f"{folders[0]}/{os.path.normpath(forward).lstrip('/')}"
+        scheme, _, host, *above = folders[0].split("/")
+        return f"{scheme}//{host}{posixpath.normpath(posixpath.join('/', *above, forward))}"
     forms = [forward, path]
     if not path.isascii():  # macOS and other systems store accents differently
         forms += [unicodedata.normalize("NFC", forward), unicodedata.normalize("NFD", forward)]
@@ -124,7 +126,7 @@ def _caption(item: Any, weight: Any) -> Caption:
         raise malformed("caption", item, 'give text, or a list of texts or of {"text": ..., "weight": ...}')
     if not 0 <= _number(weight) < 1e15:
         raise malformed("caption's weight", weight, "give a number, 0 or more")
-    text = legible(str(text)).replace("\r\n", "\n").strip()
+    text = tidy(str(text))
     if len(text.encode()) > MAX_CAPTION_BYTES:
         raise UnusableError(
             "text too long", f"has a caption over the limit of {MAX_CAPTION_BYTES:,} bytes; shorten it."

@@ -4,6 +4,7 @@ import json
 import signal
 import time
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from dataclasses import fields, replace
 from fractions import Fraction
@@ -11,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from kinoloom import storage
 from kinoloom.data.clip import Stream
 from kinoloom.data.index import FORMAT
 from kinoloom.data.sources.isolation import Lost, time_limit
@@ -26,6 +28,7 @@ Finding = dict[str, Any]
 
 _SETTLED_NS = 50_000_000
 """File times move in ticks, so a file written this recently could change again and keep its stamp."""
+_REQUESTS_AT_ONCE = 16
 _SLOWEST_BYTES_PER_SECOND = 1e6
 _SLOWEST_DECODE = 100
 """Seconds to decode a second of video."""
@@ -40,7 +43,8 @@ def look(location: str, *, deep: bool, seconds: float) -> Finding:
     listed, allowed = Stream(location), seconds
     with suppress(OSError):  # inspecting it says what is wrong
         stat = Path(location).stat()
-        time.sleep(max(_SETTLED_NS - abs(time.time_ns() - stat.st_ctime_ns), 0) / 1e9)
+        if (unsettled := _SETTLED_NS - abs(time.time_ns() - stat.st_ctime_ns)) > 0:
+            time.sleep(unsettled / 1e9)
         sizes = [each.stat().st_size for each in Path(location).iterdir()] if Path(location).is_dir() else []
         allowed += sum(sizes, stat.st_size) / _SLOWEST_BYTES_PER_SECOND
     try:
@@ -75,7 +79,8 @@ def after_loss(location: str, lost: Lost, seconds: float) -> Finding:
 def filled(stream: Stream, finding: Finding) -> Stream:
     if "fault" in finding:
         return replace(stream, fault=finding["fault"])
-    return replace(stream, **finding | {name: Fraction(*finding[name]) for name in _FRACTIONS if name in finding})
+    exact: Finding = {name: Fraction(*finding[name]) for name in _FRACTIONS if name in finding}
+    return replace(stream, **finding | exact)
 
 
 def _rejection(kind: str, reason: str, *, passing: bool = False) -> Finding:
@@ -94,11 +99,7 @@ class Memory:
         return [
             location
             for location, now in stamps.items()
-            if deep
-            or not now
-            or location not in known
-            or known[location][0] != now
-            or known[location][1].get("passing")
+            if deep or location not in known or known[location][0] != now or known[location][1].get("passing")
         ]
 
     def findings(self, new: dict[str, Finding]) -> dict[str, Finding]:
@@ -120,7 +121,13 @@ class Memory:
 
     @cached_property
     def _stamps(self) -> dict[str, str]:
-        return {location: _stamp(location) for location in self._locations}
+        stamps = {location: "" if is_url(location) else _stamp(location) for location in self._locations}
+        urls = list(filter(is_url, stamps))
+        threads = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
+        try:
+            return stamps | dict(zip(urls, threads.map(_stamp, urls), strict=True))
+        finally:
+            threads.shutdown(cancel_futures=True)
 
     @cached_property
     def _saved(self) -> dict[str, Any]:
@@ -131,8 +138,9 @@ class Memory:
 
 
 def _stamp(location: str) -> str:
-    """Empty where only looking can tell."""
     try:
-        return "" if is_url(location) else stamp(location)
+        return storage.version(location).stamp if is_url(location) else stamp(location)
+    except storage.MissingError:
+        return "missing"
     except OSError as error:
         return f"error {error.errno}"

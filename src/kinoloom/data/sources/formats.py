@@ -11,9 +11,15 @@ from kinoloom.data.sources.folder import MEDIA_SUFFIXES, Folder, list_folder
 from kinoloom.data.sources.manifest import list_manifest
 from kinoloom.data.sources.musubi import index_musubi
 from kinoloom.data.sources.musubi_config import is_config
+from kinoloom.data.sources.remote import list_remote, reachable
 from kinoloom.data.sources.tables import TABLE_SUFFIXES
 from kinoloom.errors import InputError
 from kinoloom.geometry import Geometry
+from kinoloom.settings import is_url
+from kinoloom.storage import redact
+from kinoloom.storage.redaction import split_secrets
+
+_AFTER_LISTING = {"weight", "tasks", "resolution", "frames", "fps", "windows", "repeats", "trigger", "held_out"}
 
 
 def index_source(
@@ -22,7 +28,18 @@ def index_source(
     """Scan a source. Most give one part; one that describes several data sets gives each with its own settings."""
     if is_musubi(settings.source):
         return index_musubi(settings, scanner, geometry or Geometry())
-    return [(settings, scanner.index(scanner.path(settings.source, settings.columns), _list(settings)))]
+    # Imported here, because these readers build on this package's.
+    from kinoloom.data.layouts import folders
+    from kinoloom.data.shards import index as shards
+
+    if shards.recognises(settings):
+        return [(settings, shards.index_shards(settings, scanner))]
+    if folders.recognises(settings):
+        # What is listed there depends on many keys, and tables that differ in one must not share an index.
+        path, clips = scanner.path(settings.model_dump(exclude=_AFTER_LISTING)), folders.list_clips(settings)
+    else:
+        path, clips = scanner.path(split_secrets(settings.source)[0], settings.columns), _list(settings)
+    return [(settings, scanner.index(path, reachable(clips, settings)))]
 
 
 def is_musubi(location: str | Path) -> bool:
@@ -31,7 +48,13 @@ def is_musubi(location: str | Path) -> bool:
 
 
 def _list(settings: DataSettings) -> Iterable[Clip]:
-    path = Path(settings.source)
+    path = Path(split_secrets(settings.source)[0])
+    if is_url(settings.source):
+        if path.suffix.lower() not in TABLE_SUFFIXES:
+            raise InputError(
+                f"The source {redact(settings.source)} is not a manifest or tar shards; name one of those."
+            )
+        return list_remote(settings)
     try:
         path.stat()
     except (FileNotFoundError, NotADirectoryError, ValueError):

@@ -110,7 +110,7 @@ def _serve(function: Callable[[Any], Any], items: Sequence[Any], pipe: Connectio
         while True:
             item = items[pipe.recv()]
             try:
-                answer = function(item), None
+                answer: tuple[Any, Exception | None] = function(item), None
             except Exception as error:
                 answer = None, error
             pipe.send(answer)

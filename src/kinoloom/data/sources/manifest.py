@@ -13,8 +13,9 @@ from kinoloom.data.sources.cells import captions_in, items_in, malformed, path_i
 from kinoloom.data.sources.columns import Columns, blank
 from kinoloom.data.sources.settings import Column
 from kinoloom.data.sources.tables import Row, read_table
-from kinoloom.data.sources.text import MAX_CAPTION_BYTES, legible, read_text
+from kinoloom.data.sources.text import MAX_CAPTION_BYTES, legible, read_text, tidy
 from kinoloom.errors import InputError, UnusableError
+from kinoloom.storage.redaction import split_secrets
 
 _ROLES = {"source_video": "source", "first_frame": "first_frame", "mask": "mask"}
 
@@ -55,7 +56,7 @@ def unique(clips: Iterable[Clip]) -> list[Clip]:
 
 
 def caption_file(path: str) -> tuple[Caption, ...]:
-    text = read_text(path, most_bytes=MAX_CAPTION_BYTES).strip()
+    text = tidy(read_text(path, most_bytes=MAX_CAPTION_BYTES))
     return (Caption(text),) if text else ()
 
 
@@ -75,7 +76,7 @@ def _clip(row: Row, location: str, columns: Columns, folders: Sequence[str]) -> 
         if target is None:
             raise UnusableError("malformed row", "names no video or image; give it one, or remove the row.")
         path = path_in(target, "video or image")
-        name, streams = path.replace("\\", "/").removeprefix("./"), [Stream(resolve(path, folders))]
+        name, streams = split_secrets(path)[0].replace("\\", "/").removeprefix("./"), [Stream(resolve(path, folders))]
         start, end = _span(values)
         if start or end:
             name += f"@{float(start):.12g}-{f'{float(end):.12g}' if end else ''}"

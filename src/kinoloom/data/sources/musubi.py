@@ -17,6 +17,7 @@ from kinoloom.data.sources.cells import resolve
 from kinoloom.data.sources.folder import Folder, orphans_last
 from kinoloom.data.sources.manifest import control_streams, list_manifest
 from kinoloom.data.sources.musubi_config import DataSet, read_config
+from kinoloom.data.sources.remote import reachable
 from kinoloom.errors import InputError
 from kinoloom.geometry import Geometry
 from kinoloom.media import FOLDER_FPS, IMAGE_SUFFIXES, VIDEO_SUFFIXES
@@ -45,7 +46,7 @@ def index_musubi(settings: DataSettings, scanner: Scanner, geometry: Geometry) -
         else:
             clips = list_manifest(place, settings.columns, [*folders, str(Path(place).parent)])
         listing = data_set.model_dump(include={data_set.key, "caption_extension", "control_directory"})
-        index = scanner.index(scanner.path(config, place, listing, settings.columns), clips)
+        index = scanner.index(scanner.path(config, place, listing, settings.columns), reachable(clips, settings))
         keys = {
             key: value for key, value in data_set.recipe_keys(geometry).items() if key not in settings.model_fields_set
         }

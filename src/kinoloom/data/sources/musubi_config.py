@@ -91,7 +91,8 @@ def read_config(path: Path) -> list[DataSet]:
     except (ValueError, RecursionError) as error:
         remedy = "write / for each backslash in a path" if re.search("hex|escape", str(error)) else "correct it"
         raise InputError(f"{path} cannot be parsed ({error}); {remedy}.") from None
-    general, tables = (config.get("general", {}), config.get("datasets")) if type(config) is dict else (None, None)
+    config = config if type(config) is dict else {}
+    general, tables = config.get("general", {}), config.get("datasets", [])
     if type(tables) is not list or not tables or any(type(each) is not dict for each in (general, *tables)):
         raise InputError(f"{path} needs a list of `datasets` and at most one `general` table; write [[datasets]].")
     if unknown := config.keys() - {"general", "datasets"}:
@@ -111,7 +112,7 @@ def _data_set(table: dict[str, Any], place: str) -> DataSet:
     try:
         found = DataSet.parse(values)
     except ValidationError as error:
-        fault = error.errors()[-1]
+        fault = error.errors()[0]
         key = str(fault["loc"][0]) if fault["loc"] else "a key"
         raise InputError(f"{place} has {key} = {values.get(key)!r} ({fault['msg']}); correct it.") from None
     if not found.key:

@@ -42,6 +42,8 @@ def read_table(source: str | Path | bytes, known: Known, name: str = "") -> Iter
     if suffix == ".parquet":
         return _parquet(data, name, known)
     text = read_text(data, name)
+    if text.startswith("```"):  # pasted from a chat, fences and all
+        text = re.sub("(?m)^```.*", "", text)
     if suffix in (".csv", ".tsv"):
         return _delimited(text, name, known, "\t,;|" if suffix == ".tsv" else ",;\t|")
     return _json(text, name, known, whole=suffix == ".json")

@@ -28,8 +28,10 @@ def read_text(source: str | Path | bytes, name: str = "", *, most_bytes: int | N
     if most_bytes is not None and len(data) > most_bytes:
         raise UnusableError("text too long", f"{name} is over the limit of {most_bytes:,} bytes; shorten it.")
     text = _decode(data, name)
-    if "\0" in text:
-        raise UnusableError("not text", f"{name} holds binary data, not text; save it as plain UTF-8 text.")
+    if "\0" in text:  # a few are padding, which databases leave
+        if text.count("\0") > len(text) / 8 or re.search("[\1-\10]", text):
+            raise UnusableError("not text", f"{name} holds binary data, not text; save it as plain UTF-8 text.")
+        text = text.replace("\0", "")
     # Files that were joined keep a mark where each began, and old DOS tools end a file with Ctrl-Z.
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n").lstrip("\ufeff").rstrip("\x1a")
 
@@ -43,6 +45,12 @@ def read_bytes(path: str | Path, most: int | None = None) -> bytes:
         raise UnusableError("missing", f"{path} does not exist; correct the path.") from None
     except OSError as error:
         raise UnusableError("unreadable", f"{path} cannot be read ({error.strerror}); check it.") from None
+
+
+def tidy(caption: str) -> str:
+    """A caption without the differences that its writer could not see, as a text encoder would see them."""
+    lines = legible(caption).replace("\0", "").replace("\xa0", " ").split("\n")
+    return "\n".join(line.rstrip() for line in lines).strip()
 
 
 def legible(text: str) -> str:
