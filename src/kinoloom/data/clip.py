@@ -1,9 +1,11 @@
 """What every source format is read into."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 TARGET = "target"
+MASK = "mask"
+CONTROL = "control"
 EMBEDDING = "embedding"
 """The role of stored text embeddings. Like `RLE`, it is not media and is never probed."""
 RLE = "rle"
@@ -45,6 +47,11 @@ class Stream:
     def still(self) -> bool:
         return self.frames == 1
 
+    @property
+    def categorical(self) -> bool:
+        """Whether its colours name things, so that scaling must not blend them."""
+        return self.role == CONTROL and self.name == "seg"
+
 
 @dataclass(frozen=True)
 class Caption:
@@ -56,7 +63,11 @@ class Caption:
     """The camera that it describes, or all of them."""
     start_frame: int | None = None
     end_frame: int | None = None
-    """The source frames that it describes, the end excluded, or the whole clip."""
+    """The source frames that it describes, the end excluded, or the whole clip. In a rig, the first view's."""
+
+    @property
+    def window(self) -> tuple[int, int] | None:
+        return None if self.start_frame is None or self.end_frame is None else (self.start_frame, self.end_frame)
 
 
 @dataclass(frozen=True)
@@ -76,6 +87,10 @@ class Clip:
 
     def having(self, role: str) -> tuple[Stream, ...]:
         return tuple(stream for stream in self.streams if stream.role == role)
+
+    def seen_from(self, view: str) -> "Clip":
+        """The clip with one camera's streams, and those that belong to none. With no camera named, all of it."""
+        return replace(self, streams=tuple(each for each in self.streams if not view or each.view in ("", view)))
 
     @property
     def target(self) -> Stream:

@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from kinoloom.data.clip import Stream
+from kinoloom.data.clip import MASK, Caption, Stream
 from kinoloom.geometry import Size
 from kinoloom.tasks import Kind
 
@@ -16,6 +16,9 @@ Pixels = NDArray[np.uint8]
 """RGB frames, [T, H, W, 3]."""
 
 Fit = Literal["crop", "stretch", "pad"]
+
+WHITE = Stream("", MASK, digest="white", frames=1)
+"""The loss mask of a clip that has none, which is read from no file. Padding is black in it, as in any mask."""
 
 
 class Effect(Protocol):
@@ -35,15 +38,38 @@ class Cut:
     start: Fraction = Fraction(0)
     fit: Fit = "crop"
     effect: Effect | None = None
+    mask: "Cut | None" = None
+    """The cut is black wherever this one is."""
+    inset: Size | None = None
+    """The picture's size within its padding, where that follows another stream's."""
+
+    @property
+    def picture(self) -> Size:
+        """The size before any padding."""
+        if self.fit != "pad":
+            return self.size
+        if self.inset:
+            return self.inset
+        sides = self.stream.width, self.stream.height
+        scale = min(map(Fraction, self.size, sides))
+        width, height = (max(int(side * scale + Fraction(1, 2)), 1) for side in sides)
+        return width, height
+
+    def of(self, stream: Stream) -> "Cut":
+        """The same frames of another stream, pixel for pixel."""
+        return replace(self, stream=stream, inset=self.picture if self.fit == "pad" else None)
 
     def pick(self, *positions: int) -> "Cut":
         """Some of this cut's frames."""
-        return replace(self, frames=tuple(self.frames[position] for position in positions))
+        frames = tuple(self.frames[position] for position in positions)
+        return replace(self, frames=frames, mask=self.mask and self.mask.pick(*positions))
 
     def identity(self) -> list[Any]:
         """All that the pixels depend on. The stream's name and place are no part of it."""
         timing = len(self.frames) if self.stream.still else (self.start, self.fps, list(self.frames))
-        return [self.stream.digest, timing, self.size, self.fit, self.effect and repr(self.effect)]
+        fit = (self.fit, self.stream.categorical, self.fit == "pad" and (self.picture, self.stream.role == MASK))
+        changes = self.effect and repr(self.effect), self.mask and self.mask.identity()
+        return [self.stream.digest, timing, self.size, *fit, *changes]
 
 
 @dataclass(frozen=True)
@@ -90,3 +116,7 @@ class Example:
     """One for each view, or none: white where the loss counts."""
     repeatable: bool = True
     """False for a draw that will never come again, and is not worth caching."""
+    caption: Caption | None = None
+    """The caption that was drawn, before any trigger, prefix or dropout."""
+    part: int = 0
+    """The number of the caption window or section that it was cut from."""

@@ -1,16 +1,30 @@
 """The `[[data]]` table."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from kinoloom.data.layouts.settings import LayoutSettings
+from kinoloom.data.layouts.sizes import Aspect, SizeTable
 from kinoloom.data.scene import Fit
 from kinoloom.data.shards.settings import ShardSettings
 from kinoloom.data.sources.settings import SourceSettings
 from kinoloom.tasks import TaskName
 
-WindowMode = Literal["head", "chunk", "slide", "uniform", "full", "random"]
+WindowMode = Literal[
+    "head",
+    "chunk",
+    "slide",
+    "uniform",
+    "full",
+    "random",
+    "caption",
+    "caption_head",
+    "caption_whole",
+    "section",
+    "section_strided",
+    "section_whole",
+]
 
 
 class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
@@ -27,15 +41,29 @@ class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
     """If false, every clip gets exactly `resolution`."""
     upscale: bool = True
     """If false, a clip smaller than `resolution` keeps its size."""
+    size_table: SizeTable | None = None
+    """One of Cosmos's tables of sizes, in place of `resolution`."""
+    aspect: Aspect | None = None
+    """The table's column. By default the one that the source's path names, or else the nearest to each clip."""
     fit: Fit = "crop"
-    """How a clip takes its bucket's shape."""
+    """How a clip takes its bucket's shape. Padding mirrors the picture, and the loss ignores it."""
 
     frames: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] | None = None
     """Window lengths. A clip gives windows of each length that it can; an image is one frame."""
     fps: PositiveFloat | Literal["source"] | None = None
     """The rate that clips are resampled to, or "source" to keep each clip's own."""
+    fps_limits: tuple[PositiveFloat, PositiveFloat] | None = None
+    """Videos whose own rate is outside [low, high] are left out."""
+    frame_stride: PositiveInt = 1
+    """Keep every nth frame, which divides the rate."""
+    start_offset: tuple[NonNegativeInt, NonNegativeInt] = (0, 0)
+    """Frames to skip before a window, drawn from [least, most] as far as the window still fits."""
     windows: WindowMode = "chunk"
-    """Where windows start."""
+    """Where windows start. The `caption` and `section` modes are Cosmos's, and by default keep each clip's rate."""
+    section_frames: NonNegativeInt = 256
+    """The length of the sections that a clip is divided into. With 0 it is one section."""
+    min_window_seconds: NonNegativeFloat = 4.0
+    """The shortest caption window or section that `caption`, `caption_whole` and `section_whole` use."""
     window_stride: PositiveInt = 1
     """Frames between the starts of `slide` windows."""
     window_count: PositiveInt = 1
@@ -45,9 +73,34 @@ class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
 
     key_frames: Annotated[tuple[int, ...], Field(min_length=1)] | None = None
     """The latent frames that `key_frames_to_v` is given, where a row names none. By default [0, -1]."""
+    context_frames: PositiveInt | None = None
+    """How many opening frames `extend` is given. By default 5."""
+    caption_styles: dict[str, NonNegativeFloat] | None = None
+    """The weight of each style of caption, such as `{ long = 7, short = 1 }`. By default the source's own."""
     trigger: str = ""
     """A word put before every caption that lacks it."""
     default_caption: str = ""
     """The caption of clips that have none."""
     held_out: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The share of clips kept out of training, for evaluation."""
+
+    @property
+    def cut_from(self) -> Literal["clip", "caption", "section"]:
+        """What a window is placed within."""
+        return "caption" if "caption" in self.windows else "section" if "section" in self.windows else "clip"
+
+    @property
+    def whole(self) -> bool:
+        """Whether a window takes all of its caption window or section, whatever `frames` says."""
+        return self.windows.endswith("_whole")
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        for name, bounds in (("start_offset", self.start_offset), ("fps_limits", self.fps_limits)):
+            if bounds and bounds[0] > bounds[1]:
+                raise ValueError(f"{name} is {list(bounds)}, a reversed range; put the lower bound first")
+        if self.aspect and not self.size_table:
+            raise ValueError("aspect picks a column of a size table; set size_table too")
+        if self.controls and "control" not in self.tasks:
+            raise ValueError("controls serve the control task alone; add it, as in tasks = { control = 1 }")
+        return self

@@ -1,6 +1,7 @@
 """One source, scanned: which of its clips serve which task, and in what windows."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -21,7 +22,10 @@ class Refusal:
 class Source:
     def __init__(self, settings: DataSettings, index: Index, geometry: Geometry) -> None:
         self.settings, self.index, self.geometry = settings, index, geometry
+        if settings.context_frames:
+            geometry.check_frames(settings.context_frames, f"context_frames of {settings.source}")
         self.checks = Checks(index, settings, geometry)
+        self.shortest = cache(self.checks.shortest)
         self.tasks: dict[str, float] = {task: weight for task, weight in settings.tasks.items() if weight > 0}
         self._checks: dict[str, list[Check]] = {task: list(self.checks.of(task)) for task in self.tasks}
         usable = index.column("usable")

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kinoloom.data.check import Mask
+from kinoloom.data.layouts.sizes import labelled_aspect, table_size
 from kinoloom.data.settings import DataSettings
 from kinoloom.geometry import Geometry, Size, choose_bucket
 from kinoloom.rng import Ints
@@ -32,7 +34,7 @@ class Windows:
     ) -> None:
         self.settings = settings
         clips, lengths = _lengths(settings, geometry, available, shortest)
-        buckets, bucket_of = _buckets(settings, geometry, sizes)
+        buckets, bucket_of = _buckets(settings, geometry, sizes, available == 0)
         codes, shape_of = np.unique(lengths * len(buckets) + bucket_of[clips], return_inverse=True)
         shapes = [(buckets[code % len(buckets)], code // len(buckets)) for code in codes.tolist()]
         self.shapes: list[tuple[Size, int]] = sorted(shapes, key=lambda shape: (geometry.tokens(*shape), shape))
@@ -56,6 +58,13 @@ class Windows:
         runs = np.searchsorted(self._bounds, numbers, side="right") - 1
         return self._windows(runs, (numbers - self._bounds[runs]) % self._counts[runs])
 
+    def rows_by_size(self) -> dict[Size, Ints]:
+        """The clips that go to each bucket."""
+        shapes: dict[Size, list[int]] = {}
+        for place, (size, _) in enumerate(self.shapes):
+            shapes.setdefault(size, []).append(place)
+        return {size: self.rows[np.isin(self._shape, places)] for size, places in shapes.items()}
+
     def by_clip(self) -> Iterator[list[Window]]:
         """Each clip's windows, in the order of the index and without `repeats`."""
         order = np.argsort(self.rows, kind="stable")
@@ -75,8 +84,8 @@ def _lengths(settings: DataSettings, geometry: Geometry, available: Ints, shorte
     """The pairs of clip and length that fit, as two arrays."""
     asked = np.unique(settings.frames or (geometry.frames,))
     lengths = np.broadcast_to(asked, (len(available), len(asked))).copy()
-    if settings.windows == "full":
-        most = np.minimum(available, asked[-1])
+    if settings.windows == "full" or settings.whole:
+        most = available if settings.whole else np.minimum(available, asked[-1])
         lengths = (most - (most - 1) % geometry.temporal)[:, None]
     fits = (lengths <= available[:, None]) & (available[:, None] > 0)
     lengths[available == 0, 0], fits[available == 0, 0] = 1, True
@@ -84,16 +93,21 @@ def _lengths(settings: DataSettings, geometry: Geometry, available: Ints, shorte
     return clips, lengths[clips, columns]
 
 
-def _buckets(settings: DataSettings, geometry: Geometry, sizes: Ints) -> tuple[list[Size], Ints]:
+def _buckets(settings: DataSettings, geometry: Geometry, sizes: Ints, still: Mask) -> tuple[list[Size], Ints]:
     """The distinct buckets, and which of them each clip goes to."""
     resolution = settings.resolution or geometry.resolution
-    if not settings.buckets:
+    if not settings.buckets and not settings.size_table:
         return [resolution], np.zeros(len(sizes), np.int64)
-    codes, size_of = np.unique(sizes[:, 0] << 32 | sizes[:, 1], return_inverse=True)
-    chosen = [
-        choose_bucket(divmod(code, 1 << 32), resolution, geometry.multiple, upscale=settings.upscale)
-        for code in codes.tolist()
-    ]
+
+    def bucket(size: Size, still: bool) -> Size:
+        if not settings.size_table:
+            return choose_bucket(size, resolution, geometry.multiple, upscale=settings.upscale)
+        size = table_size(settings.size_table, size, settings.aspect or labelled_aspect(settings.source), still=still)
+        geometry.check_size(size, f"A size in table {settings.size_table}")
+        return size
+
+    codes, size_of = np.unique((sizes[:, 0] << 31 | sizes[:, 1]) << 1 | still, return_inverse=True)
+    chosen = [bucket(divmod(code >> 1, 1 << 31), bool(code & 1)) for code in codes.tolist()]
     distinct = sorted(set(chosen))
     return distinct, np.array([distinct.index(bucket) for bucket in chosen], np.int64)[size_of]
 
@@ -123,4 +137,4 @@ def _start(settings: DataSettings, slack: int, length: int, place: int) -> int |
         case "random" if slack > 0:
             return None
         case _:
-            return 0
+            return 0 if settings.cut_from == "clip" else None

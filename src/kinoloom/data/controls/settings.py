@@ -40,7 +40,7 @@ class ControlOptions(Settings):
 
 class ControlSettings(Settings):
     controls: tuple[Annotated[str, Field(min_length=1)], ...] = ()
-    """`edge`, `blur`, `inpaint`, or stored ones such as `depth`, `seg` and `hdmap`. By default all that a clip stores."""
+    """`edge`, `blur`, `inpaint`, or stored ones such as `depth`, `seg` and `hdmap`. By default all that are stored."""
     control: ControlOptions = Field(default_factory=ControlOptions)
 
     @property

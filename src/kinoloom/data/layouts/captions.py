@@ -46,7 +46,9 @@ def of_video(metas: Mapping[str, Any], caption_type: str, item: str) -> tuple[Ca
 def of_rig(metas: Mapping[str, Any], caption_type: str, item: str) -> tuple[Caption, ...]:
     """Each view's captions. Windows are matched by their place in the list, and take the first view's frames."""
     views = {view: of_video(each, caption_type, f"{view} of {item}") for view, each in metas.items()}
-    spans = {view: list(dict.fromkeys((c.start_frame, c.end_frame) for c in own)) for view, own in views.items()}
+    spans = {
+        view: list(dict.fromkeys((each.start_frame, each.end_frame) for each in own)) for view, own in views.items()
+    }
     shared = next(iter(spans.values()))[: min(map(len, spans.values()))]
     return tuple(
         Caption(caption.text, caption.weight, caption.style, view, *shared[place])

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kinoloom.data.clip import Caption, Clip, Stream
+from kinoloom.data.clip import CONTROL, Caption, Clip, Stream
 from kinoloom.data.controls.settings import COSMOS_NAMES
 from kinoloom.data.layouts import captions
 from kinoloom.data.layouts.rigs import RIGS, Camera
@@ -98,7 +98,7 @@ def _folder_of(camera: Camera, parent: Path) -> str:
 def _controls(folders: dict[str, Path], name: str, view: str) -> Iterator[Stream]:
     for control, folder in folders.items():
         if (folder / name).exists():
-            yield Stream(str(folder / name), "control", control, view)
+            yield Stream(str(folder / name), CONTROL, control, view)
 
 
 def _captions(video: Path, settings: "DataSettings") -> tuple[Caption, ...]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from kinoloom.data.clip import EMBEDDING, RLE, TARGET
+from kinoloom.data.clip import CONTROL, EMBEDDING, RLE, TARGET
 from kinoloom.data.controls.settings import COMPUTED
 from kinoloom.data.layouts.rigs import Camera
 from kinoloom.data.layouts.settings import CaptionType, LayoutSettings
@@ -71,7 +71,7 @@ def _keys(
         spellings[Use(TARGET)] = ["images", "video"] if images else ["video", "images", "image"]
         spellings[Use(CAPTIONS)] = [f"captions_{images}"] if images else ["metas"]
         spellings[Use(RLE)] = [_OBJECTS_KEY]
-        spellings |= {Use("control", name): [_CONTROL_KEYS.get(name, name), name] for name in names}
+        spellings |= {Use(CONTROL, name): [_CONTROL_KEYS.get(name, name), name] for name in names}
         spellings |= {Use(role): [role] for role in _CONDITIONS}
     text_keys = {name: f"embeddings_captions_{images}" if images else name for name in ("t5_xxl", "umt5_xxl")}
 
@@ -79,12 +79,12 @@ def _keys(
     # The first camera's captions give the windows for all.
     captioned = dict.fromkeys((views[0], caption_camera) if caption_camera else views)
     needed = [Use(TARGET, view=view) for view in views] + [Use(CAPTIONS, view=view) for view in captioned]
-    needed += [Use("control", name, view) for name in stored for view in views]
+    needed += [Use(CONTROL, name, view) for name in stored for view in views]
     needed += [Use(RLE, view=view) for view in views if objects]
     if embeddings:
         spellings[Use(EMBEDDING)] = [text_keys[embeddings]]
         needed.append(Use(EMBEDDING))
-    optional = [Use("control", name, view) for name in controls or names for view in views]
+    optional = [Use(CONTROL, name, view) for name in controls or names for view in views]
     optional += [Use(role) for role in _CONDITIONS if not rig]
 
     uses = {key.lower(): use for use in needed + optional for key in spellings[use]}
@@ -104,7 +104,7 @@ def _of_camera(camera: Camera, names: list[str], stored: tuple[str, ...], by_pos
     for name in names:
         named = [f"control_{view}"] * (stored == (name,)) + [f"{name}_{view}"]
         numbered = [f"world_scenario_{camera.number}"] * (name == "hdmap") + [f"{name}_{camera.number}"]
-        spellings[Use("control", name, view)] = numbered + named if by_position else named + numbered
+        spellings[Use(CONTROL, name, view)] = numbered + named if by_position else named + numbered
     # Such a key does not say which control it holds, so it serves only a recipe that asks for one.
-    spellings[Use("control", view=view)] = [f"control_{view}"]
+    spellings[Use(CONTROL, view=view)] = [f"control_{view}"]
     return spellings
