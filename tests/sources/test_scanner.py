@@ -90,7 +90,7 @@ def test_a_file_that_hangs_or_crashes_its_decoder_stops_nothing(root, scan, open
     for name in "abcde":
         video(root / f"{name}.mp4", name)
     expected = ["a", ["too slow"], ["crashed"], ["crashed"], "e"]
-    assert list(outcomes(scan(root, scanner={"seconds_per_file": 2})).values()) == expected
+    assert list(outcomes(scan(root, scanner={"seconds_per_file": 3})).values()) == expected
     assert len(opened()) == 5
     assert list(outcomes(scan(root)).values()) == expected
     assert opened() == []

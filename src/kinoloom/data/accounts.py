@@ -54,6 +54,8 @@ def accounts(source: Source, *, windows: bool) -> Iterator[dict[str, Any]]:
             "not_for": not_for,
             "duplicate_of": source.index[repeats[row]].id if row in repeats else None,
         }
+        if settings.rig:
+            entry["skew_seconds"] = float(source.checks.alignment.skew[row])
         if windows:
             entry["windows"] = [
                 {"start": window.start, "frames": window.frames, "width": window.size[0], "height": window.size[1]}
@@ -129,8 +131,8 @@ def _windows(source: Source, found: Statistics, footage: Footage) -> Iterator[st
     if len(footage.upscaled):
         yield f"Upscaled: {count(len(footage.upscaled), 'clip')}; lower `resolution`, or set upscale = false"
     if len(footage.retimed):
-        rate = settings.fps or source.geometry.fps
-        yield f'Retimed: {count(len(footage.retimed), "clip")}, to {rate:g} fps; fps = "source" keeps every frame'
+        rate = float(source.checks.rate(source.index[int(footage.retimed[0])]))
+        yield f'Retimed: {count(len(footage.retimed), "clip")}, to {rate:.5g} fps; fps = "source" keeps every frame'
     if footage.unused_seconds:
         share = footage.unused_seconds / found.seconds.sum()
         yield f'Unused: {_duration(footage.unused_seconds)} ({share:.0%}) is in no window; windows = "random" uses all'

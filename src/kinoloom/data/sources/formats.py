@@ -19,24 +19,20 @@ from kinoloom.settings import is_url
 from kinoloom.storage import redact
 from kinoloom.storage.redaction import split_secrets
 
-_AFTER_LISTING = {"weight", "tasks", "resolution", "frames", "fps", "windows", "repeats", "trigger", "held_out"}
 
-
-def index_source(
-    settings: DataSettings, scanner: Scanner, geometry: Geometry | None = None
-) -> list[tuple[DataSettings, Index]]:
+def index_source(settings: DataSettings, scanner: Scanner, geometry: Geometry) -> list[tuple[DataSettings, Index]]:
     """Scan a source. Most give one part; one that describes several data sets gives each with its own settings."""
     if is_musubi(settings.source):
-        return index_musubi(settings, scanner, geometry or Geometry())
+        return index_musubi(settings, scanner, geometry)
     # Imported here, because these readers build on this package's.
-    from kinoloom.data.layouts import folders
+    from kinoloom.data.layouts import folders, members
     from kinoloom.data.shards import index as shards
 
     if shards.recognises(settings):
         return [(settings, shards.index_shards(settings, scanner))]
     if folders.recognises(settings):
-        # What is listed there depends on many keys, and tables that differ in one must not share an index.
-        path, clips = scanner.path(settings.model_dump(exclude=_AFTER_LISTING)), folders.list_clips(settings)
+        meaning = members.identity(settings), settings.model_dump(include={"rig", "controls", "default_caption"})
+        path, clips = scanner.path(settings.source, meaning), folders.list_clips(settings)
     else:
         path, clips = scanner.path(split_secrets(settings.source)[0], settings.columns), _list(settings)
     return [(settings, scanner.index(path, reachable(clips, settings)))]
@@ -66,7 +62,8 @@ def _list(settings: DataSettings) -> Iterable[Clip]:
     if path.is_file() and path.suffix.lower() in TABLE_SUFFIXES:
         return list_manifest(settings.source, settings.columns)
     if path.suffix.lower() in MEDIA_SUFFIXES:
-        return [clip for clip in Folder(str(path.parent), "", _with_texts(path), []).clips() if clip.id == path.name]
+        alone = Folder(str(path.parent), "", _with_texts(path), [])
+        return [clip for clip in alone.clips() if clip.id == path.name]
     raise InputError(
         f"The source {path} is of no known kind; give a folder, a manifest ({', '.join(TABLE_SUFFIXES)}), "
         "a musubi-tuner config with [[datasets]], or tar shards."

@@ -11,7 +11,8 @@ from kinoloom.data.checks import Mask
 from kinoloom.data.clip import TARGET
 from kinoloom.data.source import Source
 from kinoloom.data.sources.folder import ORPHAN
-from kinoloom.geometry import Size, choose_bucket, exact_rate
+from kinoloom.data.windows import Windows
+from kinoloom.geometry import Size
 from kinoloom.rng import Ints
 
 Reals = NDArray[np.float64]
@@ -37,8 +38,8 @@ class Footage:
     """The share of each used clip's picture that lies outside its bucket's shape: cut, or else padded or stretched."""
     upscaled: Ints
     retimed: Ints
-    unused_seconds: float
-    """What no window shows. With several lengths, each clip counts by the one that shows most of it."""
+    unused_seconds: float | None
+    """What no window shows, by the length that shows most of each clip. None in the caption and section modes."""
 
 
 @dataclass(frozen=True)
@@ -117,48 +118,37 @@ def _groups(masks: dict[str, Mask]) -> dict[str, Ints]:
 
 
 def _footage(source: Source, used: Ints, seconds: Reals) -> Footage:
-    column, settings = source.index.column, source.settings
-    own = np.stack([column("width")[used], column("height")[used]], axis=1)
-    sizes = _bucket_sizes(source, own)
-    scales = sizes / own
-    least, most = scales.min(axis=1), scales.max(axis=1)
-    retimed = np.zeros(len(used), bool)
-    if settings.fps != "source":
-        rate = float(exact_rate(settings.fps or source.geometry.fps))
-        retimed = abs(seconds * rate - column("frames")[used]) >= 0.5  # some frame is dropped or shown twice
-    available = np.maximum(source.checks.available()[used], 1)
+    column, settings, timing = source.index.column, source.settings, source.checks.timing
     counts: Counter[tuple[Size, int]] = Counter()
-    for shape, number in _shapes(source):
-        counts[shape] += number
+    sizes = np.zeros((len(source.index), 2), np.int64)
+    for windows in _windows(source):
+        counts.update(dict(zip(windows.shapes, np.diff(windows.shape_bounds).tolist(), strict=True)))
+        for size, rows in windows.rows_by_size().items():
+            sizes[rows] = size
+    scales = sizes[used] / np.stack([column("width")[used], column("height")[used]], axis=1)
+    least, most = scales.min(axis=1), scales.max(axis=1)
+    resampled = seconds * timing.base_rates()[used] / settings.frame_stride
+    retimed = (seconds > 0) & (abs(resampled - column("frames")[used]) >= 0.5)  # a frame is dropped or shown twice
+    unused = None
+    if settings.cut_from == "clip":
+        total = np.maximum(-(-timing.frames()[used] // settings.frame_stride), 1)
+        unused = float(seconds @ (1 - _frames_shown(source, source.checks.available()[used]) / total))
     return Footage(
         buckets=[Bucket(*shape, number) for shape, number in counts.most_common()],
-        sizes=sizes,
+        sizes=sizes[used],
         cropped=1 - least / most,
         upscaled=used[(least if settings.fit == "pad" else most) > 1],
-        retimed=used[retimed & (seconds > 0)],
-        unused_seconds=float(seconds @ (1 - _frames_shown(source, available) / available)),
+        retimed=used[retimed],
+        unused_seconds=unused,
     )
 
 
-def _bucket_sizes(source: Source, own: Ints) -> Ints:
-    settings, geometry = source.settings, source.geometry
-    resolution = settings.resolution or geometry.resolution
-    codes, size_of = np.unique(own[:, 0] << 32 | own[:, 1], return_inverse=True)
-    chosen = [
-        choose_bucket(divmod(code, 1 << 32), resolution, geometry.multiple, upscale=settings.upscale)
-        if settings.buckets
-        else resolution
-        for code in codes.tolist()
-    ]
-    return np.array(chosen, np.int64).reshape(-1, 2)[size_of]
-
-
-def _shapes(source: Source) -> Iterator[tuple[tuple[Size, int], int]]:
+def _windows(source: Source) -> Iterator[Windows]:
+    """Each used clip's windows, for the first task that it serves."""
     left = source.used
     for task, serves in source.serves.items():
         if (left & serves).any():
-            windows = source.windows(task, left)
-            yield from zip(windows.shapes, np.diff(windows.shape_bounds).tolist(), strict=True)
+            yield source.windows(task, left)
             left = left & ~serves
 
 
