@@ -1,11 +1,13 @@
 """The index: an immutable Arrow table of clips and rejections, mapped from disk so that processes share it."""
 
+import os
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import fields
 from fractions import Fraction
 from functools import cached_property
 from hashlib import sha256
-from itertools import islice
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from kinoloom import rng
 from kinoloom.data.clip import TARGET, Caption, Clip, Stream
 from kinoloom.files import atomic, check_format, digest
 from kinoloom.settings import is_url
+from kinoloom.storage import access
 
 FORMAT = 1
 
@@ -25,8 +28,9 @@ _FRACTION = pa.struct([("n", _INT), ("d", _INT)])
 _TIMING = [("width", _INT), ("height", _INT), ("frames", _INT), ("fps", _FRACTION), ("duration", _FRACTION)]
 _STREAM = pa.struct(
     [
-        *((name, _TEXT) for name in ("location", "role", "name", "view", "stamp", "digest", "fault")),
-        *[("at_seconds", _REAL), ("offset", _INT), ("length", _INT), *_TIMING],
+        ("location", pa.binary()),  # a file's name need not be text
+        *((name, _TEXT) for name in ("role", "name", "view", "stamp", "digest", "fault")),
+        *[("at_seconds", _REAL), ("offset", _INT), ("length", _INT), *_TIMING, ("gap", _REAL)],
     ]
 )
 _CAPTION = pa.struct(
@@ -42,7 +46,8 @@ _SCHEMA = pa.schema(
     ],
     metadata={"format": str(FORMAT)},
 )
-_ROWS_PER_BATCH = 8192
+_ROWS_PER_BATCH = 16384
+_UNSTORABLE = (UnicodeError, OverflowError, pa.ArrowException)
 
 
 class Index:
@@ -54,29 +59,56 @@ class Index:
         check_format(path, int(self.table.schema.metadata[b"format"]), FORMAT)
 
     @classmethod
-    def write(cls, path: Path, clips: Iterable[Clip]) -> "Index":
-        rows = map(_row, clips)
-        with atomic(path) as partial, pa.ipc.new_file(str(partial), _SCHEMA) as file:
-            while batch := list(islice(rows, _ROWS_PER_BATCH)):
-                file.write_batch(pa.RecordBatch.from_pylist(batch, _SCHEMA))
+    def write(cls, path: Path, clips: Iterable[Clip], made_from: str = "") -> "Index":
+        rest = iter(clips)
+        return cls.join(path, map(tabulate, iter(lambda: list(islice(rest, _ROWS_PER_BATCH)), [])), made_from)
+
+    @classmethod
+    def join(cls, path: Path, tables: Iterable[pa.Table], made_from: str = "") -> "Index":
+        """Write tables of clips one after another, in batches large enough that opening the file is instant."""
+        schema = _SCHEMA.with_metadata({"format": str(FORMAT), "made_from": made_from})
+        with atomic(path) as partial, pa.ipc.new_file(str(partial), schema) as file:
+            held, rows = [], 0
+            for table in tables:
+                held.append(table)
+                rows += len(table)
+                if rows >= _ROWS_PER_BATCH or len(held) >= 4096:  # each may be a mapping, and those are limited
+                    file.write_table(pa.concat_tables(held).combine_chunks())
+                    held, rows = [], 0
+            if rows:
+                file.write_table(pa.concat_tables(held).combine_chunks())
         return cls(path)
 
+    @classmethod
+    def kept(cls, path: Path, made_from: str) -> "Index | None":
+        """The index at a path, if it is whole and was made from the same things."""
+        try:
+            index = cls(path)
+        except (OSError, ValueError):
+            return None
+        return index if index.table.schema.metadata.get(b"made_from") == made_from.encode() else None
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Index, (self.path,)
+        # A process that was not forked also needs to know how the streams are reached.
+        return _reopen, (self.path, access.table)
 
     def __len__(self) -> int:
         return self.table.num_rows
 
     def __getitem__(self, row: int) -> Clip:
-        return _clip(self._clips.slice(row, 1).to_pylist()[0])
+        batches, starts = self._clips
+        place = bisect_right(starts, row) - 1
+        return _clip(batches[place].slice(row - starts[place], 1).to_pylist()[0])
 
     def __iter__(self) -> Iterator[Clip]:
-        for batch in self._clips.to_batches():
+        for batch in self._clips[0]:
             yield from map(_clip, batch.to_pylist())
 
     @cached_property
-    def _clips(self) -> pa.Table:
-        return self.table.select([field.name for field in fields(Clip)])
+    def _clips(self) -> tuple[list[pa.RecordBatch], list[int]]:
+        """The batches, and the row that each starts at."""
+        batches = self.table.select([field.name for field in fields(Clip)]).to_batches()
+        return batches, list(accumulate(map(len, batches), initial=0))
 
     def column(self, name: str) -> NDArray[Any]:
         """A flat column. The numerator and denominator of a fraction are `fps.n` and `fps.d`."""
@@ -95,6 +127,23 @@ class Index:
         return sha256(self.column("content")[rows].tobytes()).hexdigest()[:32]
 
 
+def _reopen(path: Path, stores: access.Table) -> Index:
+    access.table.update(stores)
+    return Index(path)
+
+
+def tabulate(clips: list[Clip]) -> pa.Table:
+    """Clips as rows of an index. One that Arrow cannot hold becomes a rejection."""
+    try:
+        return pa.Table.from_pylist(list(map(_row, clips)), _SCHEMA)
+    except _UNSTORABLE:
+        if len(clips) > 1:
+            return pa.concat_tables([tabulate(clips[: len(clips) // 2]), tabulate(clips[len(clips) // 2 :])])
+    name = clips[0].id.encode(errors="backslashreplace").decode()
+    reason = f"{name} has a name or caption that is not Unicode, or a number out of range; correct it."
+    return pa.Table.from_pylist([_row(Clip(name, fault="malformed", reason=reason))], _SCHEMA)
+
+
 def _plain(item: Any) -> dict[str, Any]:
     return {
         name: {"n": value.numerator, "d": value.denominator} if type(value) is Fraction else value
@@ -106,13 +155,22 @@ def _exact(row: dict[str, Any]) -> dict[str, Any]:
     return {name: Fraction(value["n"], value["d"]) if type(value) is dict else value for name, value in row.items()}
 
 
+def _is_file(stream: Stream) -> bool:
+    return stream.length is None and not is_url(stream.location)
+
+
+def _name(stream: Stream, clip: Clip) -> object:
+    """Names a stream wherever it is stored, which the digest of a shard's member does not: it may be an ETag."""
+    return stream.digest if stream.length is None else (clip.id, stream.length, stream.frames)
+
+
 def _row(clip: Clip) -> dict[str, Any]:
-    row = _plain(clip) | {"streams": list(map(_plain, clip.streams)), "captions": list(map(vars, clip.captions))}
+    streams = [_plain(stream) | {"location": os.fsencode(stream.location)} for stream in clip.streams]
+    row = _plain(clip) | {"streams": streams, "captions": list(map(vars, clip.captions))}
     usable = not clip.fault
     target = clip.target if usable else Stream("")
     duration = clip.duration if usable else Fraction(0)
-    content = [(each.role, each.name, each.view, each.at_seconds, each.digest) for each in clip.streams]
-    remote = target.length is not None or is_url(target.location)
+    content = [(each.role, each.name, each.view, each.at_seconds, _name(each, clip)) for each in clip.streams]
     return (
         row
         | {
@@ -124,13 +182,14 @@ def _row(clip: Clip) -> dict[str, Any]:
             "usable": usable,
             "captioned": any(caption.text for caption in clip.captions),
             "views": len(clip.having(TARGET)),
-            "lot": rng.key(clip.id if remote else target.digest) / 2**63,  # decides the held-out split
+            "lot": rng.key(target.digest if usable and _is_file(target) else clip.id)
+            / 2**63,  # decides the held-out split
             "content": int(digest(content, row["captions"], row["start"], row["end"])[:15], 16),
         }
     )
 
 
 def _clip(row: dict[str, Any]) -> Clip:
-    streams = tuple(Stream(**_exact(stream)) for stream in row["streams"])
+    streams = tuple(Stream(**_exact(each) | {"location": os.fsdecode(each["location"])}) for each in row["streams"])
     captions = tuple(Caption(**caption) for caption in row["captions"])
     return Clip(**_exact(row) | {"streams": streams, "captions": captions})

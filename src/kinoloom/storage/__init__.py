@@ -1,7 +1,9 @@
 """Paths, object stores and HTTP behind one set of calls, with timeouts, retries and credentials."""
 
-from kinoloom.storage.access import Access, filesystem, register
+from kinoloom.storage.access import Access, filesystem, register, register_like
+from kinoloom.storage.cache import cached
 from kinoloom.storage.objects import ChangedError, Version, read_bytes, version
+from kinoloom.storage.patterns import expand
 from kinoloom.storage.redaction import redact
 from kinoloom.storage.retries import DeniedError, MissingError, retry
 
@@ -11,10 +13,13 @@ __all__ = [
     "DeniedError",
     "MissingError",
     "Version",
+    "cached",
+    "expand",
     "filesystem",
     "read_bytes",
     "redact",
     "register",
+    "register_like",
     "retry",
     "version",
 ]

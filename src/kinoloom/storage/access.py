@@ -3,6 +3,7 @@
 A stream carries only its location, so the rest is kept here by prefix. Forked workers inherit the table.
 """
 
+import inspect
 import json
 import os
 import threading
@@ -45,6 +46,13 @@ def register(location: str, access: Access) -> str:
     return bare
 
 
+def register_like(location: str, other: str) -> str:
+    """Register a location that the file at `other` names. Secrets go along only to the same host."""
+    access, secrets = lookup(other)
+    same_host = location.split("/")[:3] == other.split("/")[:3]
+    return register(secrets.added_to(location) if same_host and is_url(location) else location, access)
+
+
 def lookup(location: str) -> tuple[Access, Secrets]:
     prefix = split_secrets(location)[0]
     while prefix and prefix not in table:
@@ -84,22 +92,33 @@ def _connect(kind: str, access: Access, location: str) -> Any:
             client.connect()  # here, under the lock, so that threads share one pool of connections
             return client
         if kind in GCS:
-            from gcsfs.core import GCSFileSystem
-
             token = "anon" if access.anonymous else access.credentials
-            timeout = access.timeout_seconds
-            return GCSFileSystem(**fresh, token=token, endpoint_url=access.endpoint, requests_timeout=timeout)
+            return _gcs()(**fresh, token=token, endpoint_url=access.endpoint, requests_timeout=_limits(access))
         if kind in HTTP:
-            from aiohttp import ClientTimeout
-
-            limits = ClientTimeout(sock_connect=access.timeout_seconds, sock_read=access.timeout_seconds)
-            return fsspec.filesystem("http", **fresh, client_kwargs={"timeout": limits, "trust_env": True})
+            return fsspec.filesystem("http", **fresh, client_kwargs={"timeout": _limits(access), "trust_env": True})
         return fsspec.filesystem(kind)
     except ImportError:
         package = "s3fs" if kind in S3 else "gcsfs" if kind in GCS else "aiohttp" if kind in HTTP else "its package"
         raise InputError(f"{redact(location)} needs a client that is not installed; pip install {package}.") from None
-    except ValueError as error:
+    except (ValueError, FileNotFoundError) as error:  # the file is one of credentials
         raise InputError(redact(f"{location} cannot be opened ({error}); check its scheme and settings.")) from None
+
+
+def _gcs() -> Any:
+    """gcsfs without its own retries, which cannot be set, and which log a traceback for each failure."""
+    from gcsfs.core import GCSFileSystem
+
+    class Client(GCSFileSystem):  # type: ignore[misc]
+        _request = inspect.unwrap(GCSFileSystem._request)
+
+    return Client
+
+
+def _limits(access: Access) -> Any:
+    """A limit on silence, not on the whole transfer, which may be of any size."""
+    from aiohttp import ClientTimeout
+
+    return ClientTimeout(sock_connect=access.timeout_seconds, sock_read=access.timeout_seconds)
 
 
 def _s3_options(access: Access) -> dict[str, Any]:

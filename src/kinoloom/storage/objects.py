@@ -9,7 +9,7 @@ from typing import Any
 from kinoloom import files
 from kinoloom.errors import InputError, UnusableError
 from kinoloom.settings import is_url
-from kinoloom.storage.access import HTTP, S3, filesystem, scheme
+from kinoloom.storage.access import GCS, HTTP, S3, filesystem, scheme
 from kinoloom.storage.redaction import redact
 from kinoloom.storage.retries import retry
 
@@ -55,11 +55,14 @@ def _version(location: str) -> Version:
     if scheme(location) in HTTP:  # A signed URL allows GET and not HEAD.
         return _fetch(location, 0, 1)[1]
     client, path = filesystem(location)
-    if scheme(location) in S3:  # `info` would go on to list the bucket, which a reader may not be allowed.
+    # On S3 and GCS, `info` also lists the bucket, which costs more and which a reader may not be allowed.
+    if scheme(location) in S3:
         bucket, _, key = path.partition("/")
         answer = client.call_s3("head_object", Bucket=bucket, Key=key)
         return _tagged(answer["ContentLength"], answer.get("ETag"))
-    info = client.info(path)
+    from fsspec.asyn import sync
+
+    info = sync(client.loop, client._get_object, path) if scheme(location) in GCS else client.info(path)
     marks = (info.get(name) for name in ("md5Hash", "generation", "etag", "mtime", "created"))
     return _tagged(info["size"], next(filter(None, marks), ""))
 

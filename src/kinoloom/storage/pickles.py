@@ -26,10 +26,8 @@ MAX_BYTES = 1 << 30
 _MAX_STEPS = 4_000_000
 _GROWTH, _SLACK = 8, 1 << 20
 
-_STORAGES = {
-    **{"Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16", "Bool": "bool"},
-    **{"Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"},
-}
+_STORAGES = {"Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16", "Bool": "bool"}
+_STORAGES |= {"Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"}
 _TORCH_TYPES = {*_STORAGES.values(), "uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2"}
 _TORCH_MAGIC = 0x1950A86A20F9469CFC6C
 
@@ -37,7 +35,7 @@ _TORCH_MAGIC = 0x1950A86A20F9469CFC6C
 def load(data: bytes, item: str) -> Any:
     """The value in a pickle or a `torch.save` file. Tensors become arrays, in float32 where NumPy lacks their type."""
     try:
-        reader = _Reader(_GROWTH * len(data) + _SLACK)
+        reader = _Reader(len(data))
         return reader.finish(reader.read(data), {})
     except _Refused as error:
         raise UnusableError(
@@ -120,8 +118,9 @@ class _Unpickler(pickle.Unpickler):
 class _Reader:
     _PLAIN: ClassVar = (type(None), bool, int, float, complex, str, bytes, bytearray)
 
-    def __init__(self, allowance: int) -> None:
-        self.bytes_left, self.steps_left = min(allowance, MAX_BYTES), _MAX_STEPS
+    def __init__(self, size: int) -> None:
+        self.bytes_left = min(_GROWTH * size + _SLACK, MAX_BYTES)
+        self.steps_left = min(_GROWTH * size + _SLACK // 32, _MAX_STEPS)
         self.calls: dict[str, Callable[..., Any]] = {
             "collections.OrderedDict": _Ordered,
             "builtins.set": lambda items=(): set(self._counted(items)),

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 _USER = re.compile(r"(?<=://)[^/\s]*@")
-_QUERY = re.compile(r"(://[^\s?]*)\?[^\s\"<>]*[^\s\"'<>.,;:)]")
+_QUERY = re.compile(r"(?i)(https?://[^\s?]*)\?[^\s\"<>]*[^\s\"'<>.,;:)]")
 _SIGNATURE = re.compile(r"(?i)\b((?:x-amz-|x-goog-)?(?:signature|credential|security-token)|sig)=[^\s&\"'<>]+")
 _PARTS = re.compile(r"(https?://)([^/]*@)?([^?]*)(\?.*)?", re.DOTALL | re.IGNORECASE)
 

@@ -1,0 +1,124 @@
+"""Cosmos's `wdinfo.json`, which lists the shards of one set, and catalogues, which name lists of sets."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, ValidationError
+
+from kinoloom import storage
+from kinoloom.data.clip import Clip
+from kinoloom.data.layouts.members import default_keys, wanted
+from kinoloom.data.settings import DataSettings
+from kinoloom.data.shards.settings import Keys, Name
+from kinoloom.data.shards.shard import Shard, rejection
+from kinoloom.errors import InputError
+from kinoloom.settings import Settings, is_url
+
+Parsed = TypeVar("Parsed")
+
+_RESOLUTION = re.compile(r"(?:^|/)resolution_(lt_|gt_)?(\d+)")
+_LEAST = {"gt720p": 720, "gt1080p": 1080}
+
+
+def _below(path: str) -> str:
+    if ".." in path.split("/") or "\0" in path:
+        raise ValueError("a path may not lead out of its folder")
+    return path
+
+
+class _Wdinfo(Settings):
+    model_config = ConfigDict(extra="ignore")
+
+    root: Annotated[str, AfterValidator(_below)]
+    data_list: tuple[Annotated[Name, AfterValidator(_below)], ...]
+    total_key_count: int | None = None
+
+
+class Entry(Settings):
+    """One data set in a catalogue."""
+
+    wdinfo: Annotated[tuple[Name, ...], Field(min_length=1)]
+    shard_keys: Keys | None = None
+
+
+def read_entry(catalogue: str, name: str) -> Entry:
+    entries = _parse(catalogue, dict[str, Entry], "a catalogue")
+    if name not in entries:
+        raise InputError(f"The catalogue {catalogue} has no data set {name!r}; choose from {', '.join(entries)}.")
+    return entries[name]
+
+
+def list_set(location: str, settings: DataSettings, chosen: Keys | None) -> list[Shard] | Clip:
+    """The shards of a set, or one rejection for all of it if the resolution filter leaves it out."""
+    wdinfo = _parse(location, _Wdinfo, "a wdinfo")
+    root = re.sub(r"^\w+://[^/]*", "", wdinfo.root).strip("/")
+    if not _passes(location, root, settings.resolution_filter):
+        samples = "samples" if wdinfo.total_key_count is None else f"{wdinfo.total_key_count:,} samples"
+        reason = f"The {samples} of {location} are below {settings.resolution_filter}; lower resolution_filter."
+        return rejection(root, location, "resolution filter", reason)
+    if not wdinfo.data_list:
+        return []
+    keys = _keys(settings, chosen)
+    folder = _find_root(location, root, f"{next(iter(keys.values()))}/{wdinfo.data_list[0]}", settings)
+    return [Shard({key: f"{folder}/{stored}/{tar}" for key, stored in keys.items()}) for tar in wdinfo.data_list]
+
+
+def _parse(location: str, kind: type[Parsed], what: str) -> Parsed:
+    try:
+        return TypeAdapter(kind).validate_json(storage.read_bytes(location).removeprefix(b"\xef\xbb\xbf"))
+    except ValidationError as error:
+        first = error.errors()[0]
+        fault = ": ".join(filter(None, (".".join(map(str, first["loc"])), first["msg"])))
+        raise InputError(f"{location} is not {what} ({fault}); correct it.") from None
+
+
+def _passes(location: str, root: str, choice: str) -> bool:
+    if choice not in _LEAST:
+        return True
+    labels = _RESOLUTION.findall(root) or _RESOLUTION.findall(location)
+    if not labels:
+        raise InputError(f"{location} has no folder such as resolution_720 to filter by; remove resolution_filter.")
+    bound, lines = labels[-1]
+    return bound != "lt_" and int(lines) >= _LEAST[choice]
+
+
+def _keys(settings: DataSettings, chosen: Keys | None) -> dict[str, str]:
+    """For each key to read, the folder that its tars are in."""
+    usual = default_keys(settings)
+    if isinstance(chosen, tuple):
+        keys = {key: key for key in chosen if wanted(key, settings)}
+        if not keys:
+            raise InputError(f"shard_keys has none of the keys that this recipe reads; add {', '.join(usual)}.")
+        return keys
+    return {key: (chosen or {}).get(key, key) for key in usual}
+
+
+def _find_root(location: str, root: str, first_tar: str, settings: DataSettings) -> str:
+    """Where `root` is now. Sets get copied between buckets and disks, so the bucket written in it is not believed."""
+    if settings.bucket:
+        return storage.register(posixpath.join(settings.bucket, root).rstrip("/"), settings.access)
+    places = list(dict.fromkeys(_candidates(location, root)))
+    for place in places:
+        try:
+            storage.version(f"{storage.register_like(place, location)}/{first_tar}")
+        except storage.MissingError:
+            continue
+        return place
+    raise storage.MissingError(
+        f"{places[0]}/{first_tar}, which {location} lists, does not exist; "
+        "set `bucket` to the place that its root is below, or `shard_keys` to the keys that it has."
+    )
+
+
+def _candidates(location: str, root: str) -> Iterator[str]:
+    """Likeliest first: a store that hides its listing answers a wrong guess with a denial."""
+    parts = location.split("/")[:-1]
+    folders = ["/".join(parts[:end]) for end in range(len(parts), 2 if is_url(location) else 0, -1)]
+    yield from (folder for folder in folders if root and folder.endswith(f"/{root}"))
+    above = folders[::-1] if is_url(location) else folders
+    below = [posixpath.join(folder or "/", root).rstrip("/") for folder in above]
+    yield from (place for place in below if is_url(place) or Path(place).is_dir())
+    yield folders[0]

@@ -1,0 +1,69 @@
+"""From a brace pattern or a glob to the files or objects that it names."""
+
+import glob
+import math
+import os
+import re
+from pathlib import Path
+
+from kinoloom.errors import InputError
+from kinoloom.settings import is_url
+from kinoloom.storage.access import Access, filesystem, register
+from kinoloom.storage.redaction import redact, split_secrets
+from kinoloom.storage.retries import retry
+
+_MOST = 5_000_000
+_WILD = re.compile(r"[*?\[]")
+
+
+def expand(pattern: str, access: Access) -> list[str]:
+    """The locations, each registered with `access`. Braces keep their order and need not exist; globs are sorted."""
+    bare, secrets = split_secrets(pattern)
+    base, rest = _fixed_part(bare)
+    found = []
+    for each in _braces(rest, bare):
+        if not _WILD.search(each):
+            found.append(base + each)
+        elif is_url(bare):
+            folder = _WILD.split(base + each)[0].rpartition("/")[0]
+            register(secrets.added_to(folder), access)
+            found += _glob_store(base + each, folder)
+        else:
+            names = glob.glob(each, root_dir=base, recursive=True)  # noqa: PTH207 (pathlib's matches hidden files)
+            found += sorted(base + name for name in names)
+    return [register(secrets.added_to(location), access) for location in found]
+
+
+def _fixed_part(pattern: str) -> tuple[str, str]:
+    """The part of a path that exists is no pattern, even if a folder in it is called `takes [2]`."""
+    if is_url(pattern):
+        return "", pattern
+    path = Path(pattern).absolute()
+    if os.path.lexists(path):
+        return str(path), ""
+    base = next(folder for folder in path.parents if os.path.isdir(folder))  # noqa: PTH112 (it never raises)
+    return str(base).rstrip("/") + "/", str(path.relative_to(base))
+
+
+def _braces(pattern: str, item: str) -> list[str]:
+    from braceexpand import UnbalancedBracesError, braceexpand
+
+    ranges = re.findall(r"\{-?(\d{1,30})\d*\.\.-?(\d{1,30})", pattern)
+    if math.prod(abs(int(last) - int(first)) + 1 for first, last in ranges) > _MOST:
+        raise InputError(f"{item} names more than {_MOST:,} files; correct its range.")
+    try:
+        return list(braceexpand(pattern, escape=False))
+    except UnbalancedBracesError:
+        raise InputError(f"{item} has a brace with no partner; correct the pattern.") from None
+
+
+def _glob_store(pattern: str, folder: str) -> list[str]:
+    if folder.count("/") < 2:
+        raise InputError(f"{redact(pattern)} has a wildcard in its bucket or host; name one.")
+    if pattern.lower().startswith("http"):
+        raise InputError(
+            f"{pattern} needs a listing, which HTTP does not give; use a pattern such as {{000..099}}.tar."
+        )
+    client, path = filesystem(folder)
+    paths = retry(lambda: client.glob(path + pattern[len(folder) :]), folder)
+    return sorted(folder + each[len(path) :] for each in paths if "/." not in each[len(path) :])
