@@ -25,6 +25,14 @@ class Settings(BaseModel):
         """The values that `parse` turns back into these settings."""
         return self.model_dump(mode="json", exclude_none=True)
 
+    def given(self) -> dict[str, Any]:
+        """Those of the plain values that are not defaults taken for want of a value."""
+        return self.model_dump(mode="json", exclude_none=True, exclude_unset=True)
+
+    def chosen(self) -> dict[str, Any]:
+        """Those of the plain values that differ from their defaults, and so stay the same as keys are added."""
+        return self.model_dump(mode="json", exclude_none=True, exclude_defaults=True)
+
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 

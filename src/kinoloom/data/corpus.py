@@ -21,7 +21,7 @@ class Corpus:
 
     @classmethod
     def scan(cls, tables: Sequence[DataSettings], geometry: Geometry, scanner: Scanner) -> "Corpus":
-        return cls([[Source(*part, geometry) for part in index_source(table, scanner)] for table in tables])
+        return cls([[Source(*part, geometry) for part in index_source(table, scanner, geometry)] for table in tables])
 
     @property
     def sources(self) -> list[Source]:

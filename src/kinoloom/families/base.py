@@ -75,6 +75,8 @@ class Family(ABC):
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Values of recipe tables, such as `train` and `sampling`, that suit this family."""
     most_views: int = 1
+    prompt_bytes: int = 1_000_000
+    """About what one prompt's states take, for the cache's forecast."""
     experts: tuple[tuple[float, float], ...] = ((0.0, 1.0),)
     """The range of sigma that each expert serves. A batch stays within one."""
 

@@ -41,6 +41,10 @@ class Sampler:
     dtype: torch.dtype = torch.float32
     """What the network computes in."""
 
+    @property
+    def sharded(self) -> bool:
+        return hasattr(self.network, "reshard")
+
     def prepare(self, scene: Scene, seed: int) -> Prepared:
         geometry = self.family.geometry
         width, height = (side // geometry.spatial for side in scene.size)

@@ -1,0 +1,147 @@
+"""Filling the cache ahead of training, and deciding whether to."""
+
+import shutil
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from kinoloom.cache.cache import Cache
+from kinoloom.cache.fetch import decode_jobs, repeats, scene_jobs
+from kinoloom.cache.settings import Mode
+from kinoloom.console import byte_size, count, progress, say
+from kinoloom.data.draws import Draws
+from kinoloom.data.examples import every_example
+from kinoloom.data.scene import Pixels
+from kinoloom.errors import UnusableError
+from kinoloom.families.base import TEXT, Family, Job
+from kinoloom.workers import Team, ordered_map
+
+_ALWAYS_AHEAD = 10_000
+"""So few windows are encoded ahead even for a short run."""
+_PASS_BYTES = 1 << 30
+"""The most pixels that one pass over a clip hands back."""
+
+
+@dataclass(frozen=True)
+class Need:
+    job: Job
+    kind: str
+    """`latents` of a window, `text` of a prompt, or `auxiliary`: conditions, and the prompts that dropout makes."""
+    clip: tuple[int, int]
+
+
+@dataclass
+class Tally:
+    encoded: Counter[str] = field(default_factory=Counter)
+    reused: Counter[str] = field(default_factory=Counter)
+    damaged: list[str] = field(default_factory=list)
+
+
+def needs(draws: Draws, family: Family) -> Iterator[Need]:
+    """Every job that training or evaluation will repeat. Each window comes once; other jobs may come often."""
+    for number, source in enumerate(draws.sources):
+        seen = set()
+        for task in source.tasks:
+            for window in (window for clip in source.windows(task, source.used).by_clip() for window in clip):
+                for example in every_example(source, window, task):
+                    jobs = [] if window in seen else [(family.latent_job(cut), "latents") for cut in example.targets]
+                    seen.add(window)
+                    for place, scene in enumerate(draws.settings.variants(example.scene)):
+                        for job in scene_jobs(family, scene):
+                            jobs.append((job, "text" if job.encoder == TEXT and place == 0 else "auxiliary"))
+                    yield from (Need(job, kind, (number, window.row)) for job, kind in jobs if repeats(job, example))
+
+
+def choose_mode(cache: Cache, draws: Draws, steps: int) -> Mode:
+    """Print a forecast of the cache's size, and settle `auto` by it."""
+    family, geometry = cache.family, cache.family.geometry
+    token_bytes = 2 * family.channels * geometry.patch**2 * cache.encoders.dtype.itemsize
+    sizes: dict[int, tuple[int, int]] = {}
+    for pool in draws.plan.pools:  # the tasks of a source share its windows
+        counts = (np.diff(pool.windows.shape_bounds) // pool.windows.settings.repeats).tolist()
+        tokens = sum(geometry.tokens(*shape) * n for shape, n in zip(pool.windows.shapes, counts, strict=True))
+        sizes[pool.source] = max(sizes.get(pool.source, (0, 0)), (sum(counts), tokens * token_bytes))
+    windows, size = map(sum, zip(*sizes.values(), strict=True))
+    size += family.prompt_bytes * sum(int(source.used.sum()) for source in draws.sources)
+    free = shutil.disk_usage(next(path for path in Path(cache.settings.path, "_").parents if path.exists())).free
+
+    mode, drawn = cache.settings.mode, steps * draws.settings.batch
+    if mode == "auto":
+        fits = size * min(drawn / windows, 1) < free / 2
+        mode = "ahead" if windows <= max(drawn, _ALWAYS_AHEAD) and size < free / 2 else "lazy" if fits else "off"
+    how = {"ahead": "filling it now", "lazy": "filling it as training goes", "off": "encoding what it lacks live"}[mode]
+    say(f"Cache: about {byte_size(size)} for {count(windows, 'window')}, with {byte_size(free)} free; {how}")
+    return mode
+
+
+def fill(cache: Cache, draws: Draws, team: Team, kinds: Collection[str] = ("latents", "text", "auxiliary")) -> Tally:
+    """Encode what is missing, one encoder at a time. Workers decode and a thread writes while the encoder runs."""
+    missing, tally = team.first(lambda: _missing(cache, draws, kinds))
+    for encoder in sorted({need.job.encoder for need in missing.values()}):
+        passes = team.share(list(_passes({key: n for key, n in missing.items() if n.job.encoder == encoder})))
+        workers = cache.workers if any(job.cuts for jobs in passes for job in jobs.values()) else 0
+        with (
+            ordered_map(_decode, passes, workers, ahead=workers + 1) as decoded,
+            progress(f"Encoding with {encoder}", sum(map(len, passes))) as advance,
+            ThreadPoolExecutor(1) as writer,
+        ):
+            written: Future[None] = writer.submit(lambda: None)
+            for jobs, pixels in zip(passes, decoded, strict=True):
+                if isinstance(pixels, UnusableError):
+                    say(f"Not cached: {pixels}", any_rank=True)
+                    tally.damaged.append(str(pixels))
+                    continue
+                for key, job in jobs.items():
+                    result = cache.encoders.encode(job, pixels[key])
+                    written.result()
+                    written = writer.submit(cache.keep, key, job, result)
+                    tally.encoded[missing[key].kind] += 1
+                    advance()
+            written.result()
+        cache.encoders.release()
+    tallies = team.gather(tally)
+    return Tally(sum((t.encoded for t in tallies), Counter()), tally.reused, [x for t in tallies for x in t.damaged])
+
+
+def _missing(cache: Cache, draws: Draws, kinds: Collection[str]) -> tuple[dict[str, Need], Tally]:
+    wanted: dict[str, Need] = {}
+    tally = Tally()
+    for need in needs(draws, cache.family):
+        if need.kind in kinds:
+            key = cache.keys.of(need.job)
+            if key not in wanted or wanted[key].kind == "auxiliary":
+                wanted[key] = need
+            elif need.kind == "latents":  # the same pixels as another window
+                tally.reused[need.kind] += 1
+    missing = {key: need for key, need in wanted.items() if cache.store is None or key not in cache.store}
+    tally.reused.update(need.kind for key, need in wanted.items() if key not in missing)
+    return missing, tally
+
+
+def _passes(missing: dict[str, Need]) -> Iterator[dict[str, Job]]:
+    """Jobs grouped by clip, so that a clip is decoded once for all its windows that fit in memory together."""
+    by_clip = defaultdict(list)
+    for key, need in missing.items():
+        by_clip[need.clip].append((key, need.job))
+    for jobs in by_clip.values():
+        group: dict[str, Job] = {}
+        size = 0
+        for key, job in sorted(jobs, key=lambda item: [cut.frames[0] for cut in item[1].cuts]):
+            own = sum(3 * len(cut.frames) * cut.size[0] * cut.size[1] for cut in job.cuts)
+            if group and size + own > _PASS_BYTES:
+                yield group
+                group, size = {}, 0
+            group[key] = job
+            size += own
+        yield group
+
+
+def _decode(jobs: dict[str, Job]) -> dict[str, list[Pixels]] | UnusableError:
+    try:
+        return decode_jobs(jobs)
+    except UnusableError as error:
+        return error

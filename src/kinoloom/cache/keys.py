@@ -1,0 +1,49 @@
+"""Cache keys: a hash of everything that an encoder's result depends on, and of nothing else."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kinoloom.console import say
+from kinoloom.families.base import Family, Job
+from kinoloom.files import atomic, digest, digest_file, stamp
+from kinoloom.media import PIXELS_VERSION
+
+_WORTH_REMEMBERING = 64 << 20
+"""Smaller files are simply hashed each time."""
+
+
+@dataclass(frozen=True)
+class Keys:
+    family: Family
+    dtype: str
+    folder: Path
+    """Where the hashes of large weight files are remembered."""
+    _encoders: dict[str, str] = field(default_factory=dict)
+
+    def of(self, job: Job) -> str:
+        pixels = [PIXELS_VERSION, *(cut.identity() for cut in job.cuts)] if job.cuts else []
+        return digest(self.encoder(job.encoder), self.dtype, pixels, job.text, dict(job.options))
+
+    def encoder(self, name: str) -> str:
+        """The fingerprint of an encoder's weights and templates, wherever they are stored."""
+        if name not in self._encoders:
+            spec = self.family.encoder(name)
+            hashes = [self._hash(file) for path in spec.files for file in _files(path)]
+            self._encoders[name] = digest(name, spec.identity, hashes)
+        return self._encoders[name]
+
+    def _hash(self, file: Path) -> str:
+        if file.stat().st_size < _WORTH_REMEMBERING:
+            return digest_file(file)
+        note = self.folder / digest(file.resolve(), stamp(file))
+        if not note.exists():
+            say(f"Hashing {file}, once")
+            with atomic(note) as partial:
+                partial.write_text(digest_file(file))
+        return note.read_text()
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    return [file for entry in sorted(path.iterdir()) if not entry.name.startswith(".") for file in _files(entry)]

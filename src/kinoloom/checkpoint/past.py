@@ -1,0 +1,39 @@
+"""What a checkpoint's steps depended on. A resume that differs in any of it would be another run."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from kinoloom.data.index import Index
+
+_SHOWN = 5
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested tables as dotted keys."""
+    flat = {}
+    for name, value in values.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
+    return flat
+
+
+def changed_settings(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+    for name in sorted({*then, *now}):
+        old, new = (json.dumps(side[name]) if name in side else "not set" for side in (then, now))
+        if old != new:
+            yield f"{name}: {old} → {new}"
+
+
+def changed_clips(then: Index, now: Index) -> Iterator[str]:
+    old, new = (
+        dict(zip(index.column("id").tolist(), index.column("content").tolist(), strict=True)) for index in (then, now)
+    )
+    changes = {
+        "added": [name for name in new if name not in old],
+        "removed": [name for name in old if name not in new],
+        "changed in content or caption": [name for name in new if name in old and old[name] != new[name]],
+    }
+    for verb, names in changes.items():
+        if names:
+            more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
+            yield f"clips {verb}: {', '.join(names[:_SHOWN])}{more}"

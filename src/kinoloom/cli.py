@@ -1,0 +1,93 @@
+"""The command line: each command is its Python function, with the docstring as help."""
+
+import inspect
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from functools import wraps
+from importlib import import_module
+from importlib.metadata import version
+from typing import Annotated, Any
+
+from cyclopts import App, CycloptsError, Parameter
+
+from kinoloom.commands import COMMANDS, Command
+from kinoloom.console import printable, say
+from kinoloom.errors import InputError, KinoloomError
+
+_JSON = Annotated[bool, Parameter(name="--json", help="Print the result as JSON.")]
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    try:
+        _app(arguments)(arguments, exit_on_error=False, print_error=False)
+    except CycloptsError as error:
+        _fail(InputError.exit_code, f"{error} See `kinoloom {' '.join([*_named(arguments), '--help'])}`.")
+    except KinoloomError as error:
+        _fail(error.exit_code, str(error))
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        _fail(
+            1, f"{error.filename or 'A file'}: {error.strerror or error}; check its path, permissions and free space."
+        )
+    except KeyboardInterrupt:
+        _fail(130, "Interrupted. What was stored is intact, and the same command carries on.")
+
+
+def _named(arguments: Sequence[str]) -> list[str]:
+    """The words of the command that the arguments name."""
+    return next((list(arguments[:words]) for words in (2, 1) if " ".join(arguments[:words]) in COMMANDS), [])
+
+
+def _app(arguments: Sequence[str]) -> App:
+    """Only the command that was asked for is imported."""
+    app = App(
+        name="kinoloom",
+        help="Train video diffusion models, from raw clips to exported weights.",
+        version=lambda: version("kinoloom"),
+        default_parameter=Parameter(negative=()),
+        help_format="plaintext",
+        result_action="return_none",
+        suppress_keyboard_interrupt=False,
+    )
+    chosen = " ".join(_named(arguments))
+    for place, (name, command) in enumerate(COMMANDS.items()):
+        *group, word = name.split()
+        parent = app[group[0]] if group else app
+        if name == chosen:
+            parent.command(_printing(command), name=word, sort_key=place)
+        else:
+            parent.command(App(name=word, help=command.summary, sort_key=place))
+    return app
+
+
+def _printing(command: Command) -> Callable[..., None]:
+    """The command's function, printing its result. If its module can `show` a result, it also gains `--json`."""
+    module = import_module(f"kinoloom.commands.{command.module}")
+    function, show = getattr(module, command.function), getattr(module, "show", None)
+
+    @wraps(function)
+    def run(*args: Any, as_json: bool = False, **kwargs: Any) -> None:
+        result = function(*args, **kwargs)
+        if os.environ.get("RANK", "0") != "0" or result is None:
+            return
+        if as_json:
+            print(json.dumps(result, default=str))
+        else:
+            print(
+                printable(show(result) if show else "\n".join(map(str, result if type(result) is list else [result])))
+            )
+
+    signature = inspect.signature(function)
+    extra = [inspect.Parameter("as_json", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_JSON)]
+    run.__signature__ = signature.replace(parameters=[*signature.parameters.values(), *(extra if show else [])])  # type: ignore[attr-defined]
+    run.__annotations__ = {**function.__annotations__, "as_json": _JSON}
+    return run
+
+
+def _fail(code: int, message: str) -> None:
+    say(f"Error: {message}", any_rank=os.environ.get("LOCAL_RANK", "0") == "0")
+    sys.exit(code)

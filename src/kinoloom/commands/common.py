@@ -1,0 +1,92 @@
+"""What commands share: opening a recipe's model and data."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from kinoloom.checkpoint.run import Run
+from kinoloom.data.corpus import Corpus
+from kinoloom.data.scanner import Scanner
+from kinoloom.data.settings import DataSettings
+from kinoloom.errors import InputError
+from kinoloom.families import open_family
+from kinoloom.families.base import Family, ModelSettings
+from kinoloom.geometry import Geometry
+from kinoloom.parallel.settings import ParallelSettings
+from kinoloom.recipe import Recipe, load_recipe
+from kinoloom.settings import locate
+from kinoloom.workers import Team
+
+
+def is_recipe(location: str | Path) -> bool:
+    from kinoloom.data.sources.formats import is_musubi
+
+    return str(location).lower().endswith(".toml") and not is_musubi(str(location))
+
+
+def base_model(recipe: Recipe) -> ModelSettings:
+    """The model under a recipe. Where `model.path` is an earlier run, that is the earlier run's own base."""
+    model, own = recipe.model, Run(Path(recipe.output)).record
+    earlier = Run.holding(model.path)
+    if earlier:
+        base = earlier.record["model"]
+    elif model.path and own.get("parent") and Path(own["parent"]["path"]).name == Path(model.path).name:
+        base = own["model"]  # the earlier run is gone, but this one has kept its weights
+    else:
+        return model
+    if base["family"] != model.family:
+        raise InputError(f"model.path {model.path} is a run of {base['family']}; set model.family to that.")
+    return type(model).parse(base | {name: value for name, value in model.given().items() if name != "path"})
+
+
+def family_of(recipe: Recipe) -> Family:
+    """The recipe's family, once the recipe is known to suit it."""
+    family = open_family(base_model(recipe))
+    for place, data in enumerate(recipe.data):
+        for frames in data.frames or ():
+            family.geometry.check_frames(frames, f"data[{place}].frames")
+        if data.resolution and not data.buckets:
+            family.geometry.check_size(data.resolution, f"data[{place}].resolution")
+        if not any(data.tasks.values()):
+            raise InputError(f"data[{place}].tasks gives no task a weight above 0; give one, such as t2v = 1.")
+        for task in (task for task, weight in data.tasks.items() if weight):
+            family.check(task)
+    return family
+
+
+def scan_recipe(recipe: Recipe, family: Family, team: Team, *, deep: bool = False) -> Corpus:
+    return Corpus.scan(recipe.data, family.geometry, Scanner(Path(recipe.cache.path, "index"), team, deep))
+
+
+def open_corpus(
+    target: str | Path, overrides: Sequence[str] = (), team: Team | None = None, *, deep: bool = False
+) -> Corpus:
+    """Scan a recipe's sources, or one bare source. With no recipe, a clip of any length will do."""
+    team = team or Team()
+    if is_recipe(target):
+        recipe = load_recipe(target, overrides)
+        return scan_recipe(recipe, family_of(recipe), team, deep=deep)
+    if overrides:
+        raise InputError(
+            f"{overrides[0]} overrides a recipe, but {target} is a source; write one with `kinoloom init`."
+        )
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kinoloom", "index")
+    settings = DataSettings.parse({"source": locate(str(target))})
+    return Corpus.scan([settings], Geometry(frames=1), Scanner(folder, team, deep))
+
+
+def ranks() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+@contextmanager
+def team_of(parallel: ParallelSettings | None = None) -> Iterator[Team]:
+    """The ranks, for work that needs no model. Alone, torch is not loaded."""
+    if ranks() == 1:
+        yield Team()
+        return
+    from kinoloom.parallel.world import join
+
+    with join(parallel or ParallelSettings()) as world:
+        yield world

@@ -1,0 +1,46 @@
+"""`kinoloom train`"""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+from kinoloom.checkpoint.run import Run
+from kinoloom.commands.common import family_of, ranks, scan_recipe, team_of
+from kinoloom.commands.runs import commonest_shape
+from kinoloom.console import say
+from kinoloom.data.accounts import summary
+from kinoloom.data.draws import Draws
+from kinoloom.errors import InputError
+from kinoloom.recipe import load_recipe
+from kinoloom.sampling.requests import scene_of
+from kinoloom.sampling.settings import Request
+
+
+def train(recipe: str | Path, *overrides: str) -> Path:
+    """Scan, cache and train. The same command resumes. Returns the run folder.
+
+    Args:
+        recipe: A TOML file.
+        overrides: Changes to the recipe, as key=value.
+    """
+    settings = load_recipe(recipe, overrides)
+    family = family_of(settings)
+    settings.parallel.check(ranks(), family.heads)
+    run = Run(Path(settings.output))
+    if not run.record and run.recipe.exists():
+        raise InputError(f"The output {run.folder} holds a recipe.toml that a run would overwrite; use another folder.")
+    with team_of(settings.parallel) as team, ExitStack() as stack:
+        corpus = scan_recipe(settings, family, team)
+        draws = Draws(corpus, settings.train, settings.seed, family.experts)
+        shape = commonest_shape(draws).but(size=settings.validation.size, frames=settings.validation.frames)
+        requests = [Request(prompt=each) if isinstance(each, str) else each for each in settings.validation.prompts]
+        scenes = [scene_of(request, shape, family) for request in requests]
+        team.first(lambda: stack.enter_context(run.lock()))
+        for source in corpus.sources:
+            say(summary(source))
+
+        from kinoloom.commands.training_run import TrainingRun
+        from kinoloom.parallel.world import World, join
+
+        world = team if isinstance(team, World) else stack.enter_context(join(settings.parallel))
+        TrainingRun(settings, family, draws, run, world).train(scenes)
+    return run.folder

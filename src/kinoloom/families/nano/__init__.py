@@ -1,0 +1,102 @@
+"""HunyuanVideo-1.5's transformer at a size for a laptop, with encoders that have no weights to download."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from pydantic import PositiveInt
+
+from kinoloom.data.scene import Scene
+from kinoloom.errors import InputError
+from kinoloom.families.base import CODEC, TEXT, EncoderSpec, Family, Job, ModelSettings
+from kinoloom.geometry import Geometry
+from kinoloom.tasks import TASKS
+
+if TYPE_CHECKING:
+    import torch
+
+    from kinoloom.families.network import Network
+
+CHANNELS = 48
+TEXT_WIDTH = 96
+
+
+class NanoSettings(ModelSettings):
+    family: Literal["nano"]
+    blocks: PositiveInt = 3
+    """Transformer blocks."""
+    heads: PositiveInt = 4
+    """Attention heads. Each adds 32 to the width."""
+
+
+class Nano(Family):
+    settings_type = NanoSettings
+    tasks = tuple(TASKS)
+    geometry = Geometry(spatial=8, resolution=(64, 64), frames=9)
+    most_views = 16
+    prompt_bytes = 16 * TEXT_WIDTH * 4
+    defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "train": {
+            "steps": 800,
+            "batch": 16,
+            "micro_batch": 16,
+            "learning_rate": 2e-3,
+            "warmup_steps": 20,
+            "checkpointing": "none",
+        },
+        "sampling": {"steps": 20, "guidance": 3.0, "shift": 3.0},
+    }
+
+    def __init__(self, settings: NanoSettings) -> None:
+        if settings.path is not None:
+            raise InputError(f"model.path {settings.path} is not an earlier run; correct it, or leave it out for nano.")
+        super().__init__(settings)
+
+    @property
+    def heads(self) -> int:
+        return self.settings.heads
+
+    @property
+    def channels(self) -> int:
+        return CHANNELS
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """For diffusers' `HunyuanVideo15Transformer3DModel`."""
+        return {
+            "in_channels": 2 * CHANNELS + 1,
+            "out_channels": CHANNELS,
+            "num_attention_heads": self.heads,
+            "attention_head_dim": 32,
+            "num_layers": self.settings.blocks,
+            "num_refiner_layers": 1,
+            "text_embed_dim": TEXT_WIDTH,
+            "text_embed_2_dim": 8,
+            "image_embed_dim": 8,
+            "rope_axes_dim": (8, 12, 12),
+            "rope_theta": 16.0,  # the grid is a few tokens across, and slow angles would not tell them apart
+        }
+
+    def encoder(self, name: str) -> EncoderSpec:
+        def load(device: "torch.device", dtype: "torch.dtype") -> Any:
+            from kinoloom.families.nano.encoders import CosineCodec, encode_words
+
+            return CosineCodec() if name == CODEC else encode_words
+
+        return EncoderSpec(load, identity="nano 1")
+
+    def prompt_jobs(self, scene: Scene, view: int) -> list[Job]:
+        camera = scene.view_ids[view]
+        return [Job(TEXT, text=scene.captions[view], options={"view": camera} if camera else {})]
+
+    def network(self) -> "Network":
+        from kinoloom.families.nano.network import NanoNetwork
+
+        return NanoNetwork(self.config)
+
+    def weights(self) -> Iterator[tuple[str, "torch.Tensor"]]:
+        from kinoloom.families.nano.network import initial_weights
+
+        return initial_weights(self.config)
+
+
+FAMILY = Nano

@@ -1,0 +1,1 @@
+"""Several ranks training as one: who holds which samples, tokens and weights."""

@@ -1,0 +1,131 @@
+"""The ranks that torchrun started: NCCL on GPUs and gloo on CPUs. With no torchrun, a world of one."""
+
+import os
+import secrets
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from kinoloom.console import say
+from kinoloom.errors import KinoloomError
+from kinoloom.families.attention import SequenceGroup
+from kinoloom.parallel.settings import ParallelSettings
+from kinoloom.workers import Item, Team
+
+
+class World(Team):
+    def __init__(self, device: torch.device, settings: ParallelSettings) -> None:
+        self.device = device
+        self.sequence = SequenceGroup()
+        self.mesh: DeviceMesh | None = None
+        """Replicas by shards. A sequence group shares weights like any other ranks."""
+        self.background: dist.ProcessGroup | None = None
+        """For the thread that writes checkpoints."""
+        if not dist.is_initialized():
+            return
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        timeout = timedelta(minutes=settings.timeout_minutes)
+        self._host, self.background = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
+        shard = settings.shard or self.size
+        self.mesh = init_device_mesh(device.type, (self.size // shard, shard), mesh_dim_names=("replicate", "shard"))
+        if settings.sequence > 1:
+            group, _ = dist.new_subgroups(settings.sequence, timeout=timeout)
+            self._sequence_host, _ = dist.new_subgroups(settings.sequence, timeout=timeout, backend="gloo")
+            self.sequence = SequenceGroup(group, self.rank % settings.sequence, settings.sequence)
+
+    @property
+    def data_rank(self) -> int:
+        """Which samples this rank works on. A sequence group counts as one."""
+        return self.rank // self.sequence.size
+
+    @property
+    def data_size(self) -> int:
+        return self.size // self.sequence.size
+
+    def gather(self, value: Item) -> list[Item]:
+        return [value] if self.mesh is None else _gather(value, self._host)
+
+    def gather_in_sequence(self, value: Item) -> list[Item]:
+        return [value] if self.sequence.size == 1 else _gather(value, self._sequence_host)
+
+    def gather_in_background(self, value: Item) -> list[Item]:
+        return [value] if self.background is None else _gather(value, self.background)
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.mesh is not None:
+            dist.all_reduce(tensor)
+        return tensor
+
+
+def _gather(value: Any, group: Any) -> list[Any]:
+    values: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group=group)
+    return values
+
+
+def default_device() -> torch.device:
+    return torch.device(f"cuda:{os.environ.get('LOCAL_RANK', '0')}" if torch.cuda.is_available() else "cpu")
+
+
+@contextmanager
+def join(settings: ParallelSettings) -> Iterator[World]:
+    """Join the other ranks for the length of a command. If one fails, all exit with its message."""
+    place = default_device()
+    if place.type == "cuda":
+        torch.cuda.set_device(place)
+    if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        yield World(place, settings)
+        return
+    timeout = timedelta(minutes=settings.timeout_minutes)
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    backend = "nccl" if place.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    world = World(place, settings)
+    alarm = _Alarm(store, world.first(secrets.token_hex), rank)
+    try:
+        yield world
+        world.gather(None)
+    except KinoloomError as error:
+        alarm.ring(error.exit_code, str(error))
+    except Exception:
+        alarm.ring(1, traceback.format_exc())
+    alarm.over.set()
+    dist.destroy_process_group()
+
+
+class _Alarm:
+    """A key in torchrun's store that every rank watches, since a rank inside a collective hears nothing else."""
+
+    def __init__(self, store: dist.Store, name: str, rank: int) -> None:
+        self.store, self.name, self.rank = store, name, rank
+        self.over, self._leaving = threading.Event(), threading.Lock()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def ring(self, code: int, message: str) -> NoReturn:
+        """The first failure stands. Later ones are most often its echo, such as a closed connection."""
+        report = f"{self.rank} {code} {message}"
+        with suppress(dist.DistError):
+            report = self.store.compare_set(self.name, "", report).decode()
+        self._leave(report)
+
+    def _watch(self) -> None:
+        with suppress(dist.DistError):
+            while not self.over.wait(0.5):
+                if self.store.check([self.name]):
+                    self._leave(self.store.get(self.name).decode())
+
+    def _leave(self, report: str) -> NoReturn:
+        self._leaving.acquire()
+        rank, code, message = report.split(" ", 2)
+        if self.rank in (0, int(rank)):
+            say(f"Error on rank {rank}: {message}", any_rank=True)
+        time.sleep(1)  # the store may live in this process, and the others have yet to read it
+        os._exit(int(code))

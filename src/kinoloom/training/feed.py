@@ -1,0 +1,122 @@
+"""Getting each step's samples ready ahead of time, in worker processes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from kinoloom.cache.cache import Cache, Sample, micro_batches
+from kinoloom.cache.fetch import Fetched, fetch
+from kinoloom.cache.keys import Keys
+from kinoloom.cache.store import Store
+from kinoloom.data.draws import Draw, Draws
+from kinoloom.errors import KinoloomError, UnusableError
+from kinoloom.parallel.world import World
+from kinoloom.training.trainer import Share
+from kinoloom.workers import ordered_map
+
+Damage = dict[str, Any]
+"""A line of `damage.jsonl`: the `step`, `slot` and `attempt` of a draw, its `clip` and the `reason`."""
+
+
+@dataclass(frozen=True)
+class Served:
+    """One step. All but `share` is the same on every rank."""
+
+    share: Share
+    task: str
+    clips: list[str]
+    """In slot order."""
+    tokens: int
+    damage: list[Damage]
+
+
+class HaltError(KinoloomError):
+    """A step cannot be had. Every rank raises this together, so they can still save."""
+
+
+@dataclass(frozen=True)
+class _Fetcher:
+    """Runs in the workers."""
+
+    draws: Draws
+    keys: Keys
+    store: Store | None
+    attempts: Mapping[tuple[int, int], int]
+    """The attempt to begin at, for draws that were replaced before a restart."""
+
+    def __call__(self, order: tuple[int, Sequence[int]]) -> list[tuple[Draw, Fetched, list[Damage]]] | KinoloomError:
+        step, slots = order
+        try:
+            return [self._slot(step, slot) for slot in slots]
+        except KinoloomError as error:
+            return error
+
+    def _slot(self, step: int, slot: int) -> tuple[Draw, Fetched, list[Damage]]:
+        damage: list[Damage] = []
+        attempt = self.attempts.get((step, slot), 0)
+        while True:
+            draw = self.draws.at(step, slot, attempt)
+            try:
+                return draw, fetch(draw.example, self.keys, self.store), damage
+            except UnusableError as error:
+                place = {"step": step, "slot": slot, "attempt": draw.attempt}
+                damage.append(place | {"clip": draw.example.clip, "reason": str(error)})
+                attempt = draw.attempt + 1
+
+
+@dataclass
+class _Loaded:
+    samples: dict[int, Sample] = field(default_factory=dict)
+    damage: list[Damage] = field(default_factory=list)
+    fault: str = ""
+
+
+def replaced_attempts(damage: Sequence[Damage]) -> dict[tuple[int, int], int]:
+    return {(entry["step"], entry["slot"]): entry["attempt"] + 1 for entry in damage}
+
+
+@contextmanager
+def feed(
+    draws: Draws, cache: Cache, world: World, steps: range, micro_batch: int, damage: Sequence[Damage] = ()
+) -> Iterator[Iterator[Served]]:
+    """The steps in order. The members of a sequence group each load some of its samples, and then exchange them."""
+    batch, geometry = draws.settings.batch, cache.family.geometry
+    own = range(batch)[world.data_rank :: world.data_size]
+    slots = (own or [world.data_rank % batch])[world.sequence.rank :: world.sequence.size]
+    chunks = [slots[start : start + micro_batch] for start in range(0, len(slots), micro_batch)]
+    fetcher = _Fetcher(draws, cache.keys, cache.store, replaced_attempts(damage))
+
+    def load(results: Iterator[Any]) -> _Loaded:
+        loaded = _Loaded()
+        try:
+            for chunk in chunks:
+                if isinstance(result := next(results), KinoloomError):
+                    raise result
+                for slot, (draw, fetched, damaged) in zip(chunk, result, strict=True):
+                    loaded.samples[slot] = cache.sample(draw, fetched)
+                    loaded.damage += damaged if own else []
+        except KinoloomError as error:
+            loaded.fault = str(error)
+        return loaded
+
+    def serve(results: Iterator[Any]) -> Served:
+        loaded = load(results)
+        held = {slot: each for part in world.gather_in_sequence(loaded.samples) for slot, each in part.items()}
+        samples = [held[slot] for slot in own if slot in held]
+        listed = {slot: (sample.clip, sample.latents[:, 0].numel()) for slot, sample in loaded.samples.items() if own}
+        passes = len(list(micro_batches(samples, micro_batch)))
+        faults, counts, lists, damages = zip(*world.gather((loaded.fault, passes, listed, loaded.damage)), strict=True)
+        if any(faults):
+            raise HaltError(max(faults))
+        clips, sizes = zip(
+            *(entry for _, entry in sorted(item for each in lists for item in each.items())), strict=True
+        )
+        filler = min(held.values(), key=lambda sample: sample.latents.numel())
+        found = sorted((entry for each in damages for entry in each), key=lambda e: (e["slot"], e["attempt"]))
+        tokens = sum(sizes) // geometry.patch**2
+        return Served(Share(samples, filler, max(counts)), filler.context.task, list(clips), tokens, found)
+
+    orders = ((step, chunk) for step in steps for chunk in chunks)
+    with ordered_map(fetcher, orders, cache.workers, ahead=cache.workers + len(chunks)) as results:
+        yield (serve(results) for _ in steps)

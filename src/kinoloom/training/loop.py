@@ -1,0 +1,147 @@
+"""The training loop. It knows no task and no family."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from kinoloom.checkpoint.run import Run
+from kinoloom.checkpoint.saver import Saver
+from kinoloom.console import count, progress, say
+from kinoloom.errors import KinoloomError
+from kinoloom.training.feed import HaltError, Served
+from kinoloom.training.journal import Journal
+from kinoloom.training.meter import Meter
+from kinoloom.training.trainer import Outcome, Trainer
+
+_MOST_SKIPS = 3
+_LEAST_DRAWS = 200
+
+
+@dataclass(frozen=True)
+class Every:
+    """Work to do at intervals and at the last step, such as validation. All ranks call it."""
+
+    steps: int
+    work: Callable[[int], None]
+
+
+@dataclass
+class Loop:
+    trainer: Trainer
+    run: Run
+    saver: Saver
+    journal: Journal
+    notes: Callable[[int], dict[str, Any]]
+    """What a checkpoint's manifest says of a step."""
+    hooks: Sequence[Every] = ()
+    done: int = 0
+    """The last step taken."""
+
+    def __post_init__(self) -> None:
+        self._saved = self.done
+        self._skipped = 0
+        self._damaged = self.trainer.world.first(lambda: len(self.run.damage.read()))
+
+    def train(self, steps: Iterator[Served]) -> None:
+        settings, world = self.trainer.settings, self.trainer.world
+        meter = Meter(world.device)
+        with _stop_requests() as stop, progress("Training", settings.steps, self.done) as advance:
+            try:
+                while self.done < settings.steps:
+                    began = time.perf_counter()
+                    served = next(steps)
+                    waited = time.perf_counter() - began
+                    self._note_damage(served)
+                    outcome = self.trainer.step(self.done + 1, served.share)
+                    self.done += 1
+                    self._log(served, outcome, meter.read(time.perf_counter() - began, waited, served.tokens))
+                    self._note_skip(served, outcome)
+                    advance(f"loss {outcome.loss:.4f}  {meter}")
+                    if any(world.gather(stop.is_set())):
+                        say(f"Stopping after step {self.done}; the same command resumes.")
+                        break
+                    self._between_steps()
+            except HaltError as halt:
+                self.save()
+                raise KinoloomError(f"{halt} The run is saved at step {self.done}.") from None
+            self.save()
+
+    def save(self, *, wait: bool = True) -> None:
+        if self.done > self._saved:
+            if not self.trainer.weights_are_finite():
+                self.saver.wait()
+                raise KinoloomError(
+                    f"The weights are no longer finite at step {self.done}, and were not saved; start a new run "
+                    "from the last checkpoint with train.branch_from and a lower learning_rate."
+                )
+            self.journal.sync()
+            self.saver.save(self.done, self.trainer.state(), self.notes(self.done))
+            self._saved = self.done
+        if wait:
+            self.saver.wait()
+
+    def _between_steps(self) -> None:
+        settings = self.trainer.settings
+        self.saver.check()
+        last = self.done == settings.steps
+        if last or self.done % settings.save_every == 0:
+            self.save(wait=False)
+        for hook in self.hooks:
+            if last or self.done % hook.steps == 0:
+                hook.work(self.done)
+
+    def _log(self, served: Served, outcome: Outcome, speed: dict[str, float]) -> None:
+        entry = {"step": self.done, "task": served.task, "samples": served.clips}
+        numbers = {"loss": outcome.loss, "grad_norm": outcome.grad_norm, "learning_rate": outcome.learning_rate}
+        self.journal.write(entry | numbers | speed | ({} if outcome.finite else {"skipped": True}))
+
+    def _note_damage(self, served: Served) -> None:
+        settings = self.trainer.settings
+        self._damaged += len(served.damage)
+        draws = max((self.done + 1) * settings.batch, _LEAST_DRAWS)
+        if served.damage and self._damaged > settings.damage_limit * draws:
+            raise HaltError(
+                f"{count(self._damaged, 'draw')} met damaged clips, more than train.damage_limit allows. The latest: "
+                f"{served.damage[-1]['reason']} Restore the files, list them in train.exclude, or raise the limit."
+            )
+        for entry in served.damage if self.trainer.world.rank == 0 else ():
+            say(f"Step {entry['step']} draws another clip in place of {entry['clip']}: {entry['reason']}")
+            self.run.damage.append(entry)
+
+    def _note_skip(self, served: Served, outcome: Outcome) -> None:
+        self._skipped = 0 if outcome.finite else self._skipped + 1
+        if outcome.finite:
+            return
+        suspects = [clip for each in self.trainer.world.gather(outcome.suspects) for clip in each] or served.clips
+        fault = f"Step {self.done} gave a non-finite loss or gradient on {', '.join(dict.fromkeys(suspects))}"
+        if self._skipped == _MOST_SKIPS:
+            self.saver.wait()
+            raise KinoloomError(
+                f"{fault}, as did the {_MOST_SKIPS - 1} steps before it. None was applied or saved; lower "
+                "train.learning_rate, or list the clips in train.exclude."
+            )
+        say(f"{fault}; the weights stay as they were.")
+
+
+@contextmanager
+def _stop_requests() -> Iterator[threading.Event]:
+    """Turn SIGTERM, SIGUSR1 and a first Ctrl-C into a flag, so that the step in hand is finished and saved."""
+    stop = threading.Event()
+
+    def request(number: int, frame: Any) -> None:
+        if number == signal.SIGINT and stop.is_set():
+            raise KeyboardInterrupt
+        stop.set()
+
+    numbers = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+    main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, request) for number in numbers if main}
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,94 @@
+"""Muon for matrices and AdamW for the rest, on whole or sharded weights."""
+
+import math
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.optim.adamw import adamw
+
+from kinoloom.parallel.owners import map_whole
+from kinoloom.training.settings import TrainSettings
+from kinoloom.weights.loading import local
+
+_MOMENTUM = 0.95
+_NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
+_ELEMENTS_AT_ONCE = 1 << 27
+"""Bounds the memory that orthogonalising takes on a rank."""
+
+
+class Optimizer:
+    """All state exists from the start and is named after its weight, so a checkpoint loads into it on any layout."""
+
+    def __init__(self, weights: Mapping[str, Tensor], settings: TrainSettings, mesh: DeviceMesh | None) -> None:
+        self.weights, self.settings, self.mesh = weights, settings, mesh
+        matrices = [name for name, weight in weights.items() if weight.ndim == 2 and settings.optimizer == "muon"]
+        self._matrices = sorted(matrices, key=lambda name: sorted(weights[name].shape))
+        self._others = sorted(weights.keys() - matrices)
+        self.state = {f"count/{name}": torch.zeros((), device=weights[name].device) for name in self._others}
+        for part, names in (("momentum", self._matrices), ("mean", self._others), ("square", self._others)):
+            self.state |= {f"{part}/{name}": torch.zeros_like(weights[name]) for name in names}
+
+    @torch.no_grad()
+    def step(self, learning_rate: float) -> None:
+        """Weights with no gradient, such as those of an expert that this step did not use, stay as they are."""
+        for names in self._rounds():
+            self._muon(names, learning_rate)
+        self._adamw([name for name in self._others if self.weights[name].grad is not None], learning_rate)
+
+    def _parts(self, names: list[str], *parts: str) -> Iterator[list[Tensor]]:
+        yield [local(self.weights[name]) for name in names]
+        yield [local(self.weights[name].grad) for name in names]  # type: ignore[arg-type]
+        for part in parts:
+            yield [local(self.state[f"{part}/{name}"]) for name in names]
+
+    def _adamw(self, names: list[str], rate: float) -> None:
+        for name in [name for name in names if local(self.weights[name]).numel() == 0]:
+            self.state[f"count/{name}"] += 1  # the fused kernel takes no empty shard, but ranks must agree on counts
+            names.remove(name)
+        options = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": self.settings.weight_decay}
+        weights, grads, means, squares, counts = self._parts(names, "mean", "square", "count")
+        adamw(weights, grads, means, squares, [], counts, fused=True, amsgrad=False, maximize=False, lr=rate, **options)  # type: ignore[arg-type]
+
+    def _rounds(self) -> Iterator[list[str]]:
+        ranks = self.mesh.size() if self.mesh else 1
+        names: list[str] = []
+        for name in (name for name in self._matrices if self.weights[name].grad is not None):
+            names.append(name)
+            if len(names) % ranks == 0 and len(names) // ranks * self.weights[name].numel() > _ELEMENTS_AT_ONCE:
+                yield names
+                names = []
+        if names:
+            yield names
+
+    def _muon(self, names: list[str], rate: float) -> None:
+        weights, grads, momenta = self._parts(names, "momentum")
+        torch._foreach_lerp_(momenta, grads, 1 - _MOMENTUM)
+        torch._foreach_lerp_(grads, momenta, _MOMENTUM)  # Nesterov
+        dtype = torch.float32 if grads[0].is_cpu else torch.bfloat16  # most CPUs emulate bfloat16, very slowly
+        shapes = [self.weights[name].shape for name in names]
+        updates = map_whole(orthogonalise, [grad.to(dtype) for grad in grads], shapes, self.mesh)
+        torch._foreach_mul_(weights, 1 - rate * self.settings.weight_decay)
+        for weight, update, shape in zip(weights, updates, shapes, strict=True):
+            weight.add_(update, alpha=-rate * 0.2 * math.sqrt(max(shape)))  # the size of an AdamW update
+
+
+def orthogonalise(matrices: list[Tensor]) -> list[Tensor]:
+    """Push every singular value towards 1 by five Newton–Schulz steps. Neighbours of one shape go as a batch."""
+    a, b, c = _NEWTON_SCHULZ
+    results: list[Tensor] = []
+    for _, group in groupby((_wide(matrix, matrix) for matrix in matrices), key=lambda matrix: matrix.shape):
+        x = torch.stack(list(group))
+        x /= torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-7)
+        for _step in range(5):
+            gram = x @ x.mT
+            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        results += x.unbind()
+    return [_wide(result, matrix) for result, matrix in zip(results, matrices, strict=True)]
+
+
+def _wide(x: Tensor, matrix: Tensor) -> Tensor:
+    """`x`, transposed if `matrix` is tall."""
+    return x.mT if matrix.shape[0] > matrix.shape[1] else x

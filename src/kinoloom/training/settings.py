@@ -1,0 +1,72 @@
+"""The `[train]` table."""
+
+import math
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from kinoloom.data.draws import DrawSettings
+from kinoloom.settings import Location, Probability
+
+_FREE = {
+    *("steps", "micro_batch", "precision", "checkpointing", "save_every", "keep", "checkpoints", "branch_from"),
+    *("damage_limit", "exclude"),
+}
+"""Keys that change only how a run is computed or stored, or only its future."""
+
+
+class TrainSettings(DrawSettings):
+    """How to train. The family gives the defaults."""
+
+    steps: PositiveInt = 2000
+    """Optimizer steps. Raise it to continue a finished run."""
+    micro_batch: PositiveInt = 1
+    """Samples that a rank runs at once. The rest of its share of the batch is accumulated."""
+
+    optimizer: Literal["muon", "adamw"] = "muon"
+    """`muon` trains matrices with Muon and the rest with AdamW."""
+    learning_rate: NonNegativeFloat = 1e-5
+    """The rate after warm-up. Muon's updates are scaled to the size of AdamW's, so one rate serves both."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate rises from zero."""
+    schedule: Literal["constant", "cosine"] = "constant"
+    """The rate after warm-up."""
+    decay_steps: PositiveInt | None = None
+    """The step at which a cosine schedule ends. By default, `steps` as it was when the run began."""
+    final_rate: Probability = 0.1
+    """Where a cosine schedule ends, as a share of `learning_rate`."""
+    weight_decay: NonNegativeFloat = 0.01
+    """Decoupled weight decay."""
+    max_grad_norm: NonNegativeFloat = 1.0
+    """The gradient is clipped to this norm; 0 turns clipping off."""
+    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Keep a moving average of the weights with this decay, such as 0.999."""
+
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """What the network computes in: by default bfloat16 on a GPU. Trainable weights are always float32."""
+    checkpointing: Literal["none", "attention", "full", "offload"] = "full"
+    """Activation checkpointing, from the fastest to the smallest."""
+
+    save_every: PositiveInt = 250
+    """Steps between checkpoints. The last step is always saved."""
+    keep: PositiveInt = 3
+    """How many checkpoints to keep."""
+    checkpoints: Location | None = None
+    """A folder or object-store URL for checkpoints, in place of the run's own `checkpoints`."""
+    branch_from: Location | None = None
+    """A checkpoint of another run to carry on from, with its optimizer and step."""
+    damage_limit: Probability = 0.05
+    """The run stops once a greater share of its draws (counted as at least 200) has met damaged clips."""
+
+    def learning_rate_at(self, step: int) -> float:
+        if step <= self.warmup_steps:
+            return self.learning_rate * step / self.warmup_steps
+        if self.schedule == "constant":
+            return self.learning_rate
+        done = min((step - self.warmup_steps) / max((self.decay_steps or self.steps) - self.warmup_steps, 1), 1)
+        return self.learning_rate * (self.final_rate + (1 - self.final_rate) * (1 + math.cos(math.pi * done)) / 2)
+
+    def past(self, step: int) -> dict[str, Any]:
+        """The values that the steps up to `step` depend on."""
+        excluded = sorted([each.clip, each.from_step] for each in self.exclude if each.from_step <= step)
+        return {name: value for name, value in self.plain().items() if name not in _FREE} | {"exclude": excluded}

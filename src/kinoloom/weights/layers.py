@@ -1,0 +1,75 @@
+"""Trained weights as layers over a base model: each replaces some tensors, or adds an adapter's update to them."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from kinoloom.checkpoint.catalogue import Checkpoint
+from kinoloom.checkpoint.tensors import Stored
+from kinoloom.errors import InputError
+from kinoloom.families.hub import read_tensors
+from kinoloom.files import write_text
+
+DOWN, UP = ".lora_A.weight", ".lora_B.weight"
+
+_SHARD_BYTES = 2 << 30
+
+
+@dataclass(frozen=True)
+class Layer:
+    tensors: Mapping[str, Tensor]
+    scale: float = 1.0
+    """Of an adapter's update."""
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, *, ema: bool = False, strength: float = 1.0) -> "Layer":
+        tensors = Stored(checkpoint.location, "ema/" if ema else "model/")
+        if not tensors:
+            raise InputError(f"The checkpoint of step {checkpoint.step} has no EMA weights; train with train.ema set.")
+        return cls(tensors, checkpoint.manifest["adapter_scale"] * strength)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Layer":
+        return cls(dict(read_tensors(folder)), json.loads((folder / "layer.json").read_bytes())["scale"])
+
+    def write(self, folder: Path) -> None:
+        folder.mkdir(parents=True)
+        shard: dict[str, Tensor] = {}
+        for place, (name, tensor) in enumerate(self.tensors.items(), 1):
+            shard[name] = tensor.contiguous()
+            if place == len(self.tensors) or sum(tensor.nbytes for tensor in shard.values()) > _SHARD_BYTES:
+                save_file(shard, folder / f"{place:05d}.safetensors")
+                shard = {}
+        write_text(folder / "layer.json", json.dumps({"scale": self.scale}))
+
+    @property
+    def is_adapter(self) -> bool:
+        return any(name.endswith(DOWN) for name in self.tensors)
+
+    def over(self, name: str, tensor: Tensor) -> Tensor:
+        stem = name.removesuffix(".weight")
+        if stem + DOWN in self.tensors:
+            up, down = self.tensors[stem + UP].float(), self.tensors[stem + DOWN].float()
+            return tensor.float().addmm(up, down, alpha=self.scale)
+        return self.tensors.get(name, tensor)
+
+
+def read_layers(folder: Path) -> list[Layer]:
+    """The layers that a run inherited, lowest first."""
+    return [Layer.read(note.parent) for note in sorted(folder.glob("*/layer.json"))]
+
+
+def stack(base: Iterable[tuple[str, Tensor]], layers: Sequence[Layer]) -> Iterator[tuple[str, Tensor]]:
+    """The base's tensors with the layers applied. A layer's tensor that has no place in the base is an error."""
+    unplaced = {name.replace(DOWN, ".weight").replace(UP, ".weight") for layer in layers for name in layer.tensors}
+    for name, tensor in base:
+        unplaced.discard(name)
+        for layer in layers:
+            tensor = layer.over(name, tensor)
+        yield name, tensor
+    if unplaced:
+        raise InputError(f"The trained weights hold {min(unplaced)}, which the model lacks; check the [model] table.")

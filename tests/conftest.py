@@ -1,0 +1,11 @@
+import os
+
+import pytest
+
+# Before any library reads them: nothing is downloaded, no cloud metadata is looked up, and workers share two cores.
+os.environ |= {"HF_HUB_OFFLINE": "1", "AWS_EC2_METADATA_DISABLED": "true", "OMP_NUM_THREADS": "1"}
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_user_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("user-cache"))
