@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
+from kinoloom.storage.redaction import redact
+
 _LINE_EVERY_SECONDS = 10
 
 
@@ -22,7 +24,7 @@ def printable(text: str) -> str:
 
 def say(text: str, *, any_rank: bool = False) -> None:
     if any_rank or not _silent():
-        print(printable(text), file=sys.stderr, flush=True)
+        print(printable(redact(text)), file=sys.stderr, flush=True)
 
 
 def count(number: int, noun: str) -> str:

@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, SerializeAsAny, Validatio
 from kinoloom.cache.settings import CacheSettings
 from kinoloom.data.settings import DataSettings
 from kinoloom.errors import InputError
+from kinoloom.evaluation.settings import EvalSettings
 from kinoloom.families import family_names, family_type
 from kinoloom.families.base import ModelSettings
 from kinoloom.parallel.settings import ParallelSettings
@@ -36,6 +37,7 @@ class Recipe(Settings):
     cache: CacheSettings
     sampling: SamplingSettings
     validation: ValidationSettings
+    eval: EvalSettings
 
     @field_validator("model", mode="plain", json_schema_input_type=ModelSettings)
     @classmethod

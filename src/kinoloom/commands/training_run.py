@@ -21,6 +21,7 @@ from kinoloom.families.base import Family
 from kinoloom.files import atomic, write_text
 from kinoloom.parallel.world import World
 from kinoloom.recipe import Recipe
+from kinoloom.storage import redact
 from kinoloom.training.feed import feed
 from kinoloom.training.journal import open_journal
 from kinoloom.training.loop import Every, Loop
@@ -121,7 +122,7 @@ class TrainingRun:
                 "checkpoints": recipe.train.checkpoints,
             }
         )
-        write_text(run.recipe, recipe.to_toml())
+        write_text(run.recipe, redact(recipe.to_toml()))
         for folder in (run.folder / "checkpoints", run.samples):
             folder.mkdir(exist_ok=True)
         for place, source in enumerate(self.draws.sources):

@@ -62,6 +62,17 @@ def save(path: Path, pixels: Pixels, scene: Scene) -> None:
         write_video(path, pixels, scene.fps)
 
 
+def write_inputs(scene: Scene, folder: Path, stem: str) -> list[dict[str, str]]:
+    """Write a scene's inputs as the model saw them, for reports. Returns each one's `name` and `file`."""
+    written = []
+    for place, given in enumerate(scene.givens):
+        pixels = np.concatenate(decode(given.cuts), axis=2)
+        file = f"inputs/{stem}-{place}.{'png' if len(pixels) == 1 else 'mp4'}"
+        save(folder / file, pixels, scene)
+        written.append({"name": given.name, "file": file})
+    return written
+
+
 def _prepare(sampler: Sampler, order: Order) -> Prepared:
     scene = order.scene
     if order.think:

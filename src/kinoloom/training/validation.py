@@ -11,7 +11,7 @@ from kinoloom.data.scene import Scene
 from kinoloom.files import write_text
 from kinoloom.sampling.sampler import Sampler
 from kinoloom.sampling.settings import SamplingSettings, ValidationSettings
-from kinoloom.sampling.videos import Order, SamplingError, write_videos
+from kinoloom.sampling.videos import Order, SamplingError, write_inputs, write_videos
 from kinoloom.training.trainer import Trainer
 
 
@@ -51,7 +51,7 @@ class Validation:
 
 def _describe(order: Order) -> dict[str, object]:
     scene = order.scene
-    inputs = [{"name": given.name, "path": given.cuts[0].stream.location} for given in scene.givens]
+    inputs = write_inputs(scene, order.path.parent, order.path.stem)
     return {
         "file": order.path.name,
         "prompt": scene.captions[0],

@@ -1,0 +1,1 @@
+"""Fixed comparisons that tell whether a run is getting better."""

@@ -1,0 +1,7 @@
+"""The `[eval]` table."""
+
+from kinoloom.settings import Settings
+
+
+class EvalSettings(Settings):
+    pass
