@@ -1,0 +1,39 @@
+"""The fixed examples that a run is judged on."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import islice, zip_longest
+
+import numpy as np
+
+from kinoloom import rng
+from kinoloom.data.corpus import Corpus
+from kinoloom.data.examples import draw_example
+from kinoloom.data.plan import Pool
+from kinoloom.data.scene import Example
+from kinoloom.data.windows import Window
+
+_CANDIDATES = 4096
+
+
+def fixed_examples(corpus: Corpus, pools: Sequence[Pool], count: int, seed: int) -> list[Example]:
+    """`count` windows, or one for each pool if that is more. Pools take turns, and a larger count only adds."""
+    turns = zip_longest(*(_examples(corpus, pool, count, seed) for pool in pools))
+    return list(islice(filter(None, (example for turn in turns for example in turn)), max(count, len(pools))))
+
+
+def _examples(corpus: Corpus, pool: Pool, count: int, seed: int) -> Iterator[Example]:
+    for place, window in enumerate(_shuffled(pool, count, seed)):
+        chance = partial(rng.generator, seed, "eval", pool.source, place)
+        yield draw_example(corpus.sources[pool.source], window, pool.task, chance)
+
+
+def _shuffled(pool: Pool, count: int, seed: int) -> list[Window]:
+    """Distinct windows. No clip gives a second until each has given one, since its windows say much the same."""
+    total = len(pool.windows)
+    places = np.arange(min(total, max(count, _CANDIDATES)))
+    keys = np.full_like(places, rng.key(seed, "eval", pool.source))
+    by_clip: dict[int, list[Window]] = {}
+    for window in dict.fromkeys(pool.windows.at(rng.permute(places, np.full_like(places, total), keys))):
+        by_clip.setdefault(window.row, []).append(window)
+    return [window for turn in zip_longest(*by_clip.values()) for window in turn if window]
