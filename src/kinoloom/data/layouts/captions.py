@@ -60,7 +60,7 @@ def of_rig(metas: Mapping[str, Any], caption_type: str, item: str) -> tuple[Capt
 
 def of_image(document: Any, caption_type: str, item: str) -> tuple[Caption, ...]:
     """An image's captions. The style of an `ai_v3p1` caption is the captioner that wrote it."""
-    texts = document.get("captions", document) if isinstance(document, dict) else {}
+    texts = document.get("captions", document.get("caption")) if isinstance(document, dict) else {}
     if not isinstance(texts, dict):
         keys = {}
     elif caption_type == "ai_v3p1":

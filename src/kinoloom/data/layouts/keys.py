@@ -73,7 +73,10 @@ def _keys(
         spellings[Use(RLE)] = [_OBJECTS_KEY]
         spellings |= {Use(CONTROL, name): [_CONTROL_KEYS.get(name, name), name] for name in names}
         spellings |= {Use(role): [role] for role in _CONDITIONS}
-    text_keys = {name: f"embeddings_captions_{images}" if images else name for name in ("t5_xxl", "umt5_xxl")}
+    text_keys = {
+        name: f"{prefix}embeddings_captions_{images}" if images else name
+        for name, prefix in (("t5_xxl", ""), ("umt5_xxl", "umT5_"))
+    }
 
     views = [camera.name for camera in selected] or [""]
     # The first camera's captions give the windows for all.

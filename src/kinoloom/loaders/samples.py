@@ -1,0 +1,120 @@
+"""Examples as Cosmos's samples: its keys, shapes and types."""
+
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from kinoloom.data.clip import Clip
+from kinoloom.data.controls.settings import COSMOS_NAMES
+from kinoloom.data.decode import decode
+from kinoloom.data.examples import IMAGE_CONTEXT
+from kinoloom.data.scene import WHITE, Cut, Example, Pixels
+from kinoloom.data.source import Source
+from kinoloom.loaders.embeddings import stored_embedding
+from kinoloom.loaders.options import Sample
+
+
+def video(source: Source, row: int, clip: Clip, example: Example) -> Sample:
+    scene, numbers = example.scene, _source_frames(example.targets[0])
+    return {
+        **_videos(source, example, masks=True),
+        **_framing(example.targets[0]),
+        **stored_embedding(source.settings, clip, example),
+        "ai_caption": scene.captions[0],
+        "fps": float(scene.fps),
+        "num_frames": scene.frames,
+        "chunk_index": example.part,
+        "frame_start": numbers[0],
+        "frame_end": numbers[-1] + 1,
+        "n_orig_video_frames": clip.target.frames,
+    }
+
+
+def image(source: Source, row: int, clip: Clip, example: Example) -> Sample:
+    sample = _videos(source, example, masks=True)
+    return {
+        "images": _normalised(sample.pop("video")[:, 0]),
+        **sample,
+        **_framing(example.targets[0]),
+        **stored_embedding(source.settings, clip, example),
+        "ai_caption": example.scene.captions[0],
+        "fps": float(example.scene.fps),
+        "num_frames": 1,
+    }
+
+
+def multiview(source: Source, row: int, clip: Clip, example: Example) -> Sample:
+    settings, scene = source.settings, example.scene
+    cameras = [camera.name for camera in settings.selected]
+    captioned = cameras.index(settings.caption_camera) if settings.caption_camera else None
+    alone = captioned is not None and not settings.view_prefixes
+    return {
+        **_videos(source, example, masks=settings.needs_objects or settings.control.active is not None),
+        "padding_mask": _framing(example.targets[0])["padding_mask"],
+        "ai_caption": [scene.captions[captioned or 0]] if alone else list(scene.captions),
+        "camera_keys_selection": cameras,
+        "fps": torch.tensor(float(scene.fps), dtype=torch.float64),
+        "view_indices": torch.tensor(scene.view_ids).repeat_interleave(scene.frames),
+        "view_indices_selection": torch.tensor(scene.view_ids),
+        "frame_indices": torch.tensor(_source_frames(example.targets[0])),
+        "original_hw": torch.tensor([(cut.stream.height, cut.stream.width) for cut in example.targets]),
+        "chunk_index": torch.tensor(example.part),
+        "num_video_frames_per_view": torch.tensor(scene.frames),
+        "sample_n_views": torch.tensor(len(cameras)),
+        "ref_cam_view_idx_sample_position": torch.tensor(-1),
+        "front_cam_view_idx_sample_position": None if captioned is None else torch.tensor(captioned),
+        "view_skew_seconds": torch.tensor(source.checks.alignment.skew[row]),
+    }
+
+
+def _videos(source: Source, example: Example, *, masks: bool) -> Sample:
+    """The target and its controls as [3, V·T, H, W]. Views are decoded in turn, so that only one is held twice."""
+    scene, views = example.scene, len(example.targets)
+    shape = (views * scene.frames, *scene.size[::-1])
+    active = {given.name: given.cuts for given in scene.given("aligned")}
+    sample: Sample = {}
+    cuts: dict[str, tuple[Cut | None, ...]] = {"video": example.targets}
+    for name in source.settings.controls:
+        key = f"control_input_{COSMOS_NAMES.get(name, name)}"
+        if name in active:
+            # Cosmos's models apply the mask themselves.
+            cuts[key] = tuple(replace(cut, mask=None) for cut in active[name])
+            cuts[f"{key}_mask"] = tuple(cut.mask for cut in active[name])
+        else:
+            sample[key] = torch.zeros(3, *shape, dtype=torch.uint8)
+        if masks:
+            sample[f"{key}_mask"] = torch.full((1, *shape), name in active)
+
+    outputs = defaultdict(partial(torch.empty, 3, *shape, dtype=torch.uint8), sample)
+    for view in range(views):
+        own = {key: cut for key, each in cuts.items() if (cut := each[view])}
+        for key, pixels in zip(own, decode(list(own.values())), strict=True):
+            output = outputs[key][:, view * scene.frames : (view + 1) * scene.frames]
+            output.copy_(_channels_first(pixels)[: len(output)])
+        del pixels
+    for given in scene.given("reference"):
+        outputs[IMAGE_CONTEXT] = _normalised(torch.cat([_channels_first(each) for each in decode(given.cuts)], dim=1))
+    return dict(outputs)
+
+
+def _framing(target: Cut) -> Sample:
+    (picture,) = decode([target.pick(0).of(WHITE)])
+    return {
+        "padding_mask": torch.from_numpy(picture[..., 0] == 0).float(),
+        "image_size": torch.tensor([*target.size[::-1], *target.picture[::-1]], dtype=torch.float32),
+    }
+
+
+def _source_frames(cut: Cut) -> list[int]:
+    times = (cut.start + frame / cut.fps for frame in cut.frames)
+    return [min(round(time * cut.stream.fps), cut.stream.frames - 1) for time in times]
+
+
+def _channels_first(pixels: Pixels) -> torch.Tensor:
+    return torch.from_numpy(pixels).permute(3, 0, 1, 2)
+
+
+def _normalised(pixels: torch.Tensor) -> torch.Tensor:
+    return pixels / 127.5 - 1
