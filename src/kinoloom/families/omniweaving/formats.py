@@ -1,0 +1,29 @@
+"""OmniWeaving's weights in other programs: HunyuanVideo-1.5's, with a projection that only its own program has."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from kinoloom.families.formats import Formats, Noise
+from kinoloom.families.hunyuan15.formats import hunyuan_formats, native_config
+from kinoloom.families.omniweaving.family import OmniWeaving
+
+if TYPE_CHECKING:
+    from kinoloom.families.batch import Context
+
+_REMEDY = "Only OmniWeaving has deepstack; where it was not trained, model.deepstack=off leaves it out."
+
+
+def describe(family: OmniWeaving) -> Formats:
+    layers = [] if family.settings.deepstack == "off" else list(family.settings.deepstack_layers)
+    plain = hunyuan_formats(native_config(family.transformer_config) | {"deepstack": layers})
+
+    def probe(network: Any, noise: Noise) -> "Context":
+        context = plain.probe(network, noise)
+        (states,) = context.states
+        return replace(context, states=(states | {"deepstack": noise(len(layers), *states["text"].shape)},))
+
+    dialects = {
+        name: dialect if name == "native" else replace(dialect, lacks=("transformer.mm_in.",), remedy=_REMEDY)
+        for name, dialect in plain.dialects.items()
+    }
+    return Formats(dialects, probe)
