@@ -1,0 +1,101 @@
+// The videos of one gallery play in step: they start together, and wait for the longest before they start again.
+// Only those near the screen are loaded and played.
+class Player {
+  constructor(root) {
+    this.near = new Set();
+    this.playing = true;
+    this.restarting = false;
+    [this.button, this.slider, this.speed] = root.querySelector(".controls").children;
+    this.button.addEventListener("click", () => this.setPlaying(!this.playing));
+    this.slider.addEventListener("input", () => {
+      this.setPlaying(false, this.slider.value * this.duration);
+    });
+    this.speed.addEventListener("change", () => this.near.forEach((video) => (video.playbackRate = this.speed.value)));
+
+    const observer = new IntersectionObserver((entries) => entries.forEach((entry) => this.notice(entry)), {
+      rootMargin: "200px",
+    });
+    for (const video of root.querySelectorAll("video")) {
+      root.querySelector(".controls").hidden = video.controls = false;
+      video.addEventListener("loadeddata", () => this.join(video), { once: true });
+      video.addEventListener("timeupdate", () => this.playing && (this.slider.value = this.time / this.duration || 0));
+      for (const event of ["ended", "error"]) video.addEventListener(event, () => this.loop());
+      observer.observe(video);
+    }
+  }
+
+  get loaded() {
+    return [...this.near].filter((video) => video.readyState > 0 && !video.error);
+  }
+
+  get duration() {
+    return Math.max(0, ...this.loaded.map((video) => video.duration));
+  }
+
+  get time() {
+    if (!this.playing) return this.slider.value * this.duration;
+    return Math.max(0, ...this.loaded.filter((video) => !video.paused).map((video) => video.currentTime));
+  }
+
+  notice({ target: video, isIntersecting }) {
+    if (isIntersecting) {
+      this.near.add(video);
+      video.preload = "auto";
+      if (video.readyState > 0) this.join(video);
+    } else {
+      this.near.delete(video);
+      video.pause();
+      this.loop();
+    }
+  }
+
+  join(video) {
+    if (!this.near.has(video)) return;
+    const time = this.time;
+    video.currentTime = Math.min(time, video.duration);
+    if (this.playing && !this.restarting && time < video.duration) this.play(video);
+  }
+
+  play(video) {
+    video.playbackRate = this.speed.value;
+    video.play().catch(() => {}); // a pause may overtake it
+  }
+
+  seek(time) {
+    const seeks = this.loaded.map((video) => {
+      video.currentTime = Math.min(time, video.duration);
+      return new Promise((done) => ["seeked", "error"].forEach((name) => video.addEventListener(name, done, { once: true })));
+    });
+    return Promise.all(seeks);
+  }
+
+  async loop() {
+    if (!this.playing || this.restarting || this.loaded.some((video) => !video.paused && !video.ended)) return;
+    await this.playFrom(0);
+  }
+
+  async playFrom(time) {
+    this.restarting = true;
+    await this.seek(time);
+    this.restarting = false;
+    if (this.playing) this.loaded.filter((video) => time < video.duration).forEach((video) => this.play(video));
+  }
+
+  setPlaying(playing, time = this.time) {
+    this.playing = playing;
+    this.button.textContent = playing ? "Pause" : "Play";
+    if (playing) return this.playFrom(time < this.duration ? time : 0);
+    this.near.forEach((video) => video.pause());
+    this.slider.value = time / this.duration || 0;
+    this.seek(time);
+  }
+}
+
+document.querySelectorAll(".player").forEach((root) => new Player(root));
+
+// A small picture is scaled up with its pixels sharp: blur would hide what the model really sees.
+for (const name of ["load", "loadedmetadata"]) {
+  const sharpen = ({ target }) => target.classList?.toggle("small", (target.videoWidth ?? target.naturalWidth) <= 128);
+  document.addEventListener(name, sharpen, true);
+}
+document.querySelectorAll("img").forEach((image) => image.classList.toggle("small", image.naturalWidth <= 128));
