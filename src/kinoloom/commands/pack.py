@@ -45,9 +45,10 @@ def pack(
     indexes = [each.index for each in open_corpus(source).sources]
     left_out: Counter[str] = Counter()
     clips = _usable((clip for index in indexes for clip in index), left_out)
+    total = sum(int(index.column("usable").sum()) for index in indexes)
 
     packed = shards = 0
-    with _staging(dest) as (folder, publish), progress("Packing", sum(map(len, indexes))) as advance:
+    with _staging(dest) as (folder, publish), progress("Packing", total) as advance:
         while True:
             with TemporaryFile(dir=folder) as spool:
                 writer = ShardWriter(spool)

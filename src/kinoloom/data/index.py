@@ -46,7 +46,8 @@ _SCHEMA = pa.schema(
     ],
     metadata={"format": str(FORMAT)},
 )
-_ROWS_PER_BATCH = 16384
+_ROWS_AT_ONCE = 8192
+_BYTES_PER_BATCH = 1 << 28
 _UNSTORABLE = (UnicodeError, OverflowError, pa.ArrowException)
 
 
@@ -61,21 +62,21 @@ class Index:
     @classmethod
     def write(cls, path: Path, clips: Iterable[Clip], made_from: str = "") -> "Index":
         rest = iter(clips)
-        return cls.join(path, map(tabulate, iter(lambda: list(islice(rest, _ROWS_PER_BATCH)), [])), made_from)
+        return cls.join(path, map(tabulate, iter(lambda: list(islice(rest, _ROWS_AT_ONCE)), [])), made_from)
 
     @classmethod
     def join(cls, path: Path, tables: Iterable[pa.Table], made_from: str = "") -> "Index":
-        """Write tables of clips one after another, in batches large enough that opening the file is instant."""
+        """Write tables of clips one after another, in few batches, as opening the file costs a seek for each."""
         schema = _SCHEMA.with_metadata({"format": str(FORMAT), "made_from": made_from})
         with atomic(path) as partial, pa.ipc.new_file(str(partial), schema) as file:
-            held, rows = [], 0
-            for table in tables:
+            held, size = [], 0
+            for table in filter(len, tables):
                 held.append(table)
-                rows += len(table)
-                if rows >= _ROWS_PER_BATCH or len(held) >= 4096:  # each may be a mapping, and those are limited
+                size += table.nbytes
+                if size >= _BYTES_PER_BATCH or len(held) >= 4096:  # each may be a mapping, and those are limited
                     file.write_table(pa.concat_tables(held).combine_chunks())
-                    held, rows = [], 0
-            if rows:
+                    held, size = [], 0
+            if held:
                 file.write_table(pa.concat_tables(held).combine_chunks())
         return cls(path)
 
@@ -102,7 +103,8 @@ class Index:
 
     def __iter__(self) -> Iterator[Clip]:
         for batch in self._clips[0]:
-            yield from map(_clip, batch.to_pylist())
+            for start in range(0, len(batch), _ROWS_AT_ONCE):
+                yield from map(_clip, batch.slice(start, _ROWS_AT_ONCE).to_pylist())
 
     @cached_property
     def _clips(self) -> tuple[list[pa.RecordBatch], list[int]]:
@@ -189,7 +191,12 @@ def _row(clip: Clip) -> dict[str, Any]:
     )
 
 
+def _stream(row: dict[str, Any]) -> Stream:
+    row["location"] = os.fsdecode(row["location"])
+    return Stream(**_exact(row))
+
+
 def _clip(row: dict[str, Any]) -> Clip:
-    streams = tuple(Stream(**_exact(each) | {"location": os.fsdecode(each["location"])}) for each in row["streams"])
-    captions = tuple(Caption(**caption) for caption in row["captions"])
-    return Clip(**_exact(row) | {"streams": streams, "captions": captions})
+    row["streams"] = tuple(map(_stream, row["streams"]))
+    row["captions"] = tuple(Caption(**caption) for caption in row["captions"])
+    return Clip(**_exact(row))

@@ -87,10 +87,7 @@ def _connect(kind: str, access: Access, location: str) -> Any:
     fresh = {"skip_instance_cache": True, "use_listings_cache": False}
     try:
         if kind in S3:
-            client = fsspec.filesystem("s3", **fresh, **_s3_options(access))
-            client.retries = 1  # `retry` does it, the same way for every store
-            client.connect()  # here, under the lock, so that threads share one pool of connections
-            return client
+            return _s3(fsspec.filesystem("s3", **fresh, **_s3_options(access)), location)
         if kind in GCS:
             token = "anon" if access.anonymous else access.credentials
             return _gcs()(**fresh, token=token, endpoint_url=access.endpoint, requests_timeout=_limits(access))
@@ -102,6 +99,17 @@ def _connect(kind: str, access: Access, location: str) -> Any:
         raise InputError(f"{redact(location)} needs a client that is not installed; pip install {package}.") from None
     except (ValueError, FileNotFoundError) as error:  # the file is one of credentials
         raise InputError(redact(f"{location} cannot be opened ({error}); check its scheme and settings.")) from None
+
+
+def _s3(client: Any, location: str) -> Any:
+    from botocore.exceptions import PartialCredentialsError, ProfileNotFound
+
+    client.retries = 1  # `retry` does it, the same way for every store
+    try:
+        client.connect()  # now, under the lock, so that threads share one pool of connections
+    except (PartialCredentialsError, ProfileNotFound) as error:
+        raise InputError(f"{location} cannot be opened ({error}); correct the AWS settings.") from None
+    return client
 
 
 def _gcs() -> Any:

@@ -46,14 +46,14 @@ def _fixed_part(pattern: str) -> tuple[str, str]:
 
 
 def _braces(pattern: str, item: str) -> list[str]:
-    from braceexpand import UnbalancedBracesError, braceexpand
+    from braceexpand import braceexpand
 
     ranges = re.findall(r"\{-?(\d{1,30})\d*\.\.-?(\d{1,30})", pattern)
     if math.prod(abs(int(last) - int(first)) + 1 for first, last in ranges) > _MOST:
         raise InputError(f"{item} names more than {_MOST:,} files; correct its range.")
     try:
         return list(braceexpand(pattern, escape=False))
-    except UnbalancedBracesError:
+    except ValueError:
         raise InputError(f"{item} has a brace with no partner; correct the pattern.") from None
 
 

@@ -9,7 +9,6 @@ import math
 import pickle
 import pickletools
 import re
-import sys
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -94,11 +93,30 @@ class _Storage:
         raise _Refused("a change to a tensor's storage")
 
 
-class _Unpickler(pickle.Unpickler):
+def _weighed(load: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Charge for all that a new tuple holds: hashing a deep one would overflow the stack, or never end."""
+
+    def weigh(self: Any) -> None:
+        load(self)
+        made = self.stack[-1]
+        weight = 1 + sum(self.weights.get(id(each), (1,))[0] for each in made)
+        self.weights[id(made)] = weight, made
+        self.reader.spend(steps=weight)
+
+    return weigh
+
+
+class _Unpickler(pickle._Unpickler):  # the one written in Python, whose steps can be watched
+    dispatch = {  # noqa: RUF012
+        code: _weighed(load) if load.__name__.startswith("load_tuple") else load
+        for code, load in pickle._Unpickler.dispatch.items()
+    }
+
     def __init__(self, file: io.BytesIO, reader: "_Reader") -> None:
         super().__init__(file, encoding="latin1")
         self.reader = reader
         self.storages: dict[str, _Storage] = {}
+        self.weights: dict[int, tuple[int, object]] = {}
 
     def find_class(self, module: str, name: str) -> _Name:
         full = f"{module}.{name}".replace("numpy._core.", "numpy.core.").replace("__builtin__.", "builtins.")
@@ -109,7 +127,7 @@ class _Unpickler(pickle.Unpickler):
         kind = _STORAGES.get(name.removesuffix("Storage"), name)
         if module == "torch" and kind in _TORCH_TYPES:
             return _Name(kind)
-        raise _Refused(f"{module}.{name}"[:200])
+        raise _Refused(full[:200])
 
     def persistent_load(self, identity: Any) -> _Storage:
         return self.storages.setdefault(identity[2], _Storage(identity[1].name))
@@ -122,7 +140,7 @@ class _Reader:
         self.bytes_left = min(_GROWTH * size + _SLACK, MAX_BYTES)
         self.steps_left = min(_GROWTH * size + _SLACK // 32, _MAX_STEPS)
         self.calls: dict[str, Callable[..., Any]] = {
-            "collections.OrderedDict": _Ordered,
+            "collections.OrderedDict": lambda: _Ordered(),
             "builtins.set": lambda items=(): set(self._counted(items)),
             "builtins.frozenset": lambda items=(): frozenset(self._counted(items)),
             "builtins.bytes": lambda: b"",
@@ -133,7 +151,7 @@ class _Reader:
             "numpy.core.multiarray._reconstruct": partial(_Later, lambda state, *_: self._array(*state[-4:])),
             "numpy.core.multiarray.scalar": partial(_Later, lambda _, kind, data: self._array((), kind, 0, data)[()]),
             "numpy.core.numeric._frombuffer": partial(_Later, self._buffer),
-            "torch.Size": lambda sizes: tuple(self._counted(sizes)),
+            "torch.Size": lambda sizes: tuple(map(int, self._counted(sizes))),
             "torch._utils._rebuild_tensor_v2": partial(_Later, self._tensor),
             "torch._utils._rebuild_tensor_v3": partial(_Later, self._tensor),
             "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
@@ -156,7 +174,7 @@ class _Reader:
 
     def _archive(self, data: bytes) -> Any:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            self._spend(sum(entry.file_size for entry in archive.infolist()))
+            self.spend(sum(entry.file_size for entry in archive.infolist()))
             folder = archive.namelist()[0].partition("/")[0]
 
             def entry(name: str) -> bytes:
@@ -169,13 +187,11 @@ class _Reader:
         return value
 
     def _next(self, file: io.BytesIO) -> tuple[Any, dict[str, _Storage]]:
-        """The next pickle in a file. It is walked first, as the unpickler allocates whatever a length or slot asks."""
-        start, size = file.tell(), len(file.getvalue())
-        for opcode, argument, _ in pickletools.genops(file):
-            self._spend(steps=1)
-            if opcode.name.endswith("PUT") or opcode.name == "FRAME":
-                self._spend(0 if int(argument or 0) <= size else sys.maxsize)
-            elif opcode.name.startswith("EXT"):
+        """The next pickle in a file. It is walked first, as the unpickler allocates whatever a length asks for."""
+        start = file.tell()
+        for opcode, _, _ in pickletools.genops(file):
+            self.spend(steps=1)
+            if opcode.name.startswith("EXT"):
                 raise _Refused("an extension code")
         file.seek(start)
         unpickler = _Unpickler(file, self)
@@ -183,7 +199,7 @@ class _Reader:
 
     def finish(self, value: Any, built: dict[int, Any]) -> Any:
         """Plain values in place of the stand-ins. A shared container counts each time, as it would for its user."""
-        self._spend(steps=1)
+        self.spend(steps=1)
         if isinstance(value, _Later):
             if id(value) not in built:
                 parts = self._inner((value.state, *value.arguments), built)
@@ -199,19 +215,19 @@ class _Reader:
 
     def _inner(self, value: Any, built: dict[int, Any]) -> Any:
         """The arguments of a stand-in, among which names and storages are in order."""
-        self._spend(steps=1)
+        self.spend(steps=1)
         if type(value) is tuple:
             return tuple(self._inner(each, built) for each in value)
         return value if isinstance(value, _Name | _Storage) else self.finish(value, built)
 
-    def _spend(self, size: int = 0, steps: int = 0) -> None:
+    def spend(self, size: int = 0, steps: int = 0) -> None:
         self.bytes_left -= size
         self.steps_left -= steps
         if self.bytes_left < 0 or self.steps_left < 0:
             raise _Refused("more data than is safe to unpack")
 
     def _counted(self, value: Any) -> Any:
-        self._spend(len(value))
+        self.spend(len(value))
         return value
 
     def _array(self, shape: tuple[int, ...], kind: np.dtype[Any], fortran: object, data: Any) -> NDArray[Any]:
@@ -230,7 +246,7 @@ class _Reader:
         if storage.data is None or not all(type(each) is int and each >= 0 for each in (offset, *shape, *strides)):
             raise ValueError
         count = math.prod(shape)
-        self._spend(count * raw.itemsize)
+        self.spend(count * raw.itemsize)
         reach = offset + sum((side - 1) * stride for side, stride in zip(shape, strides, strict=True)) + 1
         if count and reach * raw.itemsize > len(storage.data):
             raise ValueError

@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 
 _FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.1, 20.0
 _CLIENTS = ("aiobotocore", "aiohttp", "botocore", "fsspec", "gcsfs", "google", "requests", "s3fs")
-_NO_CREDENTIALS = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "DefaultCredentialsError")
+_NO_CREDENTIALS = ("NoCredentialsError", "DefaultCredentialsError")
 _BUSY = ("RequestTimeout", "SlowDown", "Throttling", "ThrottlingException", "IncompleteBody")
 _LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP)
 _jitter = random.SystemRandom()  # forked workers would share any other generator's state, and retry in step
@@ -82,6 +82,8 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def _answer(error: BaseException) -> tuple[int, str]:
     """The HTTP status, or 0, and S3's name for it, wherever botocore, aiohttp or gcsfs put them."""
+    if any(type(each).__module__ == "aiohttp.http_exceptions" for each in _causes(error)):
+        return 0, ""  # aiohttp gives status 400 to an answer that it could not parse, such as one cut short
     for each in _causes(error):
         if isinstance(response := getattr(each, "response", None), dict):
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
