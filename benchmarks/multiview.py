@@ -101,9 +101,7 @@ def main() -> None:
     for name, (opening, seconds, memory) in results.items():
         print(f"{name:28}{opening:15.2f}{seconds:16.2f}{memory:15.0f}")
     (_, our_seconds, our_memory), (_, seconds, memory) = results.values()
-    print(
-        f"Kinoloom: {seconds / our_seconds:.1f}× the samples per CPU second, in {our_memory / memory:.2f} of the memory."
-    )
+    print(f"{seconds / our_seconds:.1f}× the samples per CPU second, in {our_memory / memory:.2f} of the memory.")
 
 
 if __name__ == "__main__":

@@ -49,6 +49,9 @@ def _describing(clip: Clip, placed: Placement) -> list[Caption]:
     """The captions of the whole clip, and those of the caption window that holds most of the placement."""
     captions = [each for each in clip.captions if each.text]
     first, stop = ((placed.start + k / placed.fps) * clip.target.fps for k in (placed.frames.start, placed.frames.stop))
-    windows = [each.window for each in captions if each.window]
-    best = placed.stretch.described or max(windows, key=lambda w: min(w[1], stop) - max(w[0], first), default=None)
+
+    def overlap(window: tuple[int, int]) -> float:
+        return min(float(stop), window[1]) - max(float(first), window[0])
+
+    best = placed.stretch.described or max((each.window for each in captions if each.window), key=overlap, default=None)
     return [each for each in captions if each.window in (None, best)]

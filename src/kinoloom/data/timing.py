@@ -159,9 +159,16 @@ def _described(index: Index) -> dict[str, Ints]:
         "end_frame": pc.struct_field(captions, "end_frame"),
     }
     table = pa.table(columns).drop_null()
-    table = table.append_column("place", pa.array(np.arange(len(table))))
-    table = table.group_by(list(columns), use_threads=False).aggregate([("place", "min")]).sort_by("place_min")
     found = {name: table[name].to_numpy() for name in columns}
+    # A window's styles are neighbours, and windows are usually in order, which spares most sources the grouping.
+    differs = np.ones(len(table), bool)
+    differs[1:] = np.any([column[1:] != column[:-1] for column in found.values()], axis=0)
+    found = {name: column[differs] for name, column in found.items()}
+    if ((np.diff(found["row"]) == 0) & (np.diff(found["start_frame"]) <= 0)).any():
+        table = pa.table(found | {"place": np.arange(len(found["row"]))})
+        table = table.group_by(list(columns), use_threads=False).aggregate([("place", "min")]).sort_by("place_min")
+        found = {name: table[name].to_numpy() for name in columns}
     rest = np.flatnonzero(np.bincount(found["row"], minlength=len(index)) == 0)
     places = np.searchsorted(found["row"], rest)
-    return {name: np.insert(found[name], places, value) for name, value in zip(columns, (rest, 0, -1), strict=True)}
+    whole: dict[str, Ints | int] = {"row": rest, "start_frame": 0, "end_frame": -1}
+    return {name: np.insert(found[name], places, value) for name, value in whole.items()}

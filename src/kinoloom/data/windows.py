@@ -39,12 +39,12 @@ class Windows:
         shapes = [(buckets[code % len(buckets)], code // len(buckets)) for code in codes.tolist()]
         self.shapes: list[tuple[Size, int]] = sorted(shapes, key=lambda shape: (geometry.tokens(*shape), shape))
         places = {shape: place for place, shape in enumerate(self.shapes)}
-        shape_of = np.array([places[shape] for shape in shapes], np.int32)[shape_of]
+        ranked = np.array([places[shape] for shape in shapes], np.int32)[shape_of]
 
-        order = np.argsort(shape_of, kind="stable")
+        order = np.argsort(ranked, kind="stable")
         clips = clips[order]
         self.rows: Ints = rows[clips]
-        self._shape = shape_of[order]
+        self._shape = ranked[order]
         self._slack = np.maximum(available[clips] - lengths[order], 0)
         self._counts = np.where(available[clips] > 0, _count(settings, self._slack, lengths[order]), 1)
         self._bounds = np.concatenate([[0], np.cumsum(self._counts * settings.repeats)])

@@ -69,7 +69,7 @@ def _loader(
     sources = Corpus.scan([settings], _GEOMETRY, Scanner(Path(options.index_folder).absolute())).sources
     if "windows" not in table:
         sources = [_with_usual_windows(source, options) for source in sources]
-    pools, rejected, reasons = [], Counter[str](), []
+    pools, rejected, reason = [], Counter[str](), ""
     for number, source in enumerate(sources):
         suited = (source.index.column("frames") == 1) == (build is samples.image)
         chosen = source.held_out if options.validation and source.settings.held_out else ~source.held_out
@@ -77,10 +77,10 @@ def _loader(
         for row in np.flatnonzero(~(source.used & suited)).tolist():
             refusal = source.refusal(row, source.index[row], task)
             rejected[refusal.fault if refusal else "not an image" if build is samples.image else "not a video"] += 1
-            reasons += [refusal.reason] if refusal and not reasons else []
+            reason = refusal.reason if refusal else reason
     if not pools:
         counts = ", ".join(f"{number} {fault}" for fault, number in rejected.most_common())
-        remedy = reasons[0] if reasons else "Check the path, the kind of loader and held_out."
+        remedy = reason or "Check the path, the kind of loader and held_out."
         raise InputError(f"{settings.source} has no usable sample{f' ({counts})' if counts else ''}. {remedy}")
     return Loader(sources, pools, build, options, rejected)
 

@@ -36,7 +36,7 @@ def has_windows(document: Any) -> bool:
     return isinstance(document, dict) and any(listed in document for listed, _ in _WINDOWS.values())
 
 
-def of_video(metas: Mapping[str, Any], caption_type: str, item: str) -> tuple[Caption, ...]:
+def of_video(metas: Any, caption_type: str, item: str) -> tuple[Caption, ...]:
     """Every style of every window."""
     if not isinstance(metas, dict):
         raise UnusableError("unreadable captions", f"The metas of {item} are not a JSON object; write them again.")
@@ -60,11 +60,12 @@ def of_rig(metas: Mapping[str, Any], caption_type: str, item: str) -> tuple[Capt
 
 def of_image(document: Any, caption_type: str, item: str) -> tuple[Caption, ...]:
     """An image's captions. The style of an `ai_v3p1` caption is the captioner that wrote it."""
-    texts = document.get("captions", document.get("caption")) if isinstance(document, dict) else {}
+    texts = document.get("captions", document.get("caption")) if isinstance(document, dict) else None
     if not isinstance(texts, dict):
-        keys = {}
-    elif caption_type == "ai_v3p1":
-        keys = {style: style for style in ["kosmos_2" if document.get("had_parse_issue") else "vfc"]}
+        raise UnusableError("unreadable captions", f"The captions of {item} hold no `captions` table; add one.")
+    if caption_type == "ai_v3p1":
+        captioner = "kosmos_2" if document.get("had_parse_issue") else "vfc"
+        keys = {captioner: captioner}
     else:
         keys = {style: f"qwen2p5_7b_{style}" for style in ("short", "medium", "long")}
     found = tuple(Caption(_text(texts[key], key, item), style=style) for style, key in keys.items() if key in texts)
