@@ -46,6 +46,7 @@ def _read(cut: Cut, frames: list[int]) -> Pixels:
             size=size,
             start_seconds=cut.start,
             fit=fit,
+            nearest=stream.categorical,
         )
     except UnusableError as error:
         if stream.location in error.message:

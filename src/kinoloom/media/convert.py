@@ -67,10 +67,11 @@ def flatten(rgba: Pixels) -> Pixels:
 class Converter:
     """Turns the pictures of one clip into RGB arrays of one size."""
 
-    def __init__(self, size: Size, fit: Fit, threads: int) -> None:
+    def __init__(self, size: Size, fit: Fit, threads: int, nearest: bool) -> None:
         self._size = size
         self._fit = fit
         self._threads = threads
+        self._nearest = nearest
         self._chain: FilterChain | None = None
         self._built_for: object = None
 
@@ -105,7 +106,7 @@ class Converter:
             kept_height = (kept_height + 1) // 2
         yield f"crop=w={kept_width}:h={kept_height}:exact=1"
 
-        kernel = "area" if kept_width > width or kept_height > height else "bicubic"
+        kernel = "neighbor" if self._nearest else "area" if kept_width > width or kept_height > height else "bicubic"
         # Without the other two flags, every channel comes out one or two levels too dark.
         yield f"scale=w={width}:h={height}:flags={kernel}+accurate_rnd+full_chroma_int:threads={self._threads}"
         # The scaler has vector code for planar RGB only. Interleaving afterwards gives the same pixels twice as fast.

@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from numbers import Integral
 from typing import Protocol, get_args
@@ -31,6 +31,8 @@ class MediaInfo:
     frames: int
     fps: Fraction
     duration: Fraction
+    gap: float = field(default=0.0, compare=False)
+    """The longest time from one frame to the next, in seconds."""
 
     @property
     def still(self) -> bool:
@@ -56,7 +58,7 @@ def probe(source: Source) -> MediaInfo:
     """The true size, frame count and duration. Of a video, only the first frame is decoded."""
     with _open(source) as reader:
         frames, duration = len(reader.timeline), reader.timeline.duration
-        return MediaInfo(*_displayed_size(reader, label(source)), frames, frames / duration, duration)
+        return MediaInfo(*_displayed_size(reader, label(source)), frames, frames / duration, duration, reader.timeline.gap)
 
 
 def verify(source: Source) -> None:
@@ -98,11 +100,19 @@ def read_video(
 
 
 def read_frames(
-    source: Source, *, fps: Number, indices: Iterable[int], size: Size, start_seconds: Number = 0, fit: Fit = "crop"
+    source: Source,
+    *,
+    fps: Number,
+    indices: Iterable[int],
+    size: Size,
+    start_seconds: Number = 0,
+    fit: Fit = "crop",
+    nearest: bool = False,
 ) -> Pixels:
     """Read frames `indices` of the clip as resampled at `fps` from `start_seconds`, in one pass.
 
-    Indices are sorted, and may repeat or leave gaps. A still answers every index with itself.
+    Indices are sorted, and may repeat or leave gaps. A still answers every index with itself. With `nearest`,
+    scaling blends no colours.
     """
     name, start, rate, size = label(source), _start(start_seconds), exact_rate(fps), _size(size)
     indices = [_whole(index, "An index", least=0) for index in indices]
@@ -113,7 +123,7 @@ def read_frames(
     with _open(source) as reader:
         still = len(reader.timeline) == 1
         numbers = [0] * len(indices) if still else _resample(name, reader.timeline, start, rate, indices)
-        return _gather(reader, numbers, size, fit, threads=1)
+        return _gather(reader, numbers, size, fit, threads=1, nearest=nearest)
 
 
 @contextmanager
@@ -160,11 +170,11 @@ def _too_short(name: str, timeline: Timeline, start: Fraction, needed: int, avai
     )
 
 
-def _gather(reader: _Reader, numbers: list[int], size: Size, fit: Fit, threads: int) -> Pixels:
+def _gather(reader: _Reader, numbers: list[int], size: Size, fit: Fit, threads: int, nearest: bool = False) -> Pixels:
     """Source frames `numbers`, each decoded and converted once however often it repeats."""
     width, height = size
     output = np.empty((len(numbers), height, width, 3), np.uint8)
-    convert, repeats, filled = Converter(size, fit, threads), Counter(numbers), 0
+    convert, repeats, filled = Converter(size, fit, threads, nearest), Counter(numbers), 0
     with closing(reader.pictures(list(repeats))) as pictures:
         for count, picture in zip(repeats.values(), pictures, strict=True):
             output[filled : filled + count] = convert(picture)

@@ -53,6 +53,11 @@ class Timeline:
             return self.duration
         return Fraction(float(np.median(np.diff(self.ticks)))) * self.time_base
 
+    @property
+    def gap(self) -> float:
+        """The longest time from one frame to the next, in seconds."""
+        return float(int(np.diff(self.ticks).max(initial=0)) * self.time_base)
+
     def resample(self, start: Fraction, fps: Fraction, indices: Iterable[int]) -> list[int]:
         """The source frame for each output frame k: the last whose timestamp is below `start + k/fps + slack`.
 
