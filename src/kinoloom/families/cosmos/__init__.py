@@ -1,0 +1,5 @@
+"""Cosmos Transfer 2.5."""
+
+from kinoloom.families.cosmos.family import Cosmos
+
+FAMILY = Cosmos

@@ -1,0 +1,175 @@
+"""Cosmos's transformer, and the control branches that add to its blocks."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers import CosmosControlNetModel, CosmosTransformer3DModel
+from torch import Tensor, nn
+
+from kinoloom.errors import InputError
+from kinoloom.families.attention import SelfAttention
+from kinoloom.families.batch import Condition, Context, move
+from kinoloom.families.cosmos.family import TOP_NOISE, CosmosSettings
+from kinoloom.families.cosmos.names import SHARED
+from kinoloom.families.cosmos.processors import AcrossViews, Layout, ToOwnCaption
+from kinoloom.families.cosmos.stored import view_channels
+from kinoloom.families.network import Network
+
+_IMAGE_MATCHING = ("q_img", "k_img", "q_img_norm", "k_img_norm")
+"""These have no effect while the image context is blank."""
+
+
+@dataclass(frozen=True)
+class _Common:
+    """What every block is given beside its tokens."""
+
+    text: Tensor
+    image: Tensor | None
+    time: Tensor
+    modulation: Tensor
+    layout: Layout
+
+    def of(self, samples: Tensor) -> "_Common":
+        return _Common(self.text[samples], self.image, self.time[samples], self.modulation[samples], self.layout)
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        return (self.text, self.image), self.time, self.modulation, self.layout
+
+
+class CosmosNetwork(Network):
+    """Reads the state `text`. A branch such as `controlnet_depth` serves that control, and `controlnet` the rest."""
+
+    controlnet: Any
+
+    def __init__(self, base: dict[str, Any], branches: Mapping[str, dict[str, Any]], settings: CosmosSettings) -> None:
+        super().__init__()
+        self.cameras, self.trains, self.given_sigma = settings.cameras, settings.trains, settings.given_sigma
+        self.transformer: Any = CosmosTransformer3DModel.from_config(base)
+        if self.cameras:
+            self.transformer.view_embeddings = nn.Embedding(self.cameras, view_channels(base))
+        for name, config in branches.items():
+            branch: Any = CosmosControlNetModel.from_config(config)
+            for copy in SHARED:
+                setattr(branch, copy, None)
+            for block in branch.control_blocks:  # a linear layer gives a view, and sharding warns of such outputs
+                block.after_proj.register_forward_hook(lambda _, __, hint: hint.clone())
+            self.add_module(name, branch)
+        for block in self.blocks():
+            block.attn1.set_processor(AcrossViews())
+            block.attn2.set_processor(ToOwnCaption())
+
+    @property
+    def branches(self) -> list[Any]:
+        return [child for child in self.children() if child is not self.transformer]
+
+    def blocks(self) -> list[Any]:
+        controls = [block for branch in self.branches for block in branch.control_blocks]
+        return [*controls, *self.transformer.transformer_blocks]
+
+    def idle(self, tasks: Collection[str]) -> list[nn.Module]:
+        if self.trains == "control" and "control" not in tasks:
+            raise InputError('model.trains is "control", but no source has the control task; add it to its tasks.')
+        idle = [getattr(block.attn2, name) for block in self.blocks() if block.img_context for name in _IMAGE_MATCHING]
+        if self.trains == "base" or "control" not in tasks:
+            return idle + self.branches
+        return idle if self.trains == "both" else [*idle, self.transformer]
+
+    def pin(self, latents: Tensor, contexts: Sequence[Context]) -> tuple[Tensor, Tensor]:
+        latents = latents.clone()
+        free = latents.new_ones(*latents.shape[:2], 1, latents.shape[3], 1, 1)
+        for sample, context in enumerate(contexts):
+            for given in (each for each in context.conditions if each.kind == "frames"):
+                span = slice(given.at, given.at + given.latents.shape[2])
+                latents[sample, :, :, span], free[sample, :, :, span] = given.latents, 0
+        return latents, free
+
+    def finish(self, latents: Tensor, contexts: Sequence[Context]) -> Tensor:
+        """Given frames still hold their noise. The pipeline starts just below pure noise, and so leaves a trace."""
+        return self.pin(latents, contexts)[0].lerp(latents, 1 / (1 + TOP_NOISE))
+
+    def forward(self, noisy: Tensor, sigma: Tensor, contexts: Sequence[Context]) -> Tensor:
+        model = self.transformer
+        noisy, free = self.pin(noisy, contexts)
+        marks = self._marks(free, noisy, contexts)
+        video = self._embed(model.patch_embed, noisy, marks)
+        common = self._common(noisy, sigma, free, contexts)
+
+        hints: dict[int, list[Tensor]] = {}
+        for branch in self.branches:
+            every = model.config.controlnet_block_every_n or model.config.num_layers // len(branch.control_blocks)
+            for index, hint in enumerate(self._hints(branch, noisy, video, marks, common, contexts)):
+                hints.setdefault(index * every, []).append(hint)
+        for index, block in enumerate(model.transformer_blocks):
+            video = sum(hints.pop(index, ()), block(video, *common.arguments))
+        patches = model.proj_out(model.norm_out(video, common.time, common.modulation))
+        return self._unpatch(patches, noisy.shape) * free
+
+    def _marks(self, free: Tensor, noisy: Tensor, contexts: Sequence[Context]) -> Tensor:
+        """The channels after the latents: which frames are given, a padding mask of zeros, and the camera."""
+        marks = [1 - free, torch.zeros_like(free)]
+        if self.cameras:
+            ids = move(torch.tensor([context.view_ids for context in contexts]), noisy.device)
+            marks.append(
+                self.transformer.view_embeddings(ids)[..., None, None, None].expand(-1, -1, -1, *free.shape[3:])
+            )
+        return torch.cat(marks, dim=2).expand(-1, -1, -1, -1, *noisy.shape[4:])
+
+    def _embed(self, embedder: nn.Module, latents: Tensor, marks: Tensor) -> Tensor:
+        """This rank's tokens, [B, V·F, P, width], with the views one after another in time."""
+        stacked = torch.cat([latents, marks], dim=2).transpose(1, 2).flatten(2, 3)
+        return self.sequence.take(embedder(stacked).flatten(2, 3), 2).contiguous()
+
+    def _common(self, noisy: Tensor, sigma: Tensor, free: Tensor, contexts: Sequence[Context]) -> _Common:
+        model, (samples, views, _, frames, *_) = self.transformer, noisy.shape
+        levels = torch.where(free.flatten(1) > 0, sigma[:, None], self.given_sigma).flatten()
+        modulation, time = (x.unflatten(0, (samples, -1, 1)) for x in model.time_embed(levels, levels))
+        texts = torch.stack([view["text"] for context in contexts for view in context.states])
+        text = model.crossattn_proj(texts.float()).unflatten(0, (samples, views))
+        image_width = model.config.img_context_dim_in
+        image = model.img_context_proj(sigma.new_zeros(1, image_width)) if image_width else None
+        # The rotary angles start again in each view.
+        cos, sin = (x.unflatten(0, (frames, -1)).repeat(views, 1, 1) for x in model.rope(noisy[:, 0]))
+        attention = SelfAttention(self.sequence, (cos.shape[1],) * len(cos))
+        rotation = self.sequence.take(cos).flatten(0, 1), self.sequence.take(sin).flatten(0, 1)
+        return _Common(text, image, time, modulation, Layout(attention, rotation))
+
+    def _hints(
+        self, branch: Any, noisy: Tensor, video: Tensor, marks: Tensor, common: _Common, contexts: Sequence[Context]
+    ) -> list[Tensor]:
+        """What each of a branch's blocks adds to the base. All its controls, if any, go through as one batch."""
+        rows = [
+            (sample, control, weight)
+            for sample, context in enumerate(contexts)
+            for control, weight in _weighted_controls(context)
+            if branch is getattr(self, f"controlnet_{control.name}", self.controlnet)
+        ]
+        samples = move(torch.tensor([sample for sample, _, _ in rows], dtype=torch.long), noisy.device)
+        weights = [[weight * (sample == target) for sample, _, weight in rows] for target in range(len(contexts))]
+        shares = move(torch.tensor(weights), noisy.device)
+        controls = torch.cat([noisy[:0], *(control.latents[None] for _, control, _ in rows)])
+        spare = branch.config.in_channels - controls.shape[2] - marks.shape[2]
+        tokens = self._embed(branch.patch_embed, F.pad(controls, (0, 0, 0, 0, 0, 0, 0, spare)), marks[samples])
+
+        hints, arguments, base = [], common.of(samples).arguments, video[samples]
+        for block in branch.control_blocks:
+            tokens, hint = block(tokens, *arguments, latents=base)
+            hints.append(torch.tensordot(shares.to(hint.dtype), hint, dims=1))
+        return hints
+
+    def _unpatch(self, patches: Tensor, shape: torch.Size) -> Tensor:
+        samples, views, channels, frames, height, width = shape
+        _, tall, wide = self.transformer.config.patch_size
+        whole = self.sequence.join(patches.flatten(0, 1), height // tall * (width // wide))
+        grid = whole.reshape(samples, views, frames, height // tall, width // wide, tall, wide, channels)
+        return grid.permute(0, 1, 7, 2, 3, 5, 4, 6).reshape(shape)
+
+
+def _weighted_controls(context: Context) -> list[tuple[Condition, float]]:
+    """As in NVIDIA's sampler, the weights of several controls are scaled down to a sum of at most 1."""
+    controls = [each for each in context.conditions if each.kind == "aligned" and each.weight]
+    total = max(sum(each.weight for each in controls), 1) if len(controls) > 1 else 1
+    return [(each, each.weight / total) for each in controls]

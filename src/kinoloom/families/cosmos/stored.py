@@ -1,0 +1,84 @@
+"""A stored transformer or control branch, under either naming, and the architecture that it has."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from kinoloom.errors import InputError
+from kinoloom.families.cosmos.names import BOOKKEEPING, BRANCH, CONTROLNET, PREFIX, TRANSFORMER
+from kinoloom.families.names import Named, Names
+from kinoloom.families.wan.parts import stored_tensors
+
+VIEW_CHANNELS = 7
+"""The width of a camera's embedding, where the checkpoint has none."""
+CAMERAS = "view_embeddings.weight"
+
+_CONTROL_SLOTS = 8
+"""A branch's input has room for this many latents, and the control fills the first."""
+_BRANCH_BLOCKS = 4
+_AS_IN_THE_BASE = (
+    *("num_attention_heads", "attention_head_dim", "mlp_ratio", "text_embed_dim", "adaln_lora_dim"),
+    *("patch_size", "max_size", "rope_scale", "img_context_dim_in", "img_context_dim_out"),
+    *("use_crossattn_projection", "crossattn_proj_in_channels", "encoder_hidden_states_channels"),
+)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A folder or a safetensors file. Of a native file that holds both, this is the base or else the `branch`."""
+
+    path: Path
+    branch: bool = False
+
+    @property
+    def names(self) -> Names:
+        return CONTROLNET if self.branch else TRANSFORMER
+
+    @cached_property
+    def native(self) -> bool:
+        return any(
+            name.removeprefix(PREFIX).startswith(("x_embedder.", BRANCH[0])) for name, _ in stored_tensors(self.path)
+        )
+
+    def stored_as(self, name: str) -> str:
+        return self.names.native(name) if self.native else name
+
+    def tensors(self) -> Iterator[Named]:
+        """Under diffusers' names."""
+        if not self.native:
+            return stored_tensors(self.path)
+        bare = ((name.removeprefix(PREFIX), tensor) for name, tensor in stored_tensors(self.path))
+        return self.names.from_native(
+            (name, tensor)
+            for name, tensor in bare
+            if name.startswith(BRANCH) == self.branch and not re.fullmatch(BOOKKEEPING, name)
+        )
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(tensor.shape) for name, tensor in self.tensors()}
+
+    def count(self, blocks: str) -> int:
+        return len({name.split(".")[1] for name in self.shapes if name.startswith(f"{blocks}.")})
+
+
+def view_channels(config: dict[str, Any]) -> int:
+    """Input channels beyond the latents and the mask of given frames."""
+    return config["in_channels"] - config["out_channels"] - 1
+
+
+def branch_config(base: dict[str, Any], part: Stored | None) -> dict[str, Any]:
+    """For diffusers' `CosmosControlNetModel`. A branch has its base's architecture, and a depth of its own."""
+    every = base.get("controlnet_block_every_n") or max(base["num_layers"] // _BRANCH_BLOCKS, 1)
+    blocks = len(range(0, base["num_layers"], every)) if part is None else part.count("control_blocks")
+    if part and not blocks:
+        raise InputError(f"{part.path} holds no Cosmos control branch; check the path, and model.family.")
+    return {key: base[key] for key in _AS_IN_THE_BASE if key in base} | {
+        "n_controlnet_blocks": blocks,
+        "in_channels": _CONTROL_SLOTS * base["out_channels"] + 2 + view_channels(base),
+        "latent_channels": base["in_channels"] + 1,
+        "model_channels": base["num_attention_heads"] * base["attention_head_dim"],
+    }
