@@ -16,9 +16,10 @@ from kinoloom.cache.keys import Keys
 from kinoloom.cache.settings import CacheSettings
 from kinoloom.cache.store import Store, tensors
 from kinoloom.data.draws import Draw
-from kinoloom.data.scene import Pixels
+from kinoloom.data.sources.text import legible
 from kinoloom.families.base import Family, Job, Tensors
 from kinoloom.families.batch import Batch, Context
+from kinoloom.storage import redact
 from kinoloom.workers import cores
 
 
@@ -40,34 +41,41 @@ class Cache:
     def __init__(self, family: Family, settings: CacheSettings, device: torch.device) -> None:
         dtype = settings.dtype if settings.dtype != "auto" else "float32" if device.type == "cpu" else "bfloat16"
         self.family, self.settings = family, settings
-        self.keys = Keys(family, dtype, Path(settings.path, "hashes"))
+        self.keys = Keys.under(settings, family, dtype)
         self.encoders = Encoders(family, device, getattr(torch, dtype))
-        self.store = None if settings.mode == "off" else Store(Path(settings.path, "cache"))
+        self.store = None if settings.mode == "off" else Store.under(settings.path)
         self.writes = True
         """Turned off where the cache would not fit. What it already holds is still used."""
         self.workers = min(max(cores() // 2, 1), 8) if settings.workers is None else settings.workers
 
     def keep(self, key: str, job: Job, result: Tensors) -> None:
         if self.store is not None and self.writes:
-            about = {"encoder": job.encoder, "weights": self.keys.encoder(job.encoder), "text": job.text[:200]}
+            about = {"encoder": job.encoder, "weights": self.keys.encoder(job.encoder), "text": legible(job.text[:200])}
             for cut in job.cuts[:1]:
                 about |= {
-                    "file": Path(cut.stream.location).name,
+                    "file": legible(Path(redact(cut.stream.location)).name),
                     "fps": str(cut.fps),
                     "size": "{}x{}".format(*cut.size),
                 }
                 about["frames"] = f"{cut.frames[0]}-{cut.frames[-1]}"
             self.store.write(key, result, about)
 
+    def result(self, job: Job) -> Tensors:
+        """One job's result, outside of training."""
+        key = self.keys.of(job)
+        if entry := self.store is not None and self.store.read(key):
+            return tensors(entry)
+        self.keep(key, job, result := self.encoders.encode(job))
+        return result
+
     def sample(self, draw: Draw, fetched: Fetched) -> Sample:
         example = draw.example
         results = {key: tensors(entry) for key, entry in fetched.entries.items()}
-        pixels: dict[str, list[Pixels]] = fetched.pixels
 
         def result(job: Job) -> Tensors:
             key = self.keys.of(job)
             if key not in results:
-                results[key] = self.encoders.encode(job, pixels[key])
+                results[key] = self.encoders.encode(job, fetched.pixels[key])
                 if repeats(job, example):
                     self.keep(key, job, results[key])
             return results[key]

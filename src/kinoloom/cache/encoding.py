@@ -1,14 +1,32 @@
 """Running a family's encoders, and putting their results together. Training and sampling share this."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
+from typing import Protocol, cast, runtime_checkable
 
 import torch
 
-from kinoloom.data.decode import decode
-from kinoloom.data.scene import Pixels, Scene
-from kinoloom.families.base import Encoder, Family, Job, Tensors
+from kinoloom.cache.fetch import Input, decode_jobs, is_encoded
+from kinoloom.data import datasets
+from kinoloom.data.datasets import Latents
+from kinoloom.data.scene import Cut, Pixels, Scene
+from kinoloom.errors import InputError
+from kinoloom.families.base import CODEC, Codec, Encoder, Family, Job, Tensors
 from kinoloom.families.batch import Condition, Context
+from kinoloom.media import Fit
+
+
+@runtime_checkable
+class Batching(Protocol):
+    """What an encoder may have beside its call."""
+
+    def many(self, jobs: Sequence[Job], pixels: Sequence[list[Pixels]]) -> list[Tensors]:
+        """Encode items whose pixels have the same shapes, as one batch."""
+
+
+def batch_kind(job: Job) -> Hashable:
+    """Jobs that may share a batch have the same."""
+    return job.encoder, is_encoded(job), tuple((cut.size, len(cut.frames)) for cut in job.cuts)
 
 
 class Encoders:
@@ -23,11 +41,46 @@ class Encoders:
             self.loaded[name] = self.family.encoder(name).load(self.device, self.dtype)
         return self.loaded[name]
 
+    def encode(self, job: Job, pixels: Sequence[Input] | None = None) -> Tensors:
+        """The job's result, on the CPU. It is encoded alone, so not even its rounding depends on its neighbours."""
+        return self.encode_many([job], [decode_jobs({"": job})[""] if pixels is None else pixels])[0]
+
     @torch.no_grad()
-    def encode(self, job: Job, pixels: list[Pixels] | None = None) -> Tensors:
-        """The job's result, on the CPU. Items are encoded one at a time, so none depends on its neighbours."""
-        result = self[job.encoder](job, decode(job.cuts) if pixels is None else pixels)
-        return {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in result.items()}
+    def encode_many(self, jobs: Sequence[Job], inputs: Sequence[Sequence[Input]]) -> list[Tensors]:
+        """The results of jobs of one `batch_kind`, as one batch if their encoder takes batches."""
+        pairs = list(zip(jobs, inputs, strict=True))
+        if is_encoded(jobs[0]):
+            results = [self._adopt(job.cuts[0], cast(Latents, given[0])) for job, given in pairs]
+        else:
+            encoder, pixels = self[jobs[0].encoder], [self._pixels(job, given) for job, given in pairs]
+            batched = len(jobs) > 1 and isinstance(encoder, Batching)
+            results = cast(Batching, encoder).many(jobs, pixels) if batched else list(map(encoder, jobs, pixels))
+        return [
+            {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in result.items()}
+            for result in results
+        ]
+
+    @torch.no_grad()
+    def decode(self, latents: torch.Tensor) -> Pixels:
+        return cast(Codec, self[CODEC]).decode(latents.to(self.device, torch.float32))
+
+    def _adopt(self, cut: Cut, latents: Latents) -> Tensors:
+        frames = self.family.geometry.latent_frames(len(cut.frames))
+        mean = torch.from_numpy(latents.checked(self.family.channels)[:, :frames])
+        return {"mean": mean, "std": torch.zeros(1, 1, 1, 1)}
+
+    def _pixels(self, job: Job, inputs: Sequence[Input]) -> list[Pixels]:
+        return [self._shown(job.cuts[at], x) if isinstance(x, Latents) else x for at, x in enumerate(inputs)]
+
+    def _shown(self, cut: Cut, given: Latents) -> Pixels:
+        """Only as much is decoded as the cut needs: no frame depends on later ones."""
+        frames = datasets.shown_frames(cut, cut.frames)
+        needed = given.checked(self.family.channels)[:, : self.family.geometry.latent_index(max(frames)) + 1]
+        if cut.picture != cut.size or cut.mask:
+            raise InputError(f"{given.item} cannot be padded or masked; give the item pixel_values too.")
+        fit: Fit = "stretch" if cut.fit == "pad" else cut.fit
+        pixels = datasets.resize(self.decode(torch.from_numpy(needed))[frames], cut.size, fit)
+        return cut.effect(pixels) if cut.effect else pixels
 
     def release(self) -> None:
         if self.loaded:

@@ -8,10 +8,13 @@ from numpy.typing import NDArray
 
 from kinoloom.cache.keys import Keys
 from kinoloom.cache.store import Store
+from kinoloom.data import datasets
 from kinoloom.data.decode import decode
-from kinoloom.data.scene import Example, Pixels, Scene
-from kinoloom.families.base import Family, Job
+from kinoloom.data.scene import Cut, Example, Pixels, Scene
+from kinoloom.families.base import CODEC, Family, Job
 from kinoloom.geometry import Geometry
+
+Input = Pixels | datasets.Latents
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,7 @@ class Fetched:
     """For each of an example's keys, its entry or else the pixels to encode."""
 
     entries: dict[str, bytes]
-    pixels: dict[str, list[Pixels]]
+    pixels: dict[str, list[Input]]
     loss_mask: NDArray[np.float32] | None
     """[V, 1, F, H, W]"""
 
@@ -38,10 +41,26 @@ def repeats(job: Job, example: Example) -> bool:
     return example.repeatable or all(cut.stream.still and cut.effect is None for cut in job.cuts)
 
 
-def decode_jobs(jobs: Mapping[str, Job]) -> dict[str, list[Pixels]]:
-    """The pixels of several jobs, from one pass over each file."""
-    decoded = iter(decode([cut for job in jobs.values() for cut in job.cuts]))
-    return {key: [next(decoded) for _ in job.cuts] for key, job in jobs.items()}
+def decode_jobs(jobs: Mapping[str, Job]) -> dict[str, list[Input]]:
+    """The pixels of several jobs, from one pass over each file. Where a source brings its own latents, those."""
+    cuts = [(job, cut) for job in jobs.values() for cut in job.cuts]
+    decoded = iter(decode([cut for job, cut in cuts if not _from_latents(job, cut)]))
+    inputs = (datasets.read_latents(cut.stream) if _from_latents(job, cut) else next(decoded) for job, cut in cuts)
+    return {key: [next(inputs) for _ in job.cuts] for key, job in jobs.items()}
+
+
+def is_encoded(job: Job) -> bool:
+    """Whether the result is latents that the source holds, or if it has no pixels, their first frames."""
+    if job.encoder != CODEC or job.options or len(job.cuts) != 1 or not datasets.has_latents(job.cuts[0].stream):
+        return False
+    cut, stream = job.cuts[0], job.cuts[0].stream
+    length = len(cut.frames) if datasets.lacks_pixels(stream) else stream.frames
+    untouched = cut.size == (stream.width, stream.height) and not (cut.effect or cut.mask)
+    return untouched and datasets.shown_frames(cut, cut.frames) == list(range(length))
+
+
+def _from_latents(job: Job, cut: Cut) -> bool:
+    return datasets.lacks_pixels(cut.stream) or is_encoded(job)
 
 
 def fetch(example: Example, keys: Keys, store: Store | None) -> Fetched:

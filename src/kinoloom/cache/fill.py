@@ -2,7 +2,7 @@
 
 import shutil
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,15 +10,18 @@ from pathlib import Path
 import numpy as np
 
 from kinoloom.cache.cache import Cache
-from kinoloom.cache.fetch import decode_jobs, repeats, scene_jobs
+from kinoloom.cache.encoding import batch_kind
+from kinoloom.cache.fetch import Input, decode_jobs, repeats, scene_jobs
 from kinoloom.cache.settings import Mode
 from kinoloom.console import byte_size, count, progress, say
 from kinoloom.data.draws import Draws
 from kinoloom.data.examples import every_example
-from kinoloom.data.scene import Pixels
 from kinoloom.errors import UnusableError
 from kinoloom.families.base import TEXT, Family, Job
 from kinoloom.workers import Team, ordered_map
+
+KINDS = ("latents", "text", "auxiliary")
+Inputs = dict[str, list[Input]]
 
 _ALWAYS_AHEAD = 10_000
 """So few windows are encoded ahead even for a short run."""
@@ -78,7 +81,7 @@ def choose_mode(cache: Cache, draws: Draws, steps: int) -> Mode:
     return mode
 
 
-def fill(cache: Cache, draws: Draws, team: Team, kinds: Collection[str] = ("latents", "text", "auxiliary")) -> Tally:
+def fill(cache: Cache, draws: Draws, team: Team, kinds: Collection[str] = KINDS, batch: int = 1) -> Tally:
     """Encode what is missing, one encoder at a time. Workers decode and a thread writes while the encoder runs."""
     missing, tally = team.first(lambda: _missing(cache, draws, kinds))
     for encoder in sorted({need.job.encoder for need in missing.values()}):
@@ -90,13 +93,10 @@ def fill(cache: Cache, draws: Draws, team: Team, kinds: Collection[str] = ("late
             ThreadPoolExecutor(1) as writer,
         ):
             written: Future[None] = writer.submit(lambda: None)
-            for jobs, pixels in zip(passes, decoded, strict=True):
-                if isinstance(pixels, UnusableError):
-                    say(f"Not cached: {pixels}", any_rank=True)
-                    tally.damaged.append(str(pixels))
-                    continue
-                for key, job in jobs.items():
-                    result = cache.encoders.encode(job, pixels[key])
+            for inputs in _batches(decoded, missing, batch, tally):
+                jobs = [missing[key].job for key in inputs]
+                results = cache.encoders.encode_many(jobs, list(inputs.values()))
+                for key, job, result in zip(inputs, jobs, results, strict=True):
                     written.result()
                     written = writer.submit(cache.keep, key, job, result)
                     tally.encoded[missing[key].kind] += 1
@@ -105,6 +105,29 @@ def fill(cache: Cache, draws: Draws, team: Team, kinds: Collection[str] = ("late
         cache.encoders.release()
     tallies = team.gather(tally)
     return Tally(sum((t.encoded for t in tallies), Counter()), tally.reused, [x for t in tallies for x in t.damaged])
+
+
+def _batches(
+    decoded: Iterable[Inputs | UnusableError], missing: dict[str, Need], most: int, tally: Tally
+) -> Iterator[Inputs]:
+    """Jobs wait for others of their kind, unless too many pixels are waiting."""
+    waiting: dict[Hashable, Inputs] = defaultdict(dict)
+    for inputs in decoded:
+        if isinstance(inputs, UnusableError):
+            say(f"Not cached: {inputs}", any_rank=True)
+            tally.damaged.append(str(inputs))
+            continue
+        for key, pixels in inputs.items():
+            kind = batch_kind(missing[key].job)
+            waiting[kind][key] = pixels
+            held = sum(_bytes(missing[each].job) for batch in waiting.values() for each in batch)
+            if len(waiting[kind]) == most or held > most * _PASS_BYTES // 4:
+                yield waiting.pop(kind)
+    yield from waiting.values()
+
+
+def _bytes(job: Job) -> int:
+    return sum(3 * len(cut.frames) * cut.size[0] * cut.size[1] for cut in job.cuts)
 
 
 def _missing(cache: Cache, draws: Draws, kinds: Collection[str]) -> tuple[dict[str, Need], Tally]:
@@ -131,7 +154,7 @@ def _passes(missing: dict[str, Need]) -> Iterator[dict[str, Job]]:
         group: dict[str, Job] = {}
         size = 0
         for key, job in sorted(jobs, key=lambda item: [cut.frames[0] for cut in item[1].cuts]):
-            own = sum(3 * len(cut.frames) * cut.size[0] * cut.size[1] for cut in job.cuts)
+            own = _bytes(job)
             if group and size + own > _PASS_BYTES:
                 yield group
                 group, size = {}, 0
@@ -140,7 +163,7 @@ def _passes(missing: dict[str, Need]) -> Iterator[dict[str, Job]]:
         yield group
 
 
-def _decode(jobs: dict[str, Job]) -> dict[str, list[Pixels]] | UnusableError:
+def _decode(jobs: dict[str, Job]) -> Inputs | UnusableError:
     try:
         return decode_jobs(jobs)
     except UnusableError as error:

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kinoloom.cache.settings import CacheSettings
 from kinoloom.console import say
-from kinoloom.families.base import Family, Job
+from kinoloom.data import datasets
+from kinoloom.families.base import CODEC, Family, Job
 from kinoloom.files import atomic, digest, digest_file, stamp
 from kinoloom.media import PIXELS_VERSION
 
@@ -18,18 +20,28 @@ class Keys:
     dtype: str
     folder: Path
     """Where the hashes of large weight files are remembered."""
+    imported: bool = False
+    """Entries from other programs have keys of their own, so no other recipe sees them. These omit the dtype."""
     _encoders: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def under(cls, settings: CacheSettings, family: Family, dtype: str) -> "Keys":
+        return cls(family, dtype, Path(settings.path, "hashes"), settings.imported)
 
     def of(self, job: Job) -> str:
         pixels = [PIXELS_VERSION, *(cut.identity() for cut in job.cuts)] if job.cuts else []
-        return digest(self.encoder(job.encoder), self.dtype, pixels, job.text, dict(job.options))
+        if any(datasets.lacks_pixels(cut.stream) for cut in job.cuts):  # the codec makes them
+            pixels.append(self.encoder(CODEC))
+        return digest(
+            self.encoder(job.encoder), None if self.imported else self.dtype, pixels, job.text, dict(job.options)
+        )
 
     def encoder(self, name: str) -> str:
         """The fingerprint of an encoder's weights and templates, wherever they are stored."""
         if name not in self._encoders:
             spec = self.family.encoder(name)
             hashes = [self._hash(file) for path in spec.files for file in _files(path)]
-            self._encoders[name] = digest(name, spec.identity, hashes)
+            self._encoders[name] = digest(name, spec.identity, hashes, *["imported"] * self.imported)
         return self._encoders[name]
 
     def _hash(self, file: Path) -> str:

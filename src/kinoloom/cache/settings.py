@@ -10,7 +10,7 @@ Mode = Literal["auto", "ahead", "lazy", "off"]
 
 
 class CacheSettings(Settings):
-    """Where indexes and encoded clips are kept. No choice here but `dtype` changes what a step sees."""
+    """Where indexes and encoded clips are kept. No choice here but `dtype` and `imported` changes what a step sees."""
 
     path: Location = Field(".kinoloom", validate_default=True)
     """The folder. Any number of recipes and runs may share one."""
@@ -18,5 +18,7 @@ class CacheSettings(Settings):
     """Fill the cache `ahead` of training, as training goes (`lazy`), or not at all (`off`). `auto` goes by size."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """What encoders compute in: by default bfloat16 on a GPU and float32 on a CPU."""
+    imported: bool = False
+    """Use the entries that `kinoloom cache import` has read, though nothing proves what encoded them."""
     workers: NonNegativeInt | None = None
     """Processes on each rank that decode clips and read the cache. By default half the cores, up to 8."""

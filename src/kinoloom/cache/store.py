@@ -20,6 +20,11 @@ _BLANK = "-" * 8
 class Store:
     folder: Path
 
+    @classmethod
+    def under(cls, folder: str | Path) -> "Store":
+        """The store in the folder that `cache.path` names."""
+        return cls(Path(folder, "cache"))
+
     def path(self, key: str) -> Path:
         return self.folder / key[:2] / f"{key}.safetensors"
 
@@ -29,6 +34,12 @@ class Store:
     def __contains__(self, key: str) -> bool:
         """Whether an entry is there at its full length. Its checksum is left to `read`."""
         return self.about(key) is not None
+
+    def size(self, key: str) -> int:
+        try:
+            return self.path(key).stat().st_size
+        except FileNotFoundError:
+            return 0
 
     def about(self, key: str) -> dict[str, str] | None:
         """What an entry was made from, for people. Nothing relies on it."""

@@ -1,36 +1,74 @@
 """`kinoloom cache`"""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
+from kinoloom.commands.cache_users import remember
 from kinoloom.commands.common import family_of, scan_recipe, team_of
-from kinoloom.console import count
+from kinoloom.console import count, say
 from kinoloom.data.draws import Draws
-from kinoloom.recipe import load_recipe
+from kinoloom.errors import InputError
+from kinoloom.families.base import Family
+from kinoloom.recipe import Recipe, load_recipe
+
+if TYPE_CHECKING:
+    from kinoloom.cache.cache import Cache
+
+Part = Literal["latents", "text"]
+Precision = Literal["float32", "bfloat16", "float16"]
 
 
-def fill_cache(recipe: str | Path, *overrides: str, only: Literal["latents", "text"] | None = None) -> dict[str, Any]:
+def fill_cache(
+    recipe: str | Path,
+    *overrides: str,
+    only: Part | None = None,
+    device: str | None = None,
+    dtype: Precision | None = None,
+    batch_size: int = 1,
+) -> dict[str, Any]:
     """Encode what the cache lacks. Returns how many windows and distinct prompts were encoded and reused.
 
     Args:
         recipe: A TOML file.
         overrides: Changes to the recipe, as key=value.
         only: Do just these, which needs no other encoder's weights.
+        device: Where to encode, such as cpu or cuda:1. By default a GPU, if there is one.
+        dtype: What encoders compute in. It is short for cache.dtype, so training must be given the same.
+        batch_size: Items that an encoder takes at once, if it can. Results then differ by rounding.
     """
-    settings = load_recipe(recipe, overrides)
+    if batch_size < 1:
+        raise InputError(f"--batch-size is {batch_size}; give 1 or more.")
+    settings = load_recipe(recipe, [*overrides, *([f"cache.dtype={dtype}"] if dtype else [])])
     family = family_of(settings)
     with team_of() as team:
         draws = Draws(scan_recipe(settings, family, team), settings.train, settings.seed)
 
-        from kinoloom.cache.cache import Cache
-        from kinoloom.cache.fill import fill
-        from kinoloom.parallel.world import default_device
+        from kinoloom.cache.fill import KINDS, fill
 
-        store = Cache(family, settings.cache.replace(mode="ahead"), default_device())
-        tally = fill(store, draws, team, [only] if only else ["latents", "text", "auxiliary"])
+        cache = open_cache(settings, family, device)
+        team.first(lambda: remember(settings))
+        tally = fill(cache, draws, team, [only] if only else KINDS, batch_size)
+    if dtype or device:
+        say(f'These entries serve runs whose encoders compute alike; cache.dtype = "{cache.keys.dtype}" makes sure.')
     counts = {"encoded": tally.encoded, "reused": tally.reused}
     result: dict[str, Any] = {verb: {kind: each[kind] for kind in ("latents", "text")} for verb, each in counts.items()}
     return result | {"auxiliary": {verb: each["auxiliary"] for verb, each in counts.items()}, "damaged": tally.damaged}
+
+
+def open_cache(recipe: Recipe, family: Family, device: str | None = None) -> "Cache":
+    """A recipe's cache, whatever its `mode` says of training."""
+    import torch
+
+    from kinoloom.cache.cache import Cache
+    from kinoloom.parallel.world import default_device
+
+    try:
+        place = torch.device(device) if device else default_device()
+        torch.zeros(1, device=place).cpu()
+    except (RuntimeError, AssertionError, ImportError) as error:  # which it is depends on how torch was built
+        cause = str(error).partition("\n")[0][:120]
+        raise InputError(f"--device {device} cannot be used ({cause}); name one that is here, such as cpu.") from error
+    return Cache(family, recipe.cache.replace(mode="ahead"), place)
 
 
 def show(result: dict[str, Any]) -> str:

@@ -1,19 +1,22 @@
 """`kinoloom init`"""
 
 import os
+import re
 import shlex
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import tomli_w
+from cyclopts import Parameter
 
 from kinoloom.commands.common import base_model, is_recipe
 from kinoloom.console import say
+from kinoloom.data import datasets
 from kinoloom.data.accounts import summary
 from kinoloom.data.corpus import Corpus
 from kinoloom.data.scanner import Scanner
@@ -25,6 +28,7 @@ from kinoloom.families import family_names, family_type, open_family
 from kinoloom.families.base import Family
 from kinoloom.files import write_text
 from kinoloom.geometry import Geometry
+from kinoloom.moving.omniweaving_flags import Translation, translate
 from kinoloom.recipe import Recipe, parse_recipe
 from kinoloom.rng import Ints
 from kinoloom.settings import is_url, locate
@@ -38,6 +42,7 @@ _WEIGHTS = {
     "cosmos": "nvidia/Cosmos-Transfer2.5-2B",
 }
 """For a family whose defaults name none. One with no weights at all is small, and trains from scratch."""
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _TRIAL_TOKENS = 640_000
 """What a small model gets through in about three minutes on two cores."""
 _PROMPTS = 3
@@ -45,22 +50,30 @@ _PROMPTS = 3
 
 def init(
     source: str | Path,
-    *,
-    model: str = "nano",
+    *flags: str,
+    model: str | None = None,
     path: str | Path | None = None,
     out: str | Path = "recipe.toml",
     force: bool = False,
+    moving_from: Annotated[Literal["omniweaving"] | None, Parameter(name="--from")] = None,
+    ranks: int | None = None,
 ) -> Path:
     """Write a short recipe that fits the data. Returns its path.
 
     Args:
-        source: A folder of clips, a manifest, a musubi-tuner config or tar shards.
-        model: The family of the model to train.
+        source: A folder of clips, a manifest, a musubi-tuner config, tar shards, or a torch Dataset as module:object.
+        flags: After --, the flags of the program that --from names.
+        model: The family of the model to train. By default nano, or that of the program.
         path: Its weights: a folder, a Hub id or an earlier run. By default the family's usual Hub id.
         out: The recipe to write.
         force: Replace the recipe if it exists.
+        moving_from: The program whose command line to translate.
+        ranks: How many processes that program ran on, which its batch size depends on.
     """
-    out = Path(out)
+    out, model = Path(out), model or moving_from or "nano"
+    if (flags or ranks is not None) and not moving_from:
+        stray = flags[0] if flags else "--ranks"
+        raise InputError(f"{stray} is for translating another program's flags; add --from omniweaving, or drop it.")
     if model not in family_names():
         raise InputError(f"--model {model} is not a family; use one of {', '.join(family_names())}.")
     if out.suffix.lower() != ".toml" or out.is_dir() or locate(str(out)) == locate(str(source)):
@@ -71,18 +84,19 @@ def init(
         raise InputError(f"{source} is neither a musubi-tuner config nor any other source of clips; name the data.")
 
     draft = _Draft(Path(locate(str(out))).parent)
-    weights = path or family_type(model).defaults.get("model", {}).get("path") or _WEIGHTS.get(model)
+    moved = translate(flags, ranks) if moving_from else Translation()
+    usual = family_type(model).defaults.get("model", {}).get("path") or _WEIGHTS.get(model)
     draft.set("model.family", model)
-    if weights:
-        local = Path(weights).expanduser().exists() or str(weights).startswith((".", "~", "/"))
-        draft.set("model.path", draft.relative(weights) if local else weights, "a folder, a Hub id or an earlier run")
+    if weights := path or moved.values.get("model.path") or usual:
+        hub = _HUB_ID.fullmatch(str(weights)) and not Path(weights).exists()
+        draft.set("model.path", weights if hub else draft.relative(weights), "a folder, a Hub id or an earlier run")
     draft.set("data.source", draft.relative(source))
 
-    corpus = _fit_data(draft, *_abilities(draft.recipe()))
-    if model in _WEIGHTS or "model" in family_type(model).defaults:
-        _fit_adapter(draft, corpus)
+    corpus = _fit_data(draft, *_abilities(draft.recipe(), ask=not moving_from))
+    if moving_from:
+        _take(draft, moved, corpus)
     else:
-        _fit_trial(draft, corpus)
+        (_fit_adapter if usual else _fit_trial)(draft, corpus)
     if prompts := _prompts(corpus):
         draft.suggest("validation.prompts", prompts, "videos written as it trains")
 
@@ -90,8 +104,11 @@ def init(
     write_text(out, draft.text())
     for each in corpus.sources:
         say(summary(each))
-    quoted = shlex.quote(str(out))
-    say(f"Next:\n  kinoloom scan {quoted} --report scan.html   # see what will be trained\n  kinoloom train {quoted}")
+    for note in moved.notes:
+        say(note)
+    quoted, launch = shlex.quote(str(out)), f"torchrun --nproc-per-node {moved.ranks} -m " * (moved.ranks > 1)
+    say(f"Next:\n  kinoloom scan {quoted} --report scan.html   # see what will be trained")
+    say(f"  {launch}kinoloom train {quoted}")
     return out
 
 
@@ -111,7 +128,7 @@ class _Draft:
             self.set(key, value, remark)
 
     def relative(self, location: str | Path) -> str:
-        """So that a recipe can move with its data. One far from it, or from a link, keeps the whole path."""
+        """So that a recipe can move with its data. One far from it keeps the whole path."""
         whole = locate(str(location))
         if is_url(whole) or Path(whole).parts[:2] != self.folder.parts[:2]:
             return whole
@@ -147,13 +164,12 @@ def _toml(value: Any) -> str:
     return tomli_w.dumps({"_": value}).removeprefix("_ = ").strip()
 
 
-def _abilities(recipe: Recipe) -> tuple[Geometry, tuple[str, ...]]:
+def _abilities(recipe: Recipe, *, ask: bool) -> tuple[Geometry, tuple[str, ...]]:
     """A model's geometry and tasks. Weights that are not on disk are not asked, and the family's usual ones serve."""
     model = base_model(recipe)
-    on_hub = model.path and not Path(model.path).is_absolute()
-    family: Family | type[Family] = family_type(model.family) if on_hub else open_family(model)
-    geometry, tasks = getattr(family, "geometry", None), getattr(family, "tasks", None)
-    return geometry if isinstance(geometry, Geometry) else Geometry(), tasks if isinstance(tasks, tuple) else ("t2v",)
+    on_hub = model.path and _HUB_ID.fullmatch(model.path)
+    family: Family | type[Family] = open_family(model) if ask and not on_hub else family_type(model.family)
+    return family.geometry, family.tasks
 
 
 def _fit_data(draft: _Draft, geometry: Geometry, tasks: tuple[str, ...]) -> Corpus:
@@ -173,7 +189,8 @@ def _fit_data(draft: _Draft, geometry: Geometry, tasks: tuple[str, ...]) -> Corp
             [each.index.column(name)[rows] for each, rows in zip(corpus.sources, usable, strict=True)]
         )
 
-    if not is_musubi(draft.recipe().data[0].source):
+    location = draft.recipe().data[0].source
+    if not is_musubi(location) and not datasets.recognises(location):  # those bring their own sizes and lengths
         _fit_size(draft, geometry, np.stack([column("width"), column("height")], axis=1))
         if (moving := column("frames") > 1).any():
             rate = float(np.quantile((column("fps.n") / column("fps.d"))[moving], 0.5, method="higher"))
@@ -233,6 +250,20 @@ def _tasks(corpus: Corpus, tasks: tuple[str, ...]) -> dict[str, float]:
             left &= ~rows
     shares = {task: max(round(n / votes.total(), 2), 0.01) for task, n in votes.items() if n}
     return shares if len(shares) > 1 else dict.fromkeys(shares or tasks[:1], 1)
+
+
+def _take(draft: _Draft, moved: Translation, corpus: Corpus) -> None:
+    """Add another program's settings. Its tasks may each have had a data set, so one that none serves is a note."""
+    own = family_type(draft.values["model.family"]).settings_type.model_fields
+    for key, value in moved.values.items():
+        if key.startswith("model.") and key.removeprefix("model.") not in own:
+            moved.notes.append(f"{key} is left out, as {draft.values['model.family']} has no such key.")
+        elif key != "model.path":
+            draft.set(key, draft.relative(value) if isinstance(value, Path) else value)
+    for task in moved.values.get("data.tasks", ()):
+        asked = (Source(each.settings.replace(tasks={task: 1}), each.index, each.geometry) for each in corpus.sources)
+        if not any(each.used.any() for each in asked):
+            moved.notes.append(f"No clip of this source serves {task}; move that task to a [[data]] table of its own.")
 
 
 def _fit_adapter(draft: _Draft, corpus: Corpus) -> None:

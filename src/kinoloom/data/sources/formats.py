@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from kinoloom.data import datasets
 from kinoloom.data.clip import Clip
 from kinoloom.data.index import Index
 from kinoloom.data.scanner import Scanner
@@ -22,6 +23,8 @@ from kinoloom.storage.redaction import split_secrets
 
 def index_source(settings: DataSettings, scanner: Scanner, geometry: Geometry) -> list[tuple[DataSettings, Index]]:
     """Scan a source. Most give one part; one that describes several data sets gives each with its own settings."""
+    if datasets.recognises(settings.source):
+        return [datasets.index_dataset(settings, scanner, geometry)]
     if is_musubi(settings.source):
         return index_musubi(settings, scanner, geometry)
     # Imported here, because these readers build on this package's.

@@ -1,5 +1,6 @@
 """HunyuanVideo-1.5's VAE."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,10 @@ from torch import Tensor
 from kinoloom.data.scene import Pixels
 from kinoloom.families.base import Job, Tensors
 from kinoloom.families.hub import read_tensors
-from kinoloom.families.hunyuan15.configs import Config
+from kinoloom.families.hunyuan15.configs import Config, latent_scaling
 from kinoloom.families.hunyuan15.names import VAE
-from kinoloom.families.hunyuan15.tensors import fill, matched
 from kinoloom.families.pixels import to_pixels, to_tensor
+from kinoloom.families.tensors import fill, matched
 
 
 class HunyuanCodec:
@@ -33,13 +34,16 @@ class HunyuanCodec:
         if tile:
             latent_tile = tile // self.vae.spatial_compression_ratio
             self.vae.enable_tiling(tile, tile, latent_tile, latent_tile)
-        self.shift = (config.native or {}).get("shift_factor") or 0.0
-        self.scale = self.vae.config.scaling_factor
+        self.shift, self.scale = latent_scaling(config)
 
     def __call__(self, job: Job, pixels: list[Pixels]) -> Tensors:
-        posterior = self.vae.encode(to_tensor(pixels[0], self.vae.device, self.vae.dtype)).latent_dist
-        mean, std = posterior.mean[0].float(), posterior.std[0].float()
-        return {"mean": (mean - self.shift) * self.scale, "std": std * self.scale}
+        return self.many([job], [pixels])[0]
+
+    def many(self, jobs: Sequence[Job], pixels: Sequence[list[Pixels]]) -> list[Tensors]:
+        videos = torch.cat([to_tensor(cuts[0], self.vae.device, self.vae.dtype) for cuts in pixels])
+        posterior = self.vae.encode(videos).latent_dist
+        pairs = zip(posterior.mean.float(), posterior.std.float(), strict=True)
+        return [{"mean": (mean - self.shift) * self.scale, "std": std * self.scale} for mean, std in pairs]
 
     def decode(self, latents: Tensor) -> Pixels:
         return to_pixels(self.vae.decode((latents[None] / self.scale + self.shift).to(self.vae.dtype)).sample)

@@ -9,6 +9,7 @@ from kinoloom.families.hub import read_config
 
 _RELEASED = {"num_attention_heads": 16, "attention_head_dim": 128, "text_embed_dim": 3584}
 """The defaults of diffusers' class that are needed before it is built."""
+_RELEASED_SCALE = 1.03682
 _TRANSFORMER_KEYS = {
     "heads_num": "num_attention_heads",
     "mm_double_blocks_depth": "num_layers",
@@ -82,6 +83,11 @@ def vae_config(file: Path | None) -> Config:
         raise InputError(f"{file} describes no HunyuanVideo-1.5 VAE; check model.family.")
     shared = {key: config[key] for key in _SHARED_VAE_KEYS if config.get(key) is not None}
     return Config(shared | {ours: config[theirs] for theirs, ours in _VAE_KEYS.items()}, config)
+
+
+def latent_scaling(vae: Config) -> tuple[float, float]:
+    """The shift and the scale: latents are (z − shift) × scale."""
+    return (vae.native or {}).get("shift_factor") or 0.0, vae.values.get("scaling_factor", _RELEASED_SCALE)
 
 
 def meanflow_error(item: Path) -> InputError:

@@ -1,11 +1,13 @@
 """What HunyuanVideo-1.5 makes of a prompt: Qwen2.5-VL's states, byT5's of quoted text, and SigLIP's of images."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers import (
     ByT5Tokenizer,
     Qwen2_5_VLTextModel,
@@ -49,10 +51,18 @@ class TextEncoder:
         self.glyphs = GlyphEncoder(qwen.load_model(T5EncoderModel, byt5, device, dtype), spelling)
 
     def __call__(self, job: Job, pixels: list[Pixels]) -> Tensors:
-        ids, start = qwen.chat(self.tokenizer, self.system, qwen.plain(job.text) or " ")
-        tokens = torch.tensor([ids[: start + TEXT_TOKENS]], device=self.model.device)
-        states = self.model(input_ids=tokens, output_hidden_states=True, use_cache=False).hidden_states
-        return {"text": states[TEXT_LAYER][0, start:], **self.glyphs(job.text)}
+        return self.many([job], [pixels])[0]
+
+    def many(self, jobs: Sequence[Job], pixels: Sequence[list[Pixels]]) -> list[Tensors]:
+        """Padding goes last, where a causal model's earlier tokens cannot see it."""
+        chats = [qwen.chat(self.tokenizer, self.system, qwen.plain(job.text) or " ") for job in jobs]
+        rows = [torch.tensor(ids[: start + TEXT_TOKENS]) for ids, start in chats]
+        tokens = pad_sequence(rows, batch_first=True).to(self.model.device)
+        states = self.model(input_ids=tokens, output_hidden_states=True, use_cache=False).hidden_states[TEXT_LAYER]
+        return [
+            {"text": own[start : len(row)], **self.glyphs(job.text)}
+            for job, (_, start), row, own in zip(jobs, chats, rows, states, strict=True)
+        ]
 
 
 class VisionEncoder:

@@ -11,8 +11,10 @@ from kinoloom.data.scene import Scene
 from kinoloom.errors import InputError
 from kinoloom.families.base import CODEC, TEXT, Encoder, EncoderSpec, Family, Job, ModelSettings
 from kinoloom.families.hub import check_model_path, component, read_tensors
+from kinoloom.families.hunyuan15.checkpoints import read_trained, trained_transformer
 from kinoloom.families.hunyuan15.configs import Config, meanflow_error, transformer_config, vae_config
-from kinoloom.families.hunyuan15.names import TRANSFORMER, Named
+from kinoloom.families.hunyuan15.names import TRANSFORMER
+from kinoloom.families.names import Named
 from kinoloom.families.templates import diffusers_constant
 from kinoloom.geometry import Geometry
 from kinoloom.settings import Location
@@ -34,7 +36,7 @@ class HunyuanParts(ModelSettings):
     """The keys of every family with this transformer and VAE."""
 
     transformer: Location | None = None
-    """A safetensors file or a folder, to use in place of the transformer under `path`."""
+    """A safetensors file, a folder or a `checkpoint-N` of OmniWeaving's, in place of the transformer under `path`."""
     vae: Location | None = None
     """A safetensors file or a folder, to use in place of the VAE under `path`."""
     tile: Annotated[int, Field(gt=0, multiple_of=64)] | None = None
@@ -82,6 +84,9 @@ class Hunyuan(Family):
 
     @cached_property
     def transformer_config(self) -> Config:
+        if self._trained:  # it holds no config, and has native names whatever the layout of `path`
+            config = transformer_config(component(self.path, "transformer/config.json"))
+            return Config(config.values, config.native or {})
         return transformer_config(self._config_file("transformer"))
 
     @cached_property
@@ -149,7 +154,7 @@ class Hunyuan(Family):
     def weights(self) -> Iterator[Named]:
         from accelerate import init_empty_weights
 
-        from kinoloom.families.hunyuan15.tensors import matched
+        from kinoloom.families.tensors import matched
 
         with init_empty_weights(include_buffers=False):
             transformer = self.network().transformer
@@ -160,11 +165,15 @@ class Hunyuan(Family):
     def stored_tensors(self) -> Iterator[Named]:
         """The transformer's tensors, under diffusers' names."""
         path = self._weights_path("transformer")
-        for name, tensor in read_tensors(path):
+        for name, tensor in read_trained(self._trained) if self._trained else read_tensors(path):
             if name.startswith("time_r_in."):  # a lone file has no config to say so
                 raise meanflow_error(path)
             stored = [(name, tensor)]
             yield from stored if self.transformer_config.native is None else TRANSFORMER.from_native(stored)
+
+    @property
+    def _trained(self) -> Path | None:
+        return trained_transformer(Path(self.settings.transformer)) if self.settings.transformer else None
 
     def _weights_path(self, part: str) -> Path:
         location = getattr(self.settings, part)

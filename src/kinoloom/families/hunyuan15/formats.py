@@ -1,14 +1,15 @@
 """HunyuanVideo-1.5's weights in other programs."""
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from kinoloom.families.formats import Dialect, Formats, Noise
-from kinoloom.families.hunyuan15.configs import Config
 from kinoloom.families.hunyuan15.family import Hunyuan
-from kinoloom.families.hunyuan15.names import TRANSFORMER, Names
+from kinoloom.families.hunyuan15.names import TRANSFORMER
+from kinoloom.families.names import Names
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from kinoloom.families.batch import Context
 
 _FUSED = Names({**TRANSFORMER.variants, **TRANSFORMER.rows}, TRANSFORMER.swapped)
@@ -40,52 +41,47 @@ def _comfyui_layers() -> Names:
 
 
 def describe(family: Hunyuan) -> Formats:
-    return hunyuan_formats(native_config(family.transformer_config))
+    return hunyuan_formats(family.transformer_config.native or {})
 
 
-def hunyuan_formats(config: Mapping[str, Any]) -> Formats:
-    """For any model of this architecture, given its config in native keys."""
+def hunyuan_formats(written: dict[str, Any]) -> Formats:
+    """For any model of this architecture. `written` is what is known of its native config."""
     musubi = {"ss_network_module": "networks.lora_hv_1_5", "ss_base_model_version": "hunyuan_video_1_5"}
     return Formats(
         {
             "diffusers": Dialect(),
             "kohya": Dialect(TRANSFORMER, adapts=("double_blocks.",), metadata=musubi),
             "comfyui": Dialect(_FUSED, renamed=_comfyui_layers()),
-            "native": Dialect(TRANSFORMER, config=config),
+            "native": Dialect(TRANSFORMER, config=lambda _, config: _native_config(config) | written),
         },
         _probe,
     )
 
 
-def native_config(config: Config) -> dict[str, Any]:
-    """The config as it was read, or else diffusers' in Tencent's keys. Defaults are the released model's."""
-    if config.native:
-        return config.native
-    values = config.values
-    heads, side = values["num_attention_heads"], values.get("patch_size", 1)
+def _native_config(config: dict[str, Any]) -> dict[str, Any]:
     return {
         "_class_name": "HunyuanVideo_1_5_DiffusionTransformer",
-        "patch_size": [values.get("patch_size_t", 1), side, side],
-        "in_channels": values.get("in_channels", 65) // 2,
-        "out_channels": values.get("out_channels", 32),
+        "patch_size": [config["patch_size_t"], config["patch_size"], config["patch_size"]],
+        "in_channels": config["in_channels"] // 2,
+        "out_channels": config["out_channels"],
         "concat_condition": True,
-        "hidden_size": heads * values["attention_head_dim"],
-        "heads_num": heads,
-        "mlp_width_ratio": values.get("mlp_ratio", 4.0),
-        "mm_double_blocks_depth": values.get("num_layers", 54),
+        "hidden_size": config["num_attention_heads"] * config["attention_head_dim"],
+        "heads_num": config["num_attention_heads"],
+        "mlp_width_ratio": config["mlp_ratio"],
+        "mm_double_blocks_depth": config["num_layers"],
         "mm_single_blocks_depth": 0,
-        "rope_dim_list": list(values.get("rope_axes_dim", (16, 56, 56))),
-        "rope_theta": values.get("rope_theta", 256),
-        "text_states_dim": values["text_embed_dim"],
+        "rope_dim_list": config["rope_axes_dim"],
+        "rope_theta": config["rope_theta"],
+        "text_states_dim": config["text_embed_dim"],
         "text_pool_type": None,
         "glyph_byT5_v2": True,
         "vision_projection": "linear",
-        "vision_states_dim": values.get("image_embed_dim", 1152),
+        "vision_states_dim": config["image_embed_dim"],
         "use_cond_type_embedding": True,
     }
 
 
-def _probe(network: Any, noise: Noise) -> "Context":
+def _probe(network: Any, latents: "Tensor", noise: Noise) -> "Context":
     from kinoloom.families.batch import Context
 
     config = network.transformer.config

@@ -13,7 +13,7 @@ from kinoloom.errors import InputError
 from kinoloom.families.base import Encoder, EncoderSpec, Job, ModelSettings
 from kinoloom.families.hub import component, read_config
 from kinoloom.families.hunyuan15.family import Hunyuan, HunyuanParts
-from kinoloom.families.hunyuan15.names import Named
+from kinoloom.families.names import Named
 from kinoloom.families.omniweaving.prompts import Deepstack, text_job
 from kinoloom.families.omniweaving.templates import MODES, OWN, UPSTREAM_FILE, Templates, read_templates
 from kinoloom.settings import LocationOrName

@@ -4,21 +4,23 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from kinoloom.families.formats import Formats, Noise
-from kinoloom.families.hunyuan15.formats import hunyuan_formats, native_config
+from kinoloom.families.hunyuan15.formats import hunyuan_formats
 from kinoloom.families.omniweaving.family import OmniWeaving
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from kinoloom.families.batch import Context
 
-_REMEDY = "Only OmniWeaving has deepstack; where it was not trained, model.deepstack=off leaves it out."
+_REMEDY = "use --format native, or if deepstack was not trained, leave it out with model.deepstack=off"
 
 
 def describe(family: OmniWeaving) -> Formats:
     layers = [] if family.settings.deepstack == "off" else list(family.settings.deepstack_layers)
-    plain = hunyuan_formats(native_config(family.transformer_config) | {"deepstack": layers})
+    plain = hunyuan_formats((family.transformer_config.native or {}) | {"deepstack": layers})
 
-    def probe(network: Any, noise: Noise) -> "Context":
-        context = plain.probe(network, noise)
+    def probe(network: Any, latents: "Tensor", noise: Noise) -> "Context":
+        context = plain.probe(network, latents, noise)
         (states,) = context.states
         return replace(context, states=(states | {"deepstack": noise(len(layers), *states["text"].shape)},))
 

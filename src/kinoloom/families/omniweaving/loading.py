@@ -19,8 +19,8 @@ from kinoloom.errors import InputError
 from kinoloom.families import qwen
 from kinoloom.families.hub import read_config, read_tensors
 from kinoloom.families.hunyuan15.encoders import GlyphEncoder
-from kinoloom.families.hunyuan15.tensors import fill, matched
 from kinoloom.families.omniweaving.family import TextFiles
+from kinoloom.families.tensors import fill, matched
 
 _GLYPH_PREFIX = "module.text_tower.encoder."
 

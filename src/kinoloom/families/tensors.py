@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from kinoloom.errors import InputError
-from kinoloom.families.hunyuan15.names import Named
+from kinoloom.families.names import Named
 
 
 def matched(

@@ -1,0 +1,45 @@
+"""`kinoloom cache decode`"""
+
+from fractions import Fraction
+from pathlib import Path
+
+from kinoloom.cache.store import Store, tensors
+from kinoloom.commands.cache import open_cache
+from kinoloom.commands.common import family_of
+from kinoloom.errors import InputError
+from kinoloom.families.base import CODEC
+from kinoloom.media import IMAGE_SUFFIXES, write_image, write_video
+from kinoloom.recipe import load_recipe
+
+
+def decode_entry(recipe: str | Path, key: str, *overrides: str, out: str | Path, device: str | None = None) -> Path:
+    """Turn an entry's latents back into a video, to see what the model learns from. Returns its path.
+
+    Args:
+        recipe: A TOML file, whose VAE made the entry.
+        key: The entry's key, or its start, as `kinoloom cache list` gives it.
+        overrides: Changes to the recipe, as key=value.
+        out: An .mp4 file, or an image file for the first frame.
+        device: Where to decode, such as cpu or cuda:1. By default a GPU, if there is one.
+    """
+    settings, suffix = load_recipe(recipe, overrides), Path(out).suffix.lower()
+    if suffix != ".mp4" and suffix not in IMAGE_SUFFIXES:
+        raise InputError(f"--out {out} is of no kind that can be written; end it with .mp4 or .png.")
+    store = Store.under(settings.cache.path)
+    found = [each for each in store if each.startswith(key)]
+    if len(found) != 1:
+        raise InputError(f"{len(found)} entries have a key that starts {key!r}; take one from `kinoloom cache list`.")
+    entry, about = store.read(found[0]), store.about(found[0])
+    if entry is None or about is None:
+        raise InputError(f"The entry {key} is damaged; `kinoloom cache verify --remove` deletes it.")
+    if about["encoder"] != CODEC:
+        raise InputError(f"The entry {key} holds {about['encoder']} states, not latents; choose one listed as {CODEC}.")
+    cache = open_cache(settings, family_of(settings), device)
+    if about["weights"] != cache.keys.encoder(CODEC):
+        raise InputError(f"The entry {key} was not made under this recipe's VAE; name the recipe that made it.")
+    pixels = cache.encoders.decode(tensors(entry)["mean"])
+    if suffix == ".mp4":
+        write_video(out, pixels, Fraction(about["fps"]))
+    else:
+        write_image(out, pixels[0])
+    return Path(out)

@@ -1,0 +1,27 @@
+"""The `checkpoint-N/` folders that OmniWeaving's `train.py` writes."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from kinoloom.console import say
+from kinoloom.errors import InputError
+from kinoloom.families.names import Named
+
+
+def trained_transformer(path: Path) -> Path | None:
+    """The distributed checkpoint of the transformer, if `path` is that or the folder that holds it."""
+    return next((folder for folder in (path / "transformer", path) if (folder / ".metadata").is_file()), None)
+
+
+def read_trained(folder: Path) -> Iterator[Named]:
+    """Its tensors under their native names, one at a time, however many ranks wrote them."""
+    from kinoloom.checkpoint.tensors import Stored
+
+    stored = Stored(str(folder), "model.")
+    if any(".lora_A." in name for name in stored):
+        raise InputError(
+            f"model.transformer {folder.parent} is a checkpoint of a LoRA, whose base weights never changed; "
+            f"remove that key, and set lora.path to {folder.parent / 'lora/default'}."
+        )
+    say(f"From {folder.parent}, the weights carry over. Its optimizer state and step count do not.")
+    yield from stored.items()

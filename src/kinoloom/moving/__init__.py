@@ -1,0 +1,1 @@
+"""Other programs' flags and files, for people who move from them."""
