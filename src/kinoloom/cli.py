@@ -15,6 +15,7 @@ from cyclopts import App, CycloptsError, Parameter
 from kinoloom.commands import COMMANDS, Command
 from kinoloom.console import printable, say
 from kinoloom.errors import InputError, KinoloomError
+from kinoloom.storage.redaction import redact
 
 _JSON = Annotated[bool, Parameter(name="--json", help="Print the result as JSON.")]
 
@@ -65,25 +66,28 @@ def _app(arguments: Sequence[str]) -> App:
 
 
 def _printing(command: Command) -> Callable[..., None]:
-    """The command's function, printing its result. If its module can `show` a result, it also gains `--json`."""
+    """The command's function, printing its result. If its module can `show` a result, it also gains `--json`.
+
+    A function with a `full` argument may then leave out of its result what only the JSON would hold.
+    """
     module = import_module(f"kinoloom.commands.{command.module}")
     function, show = getattr(module, command.function), getattr(module, "show", None)
+    signature = inspect.signature(function)
 
     @wraps(function)
     def run(*args: Any, as_json: bool = False, **kwargs: Any) -> None:
-        result = function(*args, **kwargs)
+        result = function(*args, **kwargs, **({"full": as_json} if "full" in signature.parameters else {}))
         if os.environ.get("RANK", "0") != "0" or result is None:
             return
         if as_json:
-            print(json.dumps(result, default=str))
+            print(redact(json.dumps(result, default=str)))
         else:
-            print(
-                printable(show(result) if show else "\n".join(map(str, result if type(result) is list else [result])))
-            )
+            text = show(result) if show else "\n".join(map(str, result if type(result) is list else [result]))
+            print(printable(redact(text)))
 
-    signature = inspect.signature(function)
+    flags = [parameter for name, parameter in signature.parameters.items() if name != "full"]
     extra = [inspect.Parameter("as_json", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_JSON)]
-    run.__signature__ = signature.replace(parameters=[*signature.parameters.values(), *(extra if show else [])])  # type: ignore[attr-defined]
+    run.__signature__ = signature.replace(parameters=[*flags, *(extra if show else [])])  # type: ignore[attr-defined]
     run.__annotations__ = {**function.__annotations__, "as_json": _JSON}
     return run
 

@@ -21,6 +21,8 @@ class Geometry:
     """Latent pixels along a token's side."""
     multiple: int = 16
     """Pixel sides are multiples of this."""
+    stretch: int = 1
+    """Sides are stretched up to a multiple of this before they are encoded."""
     fps: int = 24
     resolution: Size = (848, 480)
     frames: int = 49
@@ -37,9 +39,12 @@ class Geometry:
         """The longest valid length within `frames`."""
         return frames - (frames - 1) % self.temporal
 
+    def latent_size(self, size: Size) -> Size:
+        width, height = (-(-side // self.stretch) * self.stretch // self.spatial for side in size)
+        return width, height
+
     def tokens(self, size: Size, frames: int) -> int:
-        side = self.spatial * self.patch
-        return self.latent_frames(frames) * (size[0] // side) * (size[1] // side)
+        return self.latent_frames(frames) * math.prod(side // self.patch for side in self.latent_size(size))
 
     def check_frames(self, frames: int, item: str) -> None:
         shorter = self.round_frames(max(frames, 1))

@@ -14,7 +14,7 @@ from kinoloom.data.settings import DataSettings
 from kinoloom.errors import InputError
 from kinoloom.evaluation.settings import EvalSettings
 from kinoloom.families import family_names, family_type
-from kinoloom.families.base import ModelSettings
+from kinoloom.families.base import Family, ModelSettings
 from kinoloom.parallel.settings import ParallelSettings
 from kinoloom.sampling.settings import SamplingSettings, ValidationSettings
 from kinoloom.settings import Location, Settings
@@ -44,6 +44,11 @@ class Recipe(Settings):
     def _of_its_family(cls, values: dict[str, Any], info: ValidationInfo) -> ModelSettings:
         return family_type(values["family"]).settings_type.parse(values, info.context)
 
+    def suited_to(self, family: Family) -> "Recipe":
+        """With the sampling defaults that only the weights can tell."""
+        defaults = {**family.defaults.get("sampling", {}), **family.sampling_defaults()}
+        return self.replace(sampling=SamplingSettings.parse(defaults | self.sampling.given()))
+
     def to_toml(self) -> str:
         """With defaults filled in, but for those of `[model]` and `[[data]]`, which an earlier run or a source gives."""
         values = self.plain()
@@ -69,6 +74,7 @@ def parse_recipe(values: Mapping[str, Any], folder: Path, item: str) -> Recipe:
         raise InputError(f"{item}: model.family {fault}. Set it to one of {', '.join(family_names())}.")
     family = family_type(name)
     defaults = {table: dict(family.defaults.get(table, {})) for table in Recipe.model_fields}
+    defaults["sampling"] = {}  # see `Recipe.suited_to`
     defaults["train"] |= family.defaults.get("lora_train", {}) if "lora" in values else {}
     merged = dict(values)
     for table, field in Recipe.model_fields.items():

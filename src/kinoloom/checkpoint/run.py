@@ -72,6 +72,12 @@ class Run:
     def write_record(self, record: dict[str, Any]) -> None:
         write_text(self.folder / "run.json", json.dumps({**record, "format": FORMAT}, indent=1))
 
+    def lost_parent(self, path: str | None) -> dict[str, str] | None:
+        """The record of the run that this one began from, if `path` is where that used to be."""
+        parent = self.record.get("parent")
+        gone = parent and path and not Path(path).exists() and Path(parent["path"]).name == Path(path).name
+        return parent if gone else None
+
     @property
     def checkpoints(self) -> Catalogue:
         return Catalogue(self.record.get("checkpoints") or str(self.folder / "checkpoints"))

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from kinoloom import storage
 from kinoloom.checkpoint.catalogue import Catalogue, Checkpoint
-from kinoloom.checkpoint.tensors import start_saving, wait_for
 from kinoloom.errors import KinoloomError
 from kinoloom.parallel.world import World
+from kinoloom.storage.tensors import start_saving, wait_for
 
 
 class Saver:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kinoloom.checkpoint.run import Run
 from kinoloom.data.corpus import Corpus
+from kinoloom.data.layouts.rigs import views
 from kinoloom.data.scanner import Scanner
 from kinoloom.data.settings import DataSettings
 from kinoloom.errors import InputError
@@ -27,12 +28,12 @@ def is_recipe(location: str | Path) -> bool:
 
 def base_model(recipe: Recipe) -> ModelSettings:
     """The model under a recipe. Where `model.path` is an earlier run, that is the earlier run's own base."""
-    model, own = recipe.model, Run(Path(recipe.output)).record
+    model, own = recipe.model, Run(Path(recipe.output))
     earlier = Run.holding(model.path)
     if earlier:
         base = earlier.record["model"]
-    elif model.path and own.get("parent") and Path(own["parent"]["path"]).name == Path(model.path).name:
-        base = own["model"]  # the earlier run is gone, but this one has kept its weights
+    elif own.lost_parent(model.path):
+        base = own.record["model"]  # the earlier run is gone, but this one has kept its weights
     else:
         return model
     if base["family"] != model.family:
@@ -50,8 +51,10 @@ def family_of(recipe: Recipe) -> Family:
             family.geometry.check_size(data.resolution, f"data[{place}].resolution")
         if not any(data.tasks.values()):
             raise InputError(f"data[{place}].tasks gives no task a weight above 0; give one, such as t2v = 1.")
+        if data.context_frames:
+            family.geometry.check_frames(data.context_frames, f"data[{place}].context_frames")
         for task in (task for task, weight in data.tasks.items() if weight):
-            family.check(task)
+            family.check(task, views(data))
     return family
 
 

@@ -8,11 +8,12 @@ from typing import Any
 from kinoloom.cache.keys import Keys
 from kinoloom.checkpoint.catalogue import Checkpoint
 from kinoloom.checkpoint.past import changed_clips, changed_settings, flatten
-from kinoloom.checkpoint.run import Run
+from kinoloom.checkpoint.run import Log, Run
 from kinoloom.commands.runs import Trained
 from kinoloom.data.draws import Draws
 from kinoloom.data.index import Index
 from kinoloom.errors import InputError
+from kinoloom.export.adapters import read_adapter
 from kinoloom.families.base import CODEC, TEXT, Family
 from kinoloom.recipe import Recipe
 from kinoloom.settings import is_url
@@ -29,14 +30,14 @@ class Lineage:
 
     def past(self, step: int, keys: Keys) -> dict[str, Any]:
         """All that steps up to `step` depend on, but the base weights. Files count by content, so they may move."""
-        recipe, earlier = self.recipe, Run.holding(self.recipe.model.path)
+        recipe, parent = self.recipe, self.parent()
         values: dict[str, Any] = {
             "seed": recipe.seed,
             "model": self.family.settings.chosen() | {"path": None},
             "train": recipe.train.past(step),
             "lora": recipe.lora.plain() if recipe.lora else {},
             "encoders": {name: keys.encoder(name) for name in (CODEC, TEXT)},
-            "earlier run": earlier.record["id"] if earlier else self._lost_parent(),
+            "earlier run": parent and parent["id"],
         }
         for place, source in enumerate(self.draws.sources):
             values[f"data[{place}]"] = source.settings.chosen() | {"clips": source.index.fingerprint(source.used)}
@@ -62,7 +63,25 @@ class Lineage:
                 f"  output={folder}-2 train.branch_from={checkpoint.location}"
             )
 
-    def branch(self, team: Team) -> Checkpoint | None:
+    def parent(self) -> dict[str, str] | None:
+        """The earlier run that `model.path` names, or that it named before that run was deleted."""
+        path = self.recipe.model.path
+        earlier = Run.holding(path)
+        return {"id": earlier.record["id"], "path": path} if earlier and path else self.run.lost_parent(path)
+
+    def begin(self, team: Team) -> tuple[Checkpoint | None, Layer | None]:
+        """For a run with no checkpoint yet: the checkpoint that it branches from, or the adapter that it starts with."""
+        path, lora = self.recipe.model.path, self.recipe.lora
+        if team.rank == 0 and (Run.holding(path) or not self.run.lost_parent(path)):
+            shutil.rmtree(self.run.inherited, ignore_errors=True)
+        checkpoint = self._branch(team)
+        adapter = None if checkpoint else self._inherit(team)
+        team.gather(None)  # the other ranks will read what the first has written
+        return checkpoint, read_adapter(
+            Path(lora.path), self.family
+        ) if lora and lora.path and not checkpoint else adapter
+
+    def _branch(self, team: Team) -> Checkpoint | None:
         """The checkpoint that a new run carries on from. Its run's log and inherited weights come along."""
         location = self.recipe.train.branch_from
         if location is None:
@@ -75,17 +94,18 @@ class Lineage:
             raise InputError(f"train.branch_from {location} is damaged ({faults[0]}); name another checkpoint.")
         if parent and team.rank == 0:
             self._copy_inherited(parent)
-            self.run.metrics.rewind(checkpoint.step, parent.metrics)
+            for log in (parent.metrics, Log(parent.folder / "held_out.jsonl")):
+                Log(self.run.folder / log.path.name).rewind(checkpoint.step, log)
         return checkpoint
 
-    def inherit(self, team: Team) -> Layer | None:
+    def _inherit(self, team: Team) -> Layer | None:
         """Keep an earlier run's weights in this one. Its adapter is returned instead, if this run continues it."""
         earlier, lora = Run.holding(self.recipe.model.path), self.recipe.lora
         if earlier is None:
             return None
         trained = Trained.open(self.recipe.model.path or "")
         top, before = Layer.of(earlier.checkpoint(trained.step, team)), trained.recipe.lora
-        continues = lora and before and not lora.path and (lora.rank, lora.targets) == (before.rank, before.targets)
+        continues = lora and before and not lora.path and lora.rank >= before.rank and lora.targets == before.targets
         if team.rank == 0:
             self._copy_inherited(earlier)
             if not continues:
@@ -93,14 +113,8 @@ class Lineage:
         return top if continues else None
 
     def _copy_inherited(self, earlier: Run) -> None:
-        shutil.rmtree(self.run.inherited, ignore_errors=True)
         if earlier.inherited.exists():
             shutil.copytree(earlier.inherited, self.run.inherited)
-
-    def _lost_parent(self) -> str | None:
-        parent = self.run.record.get("parent")
-        named = parent and self.recipe.model.path and Path(parent["path"]).name == Path(self.recipe.model.path).name
-        return parent["id"] if parent and named else None
 
 
 def _is_place(value: object) -> bool:

@@ -41,7 +41,7 @@ def commonest_shape(draws: Draws) -> Shape:
     pool = pools[place]
     (window,) = pool.windows.at(pool.windows.shape_bounds[[kind]])
     scene = draw_example(draws.sources[pool.source], window, pool.task, partial(rng.generator, 0)).scene
-    return Shape(scene.size, scene.frames, scene.fps, scene.view_ids)
+    return Shape.of(scene, draws.sources[pool.source].settings)
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """`kinoloom train`"""
 
 from contextlib import ExitStack
+from importlib.util import find_spec
 from pathlib import Path
 
 from kinoloom.checkpoint.run import Run
+from kinoloom.commands.cache_users import remember
 from kinoloom.commands.common import family_of, ranks, scan_recipe, team_of
 from kinoloom.commands.runs import commonest_shape
 from kinoloom.console import say
@@ -26,6 +28,10 @@ def train(recipe: str | Path, *overrides: str) -> Path:
     family = family_of(settings)
     settings.parallel.check(ranks(), family.heads)
     run = Run(Path(settings.output))
+    if settings.lora and settings.lora.path and not Path(settings.lora.path).exists() and not run.record:
+        raise InputError(f"lora.path {settings.lora.path} does not exist; correct the path.")
+    if settings.train.wandb_project and not find_spec("wandb"):
+        raise InputError("train.wandb_project needs Weights & Biases; install Kinoloom with its `wandb` extra.")
     if not run.record and run.recipe.exists():
         raise InputError(f"The output {run.folder} holds a recipe.toml that a run would overwrite; use another folder.")
     with team_of(settings.parallel) as team, ExitStack() as stack:
@@ -35,6 +41,7 @@ def train(recipe: str | Path, *overrides: str) -> Path:
         requests = [Request(prompt=each) if isinstance(each, str) else each for each in settings.validation.prompts]
         scenes = [scene_of(request, shape, family) for request in requests]
         team.first(lambda: stack.enter_context(run.lock()))
+        team.first(lambda: remember(settings))
         for source in corpus.sources:
             say(summary(source))
 
@@ -42,5 +49,5 @@ def train(recipe: str | Path, *overrides: str) -> Path:
         from kinoloom.parallel.world import World, join
 
         world = team if isinstance(team, World) else stack.enter_context(join(settings.parallel))
-        TrainingRun(settings, family, draws, run, world).train(scenes)
+        TrainingRun(settings.suited_to(family), family, draws, run, world).train(scenes)
     return run.folder

@@ -1,8 +1,10 @@
 """Putting a run's parts together, from its recipe and whatever it has already done."""
 
+import json
 import secrets
 import shutil
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +13,20 @@ from kinoloom.cache.fill import choose_mode, fill
 from kinoloom.checkpoint.catalogue import Catalogue, Checkpoint
 from kinoloom.checkpoint.run import Run
 from kinoloom.checkpoint.saver import Saver
-from kinoloom.checkpoint.tensors import Stored
 from kinoloom.commands.lineage import Lineage
 from kinoloom.commands.runs import commonest_shape
 from kinoloom.console import count, say
 from kinoloom.data.draws import Draws
 from kinoloom.data.scene import Scene
+from kinoloom.evaluation.held_out import HeldOutLoss
 from kinoloom.families.base import Family
 from kinoloom.files import atomic, write_text
 from kinoloom.parallel.world import World
 from kinoloom.recipe import Recipe
+from kinoloom.report.data import describe
+from kinoloom.report.run import write_run_report
 from kinoloom.storage import redact
+from kinoloom.storage.tensors import Stored
 from kinoloom.training.feed import feed
 from kinoloom.training.journal import open_journal
 from kinoloom.training.loop import Every, Loop
@@ -41,50 +46,45 @@ class TrainingRun:
         self.lineage = Lineage(recipe, family, draws, run)
 
     def train(self, scenes: Sequence[Scene]) -> None:
-        recipe, run, world, cache = self.recipe, self.run, self.world, self.cache
-        settings = recipe.train
+        settings, run, world = self.recipe.train, self.run, self.world
         world.first(lambda: bool(self._past(0)))  # so that one rank hashes the encoders, not all
         if self.resumed:
             self.lineage.check(self.resumed, self._past(self.resumed.step))
-            if self.resumed.step >= settings.steps:
-                say(f"{run.folder} has already trained {self.resumed.step} steps; raise train.steps to go on.")
-                return
-        start, adapter = self.resumed, None
-        if start is None:
-            shutil.rmtree(run.inherited, ignore_errors=True) if world.rank == 0 and not self._orphaned() else None
-            start = self.lineage.branch(world)
-            adapter = None if start else self.lineage.inherit(world)
+        start, adapter = (self.resumed, None) if self.resumed else self.lineage.begin(world)
         done = start.step if start else 0
-
-        mode = world.first(lambda: choose_mode(cache, self.draws, settings.steps))
-        if mode == "ahead":
-            fill(cache, self.draws, world)
-        elif mode == "off":
-            cache.writes = False
-        damage = world.first(lambda: run.damage.read() if start else run.damage.rewind(0) or [])
-
+        if done >= settings.steps:
+            say(f"{start and start.location} has already trained {done} steps; raise train.steps to go on.")
+            return
+        self._fill_cache()
+        damage = world.first(run.damage.read) if self.resumed else world.first(lambda: run.damage.rewind(0) or [])
         steps = range(done + 1, settings.steps + 1)
-        with feed(self.draws, cache, world, steps, settings.micro_batch, damage) as served:
+        with feed(self.draws, self.cache, world, steps, settings.micro_batch, damage) as served:
             trainer, weights = self._trainer(start, adapter)
             world.first(lambda: self._write_folder(done))
             self._introduce(trainer, done)
-
-            def notes(step: int) -> dict[str, Any]:
-                scale = recipe.lora.scale if recipe.lora else 1.0
-                return {"past": self._past(step) | {"weights": weights}, "adapter_scale": scale}
-
-            with open_journal(run, done, world.rank) as journal:
+            with open_journal(run, done, world.rank, settings.wandb_project) as journal:
                 saver = Saver(self.catalogue, world, settings.keep)
-                loop = Loop(trainer, run, saver, journal, notes, self._hooks(trainer, scenes), done)
-                loop.train(served)
-        say(f"Saved step {loop.done} in {run.folder}")
+                loop = Loop(trainer, run, saver, journal, partial(self._notes, weights), done)
+                loop.train(served, self._hooks(loop, scenes))
+        self._report()
+        say(f"Saved step {loop.done}; see {run.report}")
+
+    def _fill_cache(self) -> None:
+        mode = self.world.first(lambda: choose_mode(self.cache, self.draws, self.recipe.train.steps))
+        self.cache.writes = mode != "off"
+        if mode == "ahead":
+            fill(self.cache, self.draws, self.world)
+
+    def _notes(self, weights: str, step: int) -> dict[str, Any]:
+        scale = self.recipe.lora.scale if self.recipe.lora else 1.0
+        return {"past": self._past(step) | {"weights": weights}, "adapter_scale": scale}
+
+    def _report(self, step: int = 0) -> None:
+        if self.world.rank == 0:
+            write_run_report([self.run], self.run.report)
 
     def _past(self, step: int) -> dict[str, Any]:
         return self.lineage.past(step, self.cache.keys)
-
-    def _orphaned(self) -> bool:
-        """Whether the run began from an earlier one that has since been deleted."""
-        return Run.holding(self.recipe.model.path) is None and "earlier run" in self._past(0)
 
     def _trainer(self, start: Checkpoint | None, adapter: Layer | None) -> tuple[Trainer, str]:
         recipe, world = self.recipe, self.world
@@ -101,33 +101,35 @@ class TrainingRun:
             Stored(start.location).load_into(trainer.state())
         return trainer, weights
 
-    def _hooks(self, trainer: Trainer, scenes: Sequence[Scene]) -> list[Every]:
-        recipe = self.recipe
-        validation = Validation(
-            trainer, self.cache.encoders, scenes, recipe.validation, recipe.sampling, self.run.samples
-        )
-        return [Every(recipe.validation.every, validation)] if scenes else []
+    def _hooks(self, loop: Loop, scenes: Sequence[Scene]) -> list[Every]:
+        recipe, run, cache, trainer = self.recipe, self.run, self.cache, loop.trainer
+        held_out = HeldOutLoss(trainer, cache, self.draws, run, loop.journal, loop.saver, recipe.eval, loop.done)
+        validation = Validation(trainer, cache.encoders, scenes, recipe.validation, recipe.sampling, run.samples)
+        return [
+            Every(held_out.every, lambda step: loop.save(wait=False) if held_out(step) else None),
+            *([Every(recipe.validation.every, validation)] if scenes else []),
+            Every(recipe.train.save_every, self._report),
+        ]
 
     def _write_folder(self, done: int) -> None:
         run, recipe, before = self.run, self.recipe, self.run.record
         self.catalogue.set_aside_after(done)
-        earlier = Run.holding(recipe.model.path)
-        parent = {"id": earlier.record["id"], "path": recipe.model.path} if earlier else None
         run.write_record(
             {
                 "id": before.get("id") or secrets.token_hex(8),
-                "parent": parent or (before.get("parent") if self._orphaned() else None),
+                "parent": self.lineage.parent(),
                 "model": self.family.settings.given(),
                 "shape": commonest_shape(self.draws).plain(),
                 "checkpoints": recipe.train.checkpoints,
             }
         )
         write_text(run.recipe, redact(recipe.to_toml()))
+        write_text(run.folder / "data.json", json.dumps(describe(self.draws.corpus)))
         for folder in (run.folder / "checkpoints", run.samples):
             folder.mkdir(exist_ok=True)
         for place, source in enumerate(self.draws.sources):
-            with atomic(run.index(place), durable=False) as partial:
-                _link_or_copy(source.index.path, partial)
+            with atomic(run.index(place), durable=False) as copy:
+                _link_or_copy(source.index.path, copy)
 
     def _introduce(self, trainer: Trainer, done: int) -> None:
         settings, world, pools = self.recipe.train, self.world, self.draws.plan.pools

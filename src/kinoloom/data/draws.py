@@ -1,9 +1,10 @@
 """All that is random in a step, as a function of the seed, the step and the slot."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import product
+from typing import Any
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
@@ -101,6 +102,11 @@ class Draws:
         chance = rng.generator(self.seed, step, "expert")
         sigma = flow.draw_sigma(self.settings.timesteps, self.settings.shift, chance)
         return next(within for within in self.experts if within[0] <= sigma < within[1])
+
+
+def replaced_attempts(damage: Sequence[Mapping[str, Any]]) -> dict[tuple[int, int], int]:
+    """For each step and slot that a run's damage log names, the attempt that took the damaged one's place."""
+    return {(entry["step"], entry["slot"]): entry["attempt"] + 1 for entry in damage}
 
 
 def _without(scene: Scene, parts: Sequence[str]) -> Scene:

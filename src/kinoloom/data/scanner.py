@@ -31,14 +31,16 @@ class Scanner:
     def path(self, *identity: object) -> Path:
         return self.folder / f"{digest(*identity)}.arrow"
 
-    def map(self, label: str, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        """`map`, over every core of every rank."""
+    def map(
+        self, label: str, function: Callable[[Item], Result], items: Sequence[Item], *, slow: bool = False
+    ) -> list[Result]:
+        """`map`, over every core of every rank. Unless items are `slow`, they go in chunks, and a few stay here."""
         share = self.team.share(items)
-        size = min(len(share) // (8 * cores()) + 1, 64)
+        size = 1 if slow else min(len(share) // (8 * cores()) + 1, 64)
         chunks = [share[start : start + size] for start in range(0, len(share), size)]
         results = []
         with (
-            ordered_map(partial(_map, function), chunks, cores() if len(share) > 8 else 0) as done,
+            ordered_map(partial(_map, function), chunks, cores() if len(share) > (1 if slow else 8) else 0) as done,
             progress(label, len(share)) as advance,
         ):
             for chunk in done:

@@ -123,6 +123,10 @@ class Family(ABC):
     def weights(self) -> Iterator[tuple[str, "torch.Tensor"]]:
         """The starting weights under the network's names, one at a time so that the whole is never in memory."""
 
+    def sampling_defaults(self) -> dict[str, Any]:
+        """Values of `[sampling]` that these particular weights call for, over those in `defaults`."""
+        return {}
+
     def solver(self, steps: int, shift: float, start: float = 1.0) -> Solver:
         """How to sample, from the noise level `start`."""
         return Euler.spaced(steps, shift, start)

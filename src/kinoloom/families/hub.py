@@ -12,7 +12,7 @@ from kinoloom.errors import InputError
 if TYPE_CHECKING:
     from torch import Tensor
 
-_HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
+_HUB_ID = re.compile(r"[\w.-]+/[\w.-]+(@[\w./-]+)?")
 
 
 def check_model_path(path: str | None, family: str) -> str:
@@ -36,8 +36,9 @@ def component(path: str, name: str) -> Path:
 def _download(repo: str, name: str) -> Path:
     from huggingface_hub import snapshot_download
 
+    repo_id, _, revision = repo.partition("@")
     try:
-        return Path(snapshot_download(repo, allow_patterns=[name, f"{name}/*"]))
+        return Path(snapshot_download(repo_id, revision=revision or None, allow_patterns=[name, f"{name}/*"]))
     except Exception as error:  # the client raises errors of its own, of its HTTP library and of the system
         cause = str(error).strip().partition("\n")[0]
         raise InputError(

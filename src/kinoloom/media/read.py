@@ -58,7 +58,9 @@ def probe(source: Source) -> MediaInfo:
     """The true size, frame count and duration. Of a video, only the first frame is decoded."""
     with _open(source) as reader:
         frames, duration = len(reader.timeline), reader.timeline.duration
-        return MediaInfo(*_displayed_size(reader, label(source)), frames, frames / duration, duration, reader.timeline.gap)
+        return MediaInfo(
+            *_displayed_size(reader, label(source)), frames, frames / duration, duration, reader.timeline.gap
+        )
 
 
 def verify(source: Source) -> None:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from kinoloom import storage
 from kinoloom.errors import InputError, UnusableError
 
 Source = str | Path | bytes
@@ -41,7 +42,7 @@ class File:
 
 def label(source: Source) -> str:
     """What messages call a source."""
-    return f"The {len(source):,}-byte file" if isinstance(source, bytes) else str(source)
+    return f"The {len(source):,}-byte file" if isinstance(source, bytes) else storage.redact(str(source))
 
 
 def local_path(source: Source) -> Path | None:
@@ -82,23 +83,10 @@ def _open_path(path: Path) -> BinaryIO:
 
 
 def _open_url(url: str) -> BinaryIO:
-    import fsspec  # Slow to import, and most runs read only local files.
-
     try:
-        filesystem, path = fsspec.url_to_fs(url)
-    except (ValueError, ImportError) as error:
-        raise InputError(f"{url} cannot be opened ({error}); check the scheme and install its package.") from None
-    try:
-        file = filesystem.open(path, "rb")
-    except FileNotFoundError as error:
-        # fsspec reports any failed HTTP request as a missing file, and keeps the truth as the cause.
-        if url.startswith("http") and error.__cause__ and getattr(error.__cause__, "status", None) != 404:
-            raise ConnectionError(f"{url} could not be reached: {error.__cause__}") from error
-        raise _missing(url) from None
-    if file.seekable():
-        return file
-    with file:
-        return io.BytesIO(file.read())
+        return io.BytesIO(storage.read_bytes(url))
+    except storage.MissingError:
+        raise _missing(storage.redact(url)) from None
 
 
 def _missing(item: str | Path) -> UnusableError:

@@ -9,7 +9,7 @@ from kinoloom.cache.cache import Cache, Sample, micro_batches
 from kinoloom.cache.fetch import Fetched, fetch
 from kinoloom.cache.keys import Keys
 from kinoloom.cache.store import Store
-from kinoloom.data.draws import Draw, Draws
+from kinoloom.data.draws import Draw, Draws, replaced_attempts
 from kinoloom.errors import KinoloomError, UnusableError
 from kinoloom.parallel.world import World
 from kinoloom.training.trainer import Share
@@ -70,10 +70,6 @@ class _Loaded:
     samples: dict[int, Sample] = field(default_factory=dict)
     damage: list[Damage] = field(default_factory=list)
     fault: str = ""
-
-
-def replaced_attempts(damage: Sequence[Damage]) -> dict[tuple[int, int], int]:
-    return {(entry["step"], entry["slot"]): entry["attempt"] + 1 for entry in damage}
 
 
 @contextmanager

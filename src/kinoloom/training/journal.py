@@ -1,18 +1,20 @@
-"""Writing down each step: `metrics.jsonl` and TensorBoard."""
+"""Writing down each step: `metrics.jsonl`, TensorBoard, and Weights & Biases if asked."""
 
 import math
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from kinoloom.checkpoint.run import Run
+
+Plotter = Callable[[int, dict[str, float]], None]
 
 
 class Journal:
     """Only the first rank's has a run to write to."""
 
-    def __init__(self, run: Run | None, board: Any = None) -> None:
-        self.run, self.board = run, board
+    def __init__(self, run: Run | None, plotters: Sequence[Plotter] = ()) -> None:
+        self.run, self.plotters = run, plotters
 
     def write(self, entry: dict[str, Any]) -> None:
         if self.run is None:
@@ -22,8 +24,8 @@ class Journal:
         self.plot(entry["step"], numbers | {f"loss/{entry['task']}": entry["loss"]})
 
     def plot(self, step: int, numbers: dict[str, float]) -> None:
-        for name, value in numbers.items() if self.board else ():
-            self.board.add_scalar(name, value, step)
+        for plotter in self.plotters:
+            plotter(step, numbers)
 
     def sync(self) -> None:
         """Before a checkpoint, so that the log is never behind it."""
@@ -32,15 +34,39 @@ class Journal:
 
 
 @contextmanager
-def open_journal(run: Run, step: int, rank: int) -> Iterator[Journal]:
+def open_journal(run: Run, step: int, rank: int, wandb_project: str | None = None) -> Iterator[Journal]:
     """Carry on after `step`, forgetting what a killed process logged beyond it."""
     if rank != 0:
         yield Journal(None)
         return
+    run.metrics.rewind(step)
+    with ExitStack() as stack:
+        plotters = [stack.enter_context(_tensorboard(run, step))]
+        if wandb_project:
+            plotters.append(stack.enter_context(_wandb(run, wandb_project)))
+        yield Journal(run, plotters)
+
+
+@contextmanager
+def _tensorboard(run: Run, step: int) -> Iterator[Plotter]:
     from torch.utils.tensorboard import SummaryWriter
 
-    run.metrics.rewind(step)
+    def plot(step: int, numbers: dict[str, float]) -> None:
+        for name, value in numbers.items():
+            board.add_scalar(name, value, step)
+
     with closing(
-        SummaryWriter(str(run.folder / "tensorboard"), purge_step=step + 1, max_queue=1000, flush_secs=20)
+        SummaryWriter(run.folder / "tensorboard", purge_step=step + 1, max_queue=1000, flush_secs=20)
     ) as board:
-        yield Journal(run, board)
+        yield plot
+
+
+@contextmanager
+def _wandb(run: Run, project: str) -> Iterator[Plotter]:
+    import wandb
+
+    with wandb.init(
+        project=project, name=run.folder.name, id=run.record["id"], resume="allow", dir=run.folder
+    ) as remote:
+        remote.define_metric("*", step_metric="step")  # its own counter cannot be wound back on a resume
+        yield lambda step, numbers: remote.log({"step": step, **numbers})

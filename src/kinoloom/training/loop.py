@@ -37,7 +37,6 @@ class Loop:
     journal: Journal
     notes: Callable[[int], dict[str, Any]]
     """What a checkpoint's manifest says of a step."""
-    hooks: Sequence[Every] = ()
     done: int = 0
     """The last step taken."""
 
@@ -46,7 +45,7 @@ class Loop:
         self._skipped = 0
         self._damaged = self.trainer.world.first(lambda: len(self.run.damage.read()))
 
-    def train(self, steps: Iterator[Served]) -> None:
+    def train(self, steps: Iterator[Served], hooks: Sequence[Every] = ()) -> None:
         settings, world = self.trainer.settings, self.trainer.world
         meter = Meter(world.device)
         with _stop_requests() as stop, progress("Training", settings.steps, self.done) as advance:
@@ -64,7 +63,7 @@ class Loop:
                     if any(world.gather(stop.is_set())):
                         say(f"Stopping after step {self.done}; the same command resumes.")
                         break
-                    self._between_steps()
+                    self._between_steps(hooks)
             except HaltError as halt:
                 self.save()
                 raise KinoloomError(f"{halt} The run is saved at step {self.done}.") from None
@@ -84,13 +83,13 @@ class Loop:
         if wait:
             self.saver.wait()
 
-    def _between_steps(self) -> None:
+    def _between_steps(self, hooks: Sequence[Every]) -> None:
         settings = self.trainer.settings
         self.saver.check()
         last = self.done == settings.steps
         if last or self.done % settings.save_every == 0:
             self.save(wait=False)
-        for hook in self.hooks:
+        for hook in hooks:
             if last or self.done % hook.steps == 0:
                 hook.work(self.done)
 

@@ -10,7 +10,7 @@ from kinoloom.settings import Location, Probability
 
 _FREE = {
     *("steps", "micro_batch", "precision", "checkpointing", "save_every", "keep", "checkpoints", "branch_from"),
-    *("damage_limit", "exclude"),
+    *("damage_limit", "exclude", "wandb_project"),
 }
 """Keys that change only how a run is computed or stored, or only its future."""
 
@@ -57,6 +57,8 @@ class TrainSettings(DrawSettings):
     """A checkpoint of another run to carry on from, with its optimizer and step."""
     damage_limit: Probability = 0.05
     """The run stops once a greater share of its draws (counted as at least 200) has met damaged clips."""
+    wandb_project: str | None = None
+    """Also log to this Weights & Biases project. It needs the `wandb` extra."""
 
     def learning_rate_at(self, step: int) -> float:
         if step <= self.warmup_steps:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
 
 import numpy as np
 import torch
@@ -18,37 +19,62 @@ def add_adapter(network: Network, settings: LoraSettings) -> None:
     """Adapt the chosen layers, of those that are not frozen, and freeze everything else."""
     from peft import LoraConfig, inject_adapter_in_model
 
-    linear = {name: module for name, module in network.named_modules() if isinstance(module, nn.Linear)}
-    if settings.targets == "blocks":
-        inside = {module for block in network.blocks() for module in block.modules()}
-        linear = {name: module for name, module in linear.items() if module in inside}
-    elif settings.targets != "all":
-        endings = tuple(f".{ending}" for ending in settings.targets)
-        for ending in (ending for ending in endings if not any(name.endswith(ending) for name in linear)):
-            examples = [name for name, module in network.blocks()[0].named_modules() if isinstance(module, nn.Linear)]
-            raise InputError(f"lora.targets has {ending[1:]}, which ends no layer's name; a block has {examples}.")
-        linear = {name: module for name, module in linear.items() if name.endswith(endings)}
+    targets = [name for name, layer in _chosen(network, settings).items() if layer.weight.requires_grad]
+    if not targets:
+        raise InputError(f"lora.targets = {settings.targets!r} names no layer that can learn; choose others.")
     config = LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha or settings.rank,
         lora_dropout=settings.dropout,
-        target_modules=[name for name, module in linear.items() if module.weight.requires_grad],
+        target_modules=targets,
     )
     inject_adapter_in_model(config, network, low_cpu_mem_usage=True)
 
 
+def _chosen(network: Network, settings: LoraSettings) -> dict[str, nn.Linear]:
+    linear = _linear(network)
+    if settings.targets == "all":
+        return linear
+    if settings.targets == "blocks":
+        inside = {module for block in network.blocks() for module in block.modules()}
+        return {name: layer for name, layer in linear.items() if layer in inside}
+    chosen = {}
+    for ending in settings.targets:
+        found = {name: layer for name, layer in linear.items() if fnmatchcase(f".{name}", f"*.{ending}")}
+        if not found:
+            known = ", ".join(_linear(network.blocks()[0]))
+            raise InputError(f"lora.targets has {ending}, which ends no layer's name; a block's layers are {known}.")
+        chosen |= found
+    return chosen
+
+
+def _linear(module: nn.Module) -> dict[str, nn.Linear]:
+    return {name: layer for name, layer in module.named_modules() if isinstance(layer, nn.Linear)}
+
+
 def initial_adapter(
-    weights: Mapping[str, Tensor], scale: float, seed: int, start: Layer | None
+    weights: Mapping[str, Tensor], settings: LoraSettings, seed: int, start: Layer | None
 ) -> Iterator[tuple[str, Tensor]]:
-    """Values for an adapter's weights: those of `start`, and elsewhere ones that leave the model as it is."""
+    """Values for an adapter's weights that add the update of `start` to the model, or else nothing.
+
+    Ranks beyond those of `start` begin as new ones do, with a random A and a zero B.
+    """
+    given, gain = (start.tensors, start.scale / settings.scale) if start else ({}, 1.0)
+    item = f"The starting adapter {settings.path}" if settings.path else "The earlier run's adapter"
+    for name in (name for name in given if name.endswith(UP) and name not in weights and given[name].any()):
+        raise InputError(f'{item} adapts {name.removesuffix(UP)}, which this run does not; try lora.targets = "all".')
     for name, weight in weights.items():
-        if start and name in start.tensors:
-            continue
-        if name.endswith(DOWN):
+        down = name.endswith(DOWN)
+        value = torch.zeros(weight.shape)
+        if down:
             bound = 1 / math.sqrt(weight.shape[1])
-            uniform = rng.generator(seed, name).uniform(-bound, bound, tuple(weight.shape))
-            yield name, torch.from_numpy(uniform.astype(np.float32))
-        else:
-            yield name, torch.zeros(weight.shape)
-    for name, tensor in start.tensors.items() if start else ():
-        yield name, tensor.float() * (start.scale / scale if start and name.endswith(UP) else 1)
+            value = torch.from_numpy(rng.generator(seed, name).uniform(-bound, bound, value.shape).astype(np.float32))
+        if name in given:
+            ours, theirs = (value, given[name]) if down else (value.T, given[name].T.float() * gain)
+            if len(theirs) > len(ours) or theirs.shape[1] != ours.shape[1]:
+                raise InputError(
+                    f"{item} holds {name} as {list(given[name].shape)}, but this run's is {list(weight.shape)}; "
+                    f"set lora.rank to at least {len(theirs)}, and check that it was made for this model."
+                )
+            ours[: len(theirs)] = theirs
+        yield name, value

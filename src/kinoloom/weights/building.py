@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -45,7 +44,7 @@ def load(network: Network, family: Family, layers: Sequence[Layer], device: torc
 
 def start_adapter(network: Network, lora: LoraSettings, seed: int, start: Layer | None) -> None:
     adapter = {name: weight for name, weight in named_weights(network).items() if name.endswith((DOWN, UP))}
-    pour(adapter, initial_adapter(adapter, lora.scale, seed, start), f"The starting adapter {lora.path or ''}".strip())
+    pour(adapter, initial_adapter(adapter, lora, seed, start), "The adapter")
 
 
 def for_inference(family: Family, layers: Sequence[Layer], world: World, dtype: torch.dtype) -> Network:
@@ -77,7 +76,7 @@ def _narrow_frozen(network: Network, dtype: torch.dtype) -> None:
             module.to(dtype)
 
 
-def _sampled(tensors: Iterable[tuple[str, Tensor]], hashes: list[Any]) -> Iterator[tuple[str, Tensor]]:
+def _sampled(tensors: Iterable[tuple[str, Tensor]], hashes: list[bytes]) -> Iterator[tuple[str, Tensor]]:
     """Pass tensors on, hashing the start of each: enough to tell two models apart without reading them whole."""
     for name, tensor in tensors:
         start = tensor[:1].flatten()[:256] if tensor.ndim > 1 else tensor.flatten()[:256]

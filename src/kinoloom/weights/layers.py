@@ -9,10 +9,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from kinoloom.checkpoint.catalogue import Checkpoint
-from kinoloom.checkpoint.tensors import Stored
 from kinoloom.errors import InputError
 from kinoloom.families.hub import read_tensors
 from kinoloom.files import write_text
+from kinoloom.storage.tensors import Stored
 
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"
 

@@ -55,7 +55,7 @@ def index_shards(settings: DataSettings, scanner: Scanner) -> Index:
     survey = scanner.team.first(partial(_survey, settings, scanner))
     access.table.update(survey.stores)
     if survey.to_read is not None:
-        scanner.map("Indexing shards", partial(_write_part, settings, scanner.deep), survey.to_read)
+        scanner.map("Indexing shards", partial(_write_part, settings, scanner.deep), survey.to_read, slow=True)
         scanner.team.first(lambda: len(Index.join(survey.path, _tables(survey), survey.made_from)))
     return Index(survey.path)
 

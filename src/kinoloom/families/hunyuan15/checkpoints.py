@@ -15,7 +15,7 @@ def trained_transformer(path: Path) -> Path | None:
 
 def read_trained(folder: Path) -> Iterator[Named]:
     """Its tensors under their native names, one at a time, however many ranks wrote them."""
-    from kinoloom.checkpoint.tensors import Stored
+    from kinoloom.storage.tensors import Stored
 
     stored = Stored(str(folder), "model.")
     if any(".lora_A." in name for name in stored):

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from kinoloom.families.network import Network
 
 CHANNELS = 48
+PLACE_CHANNELS = 16
 TEXT_WIDTH = 96
 
 
@@ -63,7 +64,7 @@ class Nano(Family):
     def config(self) -> dict[str, Any]:
         """For diffusers' `HunyuanVideo15Transformer3DModel`."""
         return {
-            "in_channels": 2 * CHANNELS + 1,
+            "in_channels": 2 * CHANNELS + 1 + PLACE_CHANNELS,
             "out_channels": CHANNELS,
             "num_attention_heads": self.heads,
             "attention_head_dim": 32,

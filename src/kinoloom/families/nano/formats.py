@@ -1,10 +1,9 @@
 """nano is exported as the architecture that it shrinks."""
 
 from kinoloom.families.formats import Formats
-from kinoloom.families.hunyuan15.configs import Config
-from kinoloom.families.hunyuan15.formats import hunyuan_formats, native_config
+from kinoloom.families.hunyuan15.formats import hunyuan_formats
 from kinoloom.families.nano import Nano
 
 
 def describe(family: Nano) -> Formats:
-    return hunyuan_formats(native_config(Config(family.config)))
+    return hunyuan_formats({})

@@ -1,7 +1,8 @@
-"""The Hunyuan network, with views and with weights that are the same on every machine."""
+"""The Hunyuan network, told where each latent is, and with weights that are the same on every machine."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,25 +11,31 @@ from torch import Tensor, nn
 
 from kinoloom import rng
 from kinoloom.families.batch import Context, move
-from kinoloom.families.hunyuan15.network import HunyuanNetwork, Rotation
+from kinoloom.families.hunyuan15.network import HunyuanNetwork
+from kinoloom.families.nano import PLACE_CHANNELS
 
 
 class NanoNetwork(HunyuanNetwork):
     def idle(self, tasks: Collection[str]) -> list[nn.Module]:
         return [*super().idle(tasks), self.transformer.image_embedder, self.transformer.context_embedder_2]
 
-    def embed_video(self, noisy: Tensor, contexts: Sequence[Context]) -> tuple[Tensor, Rotation]:
-        """Cameras after the first are marked by fixed vectors, so the weights stay those of the plain model."""
-        tokens, rotation = super().embed_video(noisy, contexts)
-        if not any(any(context.view_ids) for context in contexts):
-            return tokens, rotation
-        marks = np.array([[_mark(view, tokens.shape[2]) for view in context.view_ids] for context in contexts])
-        marked = tokens.unflatten(1, (noisy.shape[1], -1)) + move(torch.from_numpy(marks), tokens.device)[:, :, None]
-        return marked.flatten(1, 2), rotation
+    def condition_channels(self, noisy: Tensor, contexts: Sequence[Context]) -> Tensor:
+        """Each latent is also told its place and camera. From rotary angles alone, a small model is slow to learn it."""
+        places = torch.stack([_places(context.view_ids, noisy.shape[3:]) for context in contexts])
+        return torch.cat([super().condition_channels(noisy, contexts), move(places, noisy.device)], dim=2)
 
 
-def _mark(view: int, width: int) -> np.ndarray:
-    return rng.generator("nano", "view", view).standard_normal(width, np.float32) * (view > 0)
+@lru_cache(256)
+def _places(view_ids: tuple[int, ...], grid: tuple[int, ...]) -> Tensor:
+    """[V, PLACE_CHANNELS, F, H, W]: four cosine waves along each axis, and a code for the camera."""
+    along = np.meshgrid(*((np.arange(side) + 0.5) / side for side in grid), indexing="ij")
+    waves = [np.cos(np.pi * pace * place) for place in along for pace in (1, 2, 3, 4)]
+    codes = (rng.generator("nano", "view", view).standard_normal(PLACE_CHANNELS - len(waves)) for view in view_ids)
+    views = [
+        [*waves, *(np.full(grid, value * (view > 0)) for value in code)]
+        for view, code in zip(view_ids, codes, strict=True)
+    ]
+    return torch.from_numpy(2 * np.array(views, np.float32))
 
 
 def initial_weights(config: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
