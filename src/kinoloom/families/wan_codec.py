@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from kinoloom.data.scene import Pixels
 from kinoloom.families.base import EncoderSpec, Job, Tensors
 from kinoloom.families.hub import read_tensors
-from kinoloom.families.hunyuan15.names import Named
+from kinoloom.families.names import Named
 
 if TYPE_CHECKING:
     import torch
@@ -24,7 +24,7 @@ def wan_codec(
         from accelerate import init_empty_weights
         from diffusers import AutoencoderKLWan
 
-        from kinoloom.families.hunyuan15.tensors import fill, matched
+        from kinoloom.families.tensors import fill, matched
 
         with init_empty_weights(include_buffers=False):
             vae: Any = AutoencoderKLWan.from_config(config)

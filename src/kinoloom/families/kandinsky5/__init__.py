@@ -1,0 +1,5 @@
+"""Kandinsky 5."""
+
+from kinoloom.families.kandinsky5.family import Kandinsky
+
+FAMILY = Kandinsky

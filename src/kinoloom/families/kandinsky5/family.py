@@ -1,0 +1,176 @@
+"""Kandinsky 5's settings, files and prompts. The checkpoint's configs say which of its models it is."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from kinoloom.data.scene import Scene
+from kinoloom.errors import InputError
+from kinoloom.families.base import CODEC, TEXT, Encoder, EncoderSpec, Family, Job, ModelSettings
+from kinoloom.families.hub import component
+from kinoloom.families.kandinsky5.prompts import templates
+from kinoloom.families.names import Named
+from kinoloom.families.schedulers import Scheduled
+from kinoloom.families.templates import diffusers_constant
+from kinoloom.families.wan.parts import Parts, PartSettings, stored_tensors
+from kinoloom.flow import Solver
+from kinoloom.geometry import Geometry
+from kinoloom.settings import Location
+
+if TYPE_CHECKING:
+    import torch
+
+    from kinoloom.families.kandinsky5.network import KandinskyNetwork
+
+VIDEO_VAE, IMAGE_VAE = "AutoencoderKLHunyuanVideo", "AutoencoderKL"
+NABLA_SIDE = 128
+"""Pixels along the side of a block of 8×8 tokens."""
+
+_NABLA = {"attention_P": 0.9, "attention_wT": 11, "attention_wH": 3, "attention_wW": 3}
+"""As in the released 10-second models, for a checkpoint that does not say."""
+_POSITIONS = 128
+"""Tokens along each axis that the rotary tables hold."""
+
+
+class KandinskySettings(PartSettings):
+    """Kandinsky 5 Lite or Pro, in diffusers' layout."""
+
+    family: Literal["kandinsky5"]
+    """The kind of model."""
+    text_encoder_2: Location | None = None
+    """A safetensors file or a folder, to use in place of CLIP under `path`."""
+    attention: Literal["dense", "nabla"] | None = None
+    """NABLA attends only to the blocks of tokens that matter most. By default, as the checkpoint was trained."""
+    nabla_keep: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The share of the estimated attention that NABLA keeps. By default the checkpoint's, or 0.9."""
+    nabla_sides: Literal["bucket", "stretch"] = "bucket"
+    """How NABLA's sides become multiples of 128: by choosing such buckets, or by stretching clips as musubi does."""
+
+
+class Kandinsky(Family):
+    settings_type: ClassVar[type[ModelSettings]] = KandinskySettings
+    tasks: tuple[str, ...] = ("t2v", "i2v", "key_frames_to_v")
+    geometry = Geometry(spatial=8, patch=2, resolution=(768, 512), frames=121)
+    defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "train": {
+            "learning_rate": 1e-5,
+            "optimizer": "adamw",
+            "warmup_steps": 100,
+            "timesteps": "lognorm",
+            "shift": 5.0,
+        },
+        "lora_train": {"learning_rate": 1e-4},
+        "sampling": {"steps": 50, "guidance": 5.0, "shift": 5.0},
+    }
+
+    def __init__(self, settings: KandinskySettings) -> None:
+        super().__init__(settings)
+        self.parts = Parts(settings, ("transformer", "vae", "text_encoder", "text_encoder_2"))
+        self.config = self.parts.transformer_config()
+        self.vae_config = self.parts.config("vae", VIDEO_VAE, IMAGE_VAE)
+        self.still = self.vae_config["_class_name"] == IMAGE_VAE
+        """Whether this is the model that makes only images."""
+        if self.config["in_visual_dim"] != self.channels or (self.still and self.config["visual_cond"]):
+            raise InputError(
+                f"The transformer at {self.parts.path} does not take the latents of its VAE alone; "
+                "use the model's own VAE, and a checkpoint that is not for image editing."
+            )
+        if not self.config["visual_cond"]:
+            self.tasks = ("t2v",)
+        if self.still:
+            self.geometry = replace(self.geometry, resolution=(1024, 1024), frames=1)
+
+        if (settings.attention or self.config.get("attention_type")) == "nabla":
+            self._use_nabla()
+        elif settings.nabla_keep or settings.nabla_sides == "stretch":
+            raise InputError('model.nabla_keep and nabla_sides need NABLA; drop them, or set attention = "nabla".')
+        else:
+            self.config["attention_type"] = "regular"
+
+    def _use_nabla(self) -> None:
+        self.config |= {key: self.config.get(key) or value for key, value in _NABLA.items()}
+        keep = self.settings.nabla_keep or self.config["attention_P"]
+        self.config |= {"attention_type": "nabla", "attention_P": keep}
+        if self.settings.nabla_sides == "stretch":
+            self.geometry = replace(self.geometry, stretch=NABLA_SIDE)
+        else:
+            self.geometry = replace(self.geometry, multiple=NABLA_SIDE)
+
+    @property
+    def heads(self) -> int:
+        return self.config["model_dim"] // sum(self.config["axes_dims"])
+
+    @property
+    def channels(self) -> int:
+        return self.vae_config["latent_channels"]
+
+    def sampling_defaults(self) -> dict[str, Any]:
+        scheduler = self.parts.note("scheduler/scheduler_config.json")
+        shift = {"shift": scheduler["shift"]} if "shift" in scheduler else {}
+        if self.still:
+            return shift | {"guidance": 3.5}
+        return shift | {"negative_prompt": diffusers_constant("kandinsky5/pipeline_kandinsky.py", "negative_prompt")}
+
+    def solver(self, steps: int, shift: float, start: float = 1.0) -> Solver:
+        from diffusers import FlowMatchEulerDiscreteScheduler
+
+        return Scheduled(FlowMatchEulerDiscreteScheduler.from_config({"shift": shift}), steps, start, shift)
+
+    def encoder(self, name: str) -> EncoderSpec:
+        return {CODEC: self.codec, TEXT: self.text_encoder}[name]()
+
+    def codec(self) -> EncoderSpec:
+        weights, config = self.parts.weights("vae"), self.vae_config
+        tile, stretch = self.settings.tile, self.geometry.stretch
+
+        def load(device: "torch.device", dtype: "torch.dtype") -> Encoder:
+            from kinoloom.families.kandinsky5.codec import KandinskyCodec
+
+            return KandinskyCodec(weights, config, tile, stretch, device, dtype)
+
+        return EncoderSpec(load, (weights,), {"config": config, "tile": tile, "stretch": stretch})
+
+    def text_encoder(self) -> EncoderSpec:
+        parts = self.parts
+        files = tuple(
+            file
+            for model, tokenizer in (("text_encoder", "tokenizer"), ("text_encoder_2", "tokenizer_2"))
+            for file in (parts.weights(model), parts.config_file(model), component(parts.path, tokenizer))
+        )
+
+        def load(device: "torch.device", dtype: "torch.dtype") -> Encoder:
+            from kinoloom.families.kandinsky5.encoders import TextEncoder
+
+            return TextEncoder(files, device, dtype)
+
+        return EncoderSpec(load, files, templates())
+
+    def prompt_jobs(self, scene: Scene, view: int) -> list[Job]:
+        self._check_shape(scene)
+        return [Job(TEXT, text=scene.captions[view], options={"template": "video" if scene.frames > 1 else "image"})]
+
+    def _check_shape(self, scene: Scene) -> None:
+        side = _POSITIONS * self.geometry.spatial * self.geometry.patch
+        frames = 1 if self.still else self.geometry.round_frames(_POSITIONS * self.geometry.temporal)
+        if max(scene.size) > side or scene.frames > frames:
+            raise InputError(
+                f"{scene.frames} frames of {scene.size[0]}×{scene.size[1]} are beyond the model at {self.parts.path}; "
+                f"ask for at most {frames} frame(s), and sides of at most {side}."
+            )
+
+    def network(self) -> "KandinskyNetwork":
+        from kinoloom.families.kandinsky5.network import KandinskyNetwork
+
+        return KandinskyNetwork(self.config, still=self.still)
+
+    def weights(self) -> Iterator[Named]:
+        from accelerate import init_empty_weights
+
+        from kinoloom.families.tensors import matched
+
+        with init_empty_weights(include_buffers=False):
+            transformer = self.network().transformer
+        path = self.parts.weights("transformer")
+        return ((f"transformer.{name}", tensor) for name, tensor in matched(transformer, stored_tensors(path), path))

@@ -1,0 +1,153 @@
+"""Kandinsky 5's transformer, with each sample attending to its own caption and to no padding."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from diffusers import Kandinsky5Transformer3DModel
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from kinoloom.families.attention import Kernel, SelfAttention, attend
+from kinoloom.families.batch import Context
+from kinoloom.families.hunyuan15.network import Rotation, _rotate
+from kinoloom.families.kandinsky5 import nabla
+from kinoloom.families.network import Network
+from kinoloom.families.wan.pinning import pin_frames
+
+_OPENING, _LATER = 4, 5
+"""Latent frames that take on the statistics of so many after them, once a video is made from its first frame."""
+
+
+class KandinskyNetwork(Network):
+    """Reads the states `text` [tokens, width] and `pooled` [width]."""
+
+    def __init__(self, config: dict[str, Any], *, still: bool) -> None:
+        super().__init__()
+        self.still = still
+        self.transformer: Any = Kandinsky5Transformer3DModel.from_config(config)
+        clock = self.transformer.time_embeddings  # its table is a plain attribute, copied to the device in each pass
+        clock.register_buffer("freqs", vars(clock).pop("freqs"), persistent=False)
+        for block in self.transformer.visual_transformer_blocks:
+            block.cross_attention.set_processor(_CrossAttention())
+        for block in (*self.transformer.text_transformer_blocks, *self.transformer.visual_transformer_blocks):
+            block.self_attention.set_processor(_SelfAttention())
+
+    def blocks(self) -> list[nn.Module]:
+        return [*self.transformer.text_transformer_blocks, *self.transformer.visual_transformer_blocks]
+
+    def pin(self, latents: Tensor, contexts: Sequence[Context]) -> tuple[Tensor, Tensor | None]:
+        return pin_frames(latents, contexts)
+
+    def finish(self, latents: Tensor, contexts: Sequence[Context]) -> Tensor:
+        samples = zip(self.pin(latents, contexts)[0], contexts, strict=True)
+        return torch.stack([_even_out(x) if any(c.at == 0 for c in each.conditions) else x for x, each in samples])
+
+    def forward(self, noisy: Tensor, sigma: Tensor, contexts: Sequence[Context]) -> Tensor:
+        model, sequence = self.transformer, self.sequence
+        states = [context.states[0] for context in contexts]
+        with torch.autocast(sigma.device.type, enabled=False):
+            pooled = model.pooled_text_embeddings(torch.stack([each["pooled"] for each in states]).float())
+            time = model.time_embeddings(1000 * sigma) + pooled
+        text, lengths = self._embed_text([each["text"].float() for each in states], time)
+
+        grid = self._embed_video(noisy, contexts)
+        shape = grid.shape[1:4]
+        side, kernel = self._sparsity(shape, grid.device)
+        video = sequence.take(_in_squares(grid, side)).contiguous()
+        cos, sin = (sequence.take(_in_squares(angles, side))[0] for angles in self._rotation(shape, grid.device))
+        attention = SelfAttention(sequence, (shape.numel(),), kernel=kernel)
+        for block in model.visual_transformer_blocks:
+            video = block(video, (text, lengths), time, (attention, (cos, sin)), None)
+
+        head = model.out_layer
+        shift, scale = head.modulation(time)[:, None].float().chunk(2, dim=-1)
+        patches = sequence.join(head.out_layer(head.norm(video.float()) * (1 + scale) + shift), shape.numel())
+        patches = _in_rows(patches, shape, side).unflatten(4, (-1, *model.config.patch_size))
+        return patches.permute(0, 4, 1, 5, 2, 6, 3, 7).reshape(noisy.shape)
+
+    def _embed_text(self, texts: list[Tensor], time: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+        """Captions are short, so every rank of a sequence group runs them whole."""
+        model, lengths = self.transformer, tuple(map(len, texts))
+        text = model.text_embeddings(pad_sequence(texts, batch_first=True))
+        angles = model.text_rope_embeddings.args[: text.shape[1]]
+        carried = partial(attend, valid=lengths), (angles.cos(), angles.sin())
+        for block in model.text_transformer_blocks:
+            text = block(text, time, carried)
+        return text, lengths
+
+    def _embed_video(self, noisy: Tensor, contexts: Sequence[Context]) -> Tensor:
+        """Tokens [B, F, H, W, width]. Given frames sit in the sample; beside it only their mask is set."""
+        x, free = self.pin(noisy, contexts)
+        if self.transformer.config.visual_cond:
+            empty = torch.zeros_like(x)
+            x = torch.cat([x, empty, empty[:, :, :1] + (0 if free is None else 1 - free)], dim=2)
+        return self.transformer.visual_embeddings(x[:, 0].permute(0, 2, 3, 4, 1).contiguous())
+
+    def _rotation(self, shape: torch.Size, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Cosines and sines, [1, F, H, W, pairs]. Video models squeeze space, by less at about 480p."""
+        squeeze = 1.0 if self.still else 2.0 if all(480 <= 16 * side <= 854 for side in shape[1:]) else 3.16
+        places = [torch.arange(length, device=device) for length in shape]
+        matrices = self.transformer.visual_rope_embeddings((1, *shape), places, (1.0, squeeze, squeeze))
+        return matrices[..., 0, :, 0, 0], matrices[..., 0, :, 1, 0]
+
+    def _sparsity(self, shape: torch.Size, device: torch.device) -> tuple[int, Kernel | None]:
+        """The side of the squares that tokens are ordered in, and what replaces dense attention."""
+        config = self.transformer.config
+        if config.attention_type != "nabla":
+            return 1, None
+        grid = shape[0], shape[1] // nabla.SIDE, shape[2] // nabla.SIDE
+        near = nabla.neighbours(grid, (config.attention_wT, config.attention_wH, config.attention_wW), device)
+        return nabla.SIDE, nabla.Nabla(near, config.attention_P)
+
+
+def _in_squares(grid: Tensor, side: int) -> Tensor:
+    """[B, F, H, W, width] as a run of tokens, square by square."""
+    return grid.unflatten(3, (-1, side)).unflatten(2, (-1, side)).transpose(3, 4).flatten(1, 5)
+
+
+def _in_rows(tokens: Tensor, shape: torch.Size, side: int) -> Tensor:
+    """The reverse of `_in_squares`."""
+    squares = tokens.unflatten(1, (shape[0], shape[1] // side, shape[2] // side, side, side))
+    return squares.transpose(3, 4).flatten(4, 5).flatten(2, 3)
+
+
+def _even_out(latents: Tensor) -> Tensor:
+    """Move the opening's mean and spread towards those of later frames, within the limits of Kandinsky's pipeline."""
+    opening, rest = latents[:, :, :_OPENING], latents[:, :, _OPENING:]
+    if not rest.numel():
+        return latents
+    (std, mean), (later_std, later_mean) = torch.std_mean(opening), torch.std_mean(rest[:, :, :_LATER])
+    moved = (opening - mean) / std * later_std.clamp(std - 0.1, std + 0.25) + later_mean.clamp(mean - 0.05, mean + 0.1)
+    return torch.cat([moved, rest], dim=2)
+
+
+def _project(attn: Any, x: Tensor, source: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    layers = (attn.to_query, x), (attn.to_key, source), (attn.to_value, source)
+    query, key, value = (layer(tokens).unflatten(2, (attn.num_heads, -1)) for layer, tokens in layers)
+    precision = attn.query_norm.weight.dtype
+    return attn.query_norm(query.to(precision)), attn.key_norm(key.to(precision)), value
+
+
+def _round(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Kandinsky rounds rotated queries and keys to bfloat16 in any precision. Their gradients need not follow."""
+    return x.to(dtype) if dtype == torch.bfloat16 else x + (x.bfloat16() - x).detach()
+
+
+class _SelfAttention:
+    """diffusers' blocks hand their rotary argument to this untouched, so it also carries our attention call."""
+
+    def __call__(self, attn: Any, x: Tensor, rotary_emb: tuple[Kernel, Rotation], **_: None) -> Tensor:
+        attention, rotation = rotary_emb
+        query, key, value = _project(attn, x, x)
+        query, key = (_round(_rotate(each, rotation), value.dtype) for each in (query, key))
+        return attn.out_layer(attention(query, key, value).flatten(2))
+
+
+class _CrossAttention:
+    """Here the text comes with each sample's length."""
+
+    def __call__(self, attn: Any, x: Tensor, encoder_hidden_states: tuple[Tensor, Sequence[int]], **_: None) -> Tensor:
+        text, lengths = encoder_hidden_states
+        return attn.out_layer(attend(*_project(attn, x, text), lengths).flatten(2))

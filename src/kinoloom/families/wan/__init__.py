@@ -1,0 +1,5 @@
+"""Wan 2.1 and 2.2."""
+
+from kinoloom.families.wan.family import Wan
+
+FAMILY = Wan

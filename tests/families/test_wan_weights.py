@@ -1,0 +1,158 @@
+"""Wan's parts from the single files that musubi and ComfyUI users have."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from diffusers import AutoencoderKLWan
+from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers, convert_wan_vae_to_diffusers
+from safetensors.torch import save_file
+
+from kinoloom.errors import InputError
+from kinoloom.families.base import CODEC, TEXT, Job
+from kinoloom.families.hub import read_tensors
+from kinoloom.families.wan.family import VISION
+from kinoloom.families.wan.names import TEXT_ENCODER, TRANSFORMER, vae_names
+from tests.families.test_wan import CPU, encoded, open_model
+from tests.miniatures import kandinsky5, wan
+
+PIXELS = [np.random.default_rng(0).integers(0, 256, (1, 32, 32, 3), np.uint8)]
+
+
+def saved(tensors, file):
+    save_file({name: tensor.contiguous().clone() for name, tensor in dict(tensors).items()}, file)
+    return str(file)
+
+
+def assert_encode_alike(first, second, job):
+    results = [encoded(family, job, PIXELS) for family in (first, second)]
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("wan")
+
+
+@pytest.fixture(scope="module")
+def table(folder):
+    return wan.make(folder, "2.1-flf2v")
+
+
+@pytest.fixture
+def native(table, folder):
+    return dict(TRANSFORMER.to_native(read_tensors(folder / "transformer")))
+
+
+def test_diffusers_reads_our_native_transformer_names(native, folder):
+    stored = dict(read_tensors(folder / "transformer"))
+    assert set(native) & set(stored) == {"patch_embedding.weight", "patch_embedding.bias"}
+    theirs = convert_wan_transformer_to_diffusers(native)
+    theirs["condition_embedder.image_embedder.pos_embed"] = theirs.pop("img_emb.emb_pos")  # which it does not convert
+    torch.testing.assert_close(theirs, stored, atol=0, rtol=0)
+
+
+def test_diffusers_reads_our_native_vae_names():
+    vae = AutoencoderKLWan(base_dim=2)
+    stored, names = dict(vae.state_dict()), vae_names(vae.config)
+    native = dict(names.to_native(stored.items()))
+    assert not set(native) & set(stored)
+    torch.testing.assert_close(convert_wan_vae_to_diffusers(native), stored, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])
+def test_a_native_transformer_loads(table, native, tmp_path, prefix):
+    file = saved({prefix + name: tensor for name, tensor in native.items()}, tmp_path / "dit.safetensors")
+    ours, expected = (dict(open_model(table, transformer=path).weights()) for path in (file, None))
+    torch.testing.assert_close(ours, expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("scale", ["scale_weight", "weight_scale"])
+def test_scaled_fp8_weights_are_multiplied_out(table, native, tmp_path, scale):
+    weight = native["blocks.0.ffn.0.weight"]
+    native |= {
+        "blocks.0.ffn.0.weight": (weight * 1000).to(torch.float8_e4m3fn),
+        f"blocks.0.ffn.0.{scale}": torch.tensor(1e-3),
+        "scaled_fp8": torch.zeros(2),
+    }
+    weights = dict(open_model(table, transformer=saved(native, tmp_path / "fp8.safetensors")).weights())
+    torch.testing.assert_close(weights["transformer.blocks.0.ffn.net.0.proj.weight"], weight, atol=1e-5, rtol=1 / 16)
+
+
+@pytest.mark.parametrize(
+    ("variant", "example"),
+    [("2.1-t2v", "decoder.upsamples.2.time_conv.bias"), ("2.2-5b", "decoder.upsamples.0.upsamples.2.time_conv.bias")],
+)
+def test_a_native_vae_loads(tmp_path, variant, example):
+    table = wan.make(tmp_path, variant)
+    family, stored = open_model(table), dict(read_tensors(tmp_path / "vae"))
+    native = dict(vae_names(family.vae_config).to_native(stored.items()))
+    assert example in native
+    assert not set(native) & set(stored)
+    assert_encode_alike(family, open_model(table, vae=saved(native, tmp_path / "vae.safetensors")), Job(CODEC))
+
+
+@pytest.mark.parametrize("naming", ["comfyui", "native"])
+def test_a_lone_text_encoder_loads(table, folder, tmp_path, naming):
+    tensors = dict(read_tensors(folder / "text_encoder"))
+    if naming == "native":
+        tensors = dict(TEXT_ENCODER.to_native(tensors.items()))
+        assert {"token_embedding.weight", "blocks.1.pos_embedding.embedding.weight"} <= set(tensors)
+    else:
+        tensors["spiece_model"] = torch.zeros(9, dtype=torch.uint8)
+    lone = open_model(table, text_encoder=saved(tensors, tmp_path / "umt5.safetensors"))
+    assert_encode_alike(open_model(table), lone, Job(TEXT, text="a cat"))
+
+
+def test_a_lone_image_encoder_loads_and_is_no_text_encoder(table, folder):
+    file = str(folder / "image_encoder/model.safetensors")
+    lone = open_model(table, image_encoder=file, text_encoder=file)
+    assert_encode_alike(open_model(table), lone, Job(VISION, options={"state": "first"}))
+    with pytest.raises(InputError, match=r"model.safetensors lacks \d+ tensor\(s\) of the UMT5EncoderModel"):
+        lone.encoder(TEXT).load(CPU, torch.float32)
+
+
+def test_a_missing_tensor_is_named_as_the_file_would_name_it(table, native, tmp_path):
+    del native["blocks.1.cross_attn.k_img.bias"]
+    with pytest.raises(InputError, match=r"dit.safetensors lacks blocks.1.cross_attn.k_img.bias"):
+        dict(open_model(table, transformer=saved(native, tmp_path / "dit.safetensors")).weights())
+
+
+def test_a_checkpoint_of_another_family_is_named(table, native, tmp_path):
+    other = kandinsky5.make(tmp_path / "other")
+    with pytest.raises(InputError, match="is of a kandinsky5 model, not wan"):
+        open_model(other | {"family": "wan"})
+    with pytest.raises(InputError, match=r"dit\.safetensors is of a wan model, not kandinsky5"):
+        open_model(other, transformer=saved(native, tmp_path / "dit.safetensors"))
+    with pytest.raises(InputError, match="describes AutoencoderKLHunyuanVideo, but wan needs AutoencoderKLWan"):
+        open_model(table, vae=str(tmp_path / "other/vae"))
+
+
+@pytest.mark.parametrize(
+    ("key", "name", "fault"),
+    [
+        ("vae", "Wan2.1_VAE.pth", "is not a .safetensors file"),
+        ("transformer", "cut.safetensors", "is not a whole safetensors file"),
+        ("path", "dit.safetensors", "give it as model.transformer"),
+    ],
+)
+def test_a_file_that_cannot_serve_is_refused_at_once(table, tmp_path, key, name, fault):
+    (tmp_path / name).write_bytes(b"not weights")
+    with pytest.raises(InputError, match=fault):
+        open_model(table, **{key: str(tmp_path / name)})
+
+
+def test_opening_either_family_loads_no_torch(table, folder, tmp_path):
+    lone = {"transformer": str(folder / "transformer/diffusion_pytorch_model.safetensors")}
+    script = f"""
+import sys
+from kinoloom.families import family_type
+for table in {[table | lone, kandinsky5.make(tmp_path)]}:
+    kind = family_type(table["family"])
+    family = kind(kind.settings_type.parse(table))
+    family.encoder("vae"), family.encoder("text"), family.sampling_defaults()
+assert "torch" not in sys.modules
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
