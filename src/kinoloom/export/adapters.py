@@ -4,30 +4,26 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
 from torch import Tensor, nn
 
 from kinoloom.errors import InputError
+from kinoloom.export.metadata import PART, PEFT_CONFIG, read_header
 from kinoloom.export.pairs import layer_of
 from kinoloom.families.base import Family
 from kinoloom.families.formats import formats_of
 from kinoloom.families.hub import read_config, read_tensors
-from kinoloom.families.hunyuan15.names import Names, Pair
+from kinoloom.families.names import Names, Pair
 from kinoloom.weights.layers import Layer
 from kinoloom.weights.loading import empty_network
-
-PART = "kinoloom.part"
-"""The header's key for the part of the network that a file belongs to."""
-PEFT_CONFIG = "lora_adapter_metadata"
-"""The header's key under which diffusers keeps peft's config."""
 
 _KEY = re.compile(r"(?P<module>.+?)\.(?:lora[._](?P<half>A|B|down|up)(?:\.\w+)?\.weight|alpha)")
 _HALVES = {"A": "down", "down": "down", "B": "up", "up": "up", None: "alpha"}
 _WRAPPERS = re.compile(
-    r"^(base_model\.model\.|(model\.)?diffusion_model\.|lora_unet_+)|(_checkpoint_wrapped_module|_orig_mod)\."
+    r"^(base_model\.model\.|(model\.)?diffusion_model\.|lora_unet_+)*(net\.)?|(_checkpoint_wrapped_module|_orig_mod)\."
 )
 
 
@@ -56,21 +52,22 @@ class _Layers:
 
     def __init__(self, family: Family) -> None:
         formats, network = formats_of(family), empty_network(family)
-        self.family, self.labels = family.settings.family, formats.labels
+        self.family, self.labels, self.parts = family.settings.family, formats.labels, formats.parts
         self.shapes = {name: each.weight.shape for name, each in network.named_modules() if isinstance(each, nn.Linear)}
-        self.parts = [name for name, _ in network.named_children()]
         self.known: dict[str, dict[str, tuple[Names, str]]] = defaultdict(dict)
         """By a name with underscores for dots, as kohya writes it, and then by part."""
-        for names in (names for each in formats.dialects.values() for names in (each.names, each.adapter_names)):
-            for part, _, module in (name.partition(".") for name in self.shapes):
+        for dialect, (part, module) in product(formats.dialects.values(), map(formats.split, self.shapes)):
+            for names in dialect.tensor_names(part), dialect.layer_names(part):
                 theirs = names.native(module)
                 self.known[theirs.replace(".", "_")].setdefault(part, (names, theirs))
 
     def read(self, file: Path) -> Iterator[tuple[str, Pair]]:
-        stored, header = _halves(file), _header(file)
+        stored, header = _halves(file), read_header(file)
         config = _peft_config(file, header)
         labelled = [part for part, label in self.labels.items() if _letters(label) in _letters(file.name)]
         part = header.get(PART) or (labelled[0] if len(labelled) == 1 else None)
+        if part not in (None, *self.parts):
+            raise InputError(f"{file} is for {part}, which this {self.family} model lacks; check the [model] table.")
         places = {module: self._places(module, part) for module in stored}
         if unknown := [module for module, found in places.items() if not found]:
             raise InputError(
@@ -83,15 +80,14 @@ class _Layers:
                 raise InputError(f"{file} does not say which part of the model it adapts; put {labels} in its name.")
             ((part, (names, theirs)),) = places[module].items()
             down, up = self._fitted(file, module, halves, [f"{part}.{name}" for name in names.diffusers(theirs)])
-            scale = float(halves["alpha"]) / len(down) if "alpha" in halves else _scale(config, module, len(down))
+            scale = float(halves["alpha"]) / len(down) if "alpha" in halves else _scale(file, config, module, len(down))
             for name, pair in names.pairs_from_native({theirs: (down, up * (scale or 1))}).items():
                 yield f"{part}.{name}", pair
 
     def _places(self, module: str, part: str | None) -> dict[str, tuple[Names, str]]:
         """Where a stored layer could belong. diffusers calls either expert `transformer`, so `part` comes first."""
-        prefix, _, rest = module.partition(".")
-        if prefix in self.parts:
-            module, part = rest, part or prefix
+        for named in (named for named in self.parts if module.startswith(f"{named}.")):
+            module, part = module.removeprefix(f"{named}."), part or named
         return {at: found for at, found in self.known[module.replace(".", "_")].items() if part in (None, at)}
 
     def _fitted(self, file: Path, module: str, halves: Mapping[str, Tensor], ours: list[str]) -> Pair:
@@ -138,11 +134,6 @@ def _halves(file: Path) -> dict[str, dict[str, Tensor]]:
     return stored
 
 
-def _header(file: Path) -> dict[str, str]:
-    with safe_open(file, "pt") as opened:
-        return opened.metadata() or {}
-
-
 def _peft_config(file: Path, header: Mapping[str, str]) -> dict[str, Any]:
     """peft keeps it beside the file. diffusers keeps it inside, and a pipeline puts a part's name before each key."""
     if PEFT_CONFIG not in header:
@@ -154,12 +145,17 @@ def _peft_config(file: Path, header: Mapping[str, str]) -> dict[str, Any]:
         raise InputError(f"{file} has a damaged {PEFT_CONFIG} in its header; save the adapter again.") from error
 
 
-def _scale(config: Mapping[str, Any], module: str, rank: int) -> float:
+def _scale(file: Path, config: Mapping[str, Any], module: str, rank: int) -> float:
     """As peft finds it. With no config, every program takes alpha to be the rank."""
-    patterns = (config.get("alpha_pattern") or {}).items()
     spellings = (module, module.partition(".")[2])  # with and without a part's name
-    own = (alpha for key, alpha in patterns if any(re.fullmatch(rf"(.*\.)?({key})", name) for name in spellings))
-    return next(own, config.get("lora_alpha", rank)) / (rank**0.5 if config.get("use_rslora") else rank)
+    try:
+        patterns = (config.get("alpha_pattern") or {}).items()
+        own = (alpha for key, alpha in patterns if any(re.fullmatch(rf"(.*\.)?({key})", name) for name in spellings))
+        return next(own, config.get("lora_alpha", rank)) / (rank**0.5 if config.get("use_rslora") else rank)
+    except (AttributeError, TypeError, re.error) as error:
+        raise InputError(
+            f"The config of {file} has a bad lora_alpha or alpha_pattern ({error}); correct it."
+        ) from error
 
 
 def _letters(name: str) -> str:

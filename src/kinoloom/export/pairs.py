@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from kinoloom.families.hunyuan15.names import Pair
+from kinoloom.families.names import Pair
 from kinoloom.weights.layers import DOWN, UP, Layer
 
 
