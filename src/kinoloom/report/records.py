@@ -2,7 +2,7 @@
 
 import json
 import tomllib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,13 +19,17 @@ class Records:
         self.faults: list[str] = []
         self.history = History(run.metrics.path)
         self.record = self.read(run.folder / "run.json")
-        self.data = self.read(run.folder / "data.json").get("sources", [])
+        self.data = self.read(run.folder / "data.json", lambda text: json.loads(text)["sources"]) or []
         self.recipe_text = redact(run.recipe.read_text("utf-8", "replace")) if run.recipe.is_file() else ""
         self.recipe = dict(_flat(self.read(run.recipe, lambda text: tomllib.loads(redact(text)))))
         self.damage = self._log(run.damage)
         self.held_out = self._log(Log(run.folder / "held_out.jsonl"))
         self.held_out_steps = [entry["step"] for entry in self.held_out]
         self.held_out_losses = [entry.get("loss") for entry in self.held_out]
+
+    def among(self, runs: Sequence["Records"]) -> dict[str, Any]:
+        """The setting that tells this run's videos and scores from the others', if there are others."""
+        return {"run": self.name} if len(runs) > 1 else {}
 
     def held_out_by(self, part: str) -> dict[str, list[Any]]:
         """The held-out losses of each of the `tasks` or `sigmas`, with None where one was not measured."""

@@ -3,17 +3,18 @@
 import json
 import math
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from kinoloom.checkpoint.run import Run
 from kinoloom.report.curves import health_charts, loss_charts
-from kinoloom.report.galleries import Cell, Gallery, keys_of, spread, varying
+from kinoloom.report.evaluations import evaluations
+from kinoloom.report.galleries import Cell, Gallery, spread, varying
 from kinoloom.report.history import highest
 from kinoloom.report.page import figure, write_page
 from kinoloom.report.records import Records
@@ -21,15 +22,6 @@ from kinoloom.report.records import Records
 _CHECKPOINTS = 8
 _STEPS_LISTED = 8
 _RECENT_STEPS = 50
-
-
-class Evaluation(NamedTuple):
-    title: str
-    gallery: Gallery
-    groups: list[dict[str, Any]]
-    settings: list[str]
-    """Those that tell the groups apart."""
-    scores: list[str]
 
 
 class Step(NamedTuple):
@@ -51,7 +43,7 @@ def write_run_report(runs: Sequence[Run], path: Path) -> None:
         families=sorted({each.record.get("model", {}).get("family", "") for each in found}),
         size=found[0].record.get("shape", {}).get("size", (16, 9)),
         headlines=[_headlines(each) for each in found],
-        evaluations=_evaluations(found, path),
+        evaluations=evaluations(found, path),
         samples=_samples(found, path),
         losses=loss_charts(found),
         health=health_charts(found),
@@ -83,7 +75,9 @@ def _headlines(run: Records) -> dict[str, tuple[str, str]]:
     if len(losses := history["loss"][np.isfinite(history["loss"])]):
         recent = losses[-min(_RECENT_STEPS, math.ceil(len(losses) / 10)) :]
         lines["Loss"] = figure(recent.mean()), f"mean of the last {len(recent)}" if len(recent) > 1 else "at the end"
-    if held := [(entry["loss"], entry["step"]) for entry in run.held_out if entry.get("loss") is not None]:
+    # Losses compare only while the held-out clips are the same ones.
+    alike = [entry for entry in run.held_out if entry.get("fingerprint") == run.held_out[-1].get("fingerprint")]
+    if held := [(entry["loss"], entry["step"]) for entry in alike if entry.get("loss") is not None]:
         lines["Held-out loss"] = figure(held[-1][0]), "best {} at step {}".format(*map(figure, min(held)))
     if seconds := float(np.nansum(history["seconds"])):
         waited = np.nansum(history["data_wait_seconds"]) / seconds
@@ -100,38 +94,9 @@ def _samples(runs: Sequence[Records], page: Path) -> Gallery:
         listings = sorted(run.run.samples.glob("step-*/samples.json"))
         for listing in spread(listings, max(_CHECKPOINTS // len(runs), 1)):
             with run.reading(listing):
-                settings = _named(run, runs) | {"step": int(listing.parent.name.removeprefix("step-"))}
+                settings = run.among(runs) | {"step": int(listing.parent.name.removeprefix("step-"))}
                 cells += [Cell.of(entry, listing.parent, page, **settings) for entry in run.read(listing)]
     return Gallery.of(cells)
-
-
-def _evaluations(runs: Sequence[Records], page: Path) -> list[Evaluation]:
-    """Evaluations of the same name are joined, so that runs are compared cell by cell."""
-    titles, cells, groups = {}, defaultdict(list), defaultdict(list)
-    for run in runs:
-        for path in sorted(run.run.folder.glob("eval/*/results.json")):
-            with run.reading(path):
-                name, results, own = path.parent.name, json.loads(path.read_bytes()), _named(run, runs)
-                cells[name] += [Cell.of(entry, path.parent, page, **own) for entry in results.get("cells", ())]
-                groups[name] += [
-                    {"settings": own | group.get("settings", {}), "scores": dict(group["scores"])}
-                    for group in results.get("groups", ())
-                ]
-                titles[name] = results.get("title") or name
-    return [
-        Evaluation(
-            title,
-            Gallery.of(cells[name]),
-            groups[name],
-            varying([group["settings"] for group in groups[name]]),
-            keys_of(group["scores"] for group in groups[name]),
-        )
-        for name, title in titles.items()
-    ]
-
-
-def _named(run: Records, runs: Sequence[Records]) -> dict[str, Any]:
-    return {"run": run.name} if len(runs) > 1 else {}
 
 
 def _notable_steps(run: Records) -> dict[str, list[Step]]:

@@ -18,7 +18,7 @@ class Player {
     for (const video of root.querySelectorAll("video")) {
       root.querySelector(".controls").hidden = video.controls = false;
       video.addEventListener("loadeddata", () => this.join(video), { once: true });
-      video.addEventListener("timeupdate", () => this.playing && (this.slider.value = this.time / this.duration || 0));
+      video.addEventListener("timeupdate", () => this.keepUp(video));
       for (const event of ["ended", "error"]) video.addEventListener(event, () => this.loop());
       observer.observe(video);
     }
@@ -54,6 +54,14 @@ class Player {
     const time = this.time;
     video.currentTime = Math.min(time, video.duration);
     if (this.playing && !this.restarting && time < video.duration) this.play(video);
+  }
+
+  // One that has fallen behind runs a little faster until it has caught up. Seeking would make it stutter.
+  keepUp(video) {
+    if (video.paused) return;
+    const behind = this.time - video.currentTime;
+    video.playbackRate = this.speed.value * (behind > 0.02 ? 1 + Math.min(2 * behind, 1) : 1);
+    this.slider.value = this.time / this.duration || 0;
   }
 
   play(video) {
