@@ -53,7 +53,9 @@ def export_weights(
 
     layers = trained.layers(Team(), ema=ema, strength=strength)
     own = layers[-1].tensors if layers else None
-    manifest = Checkpoint.open(own.location).manifest if isinstance(own, Stored) else {"step": 0, "past": {}}
+    manifest: dict[str, Any] = (
+        Checkpoint.open(own.location).manifest if isinstance(own, Stored) else {"step": 0, "past": {}}
+    )
     recipe = trained.recipe
     header = origin(trained.family, recipe.plain(), [data.trigger for data in recipe.data], manifest["step"], ema=ema)
     chose_base = any(override.startswith("model.") for override in overrides)

@@ -79,7 +79,7 @@ class Exporter:
                 say(f"Writing {folder / name}")
                 tensors = chain.from_iterable(self._tensors(piece, layers) for piece in pieces[part])
                 if in_folders:
-                    config = json.loads(network.get_submodule(part).to_json_string())
+                    config = json.loads(getattr(network, part).to_json_string())
                     writer.folder(
                         stage / name, part, tensors, dialect.config(part, config) if dialect.config else config
                     )

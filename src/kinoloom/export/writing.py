@@ -78,7 +78,7 @@ class Writer:
         """The scale goes into `up`, so that a program that ignores the config still gets it right."""
         # A pipeline reads a second expert's adapter under the name of the first.
         prefix = re.sub(r"^transformer_\d+$", "transformer", part) + "." if self.format == "diffusers" else ""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, (down, up) in pairs.items():
             tensors |= {prefix + name + DOWN: self._cast(down), prefix + name + UP: self._cast(up * scale)}
         rank = _commonest_rank(pairs)
@@ -89,7 +89,7 @@ class Writer:
 
     def _kohya(self, pairs: Mapping[str, Pair], scale: float) -> tuple[dict[str, Tensor], dict[str, str]]:
         """ComfyUI's files differ only in how a layer is spelled. Alpha stays in float32, where it is not rounded."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, (down, up) in pairs.items():
             key = f"lora_unet_{name.replace('.', '_')}" if self.format == "kohya" else f"diffusion_model.{name}"
             tensors[f"{key}.lora_down.weight"], tensors[f"{key}.lora_up.weight"] = self._cast(down), self._cast(up)
