@@ -7,6 +7,7 @@ from typing import Protocol, cast, runtime_checkable
 import torch
 
 from kinoloom.cache.fetch import Input, decode_jobs, is_encoded
+from kinoloom.cache.keys import files_in
 from kinoloom.data import datasets
 from kinoloom.data.datasets import Latents
 from kinoloom.data.scene import Cut, Pixels, Scene
@@ -14,6 +15,9 @@ from kinoloom.errors import InputError
 from kinoloom.families.base import CODEC, Codec, Encoder, Family, Job, Tensors
 from kinoloom.families.batch import Condition, Context
 from kinoloom.media import Fit
+
+_WORTH_COLLECTING = 64 << 20
+"""Bytes of weights. A collection takes half a second once torch and diffusers are loaded."""
 
 
 @runtime_checkable
@@ -73,7 +77,7 @@ class Encoders:
         return [self._shown(job.cuts[at], x) if isinstance(x, Latents) else x for at, x in enumerate(inputs)]
 
     def _shown(self, cut: Cut, given: Latents) -> Pixels:
-        """Only as much is decoded as the cut needs: no frame depends on later ones."""
+        """Only as much is decoded as the cut needs, as a causal VAE allows."""
         frames = datasets.shown_frames(cut, cut.frames)
         needed = given.checked(self.family.channels)[:, : self.family.geometry.latent_index(max(frames)) + 1]
         if cut.picture != cut.size or cut.mask:
@@ -83,10 +87,12 @@ class Encoders:
         return cut.effect(pixels) if cut.effect else pixels
 
     def release(self) -> None:
-        if self.loaded:
-            self.loaded.clear()
+        files = files_in(path for name in self.loaded for path in self.family.encoder(name).files)
+        large = sum(file.stat().st_size for file in files) > _WORTH_COLLECTING
+        self.loaded.clear()
+        if large:
             gc.collect()
-            torch.cuda.empty_cache()
+        torch.cuda.empty_cache()
 
 
 def assemble(family: Family, scene: Scene, result: Callable[[Job], Tensors]) -> Context:

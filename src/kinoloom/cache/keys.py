@@ -1,5 +1,6 @@
 """Cache keys: a hash of everything that an encoder's result depends on, and of nothing else."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -40,7 +41,7 @@ class Keys:
         """The fingerprint of an encoder's weights and templates, wherever they are stored."""
         if name not in self._encoders:
             spec = self.family.encoder(name)
-            hashes = [self._hash(file) for path in spec.files for file in _files(path)]
+            hashes = [self._hash(file) for file in files_in(spec.files)]
             self._encoders[name] = digest(name, spec.identity, hashes, *["imported"] * self.imported)
         return self._encoders[name]
 
@@ -55,7 +56,9 @@ class Keys:
         return note.read_text()
 
 
-def _files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    return [file for entry in sorted(path.iterdir()) if not entry.name.startswith(".") for file in _files(entry)]
+def files_in(paths: Iterable[Path]) -> Iterator[Path]:
+    for path in paths:
+        if path.is_dir():
+            yield from files_in(entry for entry in sorted(path.iterdir()) if not entry.name.startswith("."))
+        else:
+            yield path

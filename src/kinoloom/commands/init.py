@@ -39,10 +39,10 @@ _WEIGHTS = {
     "omniweaving": "tencent/HY-OmniWeaving",
     "kandinsky5": "kandinskylab/Kandinsky-5.0-T2V-Lite-sft-5s-Diffusers",
     "wan": "Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
-    "cosmos": "nvidia/Cosmos-Transfer2.5-2B",
+    "cosmos": "nvidia/Cosmos-Transfer2.5-2B@diffusers/general",
 }
 """For a family whose defaults name none. One with no weights at all is small, and trains from scratch."""
-_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")
 _TRIAL_TOKENS = 640_000
 """What a small model gets through in about three minutes on two cores."""
 _PROMPTS = 3

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from kinoloom.data import datasets
 from kinoloom.data.clip import MASK, RLE
 from kinoloom.data.controls.objects import read_labels
 from kinoloom.data.scene import WHITE, Cut, Pixels
@@ -36,6 +37,8 @@ def _read(cut: Cut, frames: list[int]) -> Pixels:
     fit: Fit = "stretch" if cut.fit == "pad" else cut.fit
     if stream == WHITE:
         return np.full((len(frames), size[1], size[0], 3), 255, np.uint8)
+    if datasets.holds(stream):
+        return datasets.read_pixels(cut, frames, size, fit)
     try:
         if stream.role == RLE:
             return read_labels(stream_bytes(stream), cut, frames)

@@ -10,7 +10,6 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from kinoloom.cache.cache import Cache
-from kinoloom.cache.fetch import repeats
 from kinoloom.console import progress
 from kinoloom.data.clip import Stream
 from kinoloom.data.examples import every_example
@@ -62,7 +61,7 @@ def files_of(source: Source, model: Model) -> list[File]:
 def _files(window: Window, examples: Examples, model: Model) -> Iterator[File]:
     example = next(iter(examples.values()))
     stream = example.targets[0].stream
-    if window.start is None or not repeats(model.family.latent_job(example.targets[0]), example):
+    if window.start is None or not (example.repeatable or stream.still):
         raise InputError(f'{example.clip} has random windows, which musubi cannot name; set windows = "chunk".')
     stem, common = _stem(stream, example), {"architecture": model.architecture, "format_version": _VERSION}
     width, height = (stream.width, stream.height) if stream.still else window.size

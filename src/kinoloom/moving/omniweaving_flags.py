@@ -35,14 +35,16 @@ _COUNTED = {
 """Flags that count micro-batches, where we count optimizer steps."""
 _LORA = {"lora_r": ("lora.rank", 8), "lora_alpha": ("lora.alpha", 16), "lora_dropout": ("lora.dropout", 0.0)}
 _OTHERS = {
-    "gradient_accumulation_steps": 1, "sp_size": 8, "dp_replicate": 1, "log_interval": 10, "dtype": "bf16",
-
-        "use_muon": True,
-        "use_lora": False,
-        "setclip": True,
-        "enable_fsdp": True,
-        "enable_gradient_checkpointing": True
-    ,
+    "gradient_accumulation_steps": 1,
+    "sp_size": 8,
+    "dp_replicate": 1,
+    "log_interval": 10,
+    "dtype": "bf16",
+    "use_muon": True,
+    "use_lora": False,
+    "setclip": True,
+    "enable_fsdp": True,
+    "enable_gradient_checkpointing": True,
     **dict.fromkeys(("pretrained_model_root", "output_dir", "dataloader_probs"), ""),
     **dict.fromkeys(("resume_from_checkpoint", "pretrained_lora_path"), ""),
 }
