@@ -214,7 +214,7 @@ class ExtensionItems(_Items):
         if not stream.still and stream.frames < self.num_overlap_frames:
             raise UnusableError(
                 "too short",
-                f"{stream.location} has {stream.frames} frames, but the overlap is {self.num_overlap_frames}; lower it.",
+                f"{stream.location} has {stream.frames} frames; lower num_overlap_frames to that, or replace it.",
             )
         return item | self._video(read_video(data)[-self.num_overlap_frames :], self.video_length)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice, zip_longest
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,14 @@ def fixed_examples(corpus: Corpus, pools: Sequence[Pool], count: int, seed: int)
     """`count` windows, or one for each pool if that is more. Pools take turns, and a larger count only adds."""
     turns = zip_longest(*(_examples(corpus, pool, count, seed) for pool in pools))
     return list(islice(filter(None, (example for turn in turns for example in turn)), max(count, len(pools))))
+
+
+def identity(example: Example) -> list[Any]:
+    """All that an example's content depends on. The names and places of its files are no part of it."""
+    scene = example.scene
+    givens = [[each.name, each.at, each.weight, [cut.identity() for cut in each.cuts]] for each in scene.givens]
+    shape = scene.size, scene.frames, scene.fps, scene.view_ids
+    return [scene.task, shape, scene.captions, givens, [cut.identity() for cut in example.targets]]
 
 
 def _examples(corpus: Corpus, pool: Pool, count: int, seed: int) -> Iterator[Example]:

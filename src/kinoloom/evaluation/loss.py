@@ -14,6 +14,7 @@ from kinoloom.console import say
 from kinoloom.data.draws import Draw
 from kinoloom.data.scene import Example
 from kinoloom.errors import KinoloomError, UnusableError
+from kinoloom.evaluation.examples import identity
 from kinoloom.evaluation.settings import EvalSettings
 from kinoloom.families.network import Network
 from kinoloom.files import digest
@@ -48,7 +49,7 @@ class FixedLoss:
 
         self.examples = {place: examples[place] for place in sorted(place for each in kept for place in each)}
         self.samples: dict[int, Sample] = world.gather_in_sequence(samples)[0]
-        self.fingerprint = digest(settings.seed, self.sigmas, [_identity(each) for each in self.examples.values()])[:12]
+        self.fingerprint = digest(settings.seed, self.sigmas, [*map(identity, self.examples.values())])[:12]
         """Losses can be compared where this is the same."""
         own = list(self.samples.values())[:1]
         self._filler = (own if all(world.gather(bool(own))) else max(world.gather(own), key=len))[0]
@@ -83,8 +84,3 @@ class FixedLoss:
             "sigmas": {f"{sigma:g}": fmean(column) for sigma, column in zip(self.sigmas, columns, strict=True)},
             "fingerprint": self.fingerprint,
         }
-
-
-def _identity(example: Example) -> list[Any]:
-    cuts = [*example.targets, *(cut for given in example.scene.givens for cut in given.cuts)]
-    return [example.scene.task, example.scene.captions, [cut.identity() for cut in cuts]]

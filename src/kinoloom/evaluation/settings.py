@@ -21,6 +21,6 @@ class EvalSettings(Settings):
     seed: NonNegativeInt = 0
     """Chooses the windows, captions and noise. It is apart from the recipe's seed, so that runs can be compared."""
     ema: bool = True
-    """While training, measure the averaged weights, where `train.ema` keeps them."""
+    """Measure the averaged weights, where `train.ema` keeps them."""
     keep_best: bool = False
     """Save a checkpoint whenever the loss is the lowest so far, and never prune the best one."""

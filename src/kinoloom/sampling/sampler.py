@@ -10,8 +10,8 @@ from torch import Tensor
 
 from kinoloom import flow, rng
 from kinoloom.cache.encoding import Encoders, assemble
-from kinoloom.data.scene import Pixels, Scene
-from kinoloom.families.base import CODEC, Codec, Family
+from kinoloom.data.scene import Cut, Pixels, Scene
+from kinoloom.families.base import CODEC, Codec, Family, Job, Tensors
 from kinoloom.families.batch import Context
 from kinoloom.families.network import Network
 from kinoloom.sampling.settings import SamplingSettings
@@ -28,6 +28,8 @@ class Prepared:
     """[V, C, F, H, W]"""
     start: Tensor | None = None
     """Clean latents to begin from, where sampling starts below pure noise."""
+    held: Tensor | None = None
+    """Clean latents that the first frames are held to, whether or not the network is told of them."""
 
 
 @dataclass(frozen=True)
@@ -45,16 +47,36 @@ class Sampler:
     def sharded(self) -> bool:
         return hasattr(self.network, "reshard")
 
-    def prepare(self, scene: Scene, seed: int) -> Prepared:
-        geometry = self.family.geometry
-        width, height = (side // geometry.spatial for side in scene.size)
+    def prepare(
+        self,
+        scene: Scene,
+        seed: int,
+        *,
+        start: Sequence[Cut] = (),
+        held: Sequence[Cut] = (),
+        prompts: dict[str, Tensors] | None = None,
+    ) -> Prepared:
+        """`start` and `held` have a cut for each view. `prompts` keeps encoded text from one call to the next."""
+        geometry, known = self.family.geometry, {} if prompts is None else prompts
+
+        def encode(job: Job) -> Tensors:
+            if job.cuts:
+                return self.encoders.encode(job)
+            if repr(job) not in known:
+                known[repr(job)] = self.encoders.encode(job)
+            return known[repr(job)]
+
+        def latents(cuts: Sequence[Cut]) -> Tensor | None:
+            return torch.stack([encode(self.family.latent_job(cut))["mean"] for cut in cuts]).float() if cuts else None
+
+        width, height = geometry.latent_size(scene.size)
         shape = (len(scene.captions), self.family.channels, geometry.latent_frames(scene.frames), height, width)
         noise = torch.from_numpy(rng.generator(seed, "sample").standard_normal(shape, np.float32))
-        context = negative = assemble(self.family, scene, self.encoders.encode)
+        context = negative = assemble(self.family, scene, encode)
         if self.settings.guidance != 1:
             opposite = replace(scene, captions=(self.settings.negative_prompt,) * len(scene.captions))
-            negative = assemble(self.family, opposite, self.encoders.encode)
-        return Prepared(context, negative, noise)
+            negative = assemble(self.family, opposite, encode)
+        return Prepared(context, negative, noise, latents(start), latents(held))
 
     @torch.no_grad()
     def denoise(self, batch: Sequence[Prepared], sigma_max: float = 1.0) -> Tensor:
@@ -69,16 +91,26 @@ class Sampler:
         ]
         x = torch.stack(starts).to(device)
         for index, level in enumerate(solver.sigmas):
+            x = _hold(x, batch, level)
             sigma = torch.full((len(batch),), level, device=device)
             with torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32):
                 velocity = self.network(x, sigma, contexts).float()
                 if guidance != 1:
                     velocity = self.network(x, sigma, negatives).float().lerp(velocity, guidance)
             x = solver.step(index, x, velocity)
-        return self.network.finish(x, contexts)
+        return self.network.finish(_hold(x, batch, 0.0), contexts)
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> list[Pixels]:
         """The frames of each view of one sample."""
         codec = cast(Codec, self.encoders[CODEC])
         return [codec.decode(view.to(self.encoders.device)) for view in latents]
+
+
+def _hold(x: Tensor, batch: Sequence[Prepared], sigma: float) -> Tensor:
+    """`x` with each sample's held latents written in, at the noise level of the rest."""
+    for place, each in enumerate(batch):
+        if each.held is not None:
+            x, frames = x.clone(), each.held.shape[2]  # a multistep solver keeps the tensors that it has seen
+            x[place, :, :, :frames] = flow.add_noise(each.held, each.noise[:, :, :frames], sigma)
+    return x

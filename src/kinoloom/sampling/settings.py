@@ -1,9 +1,24 @@
 """The `[sampling]` and `[validation]` tables, and what a user may ask a model for."""
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
 
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+
+from kinoloom.errors import InputError
 from kinoloom.settings import Location, Settings
 from kinoloom.tasks import TaskName
+
+Table = TypeVar("Table", bound=Settings)
+
+
+def checked(table: type[Table], **values: Any) -> Table:
+    """Settings from a command's arguments or a file's row. Those that are None keep their defaults."""
+    try:
+        return table.parse({name: value for name, value in values.items() if value is not None})
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise InputError(f"{fault['loc'][0]} is {fault['input']!r}: {fault['msg'].lower()}.") from None
 
 
 class SamplingSettings(Settings):
@@ -20,10 +35,12 @@ class SamplingSettings(Settings):
 
 
 class Request(Settings):
-    """One video to generate. Its inputs decide the task."""
+    """One video to generate. Its inputs decide the task. In their paths, `{view}` stands for each camera's name."""
 
     prompt: str = ""
     """What the video shows, or the edit to make."""
+    view_prompts: dict[str, str] = Field(default_factory=dict)
+    """Prompts for single cameras by name, in place of `prompt`."""
     image: Location | None = None
     """The first frame."""
     key_frames: tuple[Location, ...] = ()
@@ -38,8 +55,23 @@ class Request(Settings):
     """A video to continue from its last frames."""
     controls: dict[str, Location] = Field(default_factory=dict)
     """Control videos by name, such as `edge`."""
+    video: Location | None = None
+    """A video that the model is not shown as it is: controls are computed from it, and sampling may start from it."""
+    computed: tuple[str, ...] = ()
+    """Controls to compute from `video`, each a kind with an optional preset, such as `edge` or `blur:high`."""
+    control_weights: dict[str, NonNegativeFloat] = Field(default_factory=dict)
+    """The weight of each control by name, by default 1. The name `all` stands for the rest."""
     task: TaskName | None = None
-    """The task, if it is to be checked against the inputs."""
+    """The task, if it is to be checked against the inputs. Frames that it needs and is not given come from `video`."""
+
+    def with_paths(self, change: Callable[[str], str]) -> Self:
+        singles = {name: getattr(self, name) for name in ("image", "source_video", "extend", "video")}
+        return self.replace(
+            **{name: path and change(path) for name, path in singles.items()},
+            key_frames=tuple(map(change, self.key_frames)),
+            references=tuple(map(change, self.references)),
+            controls={name: change(path) for name, path in self.controls.items()},
+        )
 
 
 class ValidationSettings(Settings):

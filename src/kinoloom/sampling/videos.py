@@ -1,23 +1,32 @@
-"""Generating many videos, with the work shared among ranks. `sample` and validation both come here."""
+"""Generating many videos, with the work shared among ranks. `sample`, `eval` and validation all come here."""
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from itertools import groupby
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from kinoloom import rng
 from kinoloom.console import progress
 from kinoloom.data.decode import decode
-from kinoloom.data.scene import Pixels, Scene
+from kinoloom.data.scene import Cut, Pixels, Scene
+from kinoloom.data.streams import loose_stream
 from kinoloom.errors import KinoloomError
-from kinoloom.families.base import TEXT
+from kinoloom.families.base import CODEC, TEXT, Tensors
 from kinoloom.media import IMAGE_SUFFIXES, write_image, write_video
 from kinoloom.parallel.world import World
+from kinoloom.sampling.chunks import Chunks
 from kinoloom.sampling.sampler import Prepared, Sampler
 
 _TOKENS_AT_ONCE = 2048
 """Samples this small are denoised together."""
+_ORDERS_AT_ONCE = 64
+"""How many orders a rank encodes while it has the encoders loaded."""
+_FRAMES_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,11 @@ class Order:
     seed: int
     path: Path
     think: bool = False
+    sigma_max: float = 1.0
+    start: tuple[Cut, ...] = ()
+    """For each view, the video that is noised to `sigma_max` and denoised again."""
+    chunks: Chunks | None = None
+    """For a long video, which needs a whole copy of the network on each rank."""
 
 
 class SamplingError(KinoloomError):
@@ -33,59 +47,114 @@ class SamplingError(KinoloomError):
 
 
 def write_videos(sampler: Sampler, orders: Sequence[Order], world: World) -> None:
-    """Each sequence group takes some orders. Its first rank encodes, decodes and writes them."""
-    leads = world.sequence.rank == 0
-    own = orders[world.data_rank :: world.data_size]
-    prepared: list[Prepared] = []
-    with _Agreement(world):
-        prepared = [_prepare(sampler, order) for order in own or orders[:1]] if leads else []
-        sampler.encoders.release()
-    prepared = world.gather_in_sequence(prepared)[0]
-    groups = list(_groups(prepared, sampler))
-    # Sharded weights need every rank in every pass, so a rank that has run out repeats its last.
-    rounds = max(world.gather(len(groups))) if sampler.sharded else len(groups)
-    results = []
-    with progress("Sampling", rounds) as advance:
-        for place in range(rounds):
-            results += list(sampler.denoise(groups[min(place, len(groups) - 1)]).cpu())
+    """Each sequence group takes some orders. Its first rank encodes and decodes, and writes each when it is made."""
+    short, most = [order for order in orders if not order.chunks], _ORDERS_AT_ONCE * world.data_size
+    for first in range(0, len(short), most):
+        _write_short(sampler, short[first : first + most], world)
+    for order in [order for order in orders if order.chunks][world.data_rank :: world.data_size]:
+        frames = long_video(sampler, order, world)
+        if world.sequence.rank == 0:
+            save(order.path, frames, order.scene)
+        else:
+            deque(frames, maxlen=0)
+    sampler.encoders.release()
+
+
+def long_video(sampler: Sampler, order: Order, world: World) -> Iterator[Pixels]:
+    """Frames, with the views side by side, as their chunks are made. Only a sequence group's first rank gets any."""
+    whole, chunks, leads = order.scene, order.chunks, world.sequence.rank == 0
+    assert chunks
+    prompts: dict[str, Tensors] = {}
+    if leads and order.think:
+        whole = replace(whole, captions=_thought(sampler, chunks.scene(whole, 0)).captions)
+    opening: list[Cut] = []
+    starts = chunks.starts(whole.frames)
+    with TemporaryDirectory() as folder, progress(f"Sampling {order.path.name}", len(starts)) as advance:
+        for first in starts:
+            prepared = []
+            if leads:
+                scene, seed = chunks.scene(whole, first, opening), rng.key(order.seed, first) if first else order.seed
+                start = [chunks.part(cut, first) for cut in order.start]
+                prepared = [sampler.prepare(scene, seed, start=start, held=opening, prompts=prompts)]
+                if set(sampler.encoders.loaded) != {CODEC}:
+                    sampler.encoders.release()
+            (latents,) = sampler.denoise(world.gather_in_sequence(prepared)[0], order.sigma_max)
+            if leads:
+                views = sampler.decode(latents)
+                yield from np.concatenate(views, axis=2)[chunks.overlap if first else 0 : whole.frames - first]
+                opening = [_kept(view[-chunks.overlap :], Path(folder, str(place))) for place, view in enumerate(views)]
             advance()
-    with _Agreement(world):
-        for order, latents in zip(own if leads else (), results, strict=False):
-            save(order.path, np.concatenate(sampler.decode(latents), axis=2), order.scene)
-        sampler.encoders.release()
 
 
-def save(path: Path, pixels: Pixels, scene: Scene) -> None:
-    if path.suffix.lower() in IMAGE_SUFFIXES and len(pixels) == 1:
-        write_image(path, pixels[0])
+def save(path: Path, frames: Iterable[Pixels], scene: Scene) -> None:
+    if path.suffix.lower() in IMAGE_SUFFIXES:
+        (frame,) = frames
+        write_image(path, frame)
     else:
-        write_video(path, pixels, scene.fps)
+        write_video(path, frames, scene.fps)
 
 
 def write_inputs(scene: Scene, folder: Path, stem: str) -> list[dict[str, str]]:
     """Write a scene's inputs as the model saw them, for reports. Returns each one's `name` and `file`."""
     written = []
     for place, given in enumerate(scene.givens):
-        pixels = np.concatenate(decode(given.cuts), axis=2)
-        file = f"inputs/{stem}-{place}.{'png' if len(pixels) == 1 else 'mp4'}"
-        save(folder / file, pixels, scene)
+        file = f"inputs/{stem}-{place}.{'png' if len(given.cuts[0].frames) == 1 else 'mp4'}"
+        views = zip(*map(frames_of, given.cuts), strict=True)
+        save(folder / file, (np.concatenate(each, axis=1) for each in views), scene)
         written.append({"name": given.name, "file": file})
     return written
 
 
-def _prepare(sampler: Sampler, order: Order) -> Prepared:
-    scene = order.scene
-    if order.think:
-        thought = sampler.family.think(scene, lambda cut: decode([cut])[0], sampler.encoders[TEXT])
-        scene = replace(scene, captions=(thought,))
-    return sampler.prepare(scene, order.seed)
+def frames_of(cut: Cut) -> Iterator[Pixels]:
+    """A cut's frames, [H, W, 3] each, with only a few in memory at a time."""
+    places = range(len(cut.frames))
+    for first in places[::_FRAMES_AT_ONCE]:
+        yield from decode([cut.pick(*places[first : first + _FRAMES_AT_ONCE])])[0]
 
 
-def _groups(prepared: list[Prepared], sampler: Sampler) -> Iterator[list[Prepared]]:
-    for _, run in groupby(prepared, key=lambda each: each.noise.shape):
+def _write_short(sampler: Sampler, orders: Sequence[Order], world: World) -> None:
+    leads = world.sequence.rank == 0
+    own = orders[world.data_rank :: world.data_size]
+    taken, prompts = own or orders[: sampler.sharded], dict[str, Tensors]()
+    prepared: list[Prepared] = []
+    with _Agreement(world):
+        for order in taken if leads else ():
+            scene = _thought(sampler, order.scene) if order.think else order.scene
+            prepared.append(sampler.prepare(scene, order.seed, start=order.start, prompts=prompts))
+        sampler.encoders.release()
+    groups = list(_groups(zip(taken, world.gather_in_sequence(prepared)[0], strict=True)))
+    rounds = max(world.gather(len(groups)))
+    with progress("Sampling", rounds) as advance:
+        for place in range(rounds):
+            # Sharded weights need every rank in every pass, so a rank that has run out repeats its last.
+            group = groups[place] if place < len(groups) else groups[-1] if sampler.sharded else []
+            results = sampler.denoise([each for _, each in group], group[0][0].sigma_max) if group else ()
+            with _Agreement(world):
+                for (order, _), latents in zip(group, results, strict=True):
+                    if leads and own and place < len(groups):
+                        save(order.path, np.concatenate(sampler.decode(latents), axis=2), order.scene)
+            advance()
+
+
+def _groups(pairs: Iterable[tuple[Order, Prepared]]) -> Iterator[list[tuple[Order, Prepared]]]:
+    """Neighbours that can share a batch. As in training, a batch has one task."""
+    for _, run in groupby(pairs, key=lambda pair: (pair[1].noise.shape, pair[0].scene.task, pair[0].sigma_max)):
         alike = list(run)
-        most = max(_TOKENS_AT_ONCE // alike[0].noise[:, 0].numel(), 1)
+        most = max(_TOKENS_AT_ONCE // alike[0][1].noise[:, 0].numel(), 1)
         yield from (alike[start : start + most] for start in range(0, len(alike), most))
+
+
+def _thought(sampler: Sampler, scene: Scene) -> Scene:
+    thought = sampler.family.think(scene, lambda cut: decode([cut])[0], sampler.encoders[TEXT])
+    return replace(scene, captions=(thought,))
+
+
+def _kept(frames: Pixels, folder: Path) -> Cut:
+    """Generated frames as lossless files, which a family can then cut and size like any other input."""
+    for number, frame in enumerate(frames):
+        write_image(folder / f"{number:06d}.png", frame)
+    stream = loose_stream(folder, "opening")
+    return Cut(stream, (stream.width, stream.height), range(len(frames)), stream.fps or Fraction(1))
 
 
 @dataclass

@@ -1,0 +1,175 @@
+"""`kinoloom eval`"""
+
+import re
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING, Any
+
+from kinoloom.commands.common import team_of
+from kinoloom.commands.runs import Trained
+from kinoloom.commands.sample import check_generation, tasks_of
+from kinoloom.console import say
+from kinoloom.data.scanner import Scanner
+from kinoloom.errors import InputError
+from kinoloom.evaluation.results import write_results
+from kinoloom.evaluation.subject import Choice, Subject
+from kinoloom.evaluation.sweep import Cell, Sweep
+from kinoloom.evaluation.table import show
+from kinoloom.files import digest
+from kinoloom.sampling.settings import checked
+from kinoloom.storage.redaction import redact, split_secrets
+
+if TYPE_CHECKING:
+    from kinoloom.parallel.world import World
+
+__all__ = ["evaluate", "show"]
+
+
+def evaluate(
+    run: str | Path,
+    *overrides: str,
+    items: str | Path | None = None,
+    start_index: int = 0,
+    end_index: int | None = None,
+    videos: int = 8,
+    task: str | None = None,
+    step: Sequence[int] = (),
+    all_steps: bool = False,
+    seed: Sequence[int] = (),
+    guidance: Sequence[float] = (),
+    strength: Sequence[float] = (),
+    control: Sequence[str] = (),
+    control_weight: Sequence[float] = (),
+    sigma_max: Sequence[float] = (),
+    size: tuple[int, int] | None = None,
+    frames: int | None = None,
+    length: int | None = None,
+    overlap: int | None = None,
+    siglip: str | Path | None = None,
+    name: str | None = None,
+    sequence: int = 1,
+) -> dict[str, Any]:
+    """Score a checkpoint: its held-out loss, and videos made from held-out clips or other items.
+
+    Repeat --step, --seed, --guidance, --strength, --control, --control-weight or --sigma-max to sweep over it.
+    The same command carries on where it stopped.
+
+    Args:
+        run: A run folder, or one of its checkpoints.
+        overrides: Changes to the run's recipe, as key=value, such as sampling.steps=30.
+        items: What to generate from, in place of held-out clips: a .txt of prompts, a manifest or a folder.
+        start_index: The first of the items to use.
+        end_index: The item to stop before. By default, all are used.
+        videos: Without --items, how many held-out windows to generate. 0 measures only the loss.
+        task: The one task to do with clips. By default, those of the run.
+        step: A checkpoint, by default the newest. 0 is the model before this run.
+        all_steps: Use every checkpoint that the run has kept.
+        seed: A seed. Each further item takes the next.
+        guidance: Classifier-free guidance.
+        strength: Scales a LoRA.
+        control: A stored control, or one to compute, such as edge or blur:high. Join several with +.
+        control_weight: The weight of the controls.
+        sigma_max: Below 1, start from the item's video, noised to this level.
+        size: Width and height. By default a clip's bucket, or the size most trained on.
+        frames: By default a clip's window, or the length most trained on.
+        length: The frames of a long video, which is made in chunks of --frames.
+        overlap: The frames that chunks share. By default, as many as the run learnt to go on from.
+        siglip: A SigLIP model, as a folder or a Hub id, to score agreement with the prompt.
+        name: The folder for the results, under the run's eval. By default the items' name, or held-out.
+        sequence: Under torchrun, the ranks that share each video.
+    """
+    trained = Trained.open(run, overrides)
+    recipe, folder = trained.recipe, trained.run.folder / "eval" / _name(name, items)
+    chosen = {"items": items, "start_index": start_index, "end_index": end_index, "videos": videos, "task": task}
+    choice = checked(Choice, **chosen, size=size, frames=frames, length=length, overlap=overlap)
+    axes = {"seed": seed, "guidance": guidance or [recipe.sampling.guidance], "strength": strength}
+    steering = {"control": control, "control_weight": control_weight, "sigma_max": sigma_max}
+    parallel = check_generation(trained, strength, sequence)
+    with team_of(parallel) as team, ExitStack() as stack:
+        steps = sorted({*step, *(trained.run.checkpoints.steps() if all_steps else ())})
+        steps = steps or [trained.run.checkpoint(None, team).step if trained.step is None else trained.step]
+        sweep = checked(Sweep, step=steps, **{axis: values or None for axis, values in (axes | steering).items()})
+        contexts = {each: _context(trained, each) for each in steps}
+        subject = Subject(choice, recipe.data, trained.family, trained.shape, tasks_of(trained))
+        subject.choose(recipe.eval, Scanner(Path(recipe.cache.path, "index"), team), sweep)
+        cells = subject.cells(sweep, contexts)
+        _need_some(cells, subject.left_out)
+
+        from kinoloom.parallel.world import World, join
+        from kinoloom.report.run import write_run_report
+
+        world = team if isinstance(team, World) else stack.enter_context(join(parallel))
+        found = _measure(trained, subject, sweep, cells, folder, siglip, world)
+
+        def finish() -> dict[str, Any]:
+            results = write_results(folder, subject.title, held_out=subject.held_out, ema=_ema(trained), **found)
+            write_run_report([trained.run], trained.run.report)
+            return results | {"folder": str(folder)}
+
+        return world.first(finish)
+
+
+def _measure(
+    trained: Trained,
+    subject: Subject,
+    sweep: Sweep,
+    cells: list[Cell],
+    folder: Path,
+    siglip: str | Path | None,
+    world: "World",
+) -> dict[str, Any]:
+    from kinoloom.cache.cache import Cache
+    from kinoloom.evaluation.loss import FixedLoss
+    from kinoloom.evaluation.session import Session
+
+    recipe, session = trained.recipe, Session(folder, cells, world)
+    left_out = subject.left_out | session.left_out
+    _need_some(session.cells, left_out)
+    faults = [redact(f"{item}: {fault}") for item, fault in left_out.items()]
+    for fault in faults:
+        say(f"Left out {fault}")
+    agreement = None
+    if siglip:
+        from kinoloom.evaluation.agreement import Agreement
+
+        agreement = Agreement(str(siglip), world.device)
+    cache = Cache(trained.family, recipe.cache, world.device)
+    loss = FixedLoss(subject.examples, recipe.eval, cache, world) if subject.examples else None
+    losses = []
+    for step, strength in product(sweep.step, dict.fromkeys(sweep.strength)):
+        load = partial(
+            replace(trained, step=step).sampler, world, recipe.sampling, ema=_ema(trained), strength=strength
+        )
+        if measured := session.run({"step": step, "strength": strength}, load, loss, recipe.train.micro_batch):
+            losses.append(measured)
+    return {"losses": losses, "left_out": faults, "cells": session.score(trained.family.geometry, agreement)}
+
+
+def _name(name: str | None, items: str | Path | None) -> str:
+    if name is None:
+        stem = PurePath(split_secrets(str(items))[0]).stem if items else "held-out"
+        return re.sub(r"[^\w.-]+", "-", stem).strip(".-")[:60] or "items"
+    if not re.fullmatch(r"\w[\w.-]{0,59}", name):
+        raise InputError(f"--name {name} is not a plain folder name; use letters, digits, dots and dashes.")
+    return name
+
+
+def _ema(trained: Trained) -> bool:
+    return trained.recipe.eval.ema and trained.recipe.train.ema is not None
+
+
+def _context(trained: Trained, step: int) -> str:
+    """Names all that decides a video, besides its item and its place in the sweep."""
+    run, recipe = trained.run, trained.recipe
+    weights = run.record["id"], trained.family.settings.given(), step and run.checkpoints.at(step).manifest["files"]
+    return digest(weights, _ema(trained), recipe.train.precision, recipe.sampling.model_dump(exclude={"guidance"}))
+
+
+def _need_some(cells: Sequence[Cell], left_out: dict[str, str]) -> None:
+    if left_out and not cells:
+        item, fault = next(iter(left_out.items()))
+        raise InputError(f"No item can be used. The first is {item}: {fault}")
