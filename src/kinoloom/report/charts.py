@@ -15,7 +15,7 @@ Reals = NDArray[np.float64]
 _POINTS = 160
 _DOTS = 40
 _TICKS = 4
-_LOG_RATIO = 20
+_LOG_RATIO = 10
 """Values that span more than this get a logarithmic axis, or the first steps would flatten the rest."""
 
 

@@ -48,10 +48,15 @@ class Evaluation:
     @property
     def tables(self) -> list[Table]:
         return [
-            Table(groups, varying([each.settings for each in groups]), scores)
+            Table(groups, _telling([each.settings for each in groups]), scores)
             for groups in (self.groups, self.losses)
             if (scores := keys_of(each.scores for each in groups))
         ]
+
+
+def _telling(settings: list[dict[str, Any]]) -> list[str]:
+    """In a comparison, a score names its run even if no other run has one."""
+    return [name for name in keys_of(settings) if name == "run" or name in varying(settings)]
 
 
 def evaluations(runs: Sequence[Records], page: Path) -> list[Evaluation]:

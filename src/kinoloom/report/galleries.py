@@ -88,10 +88,10 @@ class Gallery:
 
         columns = list({repr(column(cell)): column(cell) for cell in cells}.values())
         if len(columns) < 2 or len(columns) * len(by_row) > 3 * len(cells):
-            columns, rows = [], [Row(*cell.row[1:], cell.inputs, [[cell]]) for cell in cells[:_MOST_CELLS]]
+            columns, rows = [], [Row(*cell.row[1:], cell.inputs, [[cell]]) for cell in spread(cells, _MOST_CELLS)]
         else:
             columns, rows = spread(columns, _MOST_CELLS // 8), []
-            for (_, prompt, task), row in list(by_row.items())[: _MOST_CELLS // len(columns)]:
+            for (_, prompt, task), row in spread(list(by_row.items()), _MOST_CELLS // len(columns)):
                 placed = [[cell for cell in row if column(cell) == each] for each in columns]
                 # Checkpoints and seeds see the same inputs, but a sweep may change them.
                 same = set(names) <= {"run", "step", "seed"} or all(cell.inputs == row[0].inputs for cell in row)

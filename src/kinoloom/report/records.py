@@ -25,7 +25,7 @@ class Records:
         self.damage = self._log(run.damage)
         self.held_out = self._log(Log(run.folder / "held_out.jsonl"))
         self.held_out_steps = [entry["step"] for entry in self.held_out]
-        self.held_out_losses = [entry.get("loss") for entry in self.held_out]
+        self.held_out_losses: list[Any] = [entry.get("loss") for entry in self.held_out]
 
     def among(self, runs: Sequence["Records"]) -> dict[str, Any]:
         """The setting that tells this run's videos and scores from the others', if there are others."""

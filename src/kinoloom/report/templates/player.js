@@ -14,6 +14,7 @@ class Player {
 
     const observer = new IntersectionObserver((entries) => entries.forEach((entry) => this.notice(entry)), {
       rootMargin: "200px",
+      scrollMargin: "100px",
     });
     for (const video of root.querySelectorAll("video")) {
       root.querySelector(".controls").hidden = video.controls = false;
