@@ -85,7 +85,8 @@ def test_a_kill_leaves_no_half_entry(recipe, monkeypatch):
     (child := in_child(doomed)).join()
     assert child.exitcode == -signal.SIGKILL
     assert verify_cache(recipe) == {"sound": 2, "removed": []}
-    assert fill_cache(recipe)["reused"]["text"] == 2
+    fill_cache(recipe)
+    assert verify_cache(recipe)["sound"] == 9
 
 
 def test_a_full_disk_leaves_no_half_entry(recipe, monkeypatch):

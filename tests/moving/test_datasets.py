@@ -7,9 +7,8 @@ import pytest
 import torch
 from PIL import Image
 
-from kinoloom import InputError, fill_cache, init, scan, train
+from kinoloom import InputError, as_source, fill_cache, init, scan, train
 from kinoloom.cache.store import Store, tensors
-from kinoloom.data.datasets import as_source
 from kinoloom.families.nano.encoders import CosineCodec
 from tests.cache.conftest import BRIEF
 from tests.support import frames_of, metrics, write_clip, write_recipe

@@ -86,6 +86,14 @@ def test_lora_flags_without_a_lora_are_explained():
     assert sum("has no effect without --use_lora" in note for note in result.notes) == 2
 
 
+def test_a_checkpoint_on_another_machine_is_named_all_the_same():
+    flags = ["--resume_from_checkpoint", "far/checkpoint-400", "--gradient_accumulation_steps", "4"]
+    whole, adapted = translate(flags), translate([*flags, "--use_lora"])
+    assert (whole.values["model.transformer"], whole.values["train.steps"]) == (Path("far/checkpoint-400"), 2400)
+    assert adapted.values["lora.path"] == Path("far/checkpoint-400/lora/default")
+    assert any("is not here" in note for note in whole.notes)
+
+
 @pytest.mark.parametrize(
     ("flags", "fault"),
     [
@@ -96,8 +104,8 @@ def test_lora_flags_without_a_lora_are_explained():
         ("--dataloader_probs t2v:0.5", "sums to 0.5"),
         ("--dataloader_probs t2i:1", "t2i:1"),
         ("--use_lora --lora_target_modules to_q", "ends no linear layer"),
-        ("--use_lora --pretrained_lora_path absent", "not a LoRA"),
-        ("--resume_from_checkpoint absent", "name a checkpoint-N"),
+        ("--use_lora --pretrained_lora_path .", "not a LoRA"),
+        ("--resume_from_checkpoint .", "name a checkpoint-N"),
     ],
 )
 def test_bad_flags_are_refused(flags, fault):
@@ -122,8 +130,8 @@ def test_native_targets_name_real_layers():
 def test_a_run_starts_from_a_training_checkpoint(omniweaving, capsys):
     trained = {name: tensor * 0.5 for name, tensor in read_tensors(Path(omniweaving["path"], "transformer"))}
     dcp.save({"model": trained}, checkpoint_id="checkpoint-6/transformer", no_dist=True)
-    flags = f"--pretrained_model_root {omniweaving['path']} --resume_from_checkpoint checkpoint-6 --use_muon 0 --max_steps 7"
-    recipe = moved(flags)
+    flags = f"--pretrained_model_root {omniweaving['path']} --resume_from_checkpoint checkpoint-6"
+    recipe = moved(f"{flags} --use_muon 0 --max_steps 7")
     assert "the weights carry over" in capsys.readouterr().err
 
     base, ours = (

@@ -171,13 +171,16 @@ def _weights(given: dict[str, Any], flags: dict[str, Any], result: Translation) 
     idle = [*_LORA, "lora_target_modules"]
     if not flags["use_lora"]:
         idle, why = [*idle, "pretrained_lora_path"], "without --use_lora"
-    elif adapter:
+    elif adapter and adapter.exists():
         values |= {"lora.path": adapter} | {f"lora.{key}": value for key, value in describe_adapter(adapter).items()}
         notes.append(f"From {adapter}, the adapter carries over, with its rank, alpha, dropout and layers.")
         why = "when an adapter is continued"
     else:
         values |= {key: flags[flag] for flag, (key, _) in _LORA.items()}
         values["lora.targets"] = targets(given["lora_target_modules"]) if "lora_target_modules" in given else "all"
+        if adapter:
+            values["lora.path"] = adapter
+            notes.append(f"{adapter} is not here to be read, so check that [lora] has its rank, alpha and layers.")
         return
     notes += [f"--{flag} has no effect {why}." for flag in idle if flag in given]
 
@@ -185,11 +188,13 @@ def _weights(given: dict[str, Any], flags: dict[str, Any], result: Translation) 
 def _resume(folder: Path, flags: dict[str, Any], result: Translation) -> Path | None:
     """Start from a checkpoint's weights, for the steps that were left. Returns its adapter, if it is a LoRA's."""
     adapter = folder / "lora/default"
-    if not adapter.is_dir() and not trained_transformer(folder):
+    is_lora = adapter.is_dir() if folder.exists() else flags["use_lora"]
+    if not folder.exists():  # a recipe may be written on one machine for another
+        result.notes.append(f"{folder} is not here, and must be before training.")
+    elif not is_lora and not trained_transformer(folder):
         raise InputError(f"--resume_from_checkpoint {folder} has no transformer or lora folder; name a checkpoint-N.")
-    if adapter.is_dir() != flags["use_lora"]:
-        remedy = "add --use_lora" if adapter.is_dir() else "drop --use_lora, and add a [lora] table to the recipe"
-        raise InputError(f"--use_lora differs from the run that wrote {folder}; {remedy}.")
+    if is_lora and not flags["use_lora"]:
+        raise InputError(f"--resume_from_checkpoint {folder} is a LoRA's; add --use_lora.")
     done = int(found[1]) if (found := re.fullmatch(r"checkpoint-(\d+)", folder.name)) else 0
     if done >= flags["max_steps"]:
         raise InputError(f"{folder} has already done --max_steps {flags['max_steps']}; raise it.")
@@ -198,7 +203,7 @@ def _resume(folder: Path, flags: dict[str, Any], result: Translation) -> Path | 
         f"From {folder}, the weights carry over, and its {done} steps are taken off --max_steps. The optimizer starts "
         "afresh, as it does for Muon upstream, and steps are counted from 1."
     )
-    if adapter.is_dir():
+    if is_lora:
         return adapter
     result.values["model.transformer"] = folder
     return None

@@ -31,6 +31,8 @@ class HunyuanCodec:
         else:
             tensors = matched(self.vae, VAE.from_native(read_tensors(weights)), weights, VAE.native)
         fill(self.vae, tensors, device, dtype)
+        for attention in self.vae.encoder.mid_block.attentions:
+            attention.prepare_causal_attention_mask = _causal_mask
         if tile:
             latent_tile = tile // self.vae.spatial_compression_ratio
             self.vae.enable_tiling(tile, tile, latent_tile, latent_tile)
@@ -47,3 +49,9 @@ class HunyuanCodec:
 
     def decode(self, latents: Tensor) -> Pixels:
         return to_pixels(self.vae.decode((latents[None] / self.scale + self.shift).to(self.vae.dtype)).sample)
+
+
+def _causal_mask(frames: int, tokens: int, dtype: torch.dtype, device: torch.device, batch_size: int) -> Tensor:
+    """diffusers' own puts the batch on the axis of heads, so it fails for more than one video."""
+    frame = torch.arange(frames, device=device).repeat_interleave(tokens)
+    return frame[:, None] >= frame
