@@ -1,5 +1,7 @@
 """`kinoloom plan`"""
 
+import math
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -7,41 +9,116 @@ import numpy as np
 
 from kinoloom.checkpoint.run import Run
 from kinoloom.commands.common import family_of, scan_recipe
+from kinoloom.console import byte_size, count
 from kinoloom.data.decode import decode
 from kinoloom.data.draws import Draw, Draws, replaced_attempts
 from kinoloom.errors import InputError
+from kinoloom.families.base import Family
 from kinoloom.media import write_video
-from kinoloom.recipe import load_recipe
+from kinoloom.recipe import Recipe, load_recipe
 from kinoloom.workers import Team
 
 
-def plan(recipe: str | Path, *overrides: str, step: int | None = None, out: str | Path | None = None) -> dict[str, Any]:
-    """Show what a step draws. No weights are loaded.
+def plan(
+    recipe: str | Path,
+    *overrides: str,
+    ranks: int = 1,
+    memory: float | None = None,
+    step: int | None = None,
+    out: str | Path | None = None,
+) -> dict[str, Any]:
+    """Forecast the peak memory of the largest bucket, or show what a step draws. No weights are loaded.
 
     Args:
         recipe: A TOML file.
         overrides: Changes to the recipe, as key=value.
-        step: The step to show, counted from 1.
+        ranks: How many ranks the forecast is for.
+        memory: A GPU's size in GB as it is sold, such as 24. The fastest settings that fit it are proposed.
+        step: Show the draws of this step, counted from 1, and no forecast.
         out: A folder to write the step's samples and their inputs to, as videos.
     """
     settings = load_recipe(recipe, overrides)
-    if step is not None and step < 1:
-        raise InputError(f"--step is {step}, but steps are counted from 1.")
+    _check(ranks, memory, step, out)
     family = family_of(settings)
     draws = Draws(scan_recipe(settings, family, Team()), settings.train, settings.seed, family.experts)
-    number = step or 1
+    if step is None:
+        return _forecast(settings, family, draws, ranks, memory)
     attempts = replaced_attempts(Run(Path(settings.output)).damage.read())
-    drawn = [draws.at(number, slot, attempts.get((number, slot), 0)) for slot in range(settings.train.batch)]
+    drawn = [draws.at(step, slot, attempts.get((step, slot), 0)) for slot in range(settings.train.batch)]
     for slot, draw in enumerate(drawn if out else ()):
         _write(draw, Path(out or ""), f"{slot:04d}")
     samples = [{"slot": slot, **_describe(draw)} for slot, draw in enumerate(drawn)]
-    return {"step": number, "task": drawn[0].example.scene.task, "samples": samples}
+    return {"step": step, "task": drawn[0].example.scene.task, "samples": samples}
 
 
 def show(result: dict[str, Any]) -> str:
+    if "step" not in result:
+        return _show_forecast(result)
     line = "{slot:>4}  {id}  frames {start}+{frames} at {width}×{height}  sigma {sigma:.3f}  {caption!r}"
     lines = [line.format(**each) + "  (a substitute)" * each["substitute"] for each in result["samples"]]
     return "\n".join([f"Step {result['step']}: {result['task']}", *lines])
+
+
+def _check(ranks: int, memory: float | None, step: int | None, out: str | Path | None) -> None:
+    if step is not None and step < 1:
+        raise InputError(f"--step is {step}, but steps are counted from 1.")
+    if ranks < 1:
+        raise InputError(f"--ranks is {ranks}, but a run needs at least 1.")
+    if memory is not None and not 0 < memory < math.inf:
+        raise InputError(f"--memory is {memory:g}, which is no card's size; give it in GB, such as 24.")
+    if step is None and out:
+        raise InputError("--out writes the samples of one step; say which with --step.")
+    if step is not None and memory:
+        raise InputError("--step shows a step's draws and --memory asks for a forecast; give one of them.")
+
+
+def _forecast(recipe: Recipe, family: Family, draws: Draws, ranks: int, memory: float | None) -> dict[str, Any]:
+    recipe.parallel.check(ranks, family.heads)
+    recipe.train.check(ranks)
+
+    import torch
+
+    from kinoloom.forecast.advice import propose, room
+    from kinoloom.forecast.peak import Forecaster
+    from kinoloom.forecast.workload import Workload
+    from kinoloom.parallel.world import default_device
+    from kinoloom.weights.building import compute_dtype
+
+    workload = Workload.of(draws, family, recipe.lora)
+    dtype = compute_dtype(recipe.train.precision, torch.device("cuda") if memory else default_device())
+    forecaster = Forecaster(workload, dtype, ranks)
+    peak = forecaster.peak(recipe.train, recipe.parallel)
+    result = {
+        "bucket": str(workload),
+        "tokens": workload.tokens,
+        "ranks": ranks,
+        "precision": str(dtype).removeprefix("torch."),
+        "peak_memory_bytes": peak.total,
+        "parts": asdict(peak),
+    }
+    if not memory:
+        return result
+    most = room(memory * 2**30)
+    found = propose(forecaster, recipe.train, recipe.parallel, most)
+    proposal = found and {"overrides": found.overrides, "peak_memory_bytes": found.peak.total}
+    return result | {"memory": memory, "fits": peak.total <= most, "proposal": proposal}
+
+
+def _show_forecast(result: dict[str, Any]) -> str:
+    peak, ranks = byte_size(result["peak_memory_bytes"]), count(result["ranks"], "rank")
+    lines = [
+        f"Largest bucket: {result['bucket']}",
+        f"Peak memory on {ranks} in {result['precision']}: {peak}{' each' * (result['ranks'] > 1)}",
+        *(f"  {part:12}{byte_size(size):>10}" for part, size in result["parts"].items()),
+    ]
+    if "memory" in result:
+        lines.append(f"This {'fits' if result['fits'] else 'does not fit'} a card of {result['memory']:g} GB.")
+        if not (proposal := result["proposal"]):
+            lines.append("No settings fit; use more ranks, a [lora], fewer frames or a lower resolution.")
+        elif proposal["overrides"]:
+            size = byte_size(proposal["peak_memory_bytes"])
+            lines.append(f"The fastest settings that fit, at {size}: {' '.join(proposal['overrides'])}")
+    return "\n".join(lines)
 
 
 def _describe(draw: Draw) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 In a sequence group each rank holds a share of the tokens. For attention the ranks trade that for a share of the
 heads, over all tokens, and then trade back. Tensors are [B, tokens, heads, width].
+
+These calls are never compiled, so a compiled block does not depend on the lengths, the kernel or the ranks.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,38 +13,28 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
+
+from kinoloom.families.kernels import run_attention
 
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-_MASK_UP_TO = 1024
-"""For so few tokens, one call that masks keys is faster than a call for each sample."""
 
-
+@torch.compiler.disable
 def attend(query: Tensor, key: Tensor, value: Tensor, valid: Sequence[int] | None = None) -> Tensor:
     """Attention on this rank alone. Sample b has `valid[b]` keys, and padding after them."""
-    query, key, value = (x.transpose(1, 2).to(value.dtype) for x in (query, key, value))
-    length = key.shape[2]
-    if valid is None or min(valid) == length:
-        result = F.scaled_dot_product_attention(query, key, value)
-    elif length <= _MASK_UP_TO and key.is_cpu:
-        keep = torch.arange(length) < torch.tensor(valid)[:, None]
-        result = F.scaled_dot_product_attention(query, key, value, keep[:, None, None])
-    else:  # any mask at all rules out the flash kernels
-        samples = zip(query.split(1), key.split(1), value.split(1), valid, strict=True)
-        result = torch.cat([F.scaled_dot_product_attention(q, k[:, :, :n], v[:, :, :n]) for q, k, v, n in samples])
-    return result.transpose(1, 2)
+    return run_attention(query, key, value, valid)
 
 
 class _Trade(torch.autograd.Function):
     """Send `sends[r]` leading rows to rank r, and receive `receives[r]` from it."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, sends: list[int], receives: list[int], group: dist.ProcessGroup) -> Tensor:
+    def forward(ctx: Any, x: Tensor, sends: list[int], receives: list[int], group: dist.ProcessGroup | None) -> Tensor:
         ctx.back = receives, sends, group
         received = x.new_empty(sum(receives), *x.shape[1:])
-        dist.all_to_all_single(received, x.contiguous(), receives, sends, group=group)
+        if group is not None:  # a forecast has a size but no peers, and needs only the shape
+            dist.all_to_all_single(received, x.contiguous(), receives, sends, group=group)
         return received
 
     @staticmethod
@@ -88,6 +80,7 @@ class SelfAttention:
     kernel: Kernel | None = None
     """Replaces dense attention. It sees all tokens, in order."""
 
+    @torch.compiler.disable
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self.sequence.size == 1:
             return self._attend(query, key, value)

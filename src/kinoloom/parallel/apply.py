@@ -2,31 +2,48 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor
 
 from kinoloom.families.network import Network
+from kinoloom.memory.checkpointing import Checkpointer, Level
 from kinoloom.parallel.world import World
 
-Checkpointing = Literal["none", "attention", "full", "offload"]
+_MOST_VARIANTS = 64
+"""Of one function: first, middle and last blocks, one sample or several, training or not. Lengths make none."""
 
 
-def parallelize(network: Network, world: World, dtype: torch.dtype, checkpointing: Checkpointing = "none") -> None:
+def parallelize(
+    network: Network, world: World, dtype: torch.dtype, checkpointing: Level = "none", *, compile: bool = False
+) -> None:
     """Prepare a network that has no storage yet. Modules are changed in place, so weights keep their names."""
     network.sequence = world.sequence
-    if checkpointing != "none":
-        for block in network.blocks():
-            block.forward = partial(_checkpointed, block.forward)
+    wrap_blocks(network, checkpointing, world.device, compile=compile)
     if world.mesh is not None:
         _shard(network, world, dtype)
 
 
-def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+def wrap_blocks(network: Network, checkpointing: Level, device: torch.device, *, compile: bool = False) -> None:
+    checkpointer = Checkpointer(checkpointing, device)
+    for block in network.blocks():
+        block.forward = partial(checkpointer, _compiled(block.forward) if compile else block.forward)
+
+
+def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Blocks share their code, so the first one's compilation serves the rest."""
+    from torch.fx.experimental import _config as shapes
+
+    compiled = torch.compile(forward, dynamic=True)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # Inductor has given wrong gradients for transposed tokens. And sizes that are equal by chance must not be tied.
+        args = tuple(each.contiguous() if isinstance(each, Tensor) else each for each in args)
+        with torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS), shapes.patch(use_duck_shape=False):
+            return compiled(*args, **kwargs)
+
+    return call
 
 
 def _shard(network: Network, world: World, dtype: torch.dtype) -> None:

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterator, Mapping
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim.adamw import adamw
 
+from kinoloom.memory import adamw8bit
 from kinoloom.parallel.owners import map_whole
 from kinoloom.training.settings import TrainSettings
 from kinoloom.weights.loading import local
@@ -26,17 +28,37 @@ class Optimizer:
         self.weights, self.settings, self.mesh = weights, settings, mesh
         matrices = [name for name, weight in weights.items() if weight.ndim == 2 and settings.optimizer == "muon"]
         self._matrices = sorted(matrices, key=lambda name: sorted(weights[name].shape))
-        self._others = sorted(weights.keys() - matrices)
-        self.state = {f"count/{name}": torch.zeros((), device=weights[name].device) for name in self._others}
+        narrow = [name for name in weights if settings.optimizer == "adamw8bit" and adamw8bit.suits(weights[name])]
+        self._narrow, self._others = narrow, sorted(weights.keys() - matrices - set(narrow))
+        self.state = {f"count/{name}": torch.zeros((), device=weights[name].device) for name in self._others + narrow}
         for part, names in (("momentum", self._matrices), ("mean", self._others), ("square", self._others)):
             self.state |= {f"{part}/{name}": torch.zeros_like(weights[name]) for name in names}
+        for name in narrow:
+            self.state |= {f"{part}/{name}": each for part, each in adamw8bit.initial_state(weights[name]).items()}
+        self._options = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": settings.weight_decay}
+
+    def working_bytes(self, dtype: torch.dtype) -> int:
+        """About what a step takes beside the state: Muon holds some four copies of a round's matrices."""
+        sizes = [self.weights[name].numel() for name in self._matrices]
+        return 4 * dtype.itemsize * min(sum(sizes), _ELEMENTS_AT_ONCE + max(sizes, default=0))
 
     @torch.no_grad()
     def step(self, learning_rate: float) -> None:
         """Weights with no gradient, such as those of an expert that this step did not use, stay as they are."""
         for names in self._rounds():
             self._muon(names, learning_rate)
-        self._adamw([name for name in self._others if self.weights[name].grad is not None], learning_rate)
+        self._adamw(self._due(self._others), learning_rate)
+        for name in self._due(self._narrow):
+            (weight,), (grad,), (count,) = self._parts([name], "count")
+            moments = {part: local(self.state[f"{part}/{name}"]) for part in adamw8bit.PARTS}
+            adamw8bit.update(weight, grad, count, moments, lr=learning_rate, **self._options)
+
+    def _due(self, names: list[str]) -> list[str]:
+        """Those with a gradient on this rank. Kernels take no empty shard, but ranks must agree on counts."""
+        names = [name for name in names if self.weights[name].grad is not None]
+        for name in (name for name in names if local(self.weights[name]).numel() == 0):
+            self.state[f"count/{name}"] += 1
+        return [name for name in names if local(self.weights[name]).numel()]
 
     def _parts(self, names: list[str], *parts: str) -> Iterator[list[Tensor]]:
         yield [local(self.weights[name]) for name in names]
@@ -45,12 +67,9 @@ class Optimizer:
             yield [local(self.state[f"{part}/{name}"]) for name in names]
 
     def _adamw(self, names: list[str], rate: float) -> None:
-        for name in [name for name in names if local(self.weights[name]).numel() == 0]:
-            self.state[f"count/{name}"] += 1  # the fused kernel takes no empty shard, but ranks must agree on counts
-            names.remove(name)
-        options = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": self.settings.weight_decay}
+        options: dict[str, Any] = {"fused": True, "amsgrad": False, "maximize": False, "lr": rate} | self._options
         weights, grads, means, squares, counts = self._parts(names, "mean", "square", "count")
-        adamw(weights, grads, means, squares, [], counts, fused=True, amsgrad=False, maximize=False, lr=rate, **options)  # type: ignore[arg-type]
+        adamw(weights, grads, means, squares, [], counts, **options)
 
     def _rounds(self) -> Iterator[list[str]]:
         ranks = self.mesh.size() if self.mesh else 1

@@ -1,16 +1,18 @@
 """The `[train]` table."""
 
 import math
+from importlib.util import find_spec
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from kinoloom.data.draws import DrawSettings
+from kinoloom.errors import InputError
 from kinoloom.settings import Location, Probability
 
 _FREE = {
     *("steps", "micro_batch", "precision", "checkpointing", "save_every", "keep", "checkpoints", "branch_from"),
-    *("damage_limit", "exclude", "wandb_project"),
+    *("damage_limit", "exclude", "wandb_project", "compile", "swap_blocks", "profile"),
 }
 """Keys that change only how a run is computed or stored, or only its future."""
 
@@ -23,8 +25,8 @@ class TrainSettings(DrawSettings):
     micro_batch: PositiveInt = 1
     """Samples that a rank runs at once. The rest of its share of the batch is accumulated."""
 
-    optimizer: Literal["muon", "adamw"] = "muon"
-    """`muon` trains matrices with Muon and the rest with AdamW."""
+    optimizer: Literal["muon", "adamw", "adamw8bit"] = "muon"
+    """`muon` trains matrices with Muon and the rest with AdamW. `adamw8bit` needs the `8bit` extra."""
     learning_rate: NonNegativeFloat = 1e-5
     """The rate after warm-up. Muon's updates are scaled to the size of AdamW's, so one rate serves both."""
     warmup_steps: NonNegativeInt = 0
@@ -46,6 +48,14 @@ class TrainSettings(DrawSettings):
     """What the network computes in: by default bfloat16 on a GPU. Trainable weights are always float32."""
     checkpointing: Literal["none", "attention", "full", "offload"] = "full"
     """Activation checkpointing, from the fastest to the smallest."""
+    compile: bool = False
+    """Compile the blocks. It takes minutes at the start, and then serves every bucket."""
+    fp8: bool = False
+    """Store the blocks' frozen weights in 8 bits. This rounds them by about 2.6%."""
+    swap_blocks: NonNegativeInt = 0
+    """Keep the frozen weights of so many blocks in host memory. It needs a single rank."""
+    profile: PositiveInt | None = None
+    """Write a profiler trace of this step to the run's `profile` folder."""
 
     save_every: PositiveInt = 250
     """Steps between checkpoints. The last step is always saved."""
@@ -59,6 +69,19 @@ class TrainSettings(DrawSettings):
     """The run stops once a greater share of its draws (counted as at least 200) has met damaged clips."""
     wandb_project: str | None = None
     """Also log to this Weights & Biases project. It needs the `wandb` extra."""
+
+    def check(self, ranks: int) -> None:
+        if self.swap_blocks and ranks > 1:
+            raise InputError(
+                f"train.swap_blocks needs a single rank, not {ranks}; leave it out, as the ranks share the weights."
+            )
+        if self.optimizer == "adamw8bit" and not find_spec("torchao"):
+            raise InputError('train.optimizer = "adamw8bit" needs torchao; install Kinoloom with its `8bit` extra.')
+
+    def micro_batches(self, data_ranks: int) -> tuple[int, int]:
+        """The most samples that a rank runs at once, and how many such passes make its share of a step."""
+        share = math.ceil(self.batch / data_ranks)
+        return min(share, self.micro_batch), math.ceil(share / self.micro_batch)
 
     def learning_rate_at(self, step: int) -> float:
         if step <= self.warmup_steps:

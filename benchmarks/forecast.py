@@ -1,0 +1,48 @@
+"""The memory forecast beside the peak that torch's allocator reports: `python -m benchmarks.forecast`.
+
+The model is HunyuanVideo-1.5 at width 256 with 4 blocks, in float32. Neither figure varies from run to run.
+"""
+
+import tempfile
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import torch
+
+from benchmarks.common import peak_bytes
+from benchmarks.models import make_trainer, random_model, stepper
+from kinoloom.forecast.peak import Forecaster
+from kinoloom.forecast.workload import Workload
+from kinoloom.parallel.settings import ParallelSettings
+from kinoloom.training.settings import TrainSettings
+from kinoloom.weights.settings import LoraSettings
+
+FRAMES = 1, 9, 37
+CASES = (None, "none"), (None, "full"), (LoraSettings(), "attention")
+
+
+def train(workload: Workload, level: str) -> None:
+    stepper(workload, make_trainer(workload, checkpointing=level))()
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    print(f"\n{'Memory':24}{'Tokens':>8}{'Forecast MB':>14}{'Measured MB':>14}{'Ratio':>8}")
+    with tempfile.TemporaryDirectory() as folder:
+        family = random_model("hunyuan15", Path(folder), num_attention_heads=2, num_layers=4)
+        weights = list(family.weights())  # made beforehand, as if they were on disk
+        family.weights = lambda: iter(weights)
+        for (lora, level), frames in product(CASES, FRAMES):
+            workload = Workload(family, lora, frozenset({"t2v"}), (320, 320), frames)
+            settings = TrainSettings.parse({"optimizer": "adamw", "checkpointing": level})
+            forecast = Forecaster(workload, torch.float32, 1).peak(settings, ParallelSettings()).total / 1e6
+            measured = peak_bytes(partial(train, workload, level)) / 1e6
+            name = f"{'LoRA' if lora else 'All weights'}, {level}"
+            print(
+                f"{name:24}{workload.tokens:8,}{forecast:14.0f}{measured:14.0f}{forecast / measured:8.2f}", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+"""LoRA steps at real size with random weights, on one GPU: `python -m benchmarks.gpu [hunyuan] [wan]`.
+
+hunyuan: HunyuanVideo-1.5 at 848×480×121, beside diffusers' stock model with the same adapter, AdamW and bfloat16.
+wan: Wan 2.1 14B at 832×480×81, with the settings that `plan` proposes for 24 GB and the allocator held to that.
+"""
+
+import gc
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.common import arguments, spread
+from benchmarks.models import make_trainer, random_model, stepper
+from kinoloom.families.kernels import choose_backend
+from kinoloom.forecast.advice import CONTEXT_BYTES, propose, room
+from kinoloom.forecast.peak import Forecaster
+from kinoloom.forecast.trace import trace
+from kinoloom.forecast.workload import Workload
+from kinoloom.parallel.settings import ParallelSettings
+from kinoloom.training.meter import peak_flops
+from kinoloom.training.settings import TrainSettings
+from kinoloom.weights.settings import LoraSettings
+
+CARD_BYTES = 24 * 2**30
+HUNYUAN: dict[str, dict[str, Any]] = {
+    "kinoloom, compiled": {"checkpointing": "attention", "compile": True},
+    "not compiled": {"checkpointing": "attention"},
+    "and recomputing attention": {"checkpointing": "full"},
+    "and keeping the padding, with no mask": {"checkpointing": "full", "pad": True},
+    "diffusers": {"checkpointing": "none", "stock": True},
+}
+
+
+def measure(name: str, workload: Workload, rounds: int, flops: int, *, pad: bool = False, **train: Any) -> list[float]:
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    step, times = stepper(workload, make_trainer(workload, "cuda:0", **train), pad=pad), []
+    for _ in range(1 + rounds):
+        start = time.perf_counter()
+        if not step().finite:
+            sys.exit(f"{name} gave a loss or gradient that is not finite.")
+        torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    first, *seconds = times
+    ceiling = peak_flops(torch.cuda.get_device_name())
+    mfu = f"MFU {flops / statistics.median(seconds) / ceiling:.1%}" if ceiling else ""
+    peak = torch.cuda.max_memory_allocated() / 1e9
+    print(f"{name:40}{spread(seconds)} s, the first {first:.0f} s  peak {peak:.1f} GB  {mfu}", flush=True)
+    return seconds
+
+
+def hunyuan(folder: Path, rounds: int) -> None:
+    ours, stock = (
+        Workload(random_model("hunyuan15", folder, stock=stock), LoraSettings(), frozenset({"t2v"}), (848, 480), 121)
+        for stock in (False, True)
+    )
+    start, traced = time.perf_counter(), trace(ours, torch.bfloat16, "none")
+    print(
+        f"\nHunyuanVideo-1.5, {ours}: {traced.flops / 1e12:,.0f} TFLOP, traced in {time.perf_counter() - start:.0f} s"
+    )
+    seconds = {}
+    for name, case in HUNYUAN.items():
+        options = {key: value for key, value in case.items() if key != "stock"}
+        seconds[name] = measure(name, stock if "stock" in case else ours, rounds, traced.flops, **options)
+    for name, times in seconds.items():
+        print(f"diffusers ÷ {name:40}{spread([a / b for a, b in zip(seconds['diffusers'], times, strict=True)])}")
+    forecast = Forecaster(ours, torch.bfloat16, 1).peak(TrainSettings(optimizer="adamw"), ParallelSettings())
+    print(f"Forecast when recomputing attention: {forecast.total / 1e9:.1f} GB", flush=True)
+
+
+def wan(folder: Path, rounds: int) -> None:
+    workload = Workload(random_model("wan", folder), LoraSettings(), frozenset({"t2v"}), (832, 480), 81)
+    forecaster = Forecaster(workload, torch.bfloat16, 1)
+    flops = trace(workload, torch.bfloat16, "none").flops
+    print(f"\nWan 14B, {workload}: {flops / 1e12:,.0f} TFLOP", flush=True)
+    whole = torch.cuda.get_device_properties().total_memory
+    torch.cuda.set_per_process_memory_fraction(min((CARD_BYTES - CONTEXT_BYTES) / whole, 1.0))
+    for fp8 in (False, True):
+        found = propose(forecaster, TrainSettings(optimizer="adamw", fp8=fp8), ParallelSettings(), room(CARD_BYTES))
+        assert found
+        print(f"Forecast with {' '.join(found.overrides)}: {found.peak.total / 1e9:.1f} GB", flush=True)
+        measure("fp8" if fp8 else "bfloat16", workload, rounds, flops, **found.train.given())
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def main() -> None:
+    cases = {"hunyuan": hunyuan, "wan": wan}
+    parser = arguments(__doc__, rounds=2)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=" or ".join(cases))
+    options = parser.parse_args()
+    if unknown := set(options.cases) - set(cases):
+        parser.error(f"there is no case {min(unknown)}")
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs a GPU, and torch finds none.")
+    backend = choose_backend(torch.device("cuda:0"), torch.bfloat16)
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, attention by {backend}")
+    for name in options.cases or cases:
+        with tempfile.TemporaryDirectory() as folder:
+            cases[name](Path(folder), options.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""Real architectures with random weights, and diffusers' stock forward pass to set beside ours. Nothing is downloaded."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kinoloom.families import family_type
+from kinoloom.families.base import Family
+from kinoloom.families.batch import Context
+from kinoloom.families.hunyuan15.network import HunyuanNetwork
+from kinoloom.families.network import Network
+from kinoloom.forecast.workload import Workload
+from kinoloom.parallel.settings import ParallelSettings
+from kinoloom.parallel.world import World
+from kinoloom.training.settings import TrainSettings
+from kinoloom.training.trainer import Outcome, Share, Trainer
+from kinoloom.weights.building import compute_dtype, for_training, load, start_adapter
+from kinoloom.weights.loading import empty_network
+
+_CLASSES = {
+    "hunyuan15": ("HunyuanVideo15Transformer3DModel", "AutoencoderKLHunyuanVideo15"),
+    "wan": ("WanTransformer3DModel", "AutoencoderKLWan"),
+}
+"""With their default configs, these are HunyuanVideo-1.5 and Wan 2.1 14B."""
+PADDED = {"text": (1000, "text_embed_dim"), "glyph": (256, "text_embed_2_dim"), "vision": (729, "image_embed_dim")}
+"""The length that diffusers' pipeline pads each state to, and the key of its width."""
+
+
+def open_model(model: dict[str, Any]) -> Family:
+    kind = family_type(model["family"])
+    return kind(kind.settings_type.parse(model))
+
+
+def random_model(name: str, folder: Path, *, stock: bool = False, **config: Any) -> Any:
+    transformer, vae = (getattr(diffusers, each) for each in _CLASSES[name])
+    with torch.device("meta"):
+        transformer(**config).save_config(folder / "transformer")
+        vae().save_config(folder / "vae")
+    family: Any = open_model({"family": name, "path": str(folder)})
+    if stock:
+        family.network = lambda: StockNetwork(family.transformer_config.values)
+    family.weights = lambda: _random_weights(family)
+    return family
+
+
+def _random_weights(family: Family) -> Iterator[tuple[str, Tensor]]:
+    """Matrices of one shape are equal, which costs the arithmetic nothing and saves minutes."""
+    generator = torch.Generator().manual_seed(0)
+    matrix = cache(lambda shape: torch.randn(shape, generator=generator) / (2 * shape[1:].numel() ** 0.5))
+    for name, weight in empty_network(family).named_parameters():
+        yield name, matrix(weight.shape) if weight.ndim > 1 else torch.full(weight.shape, float("weight" in name))
+
+
+class StockNetwork(HunyuanNetwork):
+    """diffusers' own forward pass, with its padding, its mask and its gradient checkpointing."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        Network.__init__(self)
+        self.transformer = diffusers.HunyuanVideo15Transformer3DModel.from_config(config)
+        self.transformer.enable_gradient_checkpointing()
+
+    def forward(self, noisy: Tensor, sigma: Tensor, contexts: Sequence[Context]) -> Tensor:
+        (context,) = contexts
+        given, (states,) = context.states[0], padded(context, self.transformer.config).states
+        text_mask, glyph_mask = (
+            (torch.arange(len(states[name]), device=noisy.device) < len(given.get(name, ())))[None].long()
+            for name in ("text", "glyph")
+        )
+        return self.transformer(
+            hidden_states=torch.cat([noisy, self.condition_channels(noisy, contexts)], dim=2)[:, 0],
+            timestep=1000 * sigma,
+            encoder_hidden_states=states["text"][None],
+            encoder_attention_mask=text_mask,
+            encoder_hidden_states_2=states["glyph"][None],
+            encoder_attention_mask_2=glyph_mask,
+            image_embeds=states["vision"][None],
+        ).sample[:, None]
+
+
+def padded(context: Context, config: Any) -> Context:
+    (given,) = context.states
+    states = {}
+    for name, (length, width) in PADDED.items():
+        state = given.get(name, given["text"].new_zeros(0, config[width]))
+        states[name] = F.pad(state, (0, 0, 0, length - len(state)))
+    return replace(context, states=(states,))
+
+
+def make_trainer(workload: Workload, device: str = "cpu", **train: Any) -> Trainer:
+    settings = TrainSettings(**{"optimizer": "adamw"} | train)
+    world = World(torch.device(device), ParallelSettings())
+    dtype = compute_dtype(settings.precision, world.device)
+    network = for_training(workload.family, workload.tasks, workload.lora, world, dtype, settings)
+    load(network, workload.family, [], world.device, settings.swap_blocks)
+    if workload.lora:
+        start_adapter(network, workload.lora, 0, None)
+    return Trainer(network, settings, world, dtype, 0)
+
+
+def stepper(workload: Workload, trainer: Trainer, *, pad: bool = False) -> Callable[[], Outcome]:
+    """Takes a whole step on one captioned sample. With `pad`, the stock padding is treated as real tokens."""
+    sample, steps = workload.sample(trainer.network), count(1)
+    context = replace(sample.context, states=({"text": sample.context.states[0]["text"]},))
+    sample = replace(sample, context=padded(context, trainer.network.transformer.config) if pad else context)
+    return lambda: trainer.step(next(steps), Share([sample], sample, 1))

@@ -1,0 +1,83 @@
+"""Attention on one rank, by the fastest kernel present and with no dense mask. Tensors are [B, tokens, heads, width]."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+from functools import cache
+from importlib.util import find_spec
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.varlen import varlen_attn
+
+from kinoloom.families.batch import move
+
+CUDNN, FLASH_2, FLASH_3, DEFAULT = "cuDNN", "FlashAttention 2", "FlashAttention 3", "torch's default"
+
+around_attention: ContextVar[Callable[[], AbstractContextManager[object]]] = ContextVar("around", default=nullcontext)
+"""Entered for each call. Activation checkpointing keeps the results through it."""
+
+_MASK_UP_TO = 1024
+"""On a CPU and for so few tokens, one call that masks keys is faster than a call for each sample."""
+_CUDNN_FROM = 8192
+"""cuDNN builds a plan for every new length, which shorter sequences do not repay."""
+_FALLBACKS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def fastest(generation: int, *, cudnn: bool, flash_3: bool) -> str:
+    """For half precision on a GPU of this major compute capability."""
+    if generation == 9 and flash_3:
+        return FLASH_3
+    if generation in (9, 10) and cudnn:
+        return CUDNN
+    return FLASH_2 if generation >= 8 else DEFAULT
+
+
+@cache
+def choose_backend(device: torch.device, dtype: torch.dtype) -> str:
+    if device.type != "cuda" or dtype == torch.float32 or torch.version.hip:
+        return DEFAULT
+    generation, _ = torch.cuda.get_device_capability(device)
+    name = fastest(
+        generation, cudnn=torch.backends.cudnn.is_available(), flash_3=bool(find_spec("flash_attn_interface"))
+    )
+    if name == FLASH_3:
+        torch.nn.attention.activate_flash_attention_impl("FA3")  # it takes the place of torch's own flash kernel
+    return name
+
+
+def run_attention(query: Tensor, key: Tensor, value: Tensor, valid: Sequence[int] | None) -> Tensor:
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    backend = choose_backend(value.device, value.dtype)
+    if backend == CUDNN and query.shape[1] < _CUDNN_FROM:
+        backend = FLASH_2
+    with around_attention.get()():
+        if valid is None or min(valid) == key.shape[1]:
+            return _dense(backend, query, key, value)
+        if backend in (FLASH_2, FLASH_3) and query.shape[3] % 8 == 0:
+            return packed(varlen_attn, query, key, value, valid)
+        if key.is_cpu and key.shape[1] <= _MASK_UP_TO:
+            keep = torch.arange(key.shape[1]) < torch.tensor(valid)[:, None]
+            return _dense(backend, query, key, value, keep[:, None, None])
+        samples = zip(query.split(1), key.split(1), value.split(1), valid, strict=True)
+        return torch.cat([_dense(backend, q, k[:, :n], v[:, :n]) for q, k, v, n in samples])
+
+
+def packed(kernel: Callable[..., object], query: Tensor, key: Tensor, value: Tensor, valid: Sequence[int]) -> Tensor:
+    """All samples in one call of a kernel for unequal lengths, their keys laid end to end without the padding."""
+    samples, tokens = query.shape[:2]
+    starts = [list(accumulate(lengths, initial=0)) for lengths in ([tokens] * samples, valid)]
+    query_starts, key_starts = (move(torch.tensor(each, dtype=torch.int32), query.device) for each in starts)
+    key, value = (torch.cat([row[:n] for row, n in zip(x.unbind(), valid, strict=True)]) for x in (key, value))
+    result = kernel(query.flatten(0, 1), key, value, query_starts, key_starts, tokens, max(valid))
+    assert isinstance(result, Tensor)
+    return result.unflatten(0, (samples, tokens))
+
+
+def _dense(backend: str, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+    order = [SDPBackend.CUDNN_ATTENTION, *_FALLBACKS] if backend == CUDNN else _FALLBACKS
+    with nullcontext() if backend == DEFAULT else sdpa_kernel(order, set_priority=True):
+        return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (query, key, value)), mask).transpose(1, 2)

@@ -1,0 +1,122 @@
+"""The GPU's own paths, on blocks of real width with random weights."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from benchmarks.models import random_model, stepper
+from kinoloom.errors import InputError
+from kinoloom.families.attention import attend
+from kinoloom.forecast.peak import Forecaster
+from kinoloom.forecast.rehearsal import rehearse
+from kinoloom.forecast.workload import Workload
+from kinoloom.parallel.settings import ParallelSettings
+from kinoloom.weights.settings import LoraSettings
+from tests.speed.networks import errors, gradients, share_of, trainer_of
+
+pytestmark = pytest.mark.gpu
+GPU = "cuda:0"
+
+
+@pytest.fixture(scope="module", params=["hunyuan15", "wan"])
+def workload(request, tmp_path_factory):
+    family = random_model(request.param, tmp_path_factory.mktemp("model"), num_layers=4)
+    weights = list(family.weights())
+    family.weights = lambda: iter(weights)
+    return Workload(family, LoraSettings(), frozenset({"t2v"}), (848, 480), 21)
+
+
+@pytest.fixture(scope="module")
+def expected(workload):
+    return gradients(workload, trainer_of(workload, GPU))
+
+
+@pytest.mark.parametrize("tokens", [300, 9000])
+def test_unequal_samples_attend_as_under_a_dense_mask(tokens):
+    inputs = [torch.randn(2, tokens, 2, 128, device=GPU, requires_grad=True) for _ in range(3)]
+    valid = [tokens - 100, tokens]
+    mask = (torch.arange(tokens) < torch.tensor(valid)[:, None])[:, None, None].to(GPU)
+    exact = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in inputs), mask).transpose(1, 2)
+    result = attend(*(x.bfloat16() for x in inputs), valid).float()
+    ours, theirs = ([x, *torch.autograd.grad(x.square().sum(), inputs)] for x in (result, exact))
+    assert max(errors(ours, theirs)) < 0.01
+
+
+@pytest.mark.parametrize(("level", "swap"), [("attention", 0), ("full", 0), ("offload", 4), ("none", 4)])
+def test_checkpointing_and_swapping_change_nothing_but_the_order_of_sums(workload, expected, level, swap):
+    trainer = trainer_of(workload, GPU, checkpointing=level, swap_blocks=swap)
+    for _ in range(2):
+        loss, gradient = errors(gradients(workload, trainer), expected)
+        assert loss == 0 and gradient < 0.005
+
+
+def test_packed_attention_is_kept_too(workload):
+    short = replace(workload, frames=1)
+    kept, plain = (gradients(short, trainer_of(short, GPU, checkpointing=level)) for level in ("attention", "none"))
+    assert max(errors(kept, plain)) < 0.005
+
+
+def test_fp8_stays_near(workload, expected):
+    loss, gradient = errors(gradients(workload, trainer_of(workload, GPU, fp8=True, swap_blocks=4)), expected)
+    print(f"fp8: loss {loss:.3%}, gradient {gradient:.2%}")
+    assert loss < 0.01 and gradient < 0.1
+
+
+def test_the_host_never_waits_inside_a_pass(workload):
+    trainer = trainer_of(workload, GPU, checkpointing="offload", swap_blocks=4)
+    share = share_of(workload, trainer)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        _, losses = trainer.backward(1, share)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert losses.isfinite().all()
+
+
+@pytest.mark.parametrize(("level", "frames"), [("none", 9), ("attention", 45), ("offload", 117)])
+def test_the_forecast_is_near_the_peak(workload, level, frames):
+    workload, before = replace(workload, frames=frames), torch.cuda.memory_allocated()
+    trainer = trainer_of(workload, GPU, checkpointing=level, batch=1)
+    torch.cuda.reset_peak_memory_stats()
+    stepper(workload, trainer)()
+    measured = torch.cuda.max_memory_allocated() - before
+    forecast = Forecaster(workload, torch.bfloat16, 1).peak(trainer.settings, ParallelSettings()).total
+    print(f"{workload}, {level}: forecast {forecast / 1e9:.2f} GB, measured {measured / 1e9:.2f} GB")
+    assert forecast == pytest.approx(measured, rel=0.15)
+
+
+def test_a_rehearsal_meets_a_lack_of_memory(workload):
+    trainer = trainer_of(workload, GPU)
+    torch.cuda.empty_cache()
+    whole = torch.cuda.get_device_properties().total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 1e9) / whole)
+    try:
+        with pytest.raises(InputError, match="checkpointing=attention"):
+            rehearse(trainer, workload)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_compiled_blocks_agree_and_serve_other_shapes(workload, expected):
+    trainer = trainer_of(workload, GPU, compile=True, checkpointing="attention")
+    assert max(errors(gradients(workload, trainer), expected)) < 0.02
+    other = replace(workload, size=(480, 640), frames=9)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        ours = gradients(other, trainer, (30, 17))
+    assert max(errors(ours, gradients(other, trainer_of(other, GPU), (30, 17)))) < 0.02
+
+
+def test_8_bit_moments_follow_adamw(workload):
+    moved = []
+    for optimizer in ("adamw8bit", "adamw"):
+        trainer = trainer_of(workload, GPU, optimizer=optimizer, learning_rate=1e-5)
+        start = torch.nn.utils.parameters_to_vector(trainer.weights.values()).detach()
+        share = share_of(replace(workload, frames=1), trainer)
+        for step in range(1, 11):
+            trainer.step(step, share)
+        moved.append(torch.nn.utils.parameters_to_vector(trainer.weights.values()).detach() - start)
+    (error,) = errors(moved[:1], moved[1:])
+    print(f"adamw8bit: movement {error:.2%}")
+    assert error < 0.1
