@@ -79,6 +79,6 @@ def _pool(masks: Iterable[Pixels], geometry: Geometry) -> NDArray[np.float32]:
         frames, height, width, _ = mask.shape
         grid = mask.reshape(frames, height // side, side, width // side, side * 3).mean((2, 4), dtype=np.float32) / 255
         if (size := geometry.latent_size((width, height))) != grid.shape[:0:-1]:  # the codec stretches the picture
-            grid = np.stack([Image.fromarray(frame).resize(size, Image.Resampling.BILINEAR) for frame in grid])
+            grid = np.array([Image.fromarray(frame).resize(size, Image.Resampling.BILINEAR) for frame in grid])
         views.append(np.concatenate([grid[:1], grid[1:].reshape(-1, span, *grid.shape[1:]).mean(1)])[None])
     return np.stack(views)

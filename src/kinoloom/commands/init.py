@@ -286,8 +286,8 @@ def _prompts(corpus: Corpus) -> list[str]:
     """A few captions from across the data, if the model is to learn from prompts alone."""
 
     def captions() -> Iterator[str]:
-        for source in corpus.sources:
-            rows = np.flatnonzero(source.serves["t2v"]) if "t2v" in source.serves else []
+        for source in (source for source in corpus.sources if "t2v" in source.serves):
+            rows = np.flatnonzero(source.serves["t2v"])
             for row in (*rows[:: max(len(rows) // _PROMPTS, 1)], *rows[:100]):
                 texts = [caption.text for caption in source.index[int(row)].captions if caption.text]
                 yield " ".join(min(texts, key=len, default=source.settings.default_caption).split())
