@@ -27,7 +27,7 @@ class Agreement:
         config, device = self.model.config, self.model.device
         side, tokens = config.vision_config.image_size, config.text_config.max_position_embeddings
         pictures = [Image.fromarray(frame).resize((side, side), Image.Resampling.BICUBIC) for frame in frames]
-        pixels = to_tensor(np.stack(pictures), device, torch.float32)[0].transpose(0, 1)
+        pixels = to_tensor(np.array(pictures), device, torch.float32)[0].transpose(0, 1)
         # SigLIP learnt from lower-case text, padded to its full length and not masked.
         text = self.tokenizer(
             prompt.lower(), padding="max_length", truncation=True, max_length=tokens, return_tensors="pt"

@@ -53,7 +53,7 @@ class HeldOutLoss:
             return False
         with trainer.evaluating(ema=self.settings.ema) as network:
             losses = self._loss.measure(network, trainer.dtype, trainer.settings.micro_batch)
-        entry = {"step": step} | self._loss.summary(losses)
+        entry: dict[str, Any] = {"step": step} | self._loss.summary(losses)
         say(f"Step {step:,}: held-out loss {entry['loss']:.4f} on {count(entry['samples'], 'window')}")
         if not math.isfinite(entry["loss"]):
             return False

@@ -49,11 +49,13 @@ def edge_f1(found: Pixels, wanted: Pixels) -> float:
 
 def motion_and_flicker(before: Pixels, after: Pixels) -> tuple[float, float]:
     """The mean length of Farnebäck's optical flow in pixels, and the mean change of level that it cannot explain."""
-    greys = [cv2.cvtColor(np.ascontiguousarray(each), cv2.COLOR_RGB2GRAY) for each in (after, before)]
-    height, width = greys[0].shape
-    flow = cv2.calcOpticalFlowFarneback(*greys, np.zeros((height, width, 2), np.float32), 0.5, 4, 15, 3, 5, 1.2, 0)
+    new, old = (cv2.cvtColor(np.ascontiguousarray(each), cv2.COLOR_RGB2GRAY) for each in (after, before))
+    height, width = new.shape
+    flow = cv2.calcOpticalFlowFarneback(
+        new, old, None, pyr_scale=0.5, levels=4, winsize=15, iterations=3, poly_n=5, poly_sigma=1.2, flags=0
+    )
     origins = flow + np.dstack(np.meshgrid(np.arange(width), np.arange(height))).astype(np.float32)
-    moved = cv2.remap(before.astype(np.float32), *cv2.split(origins), cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
+    moved = cv2.remap(before.astype(np.float32), origins, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
     # What has just come into the picture could not be explained by any flow.
     seen = ((origins > -0.5) & (origins < (width - 0.5, height - 0.5))).all(axis=2)
     change = np.abs(moved - after)
