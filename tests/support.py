@@ -36,11 +36,11 @@ def write_clips(folder, count=6):
     return folder
 
 
-def write_manifest(folder, count=6):
+def write_manifest(folder, count=6, other=(64, 16)):
     """Rows that serve every task. Every other row is of another shape."""
     rows = []
     for number in range(count):
-        size = (64, 16) if number % 2 else (32, 32)
+        size = other if number % 2 else (32, 32)
         rows.append(
             {
                 "video": write_clip(folder / f"{number}.mp4", number, size=size).name,

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from kinoloom.errors import InputError, KinoloomError
+from kinoloom.memory.quiet import silence_torchao
 
 if TYPE_CHECKING:
     from kinoloom.commands.cache import fill_cache
@@ -48,6 +49,8 @@ __all__ = [
     "verify_cache",
     "write_report",
 ]
+
+silence_torchao()
 
 
 def __getattr__(name: str) -> Any:

@@ -50,7 +50,7 @@ class Recipe(Settings):
         return self.replace(sampling=SamplingSettings.parse(defaults | self.sampling.given()))
 
     def to_toml(self) -> str:
-        """With defaults filled in, but for those of `[model]` and `[[data]]`, which an earlier run or a source gives."""
+        """With defaults filled in, but in `[model]` and `[[data]]`, where an earlier run or a source may give them."""
         values = self.plain()
         for name, table in (("model", self.model), ("data", self.data)):
             values[name] = [each.given() for each in table] if isinstance(table, tuple) else table.given()

@@ -34,14 +34,6 @@ from kinoloom.rng import Ints
 from kinoloom.settings import is_url, locate
 from kinoloom.tasks import TASKS
 
-_WEIGHTS = {
-    "hunyuan15": "hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_t2v",
-    "omniweaving": "tencent/HY-OmniWeaving",
-    "kandinsky5": "kandinskylab/Kandinsky-5.0-T2V-Lite-sft-5s-Diffusers",
-    "wan": "Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
-    "cosmos": "nvidia/Cosmos-Transfer2.5-2B@diffusers/general",
-}
-"""For a family whose defaults name none. One with no weights at all is small, and trains from scratch."""
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")
 _TRIAL_TOKENS = 640_000
 """What a small model gets through in about three minutes on two cores."""
@@ -85,7 +77,7 @@ def init(
 
     draft = _Draft(Path(locate(str(out))).parent)
     moved = translate(flags, ranks) if moving_from else Translation()
-    usual = family_type(model).defaults.get("model", {}).get("path") or _WEIGHTS.get(model)
+    usual = family_type(model).usual_weights
     draft.set("model.family", model)
     if weights := path or moved.values.get("model.path") or usual:
         hub = _HUB_ID.fullmatch(str(weights)) and not Path(weights).exists()

@@ -70,7 +70,7 @@ class Lineage:
         return {"id": earlier.record["id"], "path": path} if earlier and path else self.run.lost_parent(path)
 
     def begin(self, team: Team) -> tuple[Checkpoint | None, Layer | None]:
-        """For a run with no checkpoint yet: the checkpoint that it branches from, or the adapter that it starts with."""
+        """For a run with no checkpoint yet: the checkpoint that it branches from, or its starting adapter."""
         path, lora = self.recipe.model.path, self.recipe.lora
         if team.rank == 0 and (Run.holding(path) or not self.run.lost_parent(path)):
             shutil.rmtree(self.run.inherited, ignore_errors=True)

@@ -69,6 +69,7 @@ def scan(
             say(f"Wrote {report}")
     if first and show:
         show_previews(choose(corpus, _PREVIEWS_IN_TERMINAL if count is None else count, windows=windows), width)
+    corpus.check_tasks()
     return (_listing(corpus, windows) if full else {}) | {
         "summary": "\n".join(summary(each, windows=windows) for each in corpus.sources)
     }

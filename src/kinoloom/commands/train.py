@@ -27,6 +27,7 @@ def train(recipe: str | Path, *overrides: str) -> Path:
     settings = load_recipe(recipe, overrides)
     family = family_of(settings)
     settings.parallel.check(ranks(), family.heads)
+    settings.train.check(ranks())
     run = Run(Path(settings.output))
     if settings.lora and settings.lora.path and not Path(settings.lora.path).exists() and not run.record:
         raise InputError(f"lora.path {settings.lora.path} does not exist; correct the path.")

@@ -18,9 +18,14 @@ from kinoloom.commands.runs import commonest_shape
 from kinoloom.console import count, say
 from kinoloom.data.draws import Draws
 from kinoloom.data.scene import Scene
+from kinoloom.errors import InputError
 from kinoloom.evaluation.held_out import HeldOutLoss
 from kinoloom.families.base import Family
+from kinoloom.families.kernels import choose_backend
 from kinoloom.files import atomic, write_text
+from kinoloom.forecast.arithmetic import Arithmetic
+from kinoloom.forecast.rehearsal import rehearse
+from kinoloom.forecast.workload import Workload
 from kinoloom.parallel.world import World
 from kinoloom.recipe import Recipe
 from kinoloom.report.data import describe
@@ -30,6 +35,7 @@ from kinoloom.storage.tensors import Stored
 from kinoloom.training.feed import feed
 from kinoloom.training.journal import open_journal
 from kinoloom.training.loop import Every, Loop
+from kinoloom.training.meter import Meter
 from kinoloom.training.trainer import Trainer
 from kinoloom.training.validation import Validation
 from kinoloom.weights.building import compute_dtype, for_training, load, start_adapter
@@ -53,19 +59,25 @@ class TrainingRun:
         start, adapter = (self.resumed, None) if self.resumed else self.lineage.begin(world)
         done = start.step if start else 0
         if done >= settings.steps:
-            say(f"{start and start.location} has already trained {done} steps; raise train.steps to go on.")
+            if not self.resumed:
+                raise InputError(f"train.branch_from is at step {done} already; raise train.steps above that.")
+            self._report()
+            say(f"{run.folder} has already trained {done} steps; raise train.steps to go on.")
             return
         self._fill_cache()
         damage = world.first(run.damage.read) if self.resumed else world.first(lambda: run.damage.rewind(0) or [])
         steps = range(done + 1, settings.steps + 1)
         with feed(self.draws, self.cache, world, steps, settings.micro_batch, damage) as served:
             trainer, weights = self._trainer(start, adapter)
+            workload = Workload.of(self.draws, self.family, self.recipe.lora)
+            rehearse(trainer, workload)
             world.first(lambda: self._write_folder(done))
             self._introduce(trainer, done)
             with open_journal(run, done, world.rank, settings.wandb_project) as journal:
                 saver = Saver(self.catalogue, world, settings.keep)
                 loop = Loop(trainer, run, saver, journal, partial(self._notes, weights), done)
-                loop.train(served, self._hooks(loop, scenes))
+                meter = Meter(world, settings.profile, run.folder, Arithmetic(workload).of)
+                loop.train(served, meter, self._hooks(loop, scenes))
         self._report()
         say(f"Saved step {loop.done}; see {run.report}")
 
@@ -90,8 +102,8 @@ class TrainingRun:
         recipe, world = self.recipe, self.world
         dtype = compute_dtype(recipe.train.precision, world.device)
         tasks = {pool.task for pool in self.draws.plan.pools}
-        network = for_training(self.family, tasks, recipe.lora, world, dtype, recipe.train.checkpointing)
-        weights = load(network, self.family, read_layers(self.run.inherited), world.device)
+        network = for_training(self.family, tasks, recipe.lora, world, dtype, recipe.train)
+        weights = load(network, self.family, read_layers(self.run.inherited), world.device, recipe.train.swap_blocks)
         if self.resumed:
             self.lineage.check(self.resumed, self._past(self.resumed.step) | {"weights": weights})
         if recipe.lora and not start:
@@ -140,9 +152,9 @@ class TrainingRun:
         dtype = str(trainer.dtype).removeprefix("torch.")
         say(f"Model: {self.recipe.model.family}, {total:,} parameters, {trained:,} trained with {settings.optimizer}")
         say(f"Tasks: {mix}")
-        say(
-            f"Steps {done + 1:,} to {settings.steps:,}, batch {settings.batch}, in {dtype} on {count(world.size, world.device.type + ' rank')}"
-        )
+        where = count(world.size, f"{world.device.type} rank")
+        say(f"Attention: {choose_backend(world.device, trainer.dtype)}")
+        say(f"Steps {done + 1:,} to {settings.steps:,}, batch {settings.batch}, in {dtype} on {where}")
 
 
 def _with_horizon(recipe: Recipe, resumed: Checkpoint | None) -> Recipe:

@@ -42,6 +42,13 @@ class Corpus:
                 number += 1
         return pools
 
+    def check_tasks(self) -> None:
+        """Refuse a task that a source's clips cannot serve, although they serve another."""
+        for source in self.sources:
+            for task in source.tasks:
+                if source.used.any() and not source.serves[task].any():
+                    raise InputError(_nothing_serves(source, task))
+
     def held_out(self) -> list[Pool]:
         """What evaluation draws from."""
         pools = (

@@ -70,6 +70,8 @@ class Family(ABC):
     """A kind of model, with one user's choice of weights. Making one is quick and loads nothing."""
 
     settings_type: ClassVar[type[ModelSettings]]
+    usual_weights: ClassVar[str | None] = None
+    """The Hub id that `init` suggests. A family with none is small, and trains from scratch."""
     tasks: tuple[str, ...]
     geometry: Geometry
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}

@@ -34,7 +34,9 @@ def write_video(path: str | Path, frames: Pixels | Iterable[Pixels], fps: Number
         atomic(Path(path)) as partial,
         av.open(f"file:{partial}", "w", format="mp4", options={"movflags": "+faststart", "fflags": "+bitexact"}) as mp4,
     ):
-        stream = mp4.add_stream("libx264", rate, options={"crf": "16", "preset": "fast"})
+        # Without cpu-independent, x264 gives different files for the same frames on some CPUs.
+        options = {"crf": "16", "preset": "fast", "x264-params": "cpu-independent=1"}
+        stream = mp4.add_stream("libx264", rate, options=options)
         assert isinstance(stream, av.VideoStream)
         encoder = stream.codec_context
         encoder.width, encoder.height, encoder.pix_fmt = width + width % 2, height + height % 2, "yuv420p"

@@ -3,14 +3,14 @@
 import re
 from typing import NamedTuple
 
-_USER = re.compile(r"(?<=://)[^/\s]*@")
-_QUERY = re.compile(r"(?i)(https?://[^\s?]*)\?[^\s\"<>]*[^\s\"'<>.,;:)]")
-_SIGNATURE = re.compile(r"(?i)\b((?:x-amz-|x-goog-)?(?:signature|credential|security-token)|sig)=[^\s&\"'<>]+")
+_USER = re.compile(r"(?<=://)[^/\s\"]*@")
+_QUERY = re.compile(r"(?i)(https?://[^\s?\"]*)\?[^\s\"<>\\]*[^\s\"'<>.,;:)\\]")
+_SIGNATURE = re.compile(r"(?i)\b((?:x-amz-|x-goog-)?(?:signature|credential|security-token)|sig)=[^\s&\"'<>\\]+")
 _PARTS = re.compile(r"(https?://)([^/]*@)?([^?]*)(\?.*)?", re.DOTALL | re.IGNORECASE)
 
 
 def redact(text: str) -> str:
-    """The text with the user, password and query of each URL in it starred out."""
+    """The text with the user, password and query of each URL in it starred out. JSON and TOML stay valid."""
     return _SIGNATURE.sub(r"\1=***", _QUERY.sub(r"\1?***", _USER.sub("***@", text)))
 
 

@@ -45,9 +45,8 @@ class Loop:
         self._skipped = 0
         self._damaged = self.trainer.world.first(lambda: len(self.run.damage.read()))
 
-    def train(self, steps: Iterator[Served], hooks: Sequence[Every] = ()) -> None:
+    def train(self, steps: Iterator[Served], meter: Meter, hooks: Sequence[Every] = ()) -> None:
         settings, world = self.trainer.settings, self.trainer.world
-        meter = Meter(world.device)
         with _stop_requests() as stop, progress("Training", settings.steps, self.done) as advance:
             try:
                 while self.done < settings.steps:
@@ -55,9 +54,11 @@ class Loop:
                     served = next(steps)
                     waited = time.perf_counter() - began
                     self._note_damage(served)
-                    outcome = self.trainer.step(self.done + 1, served.share)
+                    with meter.tracing(self.done + 1):
+                        outcome = self.trainer.step(self.done + 1, served.share)
                     self.done += 1
-                    self._log(served, outcome, meter.read(time.perf_counter() - began, waited, served.tokens))
+                    speed = meter.read(time.perf_counter() - began, waited, served.tokens, served.share.samples)
+                    self._log(served, outcome, speed)
                     self._note_skip(served, outcome)
                     advance(f"loss {outcome.loss:.4f}  {meter}")
                     if any(world.gather(stop.is_set())):

@@ -62,7 +62,8 @@ def initial_adapter(
     given, gain = (start.tensors, start.scale / settings.scale) if start else ({}, 1.0)
     item = f"The starting adapter {settings.path}" if settings.path else "The earlier run's adapter"
     for name in (name for name in given if name.endswith(UP) and name not in weights and given[name].any()):
-        raise InputError(f'{item} adapts {name.removesuffix(UP)}, which this run does not; try lora.targets = "all".')
+        remedy = "add a task that uses it" if settings.targets == "all" else 'set lora.targets = "all"'
+        raise InputError(f"{item} adapts {name.removesuffix(UP)}, which this run does not; {remedy}.")
     for name, weight in weights.items():
         down = name.endswith(DOWN)
         value = torch.zeros(weight.shape)

@@ -57,6 +57,7 @@ class CosmosSettings(PartSettings):
 
 class Cosmos(Family):
     settings_type = CosmosSettings
+    usual_weights = "nvidia/Cosmos-Transfer2.5-2B@diffusers/general"
     tasks = ("t2v", "i2v", "control", "extend")
     geometry = Geometry(spatial=8, patch=2, fps=16, resolution=(1280, 704), frames=93)
     prompt_bytes = TEXT_TOKENS * 28 * 3584 * 2

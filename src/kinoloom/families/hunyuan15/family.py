@@ -57,6 +57,7 @@ def system_message() -> str:
 
 class Hunyuan(Family):
     settings_type: ClassVar[type[ModelSettings]] = HunyuanSettings
+    usual_weights = "hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_t2v"
     tasks: tuple[str, ...] = ("t2v", "i2v")
     geometry = Geometry()
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {

@@ -51,6 +51,7 @@ class KandinskySettings(PartSettings):
 
 class Kandinsky(Family):
     settings_type: ClassVar[type[ModelSettings]] = KandinskySettings
+    usual_weights = "kandinskylab/Kandinsky-5.0-T2V-Lite-sft-5s-Diffusers"
     tasks: tuple[str, ...] = ("t2v", "i2v", "key_frames_to_v")
     geometry = Geometry(spatial=8, patch=2, resolution=(768, 512), frames=121)
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {

@@ -40,11 +40,13 @@ class Nano(Family):
             "steps": 800,
             "batch": 16,
             "micro_batch": 16,
-            "learning_rate": 2e-3,
+            "learning_rate": 4e-3,
+            "timesteps": "uniform",
+            "shift": 4.0,
             "warmup_steps": 20,
             "checkpointing": "none",
         },
-        "sampling": {"steps": 20, "guidance": 3.0, "shift": 3.0},
+        "sampling": {"steps": 20, "guidance": 2.0, "shift": 3.0},
     }
 
     def __init__(self, settings: NanoSettings) -> None:

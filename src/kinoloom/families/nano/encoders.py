@@ -32,10 +32,8 @@ class CosineCodec:
                 for c, t, y, x in kept
             ]
         )
-        # Pictures hold less of the faster waves, so those are raised to give every channel a like spread.
-        self.gain = torch.tensor([(1 + _pace(t, y, x)) * (1.5 if c else 1) / 8 for c, t, y, x in kept]).view(
-            -1, 1, 1, 1
-        )
+        # Pictures hold less of the faster waves, so those are raised somewhat.
+        self.gain = torch.tensor([math.sqrt(1 + _pace(*wave[1:])) / 6 for wave in kept]).view(-1, 1, 1, 1)
 
     def __call__(self, job: Job, pixels: list[Pixels]) -> Tensors:
         video = to_tensor(pixels[0], torch.device("cpu"), torch.float32)[0]

@@ -20,7 +20,7 @@ class NanoNetwork(HunyuanNetwork):
         return [*super().idle(tasks), self.transformer.image_embedder, self.transformer.context_embedder_2]
 
     def condition_channels(self, noisy: Tensor, contexts: Sequence[Context]) -> Tensor:
-        """Each latent is also told its place and camera. From rotary angles alone, a small model is slow to learn it."""
+        """Each latent is also told its place and camera, which a small model is slow to learn from rotary angles."""
         places = torch.stack([_places(context.view_ids, noisy.shape[3:]) for context in contexts])
         return torch.cat([super().condition_channels(noisy, contexts), move(places, noisy.device)], dim=2)
 
@@ -44,8 +44,22 @@ def initial_weights(config: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
         network = NanoNetwork(config)
     for name, weight in network.named_parameters():
         if weight.ndim == 1:
-            yield name, torch.full(weight.shape, float(name.endswith("weight")))
+            yield name, _vector(name, len(weight))
         else:
             bound = 1 / math.sqrt(weight[0].numel())
             uniform = rng.generator("nano", name).random(tuple(weight.shape), np.float32)
             yield name, torch.from_numpy((2 * uniform - 1) * np.float32(bound))
+
+
+def _vector(name: str, width: int) -> Tensor:
+    """A bias or a norm's gain. Blocks begin with their gates open, and most heads attending to neighbours."""
+    vector = torch.full((width,), float(name.endswith("weight")))
+    if ".transformer_blocks." not in name:
+        return vector
+    if name.endswith(("to_q.bias", "to_k.bias")):  # under rotary angles, equal queries and keys meet best when near
+        vector.view(-1, 32)[:3] = torch.tensor([[2.0], [2.0], [0.7]])[: width // 32]
+    elif name.endswith(("norm_q.weight", "norm_k.weight")):
+        vector *= 1.5
+    elif name.endswith("norm1.linear.bias"):
+        vector.view(6, -1)[[2, 5]] = 1
+    return vector

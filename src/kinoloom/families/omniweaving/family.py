@@ -75,6 +75,7 @@ def _descriptions(folder: Path) -> list[Path]:
 
 class OmniWeaving(Hunyuan):
     settings_type: ClassVar[type[ModelSettings]] = OmniWeavingSettings
+    usual_weights = "tencent/HY-OmniWeaving"
     tasks = MODES
     vision_folders = ("vision_encoder/siglip/image_encoder", "vision_encoder/siglip/feature_extractor")
 

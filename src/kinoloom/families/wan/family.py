@@ -50,6 +50,7 @@ class WanSettings(PartSettings):
 
 class Wan(Family):
     settings_type: ClassVar[type[ModelSettings]] = WanSettings
+    usual_weights = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
     tasks: tuple[str, ...] = ("t2v", "i2v", "key_frames_to_v")
     geometry = Geometry(spatial=8, patch=2, fps=16, resolution=(832, 480), frames=81)
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest
+
+.PHONY: install browser demo lint test test-store test-slow test-gpu bench bench-gpu docs
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[s3,gcs,wandb,8bit,bench,dev]'
+	touch $@
+
+# The report's tests open it in Chromium.
+browser:
+	@command -v chromium >/dev/null || { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -qq -y chromium >/dev/null; } \
+		|| echo "Install Chromium (apt-get install chromium), or the tests of the report will fail."
+
+demo: install
+	$(BIN)/kinoloom demo
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: install browser
+	$(PYTEST) --numprocesses 2 --dist loadfile
+
+test-store: install
+	$(PYTEST) -m store
+
+test-slow: install
+	$(PYTEST) -m slow
+
+test-gpu: install
+	$(PYTEST) -m gpu tests/gpu
+
+bench: install
+	$(BIN)/python -m benchmarks
+
+bench-gpu: install
+	$(BIN)/python -m benchmarks.gpu
+
+docs: install
+	$(BIN)/python -m kinoloom.reference docs

@@ -1,0 +1,109 @@
+"""What every family must do. A family is tested here by being registered, through its miniature."""
+
+from importlib import import_module
+
+import pytest
+import torch
+
+import kinoloom
+from kinoloom.cache.cache import Cache, collate
+from kinoloom.cache.fetch import fetch
+from kinoloom.commands.common import family_of, scan_recipe
+from kinoloom.commands.runs import Trained
+from kinoloom.data.draws import Draws
+from kinoloom.families import family_names
+from kinoloom.recipe import load_recipe
+from kinoloom.tasks import TASKS
+from kinoloom.training.objective import sample_losses
+from kinoloom.weights.layers import stack
+from kinoloom.weights.loading import load_network, named_weights
+from kinoloom.workers import Team
+from tests.support import write_manifest, write_recipe
+from tests.training.test_loop import weights
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module", params=family_names())
+def recipe(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    model = import_module(f"tests.miniatures.{request.param}").make(folder / "model")
+    rows = write_manifest(folder, 3, other=(32, 32))
+    tasks = family_of(load_recipe(write_recipe(folder, rows, model=model))).tasks
+    train = {"batch": 3, "caption_dropout": 0.0, "optimizer": "adamw", "learning_rate": 1e-3, "steps": 2}
+    return write_recipe(folder, rows, model=model, data={"tasks": dict.fromkeys(tasks, 1)}, train=train)
+
+
+@pytest.fixture(scope="module")
+def family(recipe):
+    return family_of(load_recipe(recipe))
+
+
+@pytest.fixture(scope="module")
+def samples(recipe, family):
+    """For each task, three samples whose captions differ in length."""
+    settings = load_recipe(recipe)
+    draws = Draws(scan_recipe(settings, family, Team()), settings.train, 0, family.experts)
+    cache = Cache(family, settings.cache, CPU)
+    steps = ([draws.at(step + 1, slot) for slot in range(3)] for step in range(len(family.tasks)))
+    encoded = ([cache.sample(draw, fetch(draw.example, cache.keys, cache.store)) for draw in step] for step in steps)
+    return {step[0].context.task: step for step in encoded}
+
+
+@pytest.fixture(scope="module")
+def network(family):
+    return load_network(family, CPU)
+
+
+@torch.no_grad()
+def predict(network, samples):
+    batch = collate(samples)
+    return network(batch.noise, batch.sigma, batch.contexts)
+
+
+def test_shapes_follow_the_geometry(family, network, samples):
+    width, height = family.geometry.latent_size((32, 32))
+    assert set(samples) == set(family.tasks)
+    for step in samples.values():
+        assert predict(network, step).shape == (3, 1, family.channels, family.geometry.latent_frames(9), height, width)
+
+
+def test_an_output_does_not_depend_on_the_rest_of_the_batch(network, samples):
+    for step in samples.values():
+        alone = torch.cat([predict(network, [sample]) for sample in step])
+        torch.testing.assert_close(predict(network, step), alone, atol=1e-4, rtol=1e-4)
+
+
+def test_each_trainable_weight_gets_a_gradient_in_every_task_and_learns_in_some(family, network, samples):
+    network.requires_grad_(True)
+    for module in network.idle(family.tasks):
+        module.requires_grad_(False)
+    trainable = {name: weight for name, weight in named_weights(network).items() if weight.requires_grad}
+    silent = set(trainable)
+    for step in samples.values():
+        network.zero_grad()
+        sample_losses(network, collate(step), torch.float32).sum().backward()
+        assert [name for name, weight in trainable.items() if weight.grad is None] == []
+        silent -= {name for name, weight in trainable.items() if weight.grad.any()}
+    assert silent == set()
+
+
+@pytest.mark.parametrize("lora", [[], ["lora.rank=2"]], ids=["full", "lora"])
+def test_what_is_trained_is_saved_loaded_and_sampled(recipe, family, lora):
+    run = kinoloom.train(recipe, *lora, f"output=runs/{len(lora)}")
+    base, saved = dict(family.weights()), weights(run, 2)
+    loaded = dict(stack(base.items(), Trained.open(run).layers(Team())))
+    changed = {name for name in base if not torch.equal(base[name], loaded[name])}
+    assert changed
+    assert changed <= {name.replace(".lora_A", "") for name in saved}
+    assert all(torch.equal(loaded[name], saved[name]) for name in saved.keys() & base.keys())
+    (video,) = kinoloom.sample(run, prompt="a cat", out=run / "cat.mp4")
+    assert kinoloom.read_video(video).shape == (9, 32, 32, 3)
+
+
+def test_a_task_that_it_lacks_is_refused_before_anything_loads(recipe, family):
+    for task in set(TASKS) - set(family.tasks):
+        with pytest.raises(kinoloom.InputError, match=f"cannot do the task {task}; use one of {family.tasks[0]}"):
+            kinoloom.train(recipe, f"data.tasks={{{task}=1}}")
+    with pytest.raises(kinoloom.InputError, match="cannot do the task juggling"):
+        family.check("juggling")

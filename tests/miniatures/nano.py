@@ -1,0 +1,2 @@
+def make(folder):
+    return {"family": "nano", "blocks": 2, "heads": 4}
