@@ -1,6 +1,6 @@
 """The memory forecast beside the peak that torch's allocator reports: `python -m benchmarks.forecast`.
 
-The model is HunyuanVideo-1.5 at width 256 with 4 blocks, in float32. Neither figure varies from run to run.
+The model is HunyuanVideo-1.5 at width 256 with 6 blocks, in float32. Neither figure varies from run to run.
 """
 
 import tempfile
@@ -30,7 +30,7 @@ def main() -> None:
     torch.set_num_threads(1)
     print(f"\n{'Memory':24}{'Tokens':>8}{'Forecast MB':>14}{'Measured MB':>14}{'Ratio':>8}")
     with tempfile.TemporaryDirectory() as folder:
-        family = random_model("hunyuan15", Path(folder), num_attention_heads=2, num_layers=4)
+        family = random_model("hunyuan15", Path(folder), num_attention_heads=2, num_layers=6)
         weights = list(family.weights())  # made beforehand, as if they were on disk
         family.weights = lambda: iter(weights)
         for (lora, level), frames in product(CASES, FRAMES):

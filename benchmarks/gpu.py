@@ -60,14 +60,12 @@ def hunyuan(folder: Path, rounds: int) -> None:
         Workload(random_model("hunyuan15", folder, stock=stock), LoraSettings(), frozenset({"t2v"}), (848, 480), 121)
         for stock in (False, True)
     )
-    start, traced = time.perf_counter(), trace(ours, torch.bfloat16, "none")
-    print(
-        f"\nHunyuanVideo-1.5, {ours}: {traced.flops / 1e12:,.0f} TFLOP, traced in {time.perf_counter() - start:.0f} s"
-    )
+    flops = trace(ours, torch.bfloat16, "none").flops
+    print(f"\nHunyuanVideo-1.5, {ours}: {flops / 1e12:,.0f} TFLOP")
     seconds = {}
     for name, case in HUNYUAN.items():
         options = {key: value for key, value in case.items() if key != "stock"}
-        seconds[name] = measure(name, stock if "stock" in case else ours, rounds, traced.flops, **options)
+        seconds[name] = measure(name, stock if "stock" in case else ours, rounds, flops, **options)
     for name, times in seconds.items():
         print(f"diffusers ÷ {name:40}{spread([a / b for a, b in zip(seconds['diffusers'], times, strict=True)])}")
     forecast = Forecaster(ours, torch.bfloat16, 1).peak(TrainSettings(optimizer="adamw"), ParallelSettings())

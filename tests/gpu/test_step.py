@@ -22,7 +22,7 @@ GPU = "cuda:0"
 
 @pytest.fixture(scope="module", params=["hunyuan15", "wan"])
 def workload(request, tmp_path_factory):
-    family = random_model(request.param, tmp_path_factory.mktemp("model"), num_layers=4)
+    family = random_model(request.param, tmp_path_factory.mktemp("model"), num_layers=6)
     weights = list(family.weights())
     family.weights = lambda: iter(weights)
     return Workload(family, LoraSettings(), frozenset({"t2v"}), (848, 480), 21)
@@ -44,7 +44,7 @@ def test_unequal_samples_attend_as_under_a_dense_mask(tokens):
     assert max(errors(ours, theirs)) < 0.01
 
 
-@pytest.mark.parametrize(("level", "swap"), [("attention", 0), ("full", 0), ("offload", 4), ("none", 4)])
+@pytest.mark.parametrize(("level", "swap"), [("attention", 0), ("full", 0), ("offload", 6), ("none", 3)])
 def test_checkpointing_and_swapping_change_nothing_but_the_order_of_sums(workload, expected, level, swap):
     trainer = trainer_of(workload, GPU, checkpointing=level, swap_blocks=swap)
     for _ in range(2):
@@ -59,13 +59,13 @@ def test_packed_attention_is_kept_too(workload):
 
 
 def test_fp8_stays_near(workload, expected):
-    loss, gradient = errors(gradients(workload, trainer_of(workload, GPU, fp8=True, swap_blocks=4)), expected)
+    loss, gradient = errors(gradients(workload, trainer_of(workload, GPU, fp8=True, swap_blocks=6)), expected)
     print(f"fp8: loss {loss:.3%}, gradient {gradient:.2%}")
     assert loss < 0.01 and gradient < 0.1
 
 
 def test_the_host_never_waits_inside_a_pass(workload):
-    trainer = trainer_of(workload, GPU, checkpointing="offload", swap_blocks=4)
+    trainer = trainer_of(workload, GPU, checkpointing="offload", swap_blocks=6)
     share = share_of(workload, trainer)
     torch.cuda.set_sync_debug_mode("error")
     try:

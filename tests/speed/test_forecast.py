@@ -19,6 +19,7 @@ from kinoloom.forecast.advice import propose
 from kinoloom.forecast.arithmetic import Arithmetic
 from kinoloom.forecast.peak import Forecaster
 from kinoloom.forecast.rehearsal import rehearse
+from kinoloom.forecast.trace import trace
 from kinoloom.parallel.settings import ParallelSettings
 from kinoloom.training.meter import Meter, peak_flops
 from kinoloom.training.settings import TrainSettings
@@ -38,7 +39,7 @@ def recipe(tmp_path_factory):
 
 @pytest.mark.parametrize(("level", "lora"), [("none", None), ("attention", LORA), ("full", None)])
 def test_the_forecast_is_near_what_the_allocator_reports(level, lora):
-    workload = workload_of(lora=lora, size=(128, 96))
+    workload = workload_of({"family": "nano", "blocks": 6, "heads": 2}, lora, (128, 96))
 
     def train():
         trainer = trainer_of(workload, checkpointing=level, batch=1)
@@ -57,6 +58,15 @@ def test_flops_match_torchs_count_of_a_real_pass(adapted):
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         trainer.backward(1, Share([sample], sample, 1))
     assert Arithmetic(adapted).of([sample]) == pytest.approx(counter.get_total_flops(), rel=0.01)
+
+
+def test_repeated_blocks_count_in_full():
+    workload = workload_of({"family": "nano", "blocks": 6, "heads": 2})
+    trainer = trainer_of(workload)
+    sample = workload.sample(trainer.network)
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        trainer.backward(1, Share([sample], sample, 1))
+    assert trace(workload, torch.float32, "full").flops == pytest.approx(counter.get_total_flops(), rel=0.02)
 
 
 def test_smaller_cards_get_slower_settings_and_lossy_ones_last():

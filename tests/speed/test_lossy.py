@@ -1,6 +1,9 @@
 """What saves memory at the price of an error, and how large that is."""
 
+import os
 import socket
+import subprocess
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -10,9 +13,11 @@ import kinoloom
 from kinoloom.errors import InputError
 from kinoloom.memory import adamw8bit
 from kinoloom.memory.fp8 import Fp8Linear
+from kinoloom.storage.tensors import Stored
 from kinoloom.training import settings
 from kinoloom.training.settings import TrainSettings
 from tests.speed.networks import LORA, errors, gradients, share_of, trainer_of, workload_of
+from tests.speed.ranks import CASES
 from tests.support import metrics, write_clips, write_recipe
 
 needs_torchao = pytest.mark.skipif(not find_spec("torchao"), reason="needs the 8bit extra")
@@ -20,7 +25,7 @@ needs_torchao = pytest.mark.skipif(not find_spec("torchao"), reason="needs the 8
 
 def test_fp8_equals_ordinary_layers_that_hold_the_rounded_weights():
     workload = workload_of(lora=LORA)
-    plain, narrow = trainer_of(workload), trainer_of(workload, fp8=True, swap_blocks=0)
+    plain, narrow = trainer_of(workload), trainer_of(workload, fp8=True)
     ours = gradients(workload, narrow)
     loss, gradient = errors(ours, gradients(workload, plain))
     print(f"fp8: loss {loss:.2%}, gradient {gradient:.2%}")
@@ -92,3 +97,18 @@ def test_8_bit_state_survives_a_resume(tmp_path):
     recipe = write_recipe(tmp_path, clips, train=train)
     kinoloom.train(recipe, "train.steps=2")
     assert metrics(kinoloom.train(recipe), "loss") == metrics(whole, "loss")
+
+
+@pytest.mark.slow
+def test_two_ranks_take_the_same_steps_and_their_state_loads_on_one(tmp_path):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    for name, launcher in {"one": [], "two": torchrun}.items():
+        command = [sys.executable, *launcher, "-m", "tests.speed.ranks", tmp_path / name]
+        subprocess.run(command, check=True, timeout=300, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    for name, (lora, train) in CASES.items():
+        one, two = (torch.load(tmp_path / ranks / f"{name}.pt") for ranks in ("one", "two"))
+        assert two == pytest.approx(one, rel=1e-5)
+        states = [trainer_of(workload_of(lora=lora), **train).state() for _ in range(2)]
+        for state, ranks in zip(states, ("one", "two"), strict=True):
+            Stored(str(tmp_path / ranks / name)).load_into(state)
+        assert errors(*([torch.cat([x.flatten().float() for x in state.values()])] for state in states))[0] < 0.01

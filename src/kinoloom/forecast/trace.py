@@ -3,36 +3,23 @@
 It runs the family's own code through the CPU's operators, whatever device the run is for.
 """
 
-import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
-from torch.utils.flop_counter import flop_registry
 
 from kinoloom.cache.cache import collate
 from kinoloom.families.attention import SequenceGroup
+from kinoloom.forecast.tally import Moment, Tally
 from kinoloom.forecast.workload import Workload
 from kinoloom.memory.checkpointing import Level
 from kinoloom.parallel.apply import wrap_blocks
 from kinoloom.training.objective import sample_losses
 from kinoloom.weights.building import trainable_network
-
-_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-
-
-@dataclass(frozen=True)
-class Moment:
-    activations: int
-    block_inputs: int
-    """The part of `activations` that offloading keeps on the host."""
-    gradients: int
-    """Elements of the weights' gradients so far."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +35,7 @@ def trace(
     network = trainable_network(workload.family, workload.tasks, workload.lora, dtype)
     network.sequence = SequenceGroup(size=sequence)
     batch = collate([workload.sample(network)] * samples)
-    mode, tally = FakeTensorMode(allow_non_fake_inputs=True), _Tally()
+    mode, tally = FakeTensorMode(allow_non_fake_inputs=True), Tally()
     gathered = {module for block in network.blocks() for module in block.modules()} if sharded else set()
     for module, name, weight in list(_parameters(network)):
         with mode:
@@ -57,13 +44,19 @@ def trace(
         if fake.requires_grad:
             fake.register_post_accumulate_grad_hook(tally.note_gradient)
     wrap_blocks(network, level, torch.device("cpu"))
+    repeats, lasts = (
+        _Repeats(tally),
+        {each[-1] for each in network.modules() if isinstance(each, nn.ModuleList) and each},
+    )
     for block in network.blocks():
-        block.register_forward_hook(tally.note_block)
+        block.forward = partial(repeats.call, block, block.forward, block in lasts)
     # The mode is not entered: what follows from neither weights nor latents stays real, so a network can branch on it.
     batch = replace(batch, latents=mode.from_tensor(batch.latents), noise=mode.from_tensor(batch.noise))
     with tally, torch.enable_grad(), torch.random.fork_rng(devices=[]):
-        sample_losses(network.train(), batch, dtype).sum().backward()
-    return Trace(tally.moments, tally.flops)
+        loss = sample_losses(network.train(), batch, dtype).sum()
+        flops = tally.flops
+        loss.backward()
+    return Trace(tally.moments, flops)
 
 
 def _parameters(network: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:
@@ -71,49 +64,51 @@ def _parameters(network: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Paramet
         yield from ((module, name, weight) for name, weight in module.named_parameters(recurse=False))
 
 
-class _Tally(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.moments: list[Moment] = []
-        self.flops = self._live = self._gradients = 0
-        self._inputs: dict[int, int] = {}
+@dataclass(frozen=True)
+class _Cost:
+    """Of a block's forward pass."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func is torch.ops.prim.device.default or func.is_view:
-            return result
-        if func.overloadpacket is _ATTENTION:
-            self.flops += _attention_flops(*args[:3])
-        elif func.overloadpacket in flop_registry:
-            self.flops += flop_registry[func.overloadpacket](*args, **(kwargs or {}), out_val=result)
-        given = _storages((args, kwargs))
-        for key, storage in _storages(result).items():
-            if key not in given:
-                self._live += storage.nbytes()
-                weakref.finalize(storage, self._free, key, storage.nbytes())
-                offloaded = sum(list(self._inputs.values())[:-1])  # the latest is in use
-                self.moments.append(Moment(self._live, offloaded, self._gradients))
+    outputs: list[tuple[torch.Size, torch.dtype]]
+    kept: int
+    """Bytes, beside the outputs."""
+    flops: int
+
+
+class _Repeats:
+    """Tracing a block takes a second. In a row of like blocks, those between the second and the last copy the second."""
+
+    def __init__(self, tally: Tally) -> None:
+        self.tally = tally
+        self._kind: object = None
+        self._costs: list[_Cost] = []
+
+    def call(self, block: nn.Module, forward: Callable[..., Any], last: bool, *args: Any, **kwargs: Any) -> Any:
+        tally, kind = self.tally, [(weight.shape, weight.requires_grad) for weight in block.parameters()]
+        tally.note_block_input(args[0])
+        if kind != self._kind:
+            self._kind, self._costs = kind, []
+        if len(self._costs) >= 2 and not last:
+            trained = sum(weight.numel() for weight in block.parameters() if weight.requires_grad)
+            result = _StandIn.apply(tally, self._costs[1], trained, *(x for x in args if isinstance(x, Tensor)))
+            return result if len(result) > 1 else result[0]
+        live, flops = tally.live, tally.flops
+        result = forward(*args, **kwargs)
+        outputs = result if isinstance(result, tuple) else (result,)
+        kept = max(tally.live - live - sum(each.nbytes for each in outputs), 0)
+        self._costs.append(_Cost([(each.shape, each.dtype) for each in outputs], kept, tally.flops - flops))
+        self._kind = None if last else kind
         return result
 
-    def note_block(self, block: nn.Module, inputs: tuple[Tensor, ...], outputs: Any) -> None:
-        self._inputs |= {key: storage.nbytes() for key, storage in _storages(inputs[0]).items()}
 
-    def note_gradient(self, weight: Tensor) -> None:
-        """Counted apart, since sharding leaves a rank only its share."""
-        self._gradients += weight.numel()
-        weight.grad = None
+class _StandIn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tally: Tally, cost: _Cost, trained: int, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.tally, ctx.trained = tally, trained
+        ctx.save_for_backward(inputs[0].new_empty(cost.kept, dtype=torch.uint8), *inputs)
+        tally.flops += cost.flops
+        return tuple(inputs[0].new_empty(shape, dtype=dtype) for shape, dtype in cost.outputs)
 
-    def _free(self, key: int, size: int) -> None:
-        self._live -= size
-        self._inputs.pop(key, None)
-
-
-def _attention_flops(query: Tensor, key: Tensor, value: Tensor) -> int:
-    """Two products forward, and those of backward's four that are needed. The kernel's own recomputing is left out."""
-    backward = query.requires_grad, key.requires_grad, value.requires_grad, query.requires_grad or key.requires_grad
-    return 2 * query.numel() * key.shape[2] * (2 + sum(backward))
-
-
-def _storages(values: Any) -> dict[int, torch.UntypedStorage]:
-    found = (each.untyped_storage() for each in tree_leaves(values) if isinstance(each, Tensor))
-    return {id(storage): storage for storage in found}
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.tally.gradients += ctx.trained
+        return None, None, None, *(torch.empty_like(x) if x.requires_grad else None for x in ctx.saved_tensors[1:])

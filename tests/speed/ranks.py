@@ -1,0 +1,31 @@
+"""Takes a few steps with each option, alone or under torchrun, and saves the losses and the state in a folder."""
+
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from benchmarks.models import make_trainer
+from kinoloom.forecast.rehearsal import rehearse
+from kinoloom.parallel.settings import ParallelSettings
+from kinoloom.parallel.world import join
+from kinoloom.storage.tensors import start_saving, wait_for
+from kinoloom.training.trainer import Share
+from tests.speed.networks import LORA, share_of, workload_of
+
+CASES = {"fp8": (LORA, {"fp8": True, "checkpointing": "attention"})}
+if find_spec("torchao"):
+    CASES["8bit"] = None, {"optimizer": "adamw8bit", "checkpointing": "offload"}
+
+if __name__ == "__main__":
+    with join(ParallelSettings()) as world:
+        for name, (lora, train) in CASES.items():
+            workload = workload_of(lora=lora)
+            trainer = make_trainer(workload, batch=2, learning_rate=1e-3, **train)
+            rehearse(trainer, workload)
+            own = share_of(workload, trainer).samples[world.rank :: world.size]
+            outcomes = [trainer.step(step, Share(own, own[0], len(own))) for step in (1, 2, 3)]
+            wait_for(start_saving(trainer.state(), f"{sys.argv[1]}/{name}", world.background)[0])
+            if world.rank == 0:
+                torch.save([each.loss for each in outcomes], Path(sys.argv[1], f"{name}.pt"))
