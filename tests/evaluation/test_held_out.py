@@ -98,7 +98,7 @@ def test_a_run_overfitted_to_four_clips_shows_held_out_loss_rising_as_training_l
         write_video(tmp_path / "clips" / f"{number}.mp4", blocks.repeat(4, 1).repeat(4, 2), 24)
         (tmp_path / "clips" / f"{number}.txt").write_text(f"clip{number}")
     data = {"resolution": [16, 16], "frames": [5]}
-    settings = TRAIN | {"steps": 120, "batch": 4, "learning_rate": 5e-3, "save_every": 1000, "keep": 1}
+    settings = TRAIN | {"steps": 240, "batch": 4, "learning_rate": 5e-3, "save_every": 1000, "keep": 1}
     tables = {"model": MODEL | {"heads": 2}, "train": settings, "eval": {"every": 20, "keep_best": True}}
     recipe = write_recipe(tmp_path, tmp_path / "clips", data=data, **tables)
     lots = np.sort(open_corpus(recipe).sources[0].index.column("lot"))
@@ -110,7 +110,7 @@ def test_a_run_overfitted_to_four_clips_shows_held_out_loss_rising_as_training_l
     best = int(np.argmin(held))
     assert held[-1] > 1.1 * held[best]
     assert training[-1] < 0.8 * training[best]
-    assert Run(run).checkpoints.steps() == [20 * (best + 1), 120]
+    assert Run(run).checkpoints.steps() == [20 * (best + 1), 240]
 
 
 def on_ranks(ranks, *arguments):
