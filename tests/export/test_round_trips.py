@@ -28,7 +28,9 @@ def test_every_format_loads_as_a_starting_adapter(name, miniature, tmp_path):
     [
         ("hunyuan15", "diffusers"),
         ("omniweaving", "native"),
+        ("hunyuan15", "comfyui"),
         ("wan", "comfyui"),
+        ("wan", "native"),
         ("wan:2.1-flf2v", "kohya"),
         ("kandinsky5", "native"),
         ("cosmos", "native"),
@@ -52,7 +54,7 @@ def test_a_native_config_describes_a_model_that_came_from_diffusers(miniature, t
 
 
 def test_only_the_trained_expert_is_written(miniature, tmp_path):
-    family = miniature("wan:2.2-t2v", expert="low")
+    family = miniature("wan:2.2-t2v", trains="low")
     weights = exporter(family, "native").weights([tuned(family, "transformer_2.")], tmp_path / "whole")
     layer = adapter(family, ("transformer_2.blocks.",))
     (lora,) = exporter(family, "diffusers").adapter([layer], tmp_path / "walk.safetensors").paths

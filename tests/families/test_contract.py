@@ -31,7 +31,8 @@ def recipe(request, tmp_path_factory):
     rows = write_manifest(folder, 3, other=(32, 32))
     tasks = family_of(load_recipe(write_recipe(folder, rows, model=model))).tasks
     train = {"batch": 3, "caption_dropout": 0.0, "optimizer": "adamw", "learning_rate": 1e-3, "steps": 2}
-    return write_recipe(folder, rows, model=model, data={"tasks": dict.fromkeys(tasks, 1)}, train=train)
+    data = {"tasks": dict.fromkeys(tasks, 1), "fps": 24}  # the clips' own, at which they have nine frames
+    return write_recipe(folder, rows, model=model, data=data, train=train)
 
 
 @pytest.fixture(scope="module")

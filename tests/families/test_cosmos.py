@@ -235,7 +235,7 @@ def test_what_trains(folder, trains, tasks, expected):
 
 def test_a_branch_cannot_train_without_controls(folder):
     with pytest.raises(InputError, match="no source has the control task"):
-        open_model(folder, trains="control").network().idle(["t2v"])
+        open_model(folder, trains="controlnet").network().idle(["t2v"])
 
 
 @pytest.mark.parametrize("conditions", [(control(1),), ()], ids=["given", "dropped"])

@@ -1,5 +1,6 @@
 """The ways that Cosmos's weights are stored, and what is said of the wrong ones."""
 
+import io
 import json
 import shutil
 import subprocess
@@ -14,7 +15,7 @@ from kinoloom.cache.encoding import Encoders
 from kinoloom.errors import InputError
 from kinoloom.families.base import CODEC, TEXT, Job
 from kinoloom.families.cosmos.names import CONTROLNET, TRANSFORMER
-from kinoloom.families.wan.names import vae_names
+from kinoloom.families.wan_codec import vae_names
 from tests.families.test_cosmos import CPU, context, control, network_of, open_model, predict, random_video
 from tests.miniatures import cosmos
 
@@ -65,6 +66,13 @@ def test_one_native_file_gives_the_base_and_its_branch(folder, tmp_path, prefix,
             network_of(folder, transformer=file)
 
 
+def test_nvidias_pickle_loads_with_the_kernel_state_that_it_holds(folder, tmp_path):
+    network = network_of(folder)
+    torch.save(native(network) | {"net.blocks.1.attn._extra_state": io.BytesIO(b"state")}, tmp_path / "ema_bf16.pt")
+    loaded = network_of(folder, transformer=str(tmp_path / "ema_bf16.pt"))
+    torch.testing.assert_close(loaded.state_dict(), network.state_dict(), atol=0, rtol=0)
+
+
 def test_a_named_branch_comes_from_another_native_file(folder, tmp_path):
     network = network_of(folder)
     loaded = network_of(folder, fresh_controlnet=True, controlnets={"depth": saved(native(network), tmp_path)})
@@ -104,6 +112,7 @@ def test_other_models_are_named_as_such(folder, tmp_path):
     with pytest.raises(InputError, match="holds no Cosmos control branch"):
         network_of(folder, controlnet=str(folder / "transformer"))
     config = json.loads((folder / "transformer/config.json").read_text()) | {"use_crossattn_projection": False}
+    (tmp_path / "model.safetensors").unlink()
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match=r"before 2\.5"):
         network_of(folder, transformer=str(tmp_path))
@@ -118,4 +127,9 @@ files = [file.name for name in ("text", "vae") for file in family.encoder(name).
 print(json.dumps([files, family.heads, family.channels, list({"torch", "diffusers"} & set(sys.modules))]))
 """
     printed = subprocess.run([sys.executable, "-c", script, folder], capture_output=True, check=True).stdout
-    assert json.loads(printed) == [["text_encoder", "config.json", "tokenizer", "vae"], 4, 4, []]
+    assert json.loads(printed) == [
+        ["text_encoder", "config.json", "tokenizer.json", "tokenizer_config.json", "vae"],
+        4,
+        4,
+        [],
+    ]

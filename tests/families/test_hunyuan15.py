@@ -34,6 +34,8 @@ from kinoloom.data.streams import loose_stream
 from kinoloom.errors import InputError
 from kinoloom.families.base import CODEC, TEXT, Job
 from kinoloom.families.hunyuan15 import FAMILY
+from kinoloom.families.hunyuan15.names import TRANSFORMER, VAE
+from kinoloom.families.released import VISION
 from kinoloom.sampling.sampler import Sampler
 from kinoloom.sampling.settings import SamplingSettings
 from kinoloom.weights.loading import load_network
@@ -137,7 +139,7 @@ def test_a_caption_cannot_close_its_turn(encoders):
 
 @torch.no_grad()
 def test_tiles_equal_diffusers_and_change_the_cache_key(folder, encoders):
-    tiled, pixels = encoders_of(folder, tile=64), random_pixels(1, 64, 112)
+    tiled, pixels = encoders_of(folder, vae_tile=64), random_pixels(1, 64, 112)
     vae = AutoencoderKLHunyuanVideo15.from_pretrained(folder / "vae")
     vae.enable_tiling(64, 64, 4, 4)
     posterior = vae.encode(torch.from_numpy(pixels).permute(3, 0, 1, 2)[None] / 127.5 - 1).latent_dist
@@ -171,6 +173,35 @@ print(json.dumps([identities[0], family.heads, family.channels, list({"torch", "
     assert json.loads(printed) == [{"system": pipelines["t2v"].system_message}, 4, 4, []]
 
 
+def test_every_part_loads_from_a_lone_file(folder, encoders, tmp_path):
+    """Under the names of ComfyUI's downloads, and with its prefix and fp8 in the transformer."""
+    stored = {part: load_file(next((folder / part).glob("*.safetensors"))) for part in FAMILY.part_names}
+    native = dict(TRANSFORMER.to_native(stored["transformer"].items()))
+    exact = native["final_layer.linear.weight"]
+    native["final_layer.linear.weight"] = (exact * 100).to(torch.float8_e4m3fn)
+    native["final_layer.linear.scale_weight"] = torch.tensor(0.01)
+    stored["transformer"] = {f"model.diffusion_model.{name}": tensor for name, tensor in native.items()}
+    stored["vae"] = dict(VAE.to_native(stored["vae"].items()))
+    stored["text_encoder"] = {f"model.{name}": tensor for name, tensor in stored["text_encoder"].items()}
+    for part, tensors in stored.items():
+        save_file(tensors, tmp_path / f"{part}.safetensors")
+    lone = encoders_of(folder, **{part: str(tmp_path / f"{part}.safetensors") for part in stored})
+
+    ours, expected = dict(lone.family.weights()), dict(encoders.family.weights())
+    rounded = "transformer.proj_out.weight"
+    torch.testing.assert_close(ours.pop(rounded), expected.pop(rounded), atol=1e-4, rtol=1 / 16)
+    torch.testing.assert_close(ours, expected, atol=0, rtol=0)
+    for job in (Job(TEXT, text=PROMPT), Job(CODEC), Job(VISION, options={"shares": [1.0]})):
+        results = [each[job.encoder](job, [random_pixels(1, 32, 32)]) for each in (lone, encoders)]
+        torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+def test_sampling_follows_the_checkpoints_scheduler_and_guider(tmp_path):
+    FlowMatchEulerDiscreteScheduler(shift=9.0).save_pretrained(tmp_path / "scheduler")
+    ClassifierFreeGuidance(guidance_scale=1.0).save_pretrained(tmp_path / "guider")
+    assert open_model(tmp_path).sampling_defaults() == {"shift": 9.0, "guidance": 1.0}
+
+
 def test_meanflow_is_refused(folder, tmp_path):
     config = json.loads((folder / "transformer/config.json").read_text()) | {"use_meanflow": True}
     (tmp_path / "config.json").write_text(json.dumps(config))
@@ -185,5 +216,5 @@ def test_a_damaged_encoder_is_refused(folder, tmp_path):
     with pytest.raises(InputError, match=r"lacks 1 tensor.*layers\.1\.mlp\.up_proj"):
         encoders_of(tmp_path)[TEXT]
     file.write_bytes(file.read_bytes()[:100])
-    with pytest.raises(InputError, match="text_encoder cannot be loaded"):
+    with pytest.raises(InputError, match=r"model\.safetensors is not a whole safetensors file"):
         encoders_of(tmp_path)[TEXT]

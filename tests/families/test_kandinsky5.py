@@ -246,7 +246,7 @@ def test_the_image_model_takes_a_vae_under_flux_s_own_names(model, tmp_path):
 
 @pytest.mark.parametrize("variant", ["video", "image"])
 def test_tiles_keep_the_shape_and_change_the_cache_key(model, variant):
-    families = [open_model(model(variant), tile=tile) for tile in (None, 64)]
+    families = [open_model(model(variant), vae_tile=tile) for tile in (None, 64)]
     pixels = [np.random.default_rng(0).integers(0, 256, (1, 32, 112, 3), np.uint8)]
     whole, tiled = (encoded(family, Job(CODEC), pixels)["mean"] for family in families)
     assert whole.shape == tiled.shape == (4, 1, 4, 14)

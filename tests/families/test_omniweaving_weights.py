@@ -121,14 +121,13 @@ def test_a_transformer_without_deepstack_loads_and_adds_nothing(folder, native, 
     torch.testing.assert_close(predict(load(tmp_path), 4), off)
 
 
-def test_hunyuan15_reads_a_single_file_with_fused_attention(native, tmp_path):
+def test_hunyuan15_reads_a_single_file_with_fused_attention(folder, native, tmp_path):
     tensors = without(native["transformer"], "mm_in")
     for name in [name for name in tensors if "_attn_q." in name]:
         parts = [tensors.pop(name.replace("_q.", f"_{part}.")) for part in "qkv"]
         tensors[name.replace("_q.", "_qkv.")] = torch.cat(parts)
     save_file(tensors, tmp_path / "dit.safetensors")
-    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
-    network = load(tmp_path, "hunyuan15", transformer=str(tmp_path / "dit.safetensors"))
+    network = load(folder, "hunyuan15", transformer=str(tmp_path / "dit.safetensors"))
     assert_recorded(predict(network, 0), CASES[0]["output"])
 
 

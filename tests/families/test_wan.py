@@ -148,15 +148,15 @@ def test_only_the_expert_of_a_noise_level_learns(model, tmp_path, sigma, used):
 
 def test_one_expert_trains_beside_the_other_or_alone(model):
     table = model("2.2-t2v", spatial=16)
-    family = open_model(table, expert="low", boundary=0.8)
+    family = open_model(table, trains="low", expert_boundary=0.8)
     network = load_network(family, CPU)
     assert family.experts == ((0.0, 0.8),)
     assert network.idle(["t2v"]) == [network.transformer]
 
-    alone = load_network(open_model(table, expert="low", load_other_expert=False), CPU).state_dict()
+    alone = load_network(open_model(table, trains="low", load_other_expert=False), CPU).state_dict()
     torch.testing.assert_close(alone, network.transformer_2.state_dict(prefix="transformer_2."), atol=0, rtol=0)
     with pytest.raises(InputError, match="has no experts"):
-        open_model(model("2.2-5b"), expert="low")
+        open_model(model("2.2-5b"), trains="low")
 
 
 def test_a_long_prompt_is_cut_as_the_pipeline_cuts_it(model):
@@ -167,7 +167,7 @@ def test_a_long_prompt_is_cut_as_the_pipeline_cuts_it(model):
 
 
 def test_tiles_change_the_latents_little_and_the_cache_key(model):
-    whole, tiled = (open_model(model("2.1-i2v"), tile=tile) for tile in (None, 64))
+    whole, tiled = (open_model(model("2.1-i2v"), vae_tile=tile) for tile in (None, 64))
     pixels = [np.random.default_rng(0).integers(0, 256, (1, 32, 112, 3), np.uint8)]
     first, second = (encoded(each, Job(CODEC), pixels)["mean"] for each in (whole, tiled))
     assert 0 < (first - second).abs().mean() < 0.1 * first.abs().mean()

@@ -13,8 +13,9 @@ from safetensors.torch import save_file
 from kinoloom.errors import InputError
 from kinoloom.families.base import CODEC, TEXT, Job
 from kinoloom.families.hub import read_tensors
-from kinoloom.families.wan.family import VISION
-from kinoloom.families.wan.names import TEXT_ENCODER, TRANSFORMER, vae_names
+from kinoloom.families.released import VISION
+from kinoloom.families.wan.names import IMAGE_ENCODER, TEXT_ENCODER, TRANSFORMER
+from kinoloom.families.wan_codec import vae_names
 from tests.families.test_wan import CPU, encoded, open_model
 from tests.miniatures import kandinsky5, wan
 
@@ -114,6 +115,35 @@ def test_a_lone_image_encoder_loads_and_is_no_text_encoder(table, folder):
         lone.encoder(TEXT).load(CPU, torch.float32)
 
 
+def test_the_pickled_encoders_that_musubi_takes_load(table, folder, tmp_path):
+    vision = {
+        f"vision_model.{name.removeprefix('vision_model.')}": tensor
+        for name, tensor in read_tensors(folder / "image_encoder")
+        if name != "visual_projection.weight"
+    }
+    clip = dict(IMAGE_ENCODER.to_native(vision.items()))
+    assert "visual.transformer.1.attn.to_qkv.weight" in clip
+    assert all(name.startswith("visual.") for name in clip)
+    clip["visual.cls_embedding"] = clip["visual.cls_embedding"][None, None]
+    clip["visual.pos_embedding"] = clip["visual.pos_embedding"][None]
+    torch.save(clip | {"log_scale": torch.tensor(1.0), "textual.norm.weight": torch.ones(2)}, tmp_path / "clip.pth")
+    torch.save(dict(TEXT_ENCODER.to_native(read_tensors(folder / "text_encoder"))), tmp_path / "t5.pth")
+    lone = open_model(table, image_encoder=str(tmp_path / "clip.pth"), text_encoder=str(tmp_path / "t5.pth"))
+    for job in (Job(VISION, options={"state": "first"}), Job(TEXT, text="a cat")):
+        assert_encode_alike(open_model(table), lone, job)
+
+
+def test_a_pickle_that_would_run_code_is_refused(table, tmp_path):
+    class Runs:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    torch.save({"weight": Runs()}, tmp_path / "dit.pth")
+    with pytest.raises(InputError, match="running its code"):
+        open_model(table, transformer=str(tmp_path / "dit.pth"))
+    assert not (tmp_path / "ran").exists()
+
+
 def test_a_missing_tensor_is_named_as_the_file_would_name_it(table, native, tmp_path):
     del native["blocks.1.cross_attn.k_img.bias"]
     with pytest.raises(InputError, match=r"dit.safetensors lacks blocks.1.cross_attn.k_img.bias"):
@@ -126,6 +156,8 @@ def test_a_checkpoint_of_another_family_is_named(table, native, tmp_path):
         open_model(other | {"family": "wan"})
     with pytest.raises(InputError, match=r"dit\.safetensors is of a wan model, not kandinsky5"):
         open_model(other, transformer=saved(native, tmp_path / "dit.safetensors"))
+    with pytest.raises(InputError, match="is of a wan model, not hunyuan15"):
+        open_model(table | {"family": "hunyuan15"}).network()
     with pytest.raises(InputError, match="describes AutoencoderKLHunyuanVideo, but wan needs AutoencoderKLWan"):
         open_model(table, vae=str(tmp_path / "other/vae"))
 
@@ -133,7 +165,8 @@ def test_a_checkpoint_of_another_family_is_named(table, native, tmp_path):
 @pytest.mark.parametrize(
     ("key", "name", "fault"),
     [
-        ("vae", "Wan2.1_VAE.pth", "is not a .safetensors file"),
+        ("vae", "vae.gguf", "is in no format that can be read"),
+        ("transformer", "cut.pth", "is damaged"),
         ("transformer", "cut.safetensors", "is not a whole safetensors file"),
         ("path", "dit.safetensors", "give it as model.transformer"),
     ],

@@ -53,4 +53,4 @@ def make(folder: Path) -> dict:
         }
         for name, part in parts.items():
             part.save_pretrained(folder / name)
-    return {"family": "cosmos", "path": str(folder)}
+    return {"family": "cosmos", "path": str(folder), "trains": "both"}

@@ -4,7 +4,9 @@ import json
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from kinoloom import InputError, init, scan, train
 from kinoloom.data.corpus import Corpus
@@ -75,6 +77,14 @@ def test_awkward_captions_stay_text_and_absent_ones_get_a_default(tmp_path):
     assert written("odd")["validation"]["prompts"] == ['a "cat" \\ # [lora] rank = 1']
     write_clip(tmp_path / "bare/a.mp4", 0)
     assert [clip["status"] for clip in scan(init("bare", force=True))["clips"]] == ["used"]
+
+
+def test_a_single_file_becomes_the_transformer_and_the_hub_may_be_out_of_reach(tmp_path, capsys):
+    write_clip(tmp_path / "clips/a.mp4", 0, "a clip", frames=30)
+    save_file({"patch_embedding.weight": np.zeros((1, 16, 1, 2, 2), np.float32)}, tmp_path / "dit.safetensors")
+    model = written("clips", model="wan", path="dit.safetensors")["model"]
+    assert model == {"family": "wan", "transformer": "dit.safetensors"}
+    assert "assumes the usual wan model" in capsys.readouterr().err
 
 
 def test_a_musubi_config_brings_its_own_sizes(tmp_path):

@@ -1,7 +1,6 @@
 """`kinoloom init`"""
 
 import os
-import re
 import shlex
 from collections import Counter
 from collections.abc import Iterator
@@ -26,6 +25,7 @@ from kinoloom.data.sources.formats import is_musubi
 from kinoloom.errors import InputError
 from kinoloom.families import family_names, family_type, open_family
 from kinoloom.families.base import Family
+from kinoloom.families.hub import HubError, is_hub_id
 from kinoloom.files import write_text
 from kinoloom.geometry import Geometry
 from kinoloom.moving.omniweaving_flags import Translation, translate
@@ -34,7 +34,6 @@ from kinoloom.rng import Ints
 from kinoloom.settings import is_url, locate
 from kinoloom.tasks import TASKS
 
-_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")
 _TRIAL_TOKENS = 640_000
 """What a small model gets through in about three minutes on two cores."""
 _PROMPTS = 3
@@ -56,7 +55,7 @@ def init(
         source: A folder of clips, a manifest, a musubi-tuner config, tar shards, or a torch Dataset as module:object.
         flags: After --, the flags of the program that --from names.
         model: The family of the model to train. By default nano, or that of the program.
-        path: Its weights: a folder, a Hub id or an earlier run. By default the family's usual Hub id.
+        path: Its weights: a folder, a Hub id, an earlier run or a transformer's file. By default its usual Hub id.
         out: The recipe to write.
         force: Replace the recipe if it exists.
         moving_from: The program whose command line to translate.
@@ -80,11 +79,14 @@ def init(
     usual = family_type(model).usual_weights
     draft.set("model.family", model)
     if weights := path or moved.values.get("model.path") or usual:
-        hub = _HUB_ID.fullmatch(str(weights)) and not Path(weights).exists()
-        draft.set("model.path", weights if hub else draft.relative(weights), "a folder, a Hub id or an earlier run")
+        location = weights if is_hub_id(str(weights)) else draft.relative(weights)
+        if usual and Path(weights).is_file():
+            draft.set("model.transformer", location, "other parts are downloaded, unless their keys name files too")
+        else:
+            draft.set("model.path", location, "a folder, a Hub id or an earlier run")
     draft.set("data.source", draft.relative(source))
 
-    corpus = _fit_data(draft, *_abilities(draft.recipe(), ask=not moving_from))
+    corpus = _fit_data(draft, *_abilities(draft.recipe(), ask=bool(path) and not moving_from))
     if moving_from:
         _take(draft, moved, corpus)
     else:
@@ -157,10 +159,13 @@ def _toml(value: Any) -> str:
 
 
 def _abilities(recipe: Recipe, *, ask: bool) -> tuple[Geometry, tuple[str, ...]]:
-    """A model's geometry and tasks. Weights that are not on disk are not asked, and the family's usual ones serve."""
+    """A model's geometry and tasks: those that its configs give if they are asked, or else the family's usual ones."""
     model = base_model(recipe)
-    on_hub = model.path and _HUB_ID.fullmatch(model.path)
-    family: Family | type[Family] = open_family(model) if ask and not on_hub else family_type(model.family)
+    family: Family | type[Family] = family_type(model.family)
+    try:
+        family = open_family(model) if ask else family
+    except HubError as error:  # a recipe may be written on one machine for another
+        say(f"{error}\nThe recipe assumes the usual {model.family} model, so check its tasks, size and frame rate.")
     return family.geometry, family.tasks
 
 

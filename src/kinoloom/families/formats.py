@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from kinoloom.errors import InputError
 from kinoloom.families.base import Family
-from kinoloom.families.names import Names
+from kinoloom.families.names import SAME, Names
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,7 +32,7 @@ class Piece:
 class Dialect:
     """One program's way with a network's parts."""
 
-    names: Names | Mapping[str, Names] = field(default_factory=lambda: Names({}))
+    names: Names | Mapping[str, Names] = SAME
     """Of the tensors in whole weights: for every part, or for each."""
     prefix: str = ""
     """What comes before those."""

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,37 +12,51 @@ from kinoloom.errors import InputError
 if TYPE_CHECKING:
     from torch import Tensor
 
-_HUB_ID = re.compile(r"[\w.-]+/[\w.-]+(@[\w./-]+)?")
+PICKLES = (".pth", ".pt", ".bin", ".ckpt")
+"""The suffixes of files that `torch.save` wrote."""
+
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")
 
 
-def check_model_path(path: str | None, family: str) -> str:
-    """Refuse what can be neither a path nor a Hub id, without asking the network."""
-    if path is None:
-        raise InputError(f"model.path is not set, and {family} has no weights of its own; give a folder or a Hub id.")
-    if not Path(path).exists() and not (_HUB_ID.fullmatch(path) and not path.startswith(".")):
-        raise InputError(f"model.path {path} does not exist; give a folder, a Hub id or an earlier run.")
-    return path
+class HubError(InputError):
+    """The Hub did not give a model."""
+
+
+def is_hub_id(location: str) -> bool:
+    """Whether it reads as `owner/name` or `owner/name@revision`, and is nothing on disk."""
+    return bool(_HUB_ID.fullmatch(location)) and not Path(location).exists()
+
+
+def find(path: str, name: str) -> Path | None:
+    """The folder or file `name` of a model, if it has one. From the Hub, only that part is downloaded."""
+    found = (Path(path) if Path(path).exists() else _download(path, name, f"{name}/*")) / name
+    return found if found.exists() else None
+
+
+def component(path: str, name: str) -> Path:
+    """`find`, for what a model must have."""
+    if found := find(path, name):
+        return found
+    raise InputError(f"The model at {path} has no {name}; check model.family, and that the download is whole.")
+
+
+def repository(hub_id: str, *, weights: bool = True) -> Path:
+    """A repository that is one part of a model: its configs and tokenizer, and perhaps its weights."""
+    return _download(hub_id, "*.json", "*.txt", *["*.safetensors"] * weights)
 
 
 @cache
-def component(path: str, name: str) -> Path:
-    """The folder or file `name` of a model. From the Hub, only that part is downloaded."""
-    found = (Path(path) if Path(path).exists() else _download(path, name)) / name
-    if not found.exists():
-        raise InputError(f"The model at {path} has no {name}; check model.family, and that the download is whole.")
-    return found
-
-
-def _download(repo: str, name: str) -> Path:
+def _download(hub_id: str, *patterns: str) -> Path:
     from huggingface_hub import snapshot_download
 
-    repo_id, _, revision = repo.partition("@")
+    repo_id, _, revision = hub_id.partition("@")
     try:
-        return Path(snapshot_download(repo_id, revision=revision or None, allow_patterns=[name, f"{name}/*"]))
+        return Path(snapshot_download(repo_id, revision=revision or None, allow_patterns=list(patterns)))
     except Exception as error:  # the client raises errors of its own, of its HTTP library and of the system
         cause = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"model.path {repo} is no folder, and the Hub did not give it ({cause}); check the path or the id."
+        raise HubError(
+            f"{hub_id} is not on disk, and the Hub did not give it ({cause}); check the path or the id, "
+            "and for a gated model run `hf auth login`."
         ) from error
 
 
@@ -55,13 +69,22 @@ def read_config(file: Path) -> dict[str, Any]:
 
 def read_tensors(path: Path) -> Iterator[tuple[str, "Tensor"]]:
     """The tensors of a safetensors file, or of a folder of shards, mapped from disk one shard at a time."""
+    return _read(path, "pt", lambda file, name: file.get_tensor(name))
+
+
+def read_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    """The shapes of `read_tensors`, without loading torch."""
+    return dict(_read(path, "numpy", lambda file, name: tuple(file.get_slice(name).get_shape())))
+
+
+def _read(path: Path, framework: str, get: Callable[[Any, str], Any]) -> Iterator[tuple[str, Any]]:
     from safetensors import SafetensorError, safe_open
 
     for shard in _shards(path):
         try:
-            with safe_open(shard, "pt") as file:
+            with safe_open(shard, framework) as file:
                 names = file.keys()
-                yield from ((name, file.get_tensor(name)) for name in names)
+                yield from ((name, get(file, name)) for name in names)
         except (SafetensorError, OSError) as error:
             raise InputError(f"{shard} is not a whole safetensors file ({error}); download it again.") from error
 

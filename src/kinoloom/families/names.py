@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -16,7 +16,10 @@ Pair = tuple["Tensor", "Tensor"]
 
 @dataclass(frozen=True)
 class Names:
-    """Renames whole modules, in which `#` stands for an index. A name that no row covers is the same in both."""
+    """Renames whole modules, in which `#` stands for an index. A name that no row covers is the same in both.
+
+    No native row matches a name of diffusers', so reading such a checkpoint as a native one leaves it as it is.
+    """
 
     rows: Mapping[str, tuple[str, ...]]
     """Each native module, and the diffusers modules whose outputs it holds, one after another."""
@@ -40,10 +43,14 @@ class Names:
                     return _rename(match, native)
         return name
 
+    def used_by(self, stored: Iterable[str]) -> Callable[[str], str]:
+        """How a checkpoint that has these names would call each of diffusers'."""
+        return self.native if any(self.diffusers(name) != (name,) for name in stored) else str
+
     def from_native(self, tensors: Iterable[Named]) -> Iterator[Named]:
         for name, tensor in tensors:
-            parts = self.diffusers(name)
-            yield from zip(parts, self._swap(name, tensor).tensor_split(len(parts)), strict=True)
+            parts, whole = self.diffusers(name), self._swap(name, tensor)
+            yield from zip(parts, whole.tensor_split(len(parts)) if len(parts) > 1 else [whole], strict=True)
 
     def to_native(self, tensors: Iterable[Named]) -> Iterator[Named]:
         """Only the parts of a fused tensor are held back, until the last of them comes."""
@@ -83,6 +90,10 @@ class Names:
 
     def _swap(self, native: str, tensor: "Tensor") -> "Tensor":
         return tensor.roll(len(tensor) // 2, 0) if any(_match(module, native) for module in self.swapped) else tensor
+
+
+SAME = Names({})
+"""For a model whose tensors have the same names everywhere."""
 
 
 def _match(module: str, name: str) -> re.Match[str] | None:

@@ -1,36 +1,23 @@
 """Qwen2.5-VL, which encodes the prompts of several families."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from transformers import Qwen2Tokenizer
-from transformers.utils import logging
+from transformers import Qwen2_5_VLTextModel, Qwen2Tokenizer
 
 from kinoloom.errors import InputError
+from kinoloom.families.names import Names, under
+from kinoloom.families.parts import Pretrained
+from kinoloom.families.pretrained import load_model, loading
+
+_TEXT_MODEL = Names(under("", "", {"model.language_model": "model", "language_model": "model"}))
+"""Versions of transformers have stored the language model under each of these."""
 
 
-@contextmanager
-def loading(folder: Path) -> Iterator[None]:
-    """While transformers reads a folder: no progress bars, and its failures are the folder's fault."""
-    logging.disable_progress_bar()
-    try:
-        yield
-    except (OSError, ValueError, SafetensorError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"{folder} cannot be loaded ({cause}); download it again.") from error
-
-
-def load_model(model_type: Any, folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
-    """A transformers model. A missing tensor is an error, where the library would fill it with noise."""
-    with loading(folder):
-        model, report = model_type.from_pretrained(folder, dtype=dtype, use_safetensors=True, output_loading_info=True)
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{folder} lacks {len(missing)} tensor(s), such as {missing[0]}; download it again.")
-    return model.to(device).eval()
+def load_text_model(files: Pretrained, device: torch.device, dtype: torch.dtype) -> Any:
+    """The language model alone, from its own weights or from those of the whole."""
+    return load_model(Qwen2_5_VLTextModel, files.weights, device, dtype, files.config, _TEXT_MODEL.from_native)
 
 
 def load_tokenizer(folder: Path) -> Any:

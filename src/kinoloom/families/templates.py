@@ -25,8 +25,16 @@ def assigned(tree: ast.AST, target: str) -> list[Any]:
     for node in sorted((node for node in ast.walk(tree) if isinstance(node, ast.Assign)), key=lambda node: node.lineno):
         if ast.unparse(node.targets[0]) == target:
             with suppress(ValueError, TypeError):  # computed, so no literal
-                values.append(ast.literal_eval(node.value))
+                values.append(_literal(node.value))
     return values
+
+
+def _literal(node: ast.expr) -> Any:
+    """A literal, or literal lines joined."""
+    match node:
+        case ast.Call(ast.Attribute(ast.Constant(str(separator)), "join"), [lines]):
+            return separator.join(ast.literal_eval(lines))
+    return ast.literal_eval(node)
 
 
 @cache

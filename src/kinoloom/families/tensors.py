@@ -1,13 +1,16 @@
 """Reading a checkpoint's tensors for a module, with faults reported under the checkpoint's own names."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from torch import nn
 
 from kinoloom.errors import InputError
-from kinoloom.families.names import Named
+from kinoloom.families.names import SAME, Named, Names
+from kinoloom.families.weight_files import stored_tensors
 
 
 def matched(
@@ -27,7 +30,24 @@ def matched(
         raise InputError(f"{item} lacks {', '.join(missing[:3])}{more}; {advice}.")
 
 
-def fill(module: nn.Module, tensors: Iterable[Named], device: torch.device, dtype: torch.dtype) -> None:
-    """Make the tensors the weights of a module that was built without any. Its buffers keep their precision."""
-    module.load_state_dict({name: tensor.to(device, dtype) for name, tensor in tensors}, assign=True)
-    module.to(device).eval()
+def blank(build: Callable[[], Any]) -> Any:
+    """A module whose parameters have no storage."""
+    with init_empty_weights(include_buffers=False):
+        return build()
+
+
+def load_vae(
+    vae_type: Any,
+    config: Mapping[str, Any],
+    weights: Path,
+    device: torch.device,
+    dtype: torch.dtype,
+    names: Names = SAME,
+    convert: Callable[[dict[str, torch.Tensor], Any], dict[str, torch.Tensor]] | None = None,
+) -> Any:
+    """One of diffusers' classes, whose buffers keep their precision. `convert` does what `names` cannot."""
+    vae, stored = blank(lambda: vae_type.from_config(config)), dict(stored_tensors(weights))
+    renamed = names.from_native((convert(stored, vae.config) if convert else stored).items())
+    tensors = matched(vae, renamed, weights, names.used_by(stored))
+    vae.load_state_dict({name: tensor.to(device, dtype) for name, tensor in tensors}, assign=True)
+    return vae.to(device).eval()

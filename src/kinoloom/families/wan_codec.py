@@ -1,34 +1,38 @@
 """Wan's VAE, which Cosmos shares. Only loading it imports torch."""
 
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from kinoloom.data.scene import Pixels
 from kinoloom.families.base import EncoderSpec, Job, Tensors
-from kinoloom.families.hub import read_tensors
-from kinoloom.families.names import Named
+from kinoloom.families.names import Names, under
+from kinoloom.families.parts import Parts
 
 if TYPE_CHECKING:
     import torch
 
-Reader = Callable[[Path], Iterable[Named]]
+WAN_VAE = "AutoencoderKLWan"
+
+_RESIDUAL = {
+    "residual.0": "norm1",
+    "residual.2": "conv1",
+    "residual.3": "norm2",
+    "residual.6": "conv2",
+    "shortcut": "conv_shortcut",
+}
+_HALVES = ("encoder", "decoder")
+_VAE_HALF = {"conv1": "conv_in", "middle.1": "mid_block.attentions.0", "head.0": "norm_out", "head.2": "conv_out"}
 
 
-def wan_codec(
-    weights: Path, config: dict[str, Any], tile: int | None = None, read: Reader = read_tensors
-) -> EncoderSpec:
-    """`config` is in diffusers' keys, and `read` gives the tensors under diffusers' names."""
+def wan_codec(parts: Parts, config: dict[str, Any]) -> EncoderSpec:
+    weights, tile = parts.weights("vae"), parts.settings.vae_tile
 
     def load(device: "torch.device", dtype: "torch.dtype") -> WanCodec:
-        from accelerate import init_empty_weights
         from diffusers import AutoencoderKLWan
 
-        from kinoloom.families.tensors import fill, matched
+        from kinoloom.families.tensors import load_vae
 
-        with init_empty_weights(include_buffers=False):
-            vae: Any = AutoencoderKLWan.from_config(config)
-        fill(vae, matched(vae, read(weights), weights), device, dtype)
+        vae = load_vae(AutoencoderKLWan, config, weights, device, dtype, vae_names(config))
         if tile:
             vae.enable_tiling(tile, tile, tile * 3 // 4, tile * 3 // 4)
         return WanCodec(vae)
@@ -66,3 +70,27 @@ class WanCodec:
         from kinoloom.families.pixels import to_pixels
 
         return to_pixels(self.vae.decode((latents * self.std + self.mean)[None].to(self.vae.dtype)).sample)
+
+
+def vae_names(config: Mapping[str, Any]) -> Names:
+    """Wan numbers residual and resampling layers in one run, so the table depends on the VAE's depth."""
+    depth = config["num_res_blocks"]
+    residual = {f"{half}.middle.{2 * k}": f"{half}.mid_block.resnets.{k}" for half in _HALVES for k in (0, 1)}
+    others = {"conv1": "quant_conv", "conv2": "post_quant_conv"}
+    if config.get("is_residual"):
+        for half, way, last in (("encoder", "down", depth), ("decoder", "up", depth + 1)):
+            native, level = f"{half}.{way}samples.#.{way}samples", f"{half}.{way}_blocks.#"
+            residual[f"{native}.#"] = f"{level}.resnets.#"
+            others[f"{native}.{last}"] = f"{level}.{way}sampler"
+    else:
+        residual["encoder.downsamples.#"] = others["encoder.downsamples.#"] = "encoder.down_blocks.#"
+        for index in range(len(config["dim_mult"]) * (depth + 2)):
+            level_index, place = divmod(index, depth + 2)
+            table, module = (residual, f"resnets.{place}") if place <= depth else (others, "upsamplers.0")
+            table[f"decoder.upsamples.{index}"] = f"decoder.up_blocks.{level_index}.{module}"
+    tables = [
+        *(under(f"{native}.", f"{ours}.", _RESIDUAL) for native, ours in residual.items()),
+        *(under(f"{half}.", f"{half}.", _VAE_HALF) for half in _HALVES),
+        under("", "", others),
+    ]
+    return Names({native: parts for table in tables for native, parts in table.items()})

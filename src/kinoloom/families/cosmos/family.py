@@ -9,18 +9,19 @@ from pydantic import Field, NonNegativeInt
 
 from kinoloom.data.scene import Scene
 from kinoloom.errors import InputError
-from kinoloom.families.base import CODEC, TEXT, Encoder, EncoderSpec, Family, Job
+from kinoloom.families.base import TEXT, Encoder, EncoderSpec, Job
 from kinoloom.families.cosmos.stored import CAMERAS, VIEW_CHANNELS, Stored, branch_config, view_channels
-from kinoloom.families.hub import component, read_config
+from kinoloom.families.hub import find
 from kinoloom.families.names import Named
+from kinoloom.families.parts import PartSettings, check_part, place
+from kinoloom.families.released import ReleasedFamily
 from kinoloom.families.schedulers import unipc
 from kinoloom.families.templates import diffusers_constant
-from kinoloom.families.wan.names import vae_names
-from kinoloom.families.wan.parts import Parts, PartSettings, stored_tensors
-from kinoloom.families.wan_codec import wan_codec
+from kinoloom.families.wan_codec import WAN_VAE, wan_codec
+from kinoloom.families.weight_files import Shapes
 from kinoloom.flow import Solver
 from kinoloom.geometry import Geometry
-from kinoloom.settings import Location, Probability
+from kinoloom.settings import LocationOrName, Probability
 
 if TYPE_CHECKING:
     import torch
@@ -41,23 +42,26 @@ class CosmosSettings(PartSettings):
 
     family: Literal["cosmos"]
     """The kind of model."""
-    controlnet: Location | None = None
-    """A safetensors file or a folder, to use in place of the control branch in `transformer` or under `path`."""
-    controlnets: dict[Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")], Location] = Field(default_factory=dict)
+    controlnet: LocationOrName | None = None
+    """The control branch, in place of that in `transformer` or under `path`: a file, a folder or a Hub id."""
+    controlnets: dict[Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")], LocationOrName] = Field(default_factory=dict)
     """A branch for each of some controls, such as `{ depth = "depth.safetensors" }`. The rest use `controlnet`."""
     fresh_controlnet: bool = False
     """Start `controlnet` from the base's blocks even where the checkpoint has a branch."""
-    trains: Literal["auto", "control", "base", "both"] = "auto"
-    """What learns. `auto` is the control branch alone in a run that has the `control` task, and else the base."""
+    trains: Literal["auto", "controlnet", "base", "both"] = "auto"
+    """What learns. `auto` is `controlnet` in a run that has the `control` task, and else `base`."""
     cameras: NonNegativeInt = 0
     """For multiview, the cameras of the whole rig, such as 7. Each gets a learned embedding."""
     given_sigma: Probability = 0.1
     """The noise level that the network is told given frames have. Predict 2.5's pipeline uses 0.0001."""
 
 
-class Cosmos(Family):
+class Cosmos(ReleasedFamily):
     settings_type = CosmosSettings
     usual_weights = "nvidia/Cosmos-Transfer2.5-2B@diffusers/general"
+    part_names = (*ReleasedFamily.part_names, "controlnet")
+    classes = ("CosmosTransformer3DModel",)
+    marks = ("patch_embed", "net", "t_embedding_norm")
     tasks = ("t2v", "i2v", "control", "extend")
     geometry = Geometry(spatial=8, patch=2, fps=16, resolution=(1280, 704), frames=93)
     prompt_bytes = TEXT_TOKENS * 28 * 3584 * 2
@@ -83,12 +87,15 @@ class Cosmos(Family):
     def __init__(self, settings: CosmosSettings) -> None:
         super().__init__(settings)
         self.most_views = settings.cameras or 1
-        self.parts = Parts(settings, ("transformer", "controlnet", "vae", "text_encoder"))
         for name, location in settings.controlnets.items():
-            if not Path(location).exists():
-                raise InputError(f"model.controlnets.{name} {location} does not exist; give a file or a folder.")
+            check_part(f"controlnets.{name}", location)
         if settings.controlnet and settings.fresh_controlnet:
             raise InputError("model.controlnet and model.fresh_controlnet are both set; leave one out.")
+
+    def release_like(self, shapes: Shapes) -> str:
+        """Only Transfer's base has an image context."""
+        predict = shapes and not any("img_context_proj" in name for name in shapes)
+        return "nvidia/Cosmos-Predict2.5-2B@diffusers/base/post-trained" if predict else self.usual_weights
 
     def check(self, task: str, views: int = 1) -> None:
         if views > self.most_views:
@@ -104,14 +111,14 @@ class Cosmos(Family):
     @cached_property
     def branches(self) -> dict[str, Stored | None]:
         """Each branch's weights, by its module's name. A fresh branch has none."""
-        named = {f"controlnet_{name}": Path(path) for name, path in sorted(self.settings.controlnets.items())}
+        named = {f"controlnet_{name}": place(path) for name, path in sorted(self.settings.controlnets.items())}
         paths = {"controlnet": self._controlnet(), **named}
         return {name: Stored(path, branch=True) if path else None for name, path in paths.items()}
 
     @cached_property
     def config(self) -> dict[str, Any]:
         """For diffusers' `CosmosTransformer3DModel`."""
-        config, cameras = self.parts.transformer_config(), self.settings.cameras
+        config, cameras = self.part_config("transformer", self.classes[0]), self.settings.cameras
         if not config.get("use_crossattn_projection") or config.get("extra_pos_embed_type"):
             file = self.parts.config_file("transformer")
             raise InputError(f"{file} is of a Cosmos from before 2.5, which reads T5; use Transfer or Predict 2.5.")
@@ -130,24 +137,18 @@ class Cosmos(Family):
     def channels(self) -> int:
         return self.config["out_channels"]
 
-    def encoder(self, name: str) -> EncoderSpec:
-        return {CODEC: self.codec, TEXT: self.text_encoder}[name]()
-
     def codec(self) -> EncoderSpec:
-        weights, config = self.parts.weights("vae"), self.parts.config("vae", "AutoencoderKLWan")
-        names = vae_names(config)
-        return wan_codec(weights, config, self.settings.tile, lambda path: names.from_native(stored_tensors(path)))
+        return wan_codec(self.parts, self.part_config("vae", WAN_VAE))
 
     def text_encoder(self) -> EncoderSpec:
-        parts = self.parts
-        files = parts.weights("text_encoder"), parts.config_file("text_encoder"), component(parts.path, "tokenizer")
+        reason = self.parts.pretrained("text_encoder", "tokenizer")
 
         def load(device: "torch.device", dtype: "torch.dtype") -> Encoder:
-            from kinoloom.families.cosmos.encoder import Reason
+            from kinoloom.families.cosmos.encoders import TextEncoder
 
-            return Reason(files, device, dtype)
+            return TextEncoder(reason, device, dtype)
 
-        return EncoderSpec(load, files, {"template": TEMPLATE, "tokens": TEXT_TOKENS})
+        return EncoderSpec(load, reason.files, {"template": TEMPLATE, "tokens": TEXT_TOKENS})
 
     def prompt_jobs(self, scene: Scene, view: int) -> list[Job]:
         if 0 < self.settings.cameras <= (camera := scene.view_ids[view]):
@@ -163,13 +164,10 @@ class Cosmos(Family):
         return CosmosNetwork(self.config, branches, self.settings)
 
     def weights(self) -> Iterator[Named]:
-        from accelerate import init_empty_weights
-
         from kinoloom.families.cosmos.starting import starting_weights
+        from kinoloom.families.tensors import blank
 
-        with init_empty_weights(include_buffers=False):
-            network = self.network()
-        return starting_weights(network, self.base, self.branches)
+        return starting_weights(blank(self.network), self.base, self.branches)
 
     def solver(self, steps: int, shift: float, start: float = 1.0) -> Solver:
         """UniPC over Karras's levels of σ / (1 − σ), which a shift multiplies."""
@@ -181,11 +179,7 @@ class Cosmos(Family):
     def _controlnet(self) -> Path | None:
         settings = self.settings
         if settings.controlnet or settings.fresh_controlnet:
-            return self.parts.given.get("controlnet")
+            return self.parts.given("controlnet")
         if settings.transformer and Stored(self.base.path, branch=True).count("control_blocks"):
             return self.base.path
-        if Path(settings.path).exists():
-            present = Path(settings.path, "controlnet").exists()
-        else:
-            present = "controlnet" in read_config(component(settings.path, "model_index.json"))
-        return self.parts.weights("controlnet") if present else None
+        return find(self.parts.path, "controlnet")

@@ -17,6 +17,7 @@ from kinoloom.families.cosmos.names import SHARED
 from kinoloom.families.cosmos.processors import AcrossViews, Layout, ToOwnCaption
 from kinoloom.families.cosmos.stored import view_channels
 from kinoloom.families.network import Network
+from kinoloom.families.pinning import all_free, pin_frames
 
 _IMAGE_MATCHING = ("q_img", "k_img", "q_img_norm", "k_img_norm")
 """These have no effect while the image context is blank."""
@@ -71,21 +72,16 @@ class CosmosNetwork(Network):
         return [*controls, *self.transformer.transformer_blocks]
 
     def idle(self, tasks: Collection[str]) -> list[nn.Module]:
-        if self.trains == "control" and "control" not in tasks:
-            raise InputError('model.trains is "control", but no source has the control task; add it to its tasks.')
+        if self.trains == "controlnet" and "control" not in tasks:
+            raise InputError('model.trains is "controlnet", but no source has the control task; add it to one.')
         idle = [getattr(block.attn2, name) for block in self.blocks() if block.img_context for name in _IMAGE_MATCHING]
         if self.trains == "base" or "control" not in tasks:
             return idle + self.branches
         return idle if self.trains == "both" else [*idle, self.transformer]
 
     def pin(self, latents: Tensor, contexts: Sequence[Context]) -> tuple[Tensor, Tensor]:
-        latents = latents.clone()
-        free = latents.new_ones(*latents.shape[:2], 1, latents.shape[3], 1, 1)
-        for sample, context in enumerate(contexts):
-            for given in (each for each in context.conditions if each.kind == "frames"):
-                span = slice(given.at, given.at + given.latents.shape[2])
-                latents[sample, :, :, span], free[sample, :, :, span] = given.latents, 0
-        return latents, free
+        pinned, free = pin_frames(latents, contexts)
+        return pinned, all_free(latents) if free is None else free
 
     def finish(self, latents: Tensor, contexts: Sequence[Context]) -> Tensor:
         """Given frames still hold their noise. The pipeline starts just below pure noise, and so leaves a trace."""

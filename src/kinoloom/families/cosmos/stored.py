@@ -10,7 +10,7 @@ from typing import Any
 from kinoloom.errors import InputError
 from kinoloom.families.cosmos.names import BOOKKEEPING, BRANCH, CONTROLNET, PREFIX, TRANSFORMER
 from kinoloom.families.names import Named, Names
-from kinoloom.families.wan.parts import stored_tensors
+from kinoloom.families.weight_files import stored_shapes, stored_tensors
 
 VIEW_CHANNELS = 7
 """The width of a camera's embedding, where the checkpoint has none."""
@@ -28,7 +28,7 @@ _AS_IN_THE_BASE = (
 
 @dataclass(frozen=True)
 class Stored:
-    """A folder or a safetensors file. Of a native file that holds both, this is the base or else the `branch`."""
+    """A folder or a file. Of a native file that holds both, this is the base or else the `branch`."""
 
     path: Path
     branch: bool = False
@@ -40,7 +40,7 @@ class Stored:
     @cached_property
     def native(self) -> bool:
         return any(
-            name.removeprefix(PREFIX).startswith(("x_embedder.", BRANCH[0])) for name, _ in stored_tensors(self.path)
+            name.removeprefix(PREFIX).startswith(("x_embedder.", BRANCH[0])) for name in stored_shapes(self.path)
         )
 
     def stored_as(self, name: str) -> str:

@@ -1,11 +1,13 @@
 """The `checkpoint-N/` folders that OmniWeaving's `train.py` writes."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from kinoloom.console import say
 from kinoloom.errors import InputError
-from kinoloom.families.names import Named
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def trained_transformer(path: Path) -> Path | None:
@@ -13,8 +15,8 @@ def trained_transformer(path: Path) -> Path | None:
     return next((folder for folder in (path / "transformer", path) if (folder / ".metadata").is_file()), None)
 
 
-def read_trained(folder: Path) -> Iterator[Named]:
-    """Its tensors under their native names, one at a time, however many ranks wrote them."""
+def read_trained(folder: Path) -> Mapping[str, "Tensor"]:
+    """Its tensors under their native names, each read when asked for, however many ranks wrote them."""
     from kinoloom.storage.tensors import Stored
 
     stored = Stored(str(folder), "model.")
@@ -23,5 +25,4 @@ def read_trained(folder: Path) -> Iterator[Named]:
             f"model.transformer {folder.parent} is a checkpoint of a LoRA, whose base weights never changed; "
             f"remove that key, and set lora.path to {folder.parent / 'lora/default'}."
         )
-    say(f"From {folder.parent}, the weights carry over. Its optimizer state and step count do not.")
-    yield from stored.items()
+    return stored

@@ -2,20 +2,17 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from diffusers import AutoencoderKLHunyuanVideo15
 from torch import Tensor
 
 from kinoloom.data.scene import Pixels
 from kinoloom.families.base import Job, Tensors
-from kinoloom.families.hub import read_tensors
 from kinoloom.families.hunyuan15.configs import Config, latent_scaling
 from kinoloom.families.hunyuan15.names import VAE
 from kinoloom.families.pixels import to_pixels, to_tensor
-from kinoloom.families.tensors import fill, matched
+from kinoloom.families.tensors import load_vae
 
 
 class HunyuanCodec:
@@ -24,13 +21,7 @@ class HunyuanCodec:
     def __init__(
         self, weights: Path, config: Config, tile: int | None, device: torch.device, dtype: torch.dtype
     ) -> None:
-        with init_empty_weights(include_buffers=False):
-            self.vae: Any = AutoencoderKLHunyuanVideo15.from_config(config.values)
-        if config.native is None:
-            tensors = matched(self.vae, read_tensors(weights), weights)
-        else:
-            tensors = matched(self.vae, VAE.from_native(read_tensors(weights)), weights, VAE.native)
-        fill(self.vae, tensors, device, dtype)
+        self.vae = load_vae(AutoencoderKLHunyuanVideo15, config.values, weights, device, dtype, VAE)
         for attention in self.vae.encoder.mid_block.attentions:
             attention.prepare_causal_attention_mask = _causal_mask
         if tile:

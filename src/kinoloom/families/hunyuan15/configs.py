@@ -7,8 +7,6 @@ from typing import Any
 from kinoloom.errors import InputError
 from kinoloom.families.hub import read_config
 
-_RELEASED = {"num_attention_heads": 16, "attention_head_dim": 128, "text_embed_dim": 3584}
-"""The defaults of diffusers' class that are needed before it is built."""
 _RELEASED_SCALE = 1.03682
 _TRANSFORMER_KEYS = {
     "heads_num": "num_attention_heads",
@@ -45,18 +43,15 @@ class Config:
     values: dict[str, Any]
     """Arguments of diffusers' class, whose defaults are the released architecture."""
     native: dict[str, Any] | None = None
-    """Where the tensors have native names, the config as it was written."""
+    """Where it is in native keys, the config as it was written."""
 
 
-def transformer_config(file: Path | None) -> Config:
-    """A lone file of weights has no config, and is taken to be a released model in native naming."""
-    if file is None:
-        return Config(_RELEASED, {})
+def transformer_config(file: Path) -> Config:
     config = read_config(file)
     if config.get("use_meanflow"):
         raise meanflow_error(file)
     if config.get("_class_name") == "HunyuanVideo15Transformer3DModel":
-        return Config(_RELEASED | config)
+        return Config(config)
     for key, value in _FIXED.items():
         if config.get(key, value) != value:
             raise InputError(f"{file} sets {key} to {config[key]}, but only {value} is supported; use other weights.")
@@ -73,12 +68,10 @@ def transformer_config(file: Path | None) -> Config:
     return Config(values, config)
 
 
-def vae_config(file: Path | None) -> Config:
-    if file is None:
-        return Config({"latent_channels": 32}, {})
+def vae_config(file: Path) -> Config:
     config = read_config(file)
     if config.get("_class_name") == "AutoencoderKLHunyuanVideo15":
-        return Config({"latent_channels": 32} | config)
+        return Config(config)
     if not {*_VAE_KEYS, "latent_channels"} <= config.keys():
         raise InputError(f"{file} describes no HunyuanVideo-1.5 VAE; check model.family.")
     shared = {key: config[key] for key in _SHARED_VAE_KEYS if config.get(key) is not None}

@@ -2,34 +2,33 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers import (
-    ByT5Tokenizer,
-    Qwen2_5_VLTextModel,
-    SiglipImageProcessorPil,
-    SiglipVisionModel,
-    T5EncoderModel,
-)
+from transformers import ByT5Tokenizer, SiglipImageProcessorPil, SiglipVisionModel, T5EncoderModel
 
 from kinoloom.data.scene import Pixels
 from kinoloom.families import qwen
 from kinoloom.families.base import Job, Tensors
 from kinoloom.families.hunyuan15.family import GLYPH_TOKENS, TEXT_LAYER, TEXT_TOKENS
+from kinoloom.families.hunyuan15.names import GLYPH_ENCODER
+from kinoloom.families.parts import Pretrained
+from kinoloom.families.pretrained import load_model, load_processor
 
 _QUOTED = re.compile(r'"(.*?)"|“(.*?)”')
 
 
-@dataclass(frozen=True)
 class GlyphEncoder:
     """Spells out the text that a prompt asks to see written. A prompt without quotes has no `glyph` states."""
 
-    model: Any
-    tokenizer: Any
+    def __init__(
+        self, files: Pretrained, device: torch.device, dtype: torch.dtype, added_tokens: Sequence[str] = ()
+    ) -> None:
+        self.tokenizer = load_processor(ByT5Tokenizer, files.processor)
+        self.tokenizer.add_tokens(list(added_tokens), special_tokens=True)
+        grown = {"vocab_size": len(self.tokenizer)} if added_tokens else {}
+        rename = GLYPH_ENCODER.from_native
+        self.model = load_model(T5EncoderModel, files.weights, device, dtype, files.config, rename, **grown)
 
     def __call__(self, prompt: str) -> Tensors:
         spans = dict.fromkeys(straight or curly for straight, curly in _QUOTED.findall(prompt))
@@ -41,14 +40,13 @@ class GlyphEncoder:
 
 
 class TextEncoder:
-    def __init__(self, folders: tuple[Path, ...], system: str, device: torch.device, dtype: torch.dtype) -> None:
-        language_model, tokenizer, byt5, byt5_tokenizer = folders
+    def __init__(
+        self, language: Pretrained, glyph: Pretrained, system: str, device: torch.device, dtype: torch.dtype
+    ) -> None:
         self.system = system
-        self.tokenizer = qwen.load_tokenizer(tokenizer)
-        self.model = qwen.load_model(Qwen2_5_VLTextModel, language_model, device, dtype)
-        with qwen.loading(byt5_tokenizer):
-            spelling = ByT5Tokenizer.from_pretrained(byt5_tokenizer)
-        self.glyphs = GlyphEncoder(qwen.load_model(T5EncoderModel, byt5, device, dtype), spelling)
+        self.tokenizer = qwen.load_tokenizer(language.processor)
+        self.model = qwen.load_text_model(language, device, dtype)
+        self.glyphs = GlyphEncoder(glyph, device, dtype)
 
     def __call__(self, job: Job, pixels: list[Pixels]) -> Tensors:
         return self.many([job], [pixels])[0]
@@ -65,13 +63,12 @@ class TextEncoder:
         ]
 
 
-class VisionEncoder:
+class ImageEncoder:
     """The mean of the states of a job's images, weighted by its `shares`."""
 
-    def __init__(self, model: Path, processor: Path, device: torch.device, dtype: torch.dtype) -> None:
-        self.model = qwen.load_model(SiglipVisionModel, model, device, dtype)
-        with qwen.loading(processor):
-            self.processor = SiglipImageProcessorPil.from_pretrained(processor)
+    def __init__(self, files: Pretrained, device: torch.device, dtype: torch.dtype) -> None:
+        self.processor = load_processor(SiglipImageProcessorPil, files.processor)
+        self.model = load_model(SiglipVisionModel, files.weights, device, dtype, files.config)
 
     def __call__(self, job: Job, pixels: list[Pixels]) -> Tensors:
         images = self.processor(

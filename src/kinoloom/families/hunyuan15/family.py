@@ -1,46 +1,44 @@
 """HunyuanVideo-1.5's settings, files and prompts."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from pydantic import Field
-
+from kinoloom.console import say
 from kinoloom.data.scene import Scene
-from kinoloom.errors import InputError
-from kinoloom.families.base import CODEC, TEXT, Encoder, EncoderSpec, Family, Job, ModelSettings
-from kinoloom.families.hub import check_model_path, component, read_tensors
+from kinoloom.families.base import TEXT, Encoder, EncoderSpec, Job, ModelSettings
+from kinoloom.families.hub import find, read_config
 from kinoloom.families.hunyuan15.checkpoints import read_trained, trained_transformer
 from kinoloom.families.hunyuan15.configs import Config, meanflow_error, transformer_config, vae_config
 from kinoloom.families.hunyuan15.names import TRANSFORMER
 from kinoloom.families.names import Named
+from kinoloom.families.parts import Parts, PartSettings, Pretrained
+from kinoloom.families.released import VISION, ReleasedFamily
 from kinoloom.families.templates import diffusers_constant
 from kinoloom.geometry import Geometry
-from kinoloom.settings import Location
+from kinoloom.settings import LocationOrName
 
 if TYPE_CHECKING:
     import torch
 
     from kinoloom.families.hunyuan15.network import HunyuanNetwork
 
-VISION = "vision"
-"""SigLIP."""
+WITH_EVERY_PART = "hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_i2v"
+"""The releases for text alone go without SigLIP."""
 TEXT_LAYER = -3
 """Which of Qwen's hidden states stand for the prompt."""
 TEXT_TOKENS = 1000
 GLYPH_TOKENS = 256
 
 
-class HunyuanParts(ModelSettings):
+class HunyuanParts(PartSettings):
     """The keys of every family with this transformer and VAE."""
 
-    transformer: Location | None = None
-    """A safetensors file, a folder or a `checkpoint-N` of OmniWeaving's, in place of the transformer under `path`."""
-    vae: Location | None = None
-    """A safetensors file or a folder, to use in place of the VAE under `path`."""
-    tile: Annotated[int, Field(gt=0, multiple_of=64)] | None = None
-    """Run the VAE on overlapping squares of this side in pixels, such as 256, to save memory."""
+    text_encoder_2: LocationOrName | None = None
+    """byT5, in place of that under `path`: a file, a folder or a Hub id."""
+    image_encoder: LocationOrName | None = None
+    """SigLIP, in place of that under `path`: a file, a folder or a Hub id."""
 
 
 class HunyuanSettings(HunyuanParts):
@@ -55,9 +53,13 @@ def system_message() -> str:
     return diffusers_constant("hunyuan_video1_5/pipeline_hunyuan_video1_5.py", "self.system_message")
 
 
-class Hunyuan(Family):
+class Hunyuan(ReleasedFamily):
     settings_type: ClassVar[type[ModelSettings]] = HunyuanSettings
     usual_weights = "hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_t2v"
+    part_names = (*ReleasedFamily.part_names, "text_encoder_2", "image_encoder")
+    classes = ("HunyuanVideo15Transformer3DModel", "HunyuanVideo_1_5_DiffusionTransformer")
+    marks = ("context_embedder_2", "byt5_in")
+    names = TRANSFORMER
     tasks: tuple[str, ...] = ("t2v", "i2v")
     geometry = Geometry()
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
@@ -74,25 +76,16 @@ class Hunyuan(Family):
         "sampling": {"steps": 50, "guidance": 6.0, "shift": 7.0},
         "validation": {"shift": 5.0},
     }
-    vision_folders: ClassVar[tuple[str, str]] = ("image_encoder", "feature_extractor")
-
-    def __init__(self, settings: HunyuanParts) -> None:
-        super().__init__(settings)
-        self.path = check_model_path(settings.path, settings.family)
-        for part in ("transformer", "vae"):
-            if (location := getattr(settings, part)) and not Path(location).exists():
-                raise InputError(f"model.{part} {location} does not exist; give a safetensors file or a folder.")
 
     @cached_property
     def transformer_config(self) -> Config:
-        if self._trained:  # it holds no config, and has native names whatever the layout of `path`
-            config = transformer_config(component(self.path, "transformer/config.json"))
-            return Config(config.values, config.native or {})
-        return transformer_config(self._config_file("transformer"))
+        file = self.parts.config_file("transformer")
+        self.refuse_other_family(file, {str(read_config(file).get("_class_name"))})
+        return transformer_config(file)
 
     @cached_property
     def vae_config(self) -> Config:
-        return vae_config(self._config_file("vae"))
+        return vae_config(self.parts.config_file("vae"))
 
     @property
     def heads(self) -> int:
@@ -102,39 +95,47 @@ class Hunyuan(Family):
     def channels(self) -> int:
         return self.vae_config.values["latent_channels"]
 
-    def encoder(self, name: str) -> EncoderSpec:
-        return {CODEC: self.codec, TEXT: self.text_encoder, VISION: self.vision_encoder}[name]()
+    def sampling_defaults(self) -> dict[str, Any]:
+        scheduler = self.parts.optional_config("scheduler/scheduler_config.json")
+        guider = self.parts.optional_config("guider/guider_config.json")
+        found = {"shift": scheduler.get("shift"), "guidance": guider.get("guidance_scale")}
+        return {key: value for key, value in found.items() if value is not None}
 
     def codec(self) -> EncoderSpec:
-        weights, config, tile = self._weights_path("vae"), self.vae_config, self.settings.tile
+        weights, config, tile = self.parts.weights("vae"), self.vae_config, self.settings.vae_tile
 
         def load(device: "torch.device", dtype: "torch.dtype") -> Encoder:
             from kinoloom.families.hunyuan15.codec import HunyuanCodec
 
             return HunyuanCodec(weights, config, tile, device, dtype)
 
-        return EncoderSpec(load, (weights,), {"tile": tile, "config": config.native})
+        return EncoderSpec(load, (weights,), {"tile": tile, "config": config.native or config.values})
 
     def text_encoder(self) -> EncoderSpec:
-        names = ("text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2")
-        folders, system = tuple(component(self.path, name) for name in names), system_message()
+        language, system = self.parts.pretrained("text_encoder", "tokenizer"), system_message()
+        glyph = self.parts.pretrained("text_encoder_2", "tokenizer_2")
 
         def load(device: "torch.device", dtype: "torch.dtype") -> Encoder:
             from kinoloom.families.hunyuan15.encoders import TextEncoder
 
-            return TextEncoder(folders, system, device, dtype)
+            return TextEncoder(language, glyph, system, device, dtype)
 
-        return EncoderSpec(load, folders, {"system": system})
+        return EncoderSpec(load, language.files + glyph.files, {"system": system})
 
-    def vision_encoder(self) -> EncoderSpec:
-        model, processor = (component(self.path, name) for name in self.vision_folders)
+    def image_encoder(self) -> EncoderSpec:
+        siglip = self.image_model()
 
         def load(device: "torch.device", dtype: "torch.dtype") -> Encoder:
-            from kinoloom.families.hunyuan15.encoders import VisionEncoder
+            from kinoloom.families.hunyuan15.encoders import ImageEncoder
 
-            return VisionEncoder(model, processor, device, dtype)
+            return ImageEncoder(siglip, device, dtype)
 
-        return EncoderSpec(load, (model, processor))
+        return EncoderSpec(load, siglip.files)
+
+    def image_model(self) -> Pretrained:
+        whole = find(self.parts.path, "feature_extractor")
+        parts = self.parts if whole else Parts(self.settings, WITH_EVERY_PART)
+        return parts.pretrained("image_encoder", "feature_extractor")
 
     def prompt_jobs(self, scene: Scene, view: int) -> list[Job]:
         return [Job(TEXT, text=scene.captions[view]), *self.vision_jobs(scene, view)]
@@ -152,37 +153,19 @@ class Hunyuan(Family):
 
         return HunyuanNetwork(self.transformer_config.values)
 
-    def weights(self) -> Iterator[Named]:
-        from accelerate import init_empty_weights
-
-        from kinoloom.families.tensors import matched
-
-        with init_empty_weights(include_buffers=False):
-            transformer = self.network().transformer
-        stored_as = str if self.transformer_config.native is None else TRANSFORMER.native
-        for name, tensor in matched(transformer, self.stored_tensors(), self._weights_path("transformer"), stored_as):
-            yield f"transformer.{name}", tensor
-
-    def stored_tensors(self) -> Iterator[Named]:
-        """The transformer's tensors, under diffusers' names."""
-        path = self._weights_path("transformer")
-        for name, tensor in read_trained(self._trained) if self._trained else read_tensors(path):
+    def stored(self, part: str) -> Iterator[Named]:
+        if self._trained:
+            say(f"From {self._trained.parent}, the weights carry over. Its optimizer state and step count do not.")
+        tensors = self.names.from_native(read_trained(self._trained).items()) if self._trained else super().stored(part)
+        for name, tensor in tensors:
             if name.startswith("time_r_in."):  # a lone file has no config to say so
-                raise meanflow_error(path)
-            stored = [(name, tensor)]
-            yield from stored if self.transformer_config.native is None else TRANSFORMER.from_native(stored)
+                raise meanflow_error(self.parts.weights(part))
+            yield name, tensor
+
+    def stored_names(self, part: str) -> Iterable[str]:
+        return read_trained(self._trained) if self._trained else super().stored_names(part)
 
     @property
     def _trained(self) -> Path | None:
-        return trained_transformer(Path(self.settings.transformer)) if self.settings.transformer else None
-
-    def _weights_path(self, part: str) -> Path:
-        location = getattr(self.settings, part)
-        return Path(location) if location else component(self.path, part)
-
-    def _config_file(self, part: str) -> Path | None:
-        if not getattr(self.settings, part):
-            return component(self.path, f"{part}/config.json")
-        weights = self._weights_path(part)
-        file = (weights if weights.is_dir() else weights.parent) / "config.json"
-        return file if file.exists() else None
+        given = self.parts.given("transformer")
+        return trained_transformer(given) if given else None

@@ -77,3 +77,8 @@ TRANSFORMER = Names(
     variants=under("double_blocks.#.", "transformer_blocks.#.", _FUSED_BLOCK),
 )
 VAE = Names(under("encoder.", "encoder.", _VAE_HALF) | under("decoder.", "decoder.", _VAE_HALF))
+
+_T5_STACK = {"embed_tokens": "shared", "block": "encoder.block", "final_layer_norm": "encoder.final_layer_norm"}
+
+GLYPH_ENCODER = Names(under("module.text_tower.encoder.", "", _T5_STACK) | under("", "", _T5_STACK))
+"""Glyph-SDXL's checkpoint holds byT5's encoder inside a larger model, or by itself."""

@@ -11,9 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 from kinoloom.families.attention import SelfAttention, attend
 from kinoloom.families.batch import Context
 from kinoloom.families.network import Network
+from kinoloom.families.rotary import Rotation, rotate
 from kinoloom.tasks import TASKS
-
-Rotation = tuple[Tensor, Tensor]
 
 
 class HunyuanNetwork(Network):
@@ -109,12 +108,6 @@ class HunyuanNetwork(Network):
         return grid.permute(0, 1, 5, 2, 6, 3, 7, 4, 8).reshape(shape)
 
 
-def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
-    """Turn neighbouring pairs of channels, in float32."""
-    turn = torch.complex(*rotation)[:, None]
-    return torch.view_as_real(torch.view_as_complex(x.float().unflatten(-1, (-1, 2))) * turn).flatten(-2).to(x.dtype)
-
-
 class _JointAttention:
     """diffusers' blocks hand their mask argument to this untouched, so it carries our attention call."""
 
@@ -133,8 +126,8 @@ class _JointAttention:
             for layer in (attn.add_q_proj, attn.add_k_proj, attn.add_v_proj)
         )
         mixed = attention_mask(
-            torch.cat([_rotate(attn.norm_q(query), image_rotary_emb), attn.norm_added_q(text_query)], dim=1),
-            torch.cat([_rotate(attn.norm_k(key), image_rotary_emb), attn.norm_added_k(text_key)], dim=1),
+            torch.cat([rotate(attn.norm_q(query), image_rotary_emb), attn.norm_added_q(text_query)], dim=1),
+            torch.cat([rotate(attn.norm_k(key), image_rotary_emb), attn.norm_added_k(text_key)], dim=1),
             torch.cat([value, text_value], dim=1),
         )
         video, text = mixed.flatten(2).split([video.shape[1], text.shape[1]], dim=1)

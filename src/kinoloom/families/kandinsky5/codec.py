@@ -6,15 +6,13 @@ from typing import Any
 import diffusers
 import torch
 import torch.nn.functional as F
-from accelerate import init_empty_weights
 from torch import Tensor
 
 from kinoloom.data.scene import Pixels
 from kinoloom.families.base import Job, Tensors
 from kinoloom.families.kandinsky5.family import IMAGE_VAE
 from kinoloom.families.pixels import to_pixels, to_tensor
-from kinoloom.families.tensors import fill, matched
-from kinoloom.families.wan.parts import stored_tensors
+from kinoloom.families.tensors import load_vae
 
 
 class KandinskyCodec:
@@ -30,14 +28,8 @@ class KandinskyCodec:
         dtype: torch.dtype,
     ) -> None:
         self.stretch, self.still = stretch, config["_class_name"] == IMAGE_VAE
-        with init_empty_weights(include_buffers=False):
-            self.vae: Any = getattr(diffusers, config["_class_name"]).from_config(config)
-        tensors = dict(stored_tensors(weights))
-        if self.still and "encoder.down.0.block.0.conv1.weight" in tensors:  # as in FLUX's own ae.safetensors
-            from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint
-
-            tensors = convert_ldm_vae_checkpoint(tensors, self.vae.config)
-        fill(self.vae, matched(self.vae, tensors.items(), weights), device, dtype)
+        vae_type = getattr(diffusers, config["_class_name"])
+        self.vae = load_vae(vae_type, config, weights, device, dtype, convert=_from_flux if self.still else None)
         if tile and self.still:
             self.vae.enable_tiling()
             self.vae.tile_sample_min_size, self.vae.tile_latent_min_size = tile, tile // 8
@@ -57,3 +49,10 @@ class KandinskyCodec:
     def decode(self, latents: Tensor) -> Pixels:
         z = (latents[None] / self.scale).to(self.vae.dtype)
         return to_pixels(self.vae.decode(z[:, :, 0]).sample[:, :, None] if self.still else self.vae.decode(z).sample)
+
+
+def _from_flux(tensors: Tensors, config: Any) -> Tensors:
+    """FLUX's own ae.safetensors has other names, and convolutions where diffusers has linear layers."""
+    from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint
+
+    return convert_ldm_vae_checkpoint(tensors, config) if "encoder.down.0.block.0.conv1.weight" in tensors else tensors

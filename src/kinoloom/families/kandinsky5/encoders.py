@@ -1,15 +1,14 @@
 """What Kandinsky makes of a prompt: Qwen2.5-VL's last states, and CLIP's pooled one."""
 
-from pathlib import Path
-
 import torch
-from transformers import CLIPTextModel, Qwen2_5_VLTextModel
+from transformers import CLIPTextModel
 
 from kinoloom.data.scene import Pixels
 from kinoloom.families import qwen
 from kinoloom.families.base import Job, Tensors
-from kinoloom.families.kandinsky5.prompts import templates
-from kinoloom.families.wan.pretrained import load_encoder, load_tokenizer, tidy
+from kinoloom.families.kandinsky5.family import templates
+from kinoloom.families.parts import Pretrained
+from kinoloom.families.pretrained import load_model, load_tokenizer, tidy
 
 TEXT_TOKENS = 512
 CLIP_TOKENS = 77
@@ -18,11 +17,10 @@ CLIP_TOKENS = 77
 class TextEncoder:
     """A job's option `template` is `video` or `image`."""
 
-    def __init__(self, files: tuple[Path, ...], device: torch.device, dtype: torch.dtype) -> None:
-        weights, config, tokenizer, clip_weights, clip_config, clip_tokenizer = files
-        self.tokenizer, self.clip_tokenizer = qwen.load_tokenizer(tokenizer), load_tokenizer(clip_tokenizer)
-        self.model = load_encoder(Qwen2_5_VLTextModel, weights, config, device, dtype)
-        self.clip = load_encoder(CLIPTextModel, clip_weights, clip_config, device, dtype)
+    def __init__(self, language: Pretrained, clip: Pretrained, device: torch.device, dtype: torch.dtype) -> None:
+        self.tokenizer, self.clip_tokenizer = qwen.load_tokenizer(language.processor), load_tokenizer(clip.processor)
+        self.model = qwen.load_text_model(language, device, dtype)
+        self.clip = load_model(CLIPTextModel, clip.weights, device, dtype, clip.config)
 
     def __call__(self, job: Job, pixels: list[Pixels]) -> Tensors:
         prompt, device = qwen.plain(tidy(job.text)), self.model.device

@@ -1,6 +1,6 @@
 """Kandinsky 5's settings, files and prompts. The checkpoint's configs say which of its models it is."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
@@ -8,16 +8,15 @@ from pydantic import Field
 
 from kinoloom.data.scene import Scene
 from kinoloom.errors import InputError
-from kinoloom.families.base import CODEC, TEXT, Encoder, EncoderSpec, Family, Job, ModelSettings
-from kinoloom.families.hub import component
-from kinoloom.families.kandinsky5.prompts import templates
-from kinoloom.families.names import Named
+from kinoloom.families.base import TEXT, Encoder, EncoderSpec, Job
+from kinoloom.families.parts import PartSettings
+from kinoloom.families.released import ReleasedFamily
 from kinoloom.families.schedulers import Scheduled
 from kinoloom.families.templates import diffusers_constant
-from kinoloom.families.wan.parts import Parts, PartSettings, stored_tensors
+from kinoloom.families.weight_files import Shapes
 from kinoloom.flow import Solver
 from kinoloom.geometry import Geometry
-from kinoloom.settings import Location
+from kinoloom.settings import LocationOrName
 
 if TYPE_CHECKING:
     import torch
@@ -32,6 +31,11 @@ _NABLA = {"attention_P": 0.9, "attention_wT": 11, "attention_wH": 3, "attention_
 """As in the released 10-second models, for a checkpoint that does not say."""
 _POSITIONS = 128
 """Tokens along each axis that the rotary tables hold."""
+_VIDEO_PIPELINE, _IMAGE_PIPELINE = "kandinsky5/pipeline_kandinsky.py", "kandinsky5/pipeline_kandinsky_t2i.py"
+_OTHER_WIDTHS = {
+    2560: "kandinskylab/Kandinsky-5.0-T2I-Lite-sft-Diffusers",
+    4096: "kandinskylab/Kandinsky-5.0-T2V-Pro-sft-5s-Diffusers",
+}
 
 
 class KandinskySettings(PartSettings):
@@ -39,8 +43,8 @@ class KandinskySettings(PartSettings):
 
     family: Literal["kandinsky5"]
     """The kind of model."""
-    text_encoder_2: Location | None = None
-    """A safetensors file or a folder, to use in place of CLIP under `path`."""
+    text_encoder_2: LocationOrName | None = None
+    """CLIP, in place of that under `path`: a file, a folder or a Hub id."""
     attention: Literal["dense", "nabla"] | None = None
     """NABLA attends only to the blocks of tokens that matter most. By default, as the checkpoint was trained."""
     nabla_keep: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -49,9 +53,18 @@ class KandinskySettings(PartSettings):
     """How NABLA's sides become multiples of 128: by choosing such buckets, or by stretching clips as musubi does."""
 
 
-class Kandinsky(Family):
-    settings_type: ClassVar[type[ModelSettings]] = KandinskySettings
+def templates() -> dict[str, str]:
+    """For `video` and `image`, the text around a prompt, which goes in place of `{}`."""
+    pipelines = {"video": _VIDEO_PIPELINE, "image": _IMAGE_PIPELINE}
+    return {kind: diffusers_constant(pipeline, "self.prompt_template") for kind, pipeline in pipelines.items()}
+
+
+class Kandinsky(ReleasedFamily):
+    settings_type = KandinskySettings
     usual_weights = "kandinskylab/Kandinsky-5.0-T2V-Lite-sft-5s-Diffusers"
+    part_names = (*ReleasedFamily.part_names, "text_encoder_2")
+    classes = ("Kandinsky5Transformer3DModel",)
+    marks = ("visual_embeddings",)
     tasks: tuple[str, ...] = ("t2v", "i2v", "key_frames_to_v")
     geometry = Geometry(spatial=8, patch=2, resolution=(768, 512), frames=121)
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
@@ -68,9 +81,8 @@ class Kandinsky(Family):
 
     def __init__(self, settings: KandinskySettings) -> None:
         super().__init__(settings)
-        self.parts = Parts(settings, ("transformer", "vae", "text_encoder", "text_encoder_2"))
-        self.config = self.parts.transformer_config()
-        self.vae_config = self.parts.config("vae", VIDEO_VAE, IMAGE_VAE)
+        self.config = self.part_config("transformer", self.classes[0])
+        self.vae_config = self.part_config("vae", VIDEO_VAE, IMAGE_VAE)
         self.still = self.vae_config["_class_name"] == IMAGE_VAE
         """Whether this is the model that makes only images."""
         if self.config["in_visual_dim"] != self.channels or (self.still and self.config["visual_cond"]):
@@ -90,6 +102,9 @@ class Kandinsky(Family):
         else:
             self.config["attention_type"] = "regular"
 
+    def release_like(self, shapes: Shapes) -> str:
+        return _OTHER_WIDTHS.get(shapes.get("visual_embeddings.in_layer.weight", (0,))[0], self.usual_weights)
+
     def _use_nabla(self) -> None:
         self.config |= {key: self.config.get(key) or value for key, value in _NABLA.items()}
         keep = self.settings.nabla_keep or self.config["attention_P"]
@@ -108,23 +123,20 @@ class Kandinsky(Family):
         return self.vae_config["latent_channels"]
 
     def sampling_defaults(self) -> dict[str, Any]:
-        scheduler = self.parts.note("scheduler/scheduler_config.json")
+        scheduler = self.parts.optional_config("scheduler/scheduler_config.json")
         shift = {"shift": scheduler["shift"]} if "shift" in scheduler else {}
         if self.still:
             return shift | {"guidance": 3.5}
-        return shift | {"negative_prompt": diffusers_constant("kandinsky5/pipeline_kandinsky.py", "negative_prompt")}
+        return shift | {"negative_prompt": diffusers_constant(_VIDEO_PIPELINE, "negative_prompt")}
 
     def solver(self, steps: int, shift: float, start: float = 1.0) -> Solver:
         from diffusers import FlowMatchEulerDiscreteScheduler
 
         return Scheduled(FlowMatchEulerDiscreteScheduler.from_config({"shift": shift}), steps, start, shift)
 
-    def encoder(self, name: str) -> EncoderSpec:
-        return {CODEC: self.codec, TEXT: self.text_encoder}[name]()
-
     def codec(self) -> EncoderSpec:
         weights, config = self.parts.weights("vae"), self.vae_config
-        tile, stretch = self.settings.tile, self.geometry.stretch
+        tile, stretch = self.settings.vae_tile, self.geometry.stretch
 
         def load(device: "torch.device", dtype: "torch.dtype") -> Encoder:
             from kinoloom.families.kandinsky5.codec import KandinskyCodec
@@ -134,19 +146,15 @@ class Kandinsky(Family):
         return EncoderSpec(load, (weights,), {"config": config, "tile": tile, "stretch": stretch})
 
     def text_encoder(self) -> EncoderSpec:
-        parts = self.parts
-        files = tuple(
-            file
-            for model, tokenizer in (("text_encoder", "tokenizer"), ("text_encoder_2", "tokenizer_2"))
-            for file in (parts.weights(model), parts.config_file(model), component(parts.path, tokenizer))
-        )
+        language = self.parts.pretrained("text_encoder", "tokenizer")
+        clip = self.parts.pretrained("text_encoder_2", "tokenizer_2")
 
         def load(device: "torch.device", dtype: "torch.dtype") -> Encoder:
             from kinoloom.families.kandinsky5.encoders import TextEncoder
 
-            return TextEncoder(files, device, dtype)
+            return TextEncoder(language, clip, device, dtype)
 
-        return EncoderSpec(load, files, templates())
+        return EncoderSpec(load, language.files + clip.files, templates())
 
     def prompt_jobs(self, scene: Scene, view: int) -> list[Job]:
         self._check_shape(scene)
@@ -165,13 +173,3 @@ class Kandinsky(Family):
         from kinoloom.families.kandinsky5.network import KandinskyNetwork
 
         return KandinskyNetwork(self.config, still=self.still)
-
-    def weights(self) -> Iterator[Named]:
-        from accelerate import init_empty_weights
-
-        from kinoloom.families.tensors import matched
-
-        with init_empty_weights(include_buffers=False):
-            transformer = self.network().transformer
-        path = self.parts.weights("transformer")
-        return ((f"transformer.{name}", tensor) for name, tensor in matched(transformer, stored_tensors(path), path))

@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Any
 
 from kinoloom.families.formats import Dialect, Formats, Noise
 from kinoloom.families.kandinsky5.family import NABLA_SIDE, Kandinsky
-from kinoloom.families.kandinsky5.names import TRANSFORMER
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,9 +18,9 @@ def describe(family: Kandinsky) -> Formats:
     return Formats(
         {
             "diffusers": Dialect(),
-            "kohya": Dialect(TRANSFORMER, adapts=_BLOCKS, metadata=_MUSUBI),
-            "comfyui": Dialect(TRANSFORMER),
-            "native": Dialect(TRANSFORMER),
+            "kohya": Dialect(adapts=_BLOCKS, metadata=_MUSUBI),
+            "comfyui": Dialect(),
+            "native": Dialect(),
         },
         _probe,
         probe_side=NABLA_SIDE // family.geometry.spatial if family.config["attention_type"] == "nabla" else 4,

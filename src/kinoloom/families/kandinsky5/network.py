@@ -11,10 +11,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from kinoloom.families.attention import Kernel, SelfAttention, attend
 from kinoloom.families.batch import Context
-from kinoloom.families.hunyuan15.network import Rotation, _rotate
 from kinoloom.families.kandinsky5 import nabla
 from kinoloom.families.network import Network
-from kinoloom.families.wan.pinning import pin_frames
+from kinoloom.families.pinning import pin_frames
+from kinoloom.families.rotary import Rotation, rotate
 
 _OPENING, _LATER = 4, 5
 """Latent frames that take on the statistics of so many after them, once a video is made from its first frame."""
@@ -141,7 +141,7 @@ class _SelfAttention:
     def __call__(self, attn: Any, x: Tensor, rotary_emb: tuple[Kernel, Rotation], **_: None) -> Tensor:
         attention, rotation = rotary_emb
         query, key, value = _project(attn, x, x)
-        query, key = (_round(_rotate(each, rotation), value.dtype) for each in (query, key))
+        query, key = (_round(rotate(each, rotation), value.dtype) for each in (query, key))
         return attn.out_layer(attention(query, key, value).flatten(2))
 
 

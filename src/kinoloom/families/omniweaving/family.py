@@ -1,30 +1,30 @@
 """OmniWeaving's settings and files."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from kinoloom.data.scene import Cut, Given, Pixels, Scene
 from kinoloom.errors import InputError
-from kinoloom.families.base import Encoder, EncoderSpec, Job, ModelSettings
-from kinoloom.families.hub import component, read_config
+from kinoloom.families.base import Encoder, EncoderSpec, Job
+from kinoloom.families.hub import find, read_config
 from kinoloom.families.hunyuan15.family import Hunyuan, HunyuanParts
 from kinoloom.families.names import Named
+from kinoloom.families.omniweaving import files
 from kinoloom.families.omniweaving.prompts import Deepstack, text_job
 from kinoloom.families.omniweaving.templates import MODES, OWN, UPSTREAM_FILE, Templates, read_templates
+from kinoloom.families.parts import Pretrained
 from kinoloom.settings import LocationOrName
 
 if TYPE_CHECKING:
     import torch
 
     from kinoloom.families.hunyuan15.network import HunyuanNetwork
-    from kinoloom.families.omniweaving.encoder import MultimodalEncoder
-
-_TUNED = "text_encoder/ckpt/text_encoder_model.safetensors"
+    from kinoloom.families.omniweaving.encoders import MultimodalEncoder
 
 
 class OmniWeavingSettings(HunyuanParts):
@@ -44,40 +44,10 @@ class OmniWeavingSettings(HunyuanParts):
     """The most that thinking mode adds to a prompt."""
 
 
-@dataclass(frozen=True)
-class TextFiles:
-    llm: Path
-    tuned: Path | None
-    """Weights that replace all of those in `llm`."""
-    byt5: Path
-    glyph: Path
-    """Weights that replace all of those in `byt5`."""
-    colours: Path
-    fonts: Path
-
-    @classmethod
-    def find(cls, path: str) -> Self:
-        root = component(path, "text_encoder").parent
-        glyph_files = ("checkpoints/byt5_model.pt", "assets/color_idx.json", "assets/multilingual_10-lang_idx.json")
-        names = ("llm", "byt5-small", *(f"Glyph-SDXL-v2/{name}" for name in glyph_files))
-        llm, byt5, glyph, colours, fonts = (component(str(root), f"text_encoder/{name}") for name in names)
-        return cls(llm, root / _TUNED if (root / _TUNED).exists() else None, byt5, glyph, colours, fonts)
-
-    def used(self) -> tuple[Path, ...]:
-        """Weights that are replaced are left out, as hashing them would take minutes."""
-        llm = (self.tuned, *_descriptions(self.llm)) if self.tuned else (self.llm,)
-        return (*llm, *_descriptions(self.byt5), self.glyph, self.colours, self.fonts)
-
-
-def _descriptions(folder: Path) -> list[Path]:
-    return sorted(file for file in folder.iterdir() if file.suffix in (".json", ".txt"))
-
-
 class OmniWeaving(Hunyuan):
-    settings_type: ClassVar[type[ModelSettings]] = OmniWeavingSettings
+    settings_type = OmniWeavingSettings
     usual_weights = "tencent/HY-OmniWeaving"
     tasks = MODES
-    vision_folders = ("vision_encoder/siglip/image_encoder", "vision_encoder/siglip/feature_extractor")
 
     def __init__(self, settings: OmniWeavingSettings) -> None:
         super().__init__(settings)
@@ -89,23 +59,32 @@ class OmniWeaving(Hunyuan):
         chosen = self.settings.templates
         if chosen is None and self._released():
             raise InputError(
-                f"{self.path} holds OmniWeaving's weights, which need the prompt templates that they were trained "
-                "with. These are under Tencent's licence and not part of Kinoloom. Clone "
+                f"{self.parts.path} holds OmniWeaving's weights, which need the prompt templates that they were "
+                "trained with. These are under Tencent's licence and not part of Kinoloom. Clone "
                 "https://github.com/Tencent-Hunyuan/OmniWeaving and set model.templates to the clone, or to its "
                 f'{UPSTREAM_FILE}; it is read, never run. To retrain on our wording, set model.templates = "own".'
             )
         return read_templates(OWN if chosen in (None, "own") else Path(chosen))
 
+    def sampling_defaults(self) -> dict[str, Any]:
+        """Upstream's sampler sets its own shift and guidance, whatever the checkpoint's scheduler says."""
+        return {}
+
+    def image_model(self) -> Pretrained:
+        return files.image_model(self.parts)
+
     def text_encoder(self) -> EncoderSpec:
-        templates, files, settings = self.templates, TextFiles.find(self.path), self.settings
+        templates, settings = self.templates, self.settings
+        language, (glyph, lists) = files.language_model(self.parts), files.glyph_model(self.parts)
 
         def load(device: "torch.device", dtype: "torch.dtype") -> Encoder:
-            from kinoloom.families.omniweaving.encoder import MultimodalEncoder
+            from kinoloom.families.omniweaving.encoders import MultimodalEncoder
 
-            return MultimodalEncoder(files, templates, settings, device, dtype)
+            return MultimodalEncoder(language, glyph, lists, templates, settings, device, dtype)
 
         options = settings.model_dump(mode="json", include={"setclip", "deepstack", "deepstack_layers"})
-        return EncoderSpec(load, files.used(), templates.model_dump(exclude={"thinking"}) | options)
+        identity = templates.model_dump(exclude={"thinking"}) | options
+        return EncoderSpec(load, language.files + glyph.files + lists, identity)
 
     def prompt_jobs(self, scene: Scene, view: int) -> list[Job]:
         return [text_job(scene, view), *self.vision_jobs(scene, view)]
@@ -137,12 +116,13 @@ class OmniWeaving(Hunyuan):
             return super().network()
         return DeepstackNetwork(self.transformer_config.values, layers, trains_projection=deepstack == "aligned")
 
-    def stored_tensors(self) -> Iterator[Named]:
+    def stored(self, part: str) -> Iterator[Named]:
         from kinoloom.families.omniweaving.network import silent_projection
 
         config, wanted = self.transformer_config, self.settings.deepstack != "off"
-        has_projection = bool((config.native or {}).get("deepstack"))
-        for name, tensor in super().stored_tensors():
+        described = not self.settings.transformer or self.parts.own_config(part)  # or the config is of other weights
+        has_projection = bool(described and (config.native or {}).get("deepstack"))
+        for name, tensor in super().stored(part):
             has_projection |= name.startswith("mm_in.")
             if wanted or not name.startswith("mm_in."):
                 yield name, tensor
@@ -151,6 +131,5 @@ class OmniWeaving(Hunyuan):
 
     def _released(self) -> bool:
         """Deepstack and a fine-tuned language model each tell OmniWeaving's weights from HunyuanVideo-1.5's."""
-        root = component(self.path, "text_encoder").parent
-        config = root / "transformer/config.json"
-        return (root / _TUNED).exists() or (config.exists() and bool(read_config(config).get("deepstack")))
+        config = find(self.parts.path, "transformer/config.json")
+        return bool((config and read_config(config).get("deepstack")) or find(self.parts.path, files.TUNED))

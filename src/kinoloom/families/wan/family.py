@@ -8,24 +8,23 @@ from pydantic import Field
 
 from kinoloom.data.scene import Given, Scene
 from kinoloom.errors import InputError
-from kinoloom.families.base import CODEC, TEXT, Encoder, EncoderSpec, Family, Job, ModelSettings
-from kinoloom.families.hub import component
+from kinoloom.families.base import CODEC, TEXT, Encoder, EncoderSpec, Job
 from kinoloom.families.names import Named
+from kinoloom.families.parts import PartSettings
+from kinoloom.families.released import VISION, ReleasedFamily
 from kinoloom.families.schedulers import unipc
-from kinoloom.families.wan.names import TRANSFORMER, vae_names
-from kinoloom.families.wan.parts import Parts, PartSettings, stored_tensors
-from kinoloom.families.wan_codec import wan_codec
+from kinoloom.families.wan.names import TRANSFORMER
+from kinoloom.families.wan_codec import WAN_VAE, wan_codec
+from kinoloom.families.weight_files import Shapes
 from kinoloom.flow import Solver
 from kinoloom.geometry import Geometry
-from kinoloom.settings import Location
+from kinoloom.settings import LocationOrName
 
 if TYPE_CHECKING:
     import torch
 
     from kinoloom.families.wan.network import WanNetwork
 
-VISION = "vision"
-"""CLIP."""
 TEXT_TOKENS = 512
 HIGH, LOW = "transformer", "transformer_2"
 """The experts for high and for low noise. A model without experts has the first name."""
@@ -36,21 +35,25 @@ class WanSettings(PartSettings):
 
     family: Literal["wan"]
     """The kind of model."""
-    transformer_2: Location | None = None
-    """A safetensors file or a folder, to use in place of Wan 2.2's low-noise expert under `path`."""
-    image_encoder: Location | None = None
-    """A safetensors file or a folder, to use in place of Wan 2.1's CLIP under `path`."""
-    expert: Literal["both", "high", "low"] = "both"
-    """Which of Wan 2.2's experts to train. One alone sees only its own range of noise."""
+    transformer_2: LocationOrName | None = None
+    """Wan 2.2's low-noise expert, in place of that under `path`: a file, a folder or a Hub id."""
+    image_encoder: LocationOrName | None = None
+    """Wan 2.1's CLIP, in place of that under `path`: a file, a folder or a Hub id."""
+    trains: Literal["both", "high", "low"] = "both"
+    """Which of Wan 2.2's experts learns. One alone sees only its own range of noise."""
     load_other_expert: bool = True
-    """Keep the expert that is not trained, for samples. Without it the trained one serves at every noise level."""
-    boundary: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Keep the expert that does not learn, for samples. Without it the other serves at every noise level."""
+    expert_boundary: Annotated[float, Field(gt=0, lt=1)] | None = None
     """The noise level at which the experts change over. By default the checkpoint's."""
 
 
-class Wan(Family):
-    settings_type: ClassVar[type[ModelSettings]] = WanSettings
+class Wan(ReleasedFamily):
+    settings_type = WanSettings
     usual_weights = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
+    part_names = (*ReleasedFamily.part_names, LOW, "image_encoder")
+    classes = ("WanTransformer3DModel", "WanModel")
+    marks = ("patch_embedding",)
+    names = TRANSFORMER
     tasks: tuple[str, ...] = ("t2v", "i2v", "key_frames_to_v")
     geometry = Geometry(spatial=8, patch=2, fps=16, resolution=(832, 480), frames=81)
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
@@ -67,13 +70,12 @@ class Wan(Family):
 
     def __init__(self, settings: WanSettings) -> None:
         super().__init__(settings)
-        self.parts = Parts(settings, (HIGH, LOW, "vae", "text_encoder", "image_encoder"))
-        pipeline = self.parts.note("model_index.json")
-        self.boundary: float | None = settings.boundary or pipeline.get("boundary_ratio")
+        pipeline = self.parts.optional_config("model_index.json")
+        self.boundary: float | None = settings.expert_boundary or pipeline.get("boundary_ratio")
         self.trained, loaded = self._choose_experts()
-        self.configs = {name: self.parts.transformer_config(name) for name in loaded}
+        self.configs = {name: self.part_config(name, self.classes[0]) for name in loaded}
         self.config = self.configs[self.trained[0]]
-        self.vae_config = self.parts.config("vae", "AutoencoderKLWan")
+        self.vae_config = self.part_config("vae", WAN_VAE)
 
         self.pins = bool(pipeline.get("expand_timesteps"))
         """Whether the first frame is given inside the sample, as in the 5B model, or in channels beside it."""
@@ -86,15 +88,28 @@ class Wan(Family):
             ranges = {HIGH: (self.boundary, 1.0), LOW: (0.0, self.boundary)}
             self.experts = tuple(ranges[name] for name in self.trained)
 
+    def release_like(self, shapes: Shapes) -> str:
+        """An expert of Wan 2.2 for text has the shapes of Wan 2.1, so only the keys for experts tell them apart."""
+        width, channels, *_ = shapes.get("patch_embedding.weight", (0, 0))
+        if any(name.endswith((".emb_pos", ".pos_embed")) for name in shapes):
+            return "Wan-AI/Wan2.1-FLF2V-14B-720P-diffusers"
+        if any(name.startswith(("img_emb.", "condition_embedder.image_embedder.")) for name in shapes):
+            return "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers"
+        if channels in (36, 48):
+            return "Wan-AI/Wan2.2-I2V-A14B-Diffusers" if channels == 36 else "Wan-AI/Wan2.2-TI2V-5B-Diffusers"
+        if self.settings.transformer_2 or self.settings.trains != "both":
+            return "Wan-AI/Wan2.2-T2V-A14B-Diffusers"
+        return "Wan-AI/Wan2.1-T2V-14B-Diffusers" if width == 5120 else self.usual_weights
+
     def _choose_experts(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """Those to train, and those to load."""
         settings = self.settings
         if self.boundary:
-            trained = {"both": (HIGH, LOW), "high": (HIGH,), "low": (LOW,)}[settings.expert]
+            trained = {"both": (HIGH, LOW), "high": (HIGH,), "low": (LOW,)}[settings.trains]
             return trained, (HIGH, LOW) if settings.load_other_expert else trained
-        if settings.expert != "both" or settings.transformer_2:
+        if settings.trains != "both" or settings.transformer_2:
             raise InputError(
-                f"The model at {self.parts.path} has no experts; leave out model.expert and model.transformer_2, "
+                f"The model at {self.parts.path} has no experts; leave out model.trains and model.transformer_2, "
                 "or set model.path to a Wan 2.2 A14B model."
             )
         return (HIGH,), (HIGH,)
@@ -121,26 +136,34 @@ class Wan(Family):
         return self.vae_config["z_dim"]
 
     def sampling_defaults(self) -> dict[str, Any]:
-        scheduler = self.parts.note("scheduler/scheduler_config.json")
+        scheduler = self.parts.optional_config("scheduler/scheduler_config.json")
         return {"shift": scheduler["flow_shift"]} if "flow_shift" in scheduler else {}
 
     def solver(self, steps: int, shift: float, start: float = 1.0) -> Solver:
         return unipc(steps, shift, start)
 
-    def encoder(self, name: str) -> EncoderSpec:
-        if name == CODEC:
-            names = vae_names(self.vae_config)
-            weights, tile = self.parts.weights("vae"), self.settings.tile
-            return wan_codec(weights, self.vae_config, tile, lambda path: names.from_native(stored_tensors(path)))
-        part, reader = {TEXT: ("text_encoder", "tokenizer"), VISION: ("image_encoder", "image_processor")}[name]
-        files = self.parts.weights(part), self.parts.config_file(part), component(self.parts.path, reader)
+    def codec(self) -> EncoderSpec:
+        return wan_codec(self.parts, self.vae_config)
+
+    def text_encoder(self) -> EncoderSpec:
+        umt5 = self.parts.pretrained("text_encoder", "tokenizer")
 
         def load(device: "torch.device", dtype: "torch.dtype") -> Encoder:
-            from kinoloom.families.wan.encoders import TextEncoder, VisionEncoder
+            from kinoloom.families.wan.encoders import TextEncoder
 
-            return TextEncoder(files, device, dtype) if name == TEXT else VisionEncoder(files, device, dtype)
+            return TextEncoder(umt5, device, dtype)
 
-        return EncoderSpec(load, files)
+        return EncoderSpec(load, umt5.files)
+
+    def image_encoder(self) -> EncoderSpec:
+        clip = self.parts.pretrained("image_encoder", "image_processor")
+
+        def load(device: "torch.device", dtype: "torch.dtype") -> Encoder:
+            from kinoloom.families.wan.encoders import ImageEncoder
+
+            return ImageEncoder(clip, device, dtype)
+
+        return EncoderSpec(load, clip.files)
 
     def prompt_jobs(self, scene: Scene, view: int) -> list[Job]:
         seen = self._ends(scene) if self.config.get("image_dim") else {}
@@ -171,15 +194,6 @@ class Wan(Family):
 
         return WanNetwork(self.configs, self.trained, self.boundary, pins=self.pins)
 
-    def weights(self) -> Iterator[Named]:
-        from accelerate import init_empty_weights
-
-        from kinoloom.families.tensors import matched
-
-        with init_empty_weights(include_buffers=False):
-            network = self.network()
-        for part, module in network.named_children():
-            path = self.parts.weights(part)
-            tensors = TRANSFORMER.from_native(stored_tensors(path))
-            for name, tensor in matched(module, tensors, path, TRANSFORMER.native if path.is_file() else str):
-                yield f"{part}.{name}", tensor
+    def stored(self, part: str) -> Iterator[Named]:
+        """Early conversions to diffusers hold a norm that they never ran."""
+        return (named for named in super().stored(part) if not named[0].endswith(".norm_added_q.weight"))

@@ -1,13 +1,6 @@
-"""Tensor names in Wan's own checkpoints, which musubi and ComfyUI keep, and in diffusers and transformers.
+"""Tensor names in Wan's own checkpoints, which musubi and ComfyUI keep, and in diffusers and transformers."""
 
-No native row matches a name of diffusers', so reading through these tables leaves such a checkpoint as it is.
-"""
-
-from collections.abc import Mapping
-from typing import Any
-
-from kinoloom.families.names import Names
-from kinoloom.families.names import under as _under
+from kinoloom.families.names import Names, under
 
 _EMBEDDERS = {
     "time_embedding.0": "time_embedder.linear_1",
@@ -26,11 +19,11 @@ _IMAGE_ATTENTION = {"k_img": "add_k_proj", "v_img": "add_v_proj", "norm_k_img": 
 _BLOCK = {"ffn.0": "ffn.net.0.proj", "ffn.2": "ffn.net.2", "norm3": "norm2", "modulation": "scale_shift_table"}
 
 TRANSFORMER = Names(
-    _under("", "condition_embedder.", _EMBEDDERS)
-    | _under("blocks.#.self_attn.", "blocks.#.attn1.", _ATTENTION)
-    | _under("blocks.#.cross_attn.", "blocks.#.attn2.", _ATTENTION | _IMAGE_ATTENTION)
-    | _under("blocks.#.", "blocks.#.", _BLOCK)
-    | _under("head.", "", {"head": "proj_out", "modulation": "scale_shift_table"})
+    under("", "condition_embedder.", _EMBEDDERS)
+    | under("blocks.#.self_attn.", "blocks.#.attn1.", _ATTENTION)
+    | under("blocks.#.cross_attn.", "blocks.#.attn2.", _ATTENTION | _IMAGE_ATTENTION)
+    | under("blocks.#.", "blocks.#.", _BLOCK)
+    | under("head.", "", {"head": "proj_out", "modulation": "scale_shift_table"})
 )
 
 _TEXT_BLOCK = {
@@ -44,40 +37,26 @@ _TEXT_BLOCK = {
 }
 
 TEXT_ENCODER = Names(
-    _under("", "", {"token_embedding": "shared", "norm": "encoder.final_layer_norm"})
-    | _under("blocks.#.", "encoder.block.#.layer.", _TEXT_BLOCK)
+    under("", "", {"token_embedding": "shared", "norm": "encoder.final_layer_norm"})
+    | under("blocks.#.", "encoder.block.#.layer.", _TEXT_BLOCK)
 )
 
-_RESIDUAL = {
-    "residual.0": "norm1",
-    "residual.2": "conv1",
-    "residual.3": "norm2",
-    "residual.6": "conv2",
-    "shortcut": "conv_shortcut",
+_IMAGE_EMBEDDERS = {
+    "cls_embedding": "embeddings.class_embedding",
+    "pos_embedding": "embeddings.position_embedding.weight",
+    "patch_embedding": "embeddings.patch_embedding",
+    "pre_norm": "pre_layrnorm",
+    "post_norm": "post_layernorm",
 }
-_HALVES = ("encoder", "decoder")
-_VAE_HALF = {"conv1": "conv_in", "middle.1": "mid_block.attentions.0", "head.0": "norm_out", "head.2": "conv_out"}
+_IMAGE_BLOCK = {
+    "norm#": "layer_norm#",
+    "attn.to_qkv": "self_attn.q_proj self_attn.k_proj self_attn.v_proj",
+    "attn.proj": "self_attn.out_proj",
+    "mlp.0": "mlp.fc1",
+    "mlp.2": "mlp.fc2",
+}
 
-
-def vae_names(config: Mapping[str, Any]) -> Names:
-    """Wan numbers residual and resampling layers in one run, so the table depends on the VAE's depth."""
-    depth = config["num_res_blocks"]
-    residual = {f"{half}.middle.{2 * k}": f"{half}.mid_block.resnets.{k}" for half in _HALVES for k in (0, 1)}
-    others = {"conv1": "quant_conv", "conv2": "post_quant_conv"}
-    if config.get("is_residual"):
-        for half, way, last in (("encoder", "down", depth), ("decoder", "up", depth + 1)):
-            native, level = f"{half}.{way}samples.#.{way}samples", f"{half}.{way}_blocks.#"
-            residual[f"{native}.#"] = f"{level}.resnets.#"
-            others[f"{native}.{last}"] = f"{level}.{way}sampler"
-    else:
-        residual["encoder.downsamples.#"] = others["encoder.downsamples.#"] = "encoder.down_blocks.#"
-        for index in range(len(config["dim_mult"]) * (depth + 2)):
-            level_index, place = divmod(index, depth + 2)
-            table, module = (residual, f"resnets.{place}") if place <= depth else (others, "upsamplers.0")
-            table[f"decoder.upsamples.{index}"] = f"decoder.up_blocks.{level_index}.{module}"
-    tables = [
-        *(_under(f"{native}.", f"{ours}.", _RESIDUAL) for native, ours in residual.items()),
-        *(_under(f"{half}.", f"{half}.", _VAE_HALF) for half in _HALVES),
-        _under("", "", others),
-    ]
-    return Names({native: parts for table in tables for native, parts in table.items()})
+IMAGE_ENCODER = Names(
+    under("visual.", "vision_model.", _IMAGE_EMBEDDERS)
+    | under("visual.transformer.#.", "vision_model.encoder.layers.#.", _IMAGE_BLOCK)
+)

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from kinoloom.families.attention import SelfAttention, attend
 from kinoloom.families.batch import Context
-from kinoloom.families.hunyuan15.network import Rotation, _rotate
 from kinoloom.families.network import Network
+from kinoloom.families.pinning import pin_frames
+from kinoloom.families.rotary import Rotation, rotate
 from kinoloom.families.wan.family import HIGH, LOW, TEXT_TOKENS
-from kinoloom.families.wan.pinning import pin_frames
 
 _MASK_CHANNELS = 4
 """One for each pixel frame in a latent frame."""
@@ -125,8 +125,8 @@ class _SelfAttention:
 
     def __call__(self, attn: Any, x: Tensor, _: None, mask: None, carried: tuple[SelfAttention, Rotation]) -> Tensor:
         attention, rotation = carried
-        query = _rotate(_heads(attn, attn.to_q(x), attn.norm_q), rotation)
-        key = _rotate(_heads(attn, attn.to_k(x), attn.norm_k), rotation)
+        query = rotate(_heads(attn, attn.to_q(x), attn.norm_q), rotation)
+        key = rotate(_heads(attn, attn.to_k(x), attn.norm_k), rotation)
         return attn.to_out[0](attention(query, key, _heads(attn, attn.to_v(x))).flatten(2))
 
 

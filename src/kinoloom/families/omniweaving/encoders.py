@@ -1,20 +1,26 @@
 """Qwen2.5-VL reading a prompt together with its images and video."""
 
+from pathlib import Path
+from typing import Any
+
 import torch
 from PIL import Image
 from torch import Tensor
-from transformers import Qwen2VLImageProcessorPil
+from transformers import GenerationConfig, Qwen2_5_VLForConditionalGeneration, Qwen2VLImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from kinoloom.data.scene import Pixels
 from kinoloom.errors import InputError
 from kinoloom.families import qwen
 from kinoloom.families.base import Job, Tensors
+from kinoloom.families.hub import read_config
+from kinoloom.families.hunyuan15.encoders import GlyphEncoder
 from kinoloom.families.hunyuan15.family import TEXT_LAYER, TEXT_TOKENS
-from kinoloom.families.omniweaving.family import OmniWeavingSettings, TextFiles
-from kinoloom.families.omniweaving.loading import load_glyph_encoder, load_language_model
+from kinoloom.families.omniweaving.family import OmniWeavingSettings
 from kinoloom.families.omniweaving.prompts import SIDE, deepstack_rows
 from kinoloom.families.omniweaving.templates import Templates
+from kinoloom.families.parts import Pretrained
+from kinoloom.families.pretrained import load_model, load_processor
 from kinoloom.geometry import Size
 
 _PICTURE_TOKENS = 400
@@ -27,23 +33,24 @@ class MultimodalEncoder:
 
     def __init__(
         self,
-        files: TextFiles,
+        language: Pretrained,
+        glyph: Pretrained,
+        glyph_lists: tuple[Path, ...],
         templates: Templates,
         settings: OmniWeavingSettings,
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
         self.templates, self.settings = templates, settings
-        self.tokenizer = qwen.load_tokenizer(files.llm)
-        with qwen.loading(files.llm):
-            self.processor = Qwen2VLImageProcessorPil.from_pretrained(files.llm)
-        self.model = load_language_model(files, device, dtype)
-        self.glyphs = load_glyph_encoder(files, device, dtype)
+        self.tokenizer = qwen.load_tokenizer(language.processor)
+        self.processor = load_processor(Qwen2VLImageProcessorPil, language.processor)
+        self.model = _load_language_model(language, device, dtype)
+        self.glyphs = GlyphEncoder(glyph, device, dtype, _glyph_tokens(*glyph_lists) if glyph_lists else ())
         depth = self.model.config.text_config.num_hidden_layers
         if settings.deepstack != "off" and max(settings.deepstack_layers) > depth:
             raise InputError(
-                f"model.deepstack_layers asks for layer {max(settings.deepstack_layers)}, but {files.llm} has {depth}; "
-                "choose lower ones."
+                f"model.deepstack_layers asks for layer {max(settings.deepstack_layers)}, "
+                f"but {language.weights} has {depth}; choose lower ones."
             )
 
     def __call__(self, job: Job, pixels: list[Pixels]) -> Tensors:
@@ -112,3 +119,18 @@ class MultimodalEncoder:
     def _placeholders(self, kind: str, grids: Tensor) -> str:
         counts = (grids.prod(1) // self.processor.merge_size**2).tolist()
         return "".join(f"<|vision_start|>{f'<|{kind}_pad|>' * count}<|vision_end|>" for count in counts)
+
+
+def _load_language_model(files: Pretrained, device: torch.device, dtype: torch.dtype) -> Any:
+    model = load_model(Qwen2_5_VLForConditionalGeneration, files.weights, device, dtype, files.config)
+    if (files.processor / "generation_config.json").exists():
+        model.generation_config = load_processor(GenerationConfig, files.processor)
+    return model
+
+
+def _glyph_tokens(colours: Path, fonts: Path) -> list[str]:
+    """What Glyph-SDXL added to byT5's vocabulary."""
+    return [
+        *(f"<color-{index}>" for index in range(len(read_config(colours)))),
+        *(f"<{name[:2]}-font-{index}>" for name, index in read_config(fonts).items()),
+    ]

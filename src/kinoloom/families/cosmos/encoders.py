@@ -1,24 +1,20 @@
 """Cosmos-Reason1, a Qwen2.5-VL, as the encoder of prompts."""
 
-from pathlib import Path
-
 import torch
-from transformers import Qwen2_5_VLTextModel
 
 from kinoloom.data.scene import Pixels
 from kinoloom.families import qwen
 from kinoloom.families.base import Job, Tensors
 from kinoloom.families.cosmos.family import TEMPLATE, TEXT_TOKENS
-from kinoloom.families.wan.pretrained import load_encoder
+from kinoloom.families.parts import Pretrained
 
 
-class Reason:
+class TextEncoder:
     """Every layer's states, each standardised, side by side. The network attends to the padding too, so it stays."""
 
-    def __init__(self, files: tuple[Path, ...], device: torch.device, dtype: torch.dtype) -> None:
-        weights, config, tokenizer = files
-        self.tokenizer = qwen.load_tokenizer(tokenizer)
-        self.model = load_encoder(Qwen2_5_VLTextModel, weights, config, device, dtype)
+    def __init__(self, files: Pretrained, device: torch.device, dtype: torch.dtype) -> None:
+        self.tokenizer = qwen.load_tokenizer(files.processor)
+        self.model = qwen.load_text_model(files, device, dtype)
 
     def __call__(self, job: Job, pixels: list[Pixels]) -> Tensors:
         ids = self.tokenizer(TEMPLATE.format(qwen.plain(job.text)))["input_ids"][:TEXT_TOKENS]

@@ -1,0 +1,108 @@
+"""What the families with released weights share: finding those weights, and telling whose they are."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, ClassVar
+
+from kinoloom.errors import InputError
+from kinoloom.families import family_names, family_type
+from kinoloom.families.base import CODEC, TEXT, EncoderSpec, Family
+from kinoloom.families.hub import component, is_hub_id, read_config
+from kinoloom.families.names import SAME, Named, Names
+from kinoloom.families.parts import Parts, PartSettings, check_part, place
+from kinoloom.families.weight_files import Shapes, stored_shapes, stored_tensors
+
+VISION = "vision"
+"""The encoder of given frames, where a model has one."""
+
+
+class ReleasedFamily(Family):
+    usual_weights: ClassVar[str]
+    part_names: ClassVar[tuple[str, ...]] = ("transformer", "vae", "text_encoder")
+    """The parts that a key can replace."""
+    classes: ClassVar[tuple[str, ...]]
+    """What a config calls its transformer: in diffusers, and then in its own program."""
+    marks: ClassVar[tuple[str, ...]]
+    """Modules at the top of its transformer, under either naming, that no other family's has."""
+    names: ClassVar[Names] = SAME
+    """Of its transformer's tensors."""
+
+    def __init__(self, settings: PartSettings) -> None:
+        super().__init__(settings)
+        for name in self.part_names:
+            check_part(name, getattr(settings, name))
+        shapes: Shapes = {}
+        if settings.transformer and ((own := place(settings.transformer)).is_file() or any(own.glob("*.safetensors"))):
+            shapes = stored_shapes(own)
+            self.refuse_other_family(own, {name.partition(".")[0] for name in shapes})
+        self.parts = Parts(settings, self._path(shapes))
+
+    def release_like(self, shapes: Shapes) -> str:
+        """The Hub id of the model that has such a transformer. It gives the rest where `model.path` is not set."""
+        return self.usual_weights
+
+    def encoder(self, name: str) -> EncoderSpec:
+        return {CODEC: self.codec, TEXT: self.text_encoder, VISION: self.image_encoder}[name]()
+
+    @abstractmethod
+    def codec(self) -> EncoderSpec: ...
+
+    @abstractmethod
+    def text_encoder(self) -> EncoderSpec: ...
+
+    def image_encoder(self) -> EncoderSpec:
+        raise InputError(f"The {self.settings.family} family has no image encoder; give it no image context.")
+
+    def part_config(self, name: str, *classes: str) -> dict[str, Any]:
+        """The config of a part that must be one of diffusers' `classes`."""
+        file = self.parts.config_file(name)
+        if read_config(file).get("_class_name") in self.classes[1:]:  # a native folder's, which diffusers cannot read
+            file = component(self.parts.path, f"{name}/config.json")
+        config = read_config(file)
+        if (found := config.get("_class_name", "no class of diffusers")) not in classes:
+            self.refuse_other_family(file, {found})
+            raise InputError(
+                f"{file} describes {found}, but {self.settings.family} needs {classes[0]}; use another {name}."
+            )
+        return config
+
+    def weights(self) -> Iterator[Named]:
+        from kinoloom.families.tensors import blank, matched
+
+        for part, module in blank(self.network).named_children():
+            path = self.parts.weights(part)
+            for name, tensor in matched(module, self.stored(part), path, self.names.used_by(self.stored_names(part))):
+                yield f"{part}.{name}", tensor
+
+    def stored(self, part: str) -> Iterator[Named]:
+        """The tensors of one of the network's parts, under diffusers' names."""
+        return self.names.from_native(stored_tensors(self.parts.weights(part)))
+
+    def stored_names(self, part: str) -> Iterable[str]:
+        return stored_shapes(self.parts.weights(part))
+
+    def refuse_other_family(self, item: Path, signs: set[str]) -> None:
+        """Before anything is encoded, and in plainer words than a list of missing tensors."""
+        if not signs or signs & {*self.classes, *self.marks}:
+            return
+        for name in family_names():
+            if issubclass(other := family_type(name), ReleasedFamily) and signs & {*other.classes, *other.marks}:
+                raise InputError(
+                    f'{item} is of a {name} model, not {self.settings.family}; set model.family = "{name}".'
+                )
+
+    def _path(self, shapes: Shapes) -> str:
+        path = self.settings.path
+        if path is None and self.settings.transformer:
+            return self.release_like(shapes)
+        if path is None:
+            raise InputError(
+                f"model.path is not set, and {self.settings.family} has no weights of its own; give a folder or a "
+                f"Hub id, such as {self.usual_weights}, or give a single file as model.transformer."
+            )
+        if Path(path).is_file():
+            raise InputError(f"model.path {path} is a file; give it as model.transformer.")
+        if not Path(path).exists() and not is_hub_id(path):
+            raise InputError(f"model.path {path} does not exist; give a folder, a Hub id or an earlier run.")
+        return path

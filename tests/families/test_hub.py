@@ -1,0 +1,100 @@
+"""What is fetched from the Hub, which here is folders behind a stand-in for its client."""
+
+import shutil
+from importlib import import_module
+
+import pytest
+import torch
+from huggingface_hub.utils import filter_repo_objects
+
+from kinoloom.errors import InputError
+from kinoloom.families import family_type, hub
+from kinoloom.families.base import CODEC, TEXT, Job
+from kinoloom.families.hunyuan15.family import WITH_EVERY_PART
+from kinoloom.families.released import VISION
+from tests.families.test_wan import encoded, open_model
+from tests.families.test_wan_weights import assert_encode_alike
+from tests.miniatures import cosmos, hunyuan15, omniweaving, wan
+
+
+@pytest.fixture
+def remote(tmp_path, monkeypatch):
+    """Each repository is the folder of its id under this. Downloads go to `fetched` beside it."""
+
+    def snapshot_download(repo_id, revision, allow_patterns):
+        name = f"{repo_id}@{revision}" if revision else repo_id
+        source, target = tmp_path / "remote" / name, tmp_path / "fetched" / name
+        if not source.exists():
+            raise OSError("no such repository")
+        files = [str(file.relative_to(source)) for file in source.rglob("*") if file.is_file()]
+        for file in filter_repo_objects(files, allow_patterns=allow_patterns):
+            (target / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(source / file, target / file)
+        return str(target)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    yield tmp_path / "remote"
+    hub._download.cache_clear()
+
+
+def fetched_weights(remote):
+    return {file.parent.name for file in remote.with_name("fetched").rglob("*.safetensors")}
+
+
+@pytest.mark.parametrize("name", ["hunyuan15", "kandinsky5", "wan", "cosmos"])
+def test_single_files_need_no_path_and_fetch_no_weights(remote, name):
+    kind = family_type(name)
+    folder = remote / kind.usual_weights
+    table = import_module(f"tests.miniatures.{name}").make(folder, *["2.1-t2v"] * (name == "wan"))
+    files = {part: str(file) for part in kind.part_names for file in (folder / part).glob("*.safetensors")}
+    whole, lone = open_model(table), open_model({"family": name}, **files)
+    torch.testing.assert_close(dict(lone.weights()), dict(whole.weights()), atol=0, rtol=0)
+    for job in (Job(CODEC), Job(TEXT, text="a cat", options={"template": "video"})):
+        assert_encode_alike(whole, lone, job)
+    assert lone.sampling_defaults() == whole.sampling_defaults()
+    assert fetched_weights(remote) == set()
+
+
+@pytest.mark.parametrize(
+    ("shapes", "settings", "release"),
+    [
+        ({"patch_embedding.weight": (1536, 16)}, {}, "2.1-T2V-1.3B"),
+        ({"patch_embedding.weight": (5120, 16)}, {}, "2.1-T2V-14B"),
+        ({"patch_embedding.weight": (5120, 16)}, {"trains": "low"}, "2.2-T2V-A14B"),
+        ({"patch_embedding.weight": (5120, 36)}, {}, "2.2-I2V-A14B"),
+        ({"patch_embedding.weight": (3072, 48)}, {}, "2.2-TI2V-5B"),
+        ({"patch_embedding.weight": (5120, 36), "img_emb.proj.0.bias": (1280,)}, {}, "2.1-I2V-14B"),
+        ({"img_emb.proj.0.bias": (1280,), "img_emb.emb_pos": (1, 514, 1280)}, {}, "2.1-FLF2V-14B"),
+    ],
+)
+def test_a_wan_file_says_which_release_it_is(tmp_path, shapes, settings, release):
+    assert release in open_model(wan.make(tmp_path, "2.2-t2v"), **settings).release_like(shapes)
+
+
+def test_omniweaving_takes_what_its_own_download_lacks_from_elsewhere(remote):
+    folder = remote / "tencent/HY-OmniWeaving"
+    table = omniweaving.make(folder)
+    shutil.copytree(folder, remote / "whole")
+    hunyuan15.make(remote / WITH_EVERY_PART)
+    shutil.move(folder / "text_encoder/llm", remote / "Qwen/Qwen2.5-VL-7B-Instruct")
+    for lacking in ("text_encoder/byt5-small", "text_encoder/Glyph-SDXL-v2", "vision_encoder"):
+        shutil.rmtree(folder / lacking)
+
+    family, whole = (open_model(table, path=path) for path in ("tencent/HY-OmniWeaving", str(remote / "whole")))
+    job = Job(TEXT, text="a cat", options={"mode": "t2v"})
+    torch.testing.assert_close(encoded(family, job, []), encoded(whole, job, []), atol=0, rtol=0)
+    donor = open_model({"family": "hunyuan15", "path": WITH_EVERY_PART})
+    assert_encode_alike(family, donor, Job(VISION, options={"shares": [1.0]}))
+    assert fetched_weights(remote) == {"ckpt", "text_encoder_2", "image_encoder"}
+
+
+def test_a_part_may_be_a_repository_of_its_own(remote):
+    table = cosmos.make(remote / "local")
+    expected = dict(open_model(table).weights())
+    shutil.move(remote / "local/controlnet", remote / "owner/model@controls/edge")
+    found = dict(open_model(table, controlnet="owner/model@controls/edge").weights())
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+    with pytest.raises(InputError, match="owner/absent is not on disk, and the Hub did not give it"):
+        open_model(table, controlnet="owner/absent").network()
+    with pytest.raises(InputError, match=r"model\.vae models/vae\.safetensors does not exist"):
+        open_model(table, vae="models/vae.safetensors")
