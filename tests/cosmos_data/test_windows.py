@@ -28,7 +28,7 @@ def test_a_caption_window_is_strided_and_centred_and_the_brief_and_last_ones_are
 
 def test_a_lone_window_is_used_and_an_offset_skips_its_first_frames(tmp_path):
     clips = [imagined("a", 60, windows=[(10, 60)])]
-    assert taken(source_of(tmp_path, clips, windows="caption", start_offset=[5, 5]), 1) == [[15, 24, 33, 42, 51]]
+    assert taken(source_of(tmp_path, clips, windows="caption", offset_frames=[5, 5]), 1) == [[15, 24, 33, 42, 51]]
 
 
 def test_a_whole_window_has_its_own_length(tmp_path):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from kinoloom.errors import InputError
 from kinoloom.loaders import image_loader, multiview_loader, video_loader
 from tests.controls.objects import coded
 from tests.cosmos_data.sets import SIZE, metas, png, video, wdinfo, write
@@ -153,3 +154,8 @@ def test_the_manuals_first_example_runs(tmp_path):
     names = {}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
     assert names["batch"]["video"].shape == (2, 3, 9, 192, 320)
+
+
+def test_a_mistyped_option_gets_the_nearest_name(tmp_path):
+    with pytest.raises(InputError, match="no option batchsize; did you mean batch_size"):
+        video_loader(tmp_path, batchsize=2)

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from av.video.reformatter import ColorPrimaries, ColorRange, ColorTrc
 
-from kinoloom.media import read_video
+from kinoloom.media import read_frames, read_video, tonemap, verify
+from kinoloom.media.filters import FilterChain
 from tests.media.clips import RED, distance, encode, flat
 
 # FFmpeg's number for each matrix, and its weights of red and blue.
@@ -103,14 +104,43 @@ def test_hdr_is_tone_mapped_without_clipping(tmp_path: Path, transfer: int, leve
     assert 160 < white < highlight - 15
 
 
+def pq_clip(tmp_path: Path) -> Path:
+    tags = {"transfer": ColorTrc.SMPTE2084, "primaries": ColorPrimaries.BT2020, "hevc": True}
+    return tagged_clip(tmp_path / "clip.mp4", [0.5] * 3, "2020", **tags)
+
+
+def test_tone_mapping_is_set_up_once_for_all_sizes(tmp_path: Path) -> None:
+    path = pq_clip(tmp_path)
+    grey, mappers = read_video(path)[0, 0, 0], dict(tonemap._mappers)
+    assert distance(read_video(path, size=(333, 101)), grey) <= 1
+    assert tonemap._mappers == mappers
+
+
+@pytest.mark.slow
+def test_tone_mapping_by_tiles_gives_what_ffmpeg_gives_for_the_whole_frame(tmp_path: Path) -> None:
+    with av.open(pq_clip(tmp_path)) as container:  # a decoded frame brings the mastering data
+        decoded = next(container.decode(video=0))
+    frame = FilterChain(decoded, ["scale=w=333:h=101", "format=rgb48le"])(decoded)
+    rows = np.frombuffer(frame.planes[0], "<u2").reshape(101, -1)
+    rows[:] = np.random.default_rng(0).integers(2**16, size=rows.shape)
+    assert distance(tonemap.tone_map(frame, True), FilterChain(frame, tonemap._FILTERS)(frame).to_ndarray()) <= 1
+
+
 def test_grey_video_is_rgb(tmp_path: Path) -> None:
     path = encode(tmp_path / "grey.mkv", [flat((90, 90, 90))] * 2, codec="ffv1", pix_fmt="gray")
     assert distance(read_video(path), [flat((90, 90, 90))] * 2) <= 1
 
 
-def test_video_with_alpha_is_composited_on_white(tmp_path: Path) -> None:
+@pytest.mark.parametrize(
+    ("name", "codec", "pix_fmt"),
+    [("a.mov", "prores_ks", "yuva444p10le"), ("a.webm", "libvpx-vp9", "yuva420p"), ("a.webm", "libvpx", "yuva420p")],
+)
+def test_video_with_alpha_is_composited_on_white(tmp_path: Path, name: str, codec: str, pix_fmt: str) -> None:
     frame = flat((*RED, 255))
     frame[:, 32:] = (0, 255, 0, 0)
-    found = read_video(encode(tmp_path / "logo.mov", [frame] * 2, codec="prores_ks", pix_fmt="yuva444p10le"))[0]
-    assert distance(found[:, :24], RED) <= 3
-    assert distance(found[:, 32:], 255) == 0
+    options = {"auto-alt-ref": "0", "g": "10", "qmax": "4"} if "vpx" in codec else {}
+    path = encode(tmp_path / name, [frame] * 40, codec=codec, pix_fmt=pix_fmt, options=options | {"crf": "4"})
+    verify(path)
+    found = read_frames(path, fps=30, indices=[0, 35], size=(64, 64))
+    assert distance(found[:, :, :24], RED) <= 3
+    assert distance(found[:, :, 34:], 255) <= (1 if "vpx" in codec else 0)

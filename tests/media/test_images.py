@@ -122,3 +122,10 @@ def test_a_folder_of_frames_is_a_video_in_string_order(tmp_path: Path) -> None:
     (tmp_path / "3.png").write_bytes(b"not an image")
     with pytest.raises(UnusableError, match=r"3\.png is not an image"):
         verify(tmp_path)
+
+
+@pytest.mark.parametrize(("suffix", "mode"), [("ppm", "RGB"), ("pgm", "L"), ("pbm", "1")])
+def test_netpbm_images_which_cosmos_sets_may_hold(tmp_path: Path, suffix: str, mode: str) -> None:
+    image = Image.fromarray(numbered(5)).convert(mode)
+    image.save(tmp_path / f"a.{suffix}")
+    assert np.array_equal(read_video(tmp_path / f"a.{suffix}")[0], image.convert("RGB"))

@@ -13,9 +13,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from kinoloom.errors import InputError, UnusableError
+from kinoloom import storage
+from kinoloom.errors import InputError, OutageError, UnusableError
 from kinoloom.media import probe, read_video
-from tests.media.clips import numbered, numbered_clip
+from tests.media.clips import encode, numbered, numbered_clip
 
 
 def test_a_path_a_url_and_bytes_give_the_same_frames(tmp_path: Path) -> None:
@@ -30,36 +31,72 @@ def test_a_path_a_url_and_bytes_give_the_same_frames(tmp_path: Path) -> None:
 def test_bad_urls_are_named() -> None:
     with pytest.raises(UnusableError, match="does not exist"):
         probe("memory://absent.mp4")
-    with pytest.raises(InputError, match="check the scheme"):
+    with pytest.raises(InputError, match="check its scheme"):
         probe("nonsense://clip.mp4")
 
 
 class FailingFile(io.BytesIO):
-    def __init__(self, data: bytes, reads: int) -> None:
+    def __init__(self, data: bytes, reads: int, error: BaseException) -> None:
         super().__init__(data)
-        self.reads_left = reads
+        self.reads_left, self.error = reads, error
 
     def read(self, size: int | None = -1) -> bytes:
         self.reads_left -= 1
         if self.reads_left < 0:
-            raise OSError(errno.EIO, "Input/output error")
+            raise self.error
         return super().read(size)
 
 
+@pytest.mark.parametrize("error", [OSError(errno.EIO, "Input/output error"), KeyboardInterrupt()])
 @pytest.mark.parametrize("name", ["clip.mp4", "clip.mkv", "photo.jpg"])
-def test_an_outage_at_any_read_stays_an_os_error(tmp_path: Path, name: str, monkeypatch: pytest.MonkeyPatch) -> None:
+def test_a_failing_disk_or_ctrl_c_at_any_read_is_raised_as_it_came(tmp_path, name, error, monkeypatch) -> None:
     path = tmp_path / name
     if path.suffix == ".jpg":
         Image.fromarray(numbered(0)).save(path)
     else:
         numbered_clip(path, 20)
-    file = FailingFile(path.read_bytes(), 1000)
-    monkeypatch.setattr("kinoloom.media.source._open_url", lambda _: file)
-    read_video("flaky://clip")
+    file = FailingFile(path.read_bytes(), 1000, error)
+    monkeypatch.setattr("kinoloom.media.source._open_path", lambda _: file)
+    read_video(path)
     for reads in range(1000 - file.reads_left):
-        file = FailingFile(path.read_bytes(), reads)
-        with pytest.raises(OSError, match="Input/output error"):
-            read_video("flaky://clip")
+        file = FailingFile(path.read_bytes(), reads, error)
+        with pytest.raises(type(error)) as caught:
+            read_video(path)
+        assert caught.value is error
+
+
+WINDOW = {"start_seconds": 5, "frames": 5}
+
+
+@pytest.fixture
+def noisy(tmp_path, monkeypatch):
+    """Ten seconds with a key frame in each, and pages that are as small beside it as real ones beside a real video."""
+    monkeypatch.setattr("kinoloom.media.source._PAGE_BYTES", 1 << 15)
+    frames = list(np.random.default_rng(0).integers(256, size=(300, 64, 96, 3), dtype=np.uint8))
+    return encode(tmp_path / "noisy.mp4", frames, options={"g": "30", "preset": "ultrafast"})
+
+
+def test_a_url_is_read_only_where_the_window_is(site, noisy) -> None:
+    assert np.array_equal(read_video(f"{site.url}/noisy.mp4", **WINDOW), read_video(noisy, **WINDOW))
+    assert site.sent < noisy.stat().st_size / 2
+    assert probe(f"{site.url}/noisy.mp4") == probe(noisy)
+
+
+def test_a_server_without_ranges_is_not_asked_again_and_again(site, noisy) -> None:
+    site.ranges = False
+    assert np.array_equal(read_video(f"{site.url}/noisy.mp4", **WINDOW), read_video(noisy, **WINDOW))
+    assert len(site.requests) == 2
+
+
+def test_an_outage_at_any_request_is_retried_and_never_called_damage(site, noisy) -> None:
+    url = storage.register(f"{site.url}/noisy.mp4", storage.Access(retries=1))
+    site.fault = lambda request: "cut" if len(site.requests) % 2 else None
+    assert np.array_equal(read_video(url, **WINDOW), read_video(noisy, **WINDOW))
+    for good in range(0, len(site.requests) // 2, 3):
+        site.requests.clear()
+        site.fault = lambda request, good=good: 503 if len(site.requests) > good else None
+        with pytest.raises(OutageError):
+            read_video(url, **WINDOW)
 
 
 def test_finished_reads_do_not_pile_up_in_memory(tmp_path: Path) -> None:

@@ -94,3 +94,7 @@ def test_sparse_and_repeated_indices_match_a_whole_read(tmp_path: Path) -> None:
     assert np.array_equal(found, read_video(path, fps=16, size=(72, 32), start_seconds=0.5)[indices])
     with pytest.raises(InputError, match="needs 108"):
         read_frames(path, fps=16, indices=[0, 107], size=(72, 32))
+
+
+def test_a_rate_means_what_it_does_in_a_recipe() -> None:
+    assert MediaInfo(2, 2, 10, Fraction(1), Fraction(100_100)).frames_at(29.97) == 3_000_000

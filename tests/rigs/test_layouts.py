@@ -108,7 +108,7 @@ def test_the_robot_has_two_controls_for_each_view(tmp_path):
 @pytest.mark.parametrize(
     ("keys", "remedy"),
     [
-        ({"rig": "robot", "start_offset": [5, 2]}, "reversed range"),
+        ({"rig": "robot", "offset_frames": [5, 2]}, "reversed range"),
         ({"rig": "robot", "cameras": ["head"]}, "no camera 'head'; choose from head_color"),
         ({"rig": "robot", "view_prefixes": {"tail": "x"}}, "no camera 'tail'"),
         ({"rig": "robot", "cameras": ["hand_left"], "caption_camera": "head_color"}, "not among the cameras in use"),

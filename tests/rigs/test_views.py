@@ -2,7 +2,9 @@ from fractions import Fraction
 
 import pytest
 
+from kinoloom.data.accounts import summary
 from kinoloom.data.decode import decode
+from kinoloom.errors import InputError
 from tests.cosmos_data.sets import drawn, faults, metas, scanned, video, wdinfo, write
 from tests.media.clips import numbers
 
@@ -26,7 +28,7 @@ def shown(example):
 
 def test_one_window_and_offset_serve_all_views_and_never_overrun_the_window(tmp_path):
     clip = video(fps=NTSC)
-    source = filmed(tmp_path, clip, clip, [(0, 20), (20, 32)], start_offset=[2, 5], frame_stride=2)
+    source = filmed(tmp_path, clip, clip, [(0, 20), (20, 32)], offset_frames=[2, 5], frame_stride=2)
     starts = set()
     for example in drawn(source, 40):
         top, side = shown(example)
@@ -83,3 +85,12 @@ def test_every_view_has_its_own_given_frame_and_the_same_edge_thresholds(tmp_pat
 def test_a_rig_refuses_clips_of_one_view(tmp_path):
     folder = write(tmp_path / "clips", {"a.mp4": video(), "a.txt": "alone"})
     assert faults(scanned(folder, tmp_path, rig=RIG)) == {"a.mp4": "wrong views"}
+
+
+def test_a_short_camera_does_not_make_a_clip_count_as_retimed(tmp_path):
+    assert "Retimed" not in summary(filmed(tmp_path, video(fps=NTSC), video(20, fps=NTSC)))
+
+
+def test_a_camera_that_the_set_lacks_is_named_with_a_remedy(tmp_path):
+    with pytest.raises(InputError, match=r"needs its video_rear; .* leave out the camera"):
+        filmed(tmp_path, video(), video(), rig=[*RIG, {"name": "rear", "id": 2}])

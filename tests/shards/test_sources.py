@@ -8,7 +8,7 @@ import pytest
 
 from kinoloom import storage
 from kinoloom.data.shards import index as indexing
-from kinoloom.data.shards.index import recognises
+from kinoloom.data.shards.listing import recognises
 from kinoloom.data.streams import loose_stream, open_stream
 from kinoloom.errors import InputError, OutageError, UnusableError
 from tests.shards.tars import outcome, plain_shards, samples, scan, table, video, write
@@ -55,25 +55,30 @@ def test_an_id_in_several_shards_names_one_clip(tmp_path):
 
 
 def test_only_new_and_changed_shards_are_read(tmp_path, monkeypatch):
-    folder, read, write_part = plain_shards(tmp_path / "data", each=1), [], indexing._write_part
+    folder, log, write_part = plain_shards(tmp_path / "data", each=1), tmp_path / "log", indexing._write_part
 
-    def watched(settings, deep, part):
-        read.append(part.shard.location[-6:-4])
-        if read == ["00", "01"]:
-            raise KeyboardInterrupt
-        write_part(settings, deep, part)
+    def read():
+        return log.read_text().split()
+
+    def watched(settings, deep, look, part):
+        with log.open("a") as file:
+            print(part.shard.location[-6:-4], file=file)
+        if read() == ["00", "01"]:
+            raise OutageError("The store is down.")
+        write_part(settings, deep, look, part)
 
     monkeypatch.setattr(indexing, "_write_part", watched)
-    with pytest.raises(KeyboardInterrupt):
+    monkeypatch.setattr("kinoloom.data.sources.isolation.cores", lambda: 1)
+    with pytest.raises(OutageError):
         scan(folder, tmp_path)
     written = scan(folder, tmp_path).path.stat().st_mtime_ns
     assert scan(folder, tmp_path).path.stat().st_mtime_ns == written
-    assert read == ["00", "01", "01", "02"]
+    assert read() == ["00", "01", "01", "02"]
 
     write(folder / "s-01.tar", samples([7, 8]))
     write(folder / "s-03.tar", samples([9]))
     assert ids(scan(folder, tmp_path)) == [0, 7, 8, 2, 9]
-    assert read[4:] == ["01", "03"]
+    assert read()[4:] == ["01", "03"]
 
     for path in (tmp_path / ".kinoloom").rglob("*.arrow"):
         os.truncate(path, 100)

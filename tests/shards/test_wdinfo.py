@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from kinoloom.data.shards.index import recognises
+from kinoloom.data.shards.listing import recognises
 from kinoloom.errors import InputError
 from tests.shards.tars import batches, cosmos_set, draws, metas, outcome, scan, table, video, write
 
@@ -47,9 +47,9 @@ def test_the_root_is_found_from_the_wdinfo_or_the_bucket(tmp_path, site):
     for source in (apart, "s3://clips/lists/v0/wdinfo.json", f"{site.url}/clips/lists/v0/wdinfo.json"):
         assert outcome(scan(source, tmp_path)) == [("a", "about a")]
     moved = apart.rename(tmp_path / "wdinfo.json")
-    with pytest.raises(InputError, match="does not exist; set `bucket`"):
+    with pytest.raises(InputError, match="does not exist; set `shard_base`"):
         scan(moved, tmp_path)
-    assert outcome(scan(moved, tmp_path, bucket="s3://clips")) == [("a", "about a")]
+    assert outcome(scan(moved, tmp_path, shard_base="s3://clips")) == [("a", "about a")]
 
 
 def test_a_missing_tar_fails_by_name(tmp_path):
@@ -84,15 +84,15 @@ def test_a_catalogue_with_the_resolution_filter_and_other_keys(tmp_path):
         cosmos_set(tmp_path, f"walks/resolution_{label}", [[label]], key="h264")
     entry = {"wdinfo": ["walks/resolution_{lt_720,720,1080}/wdinfo.json"], "shard_keys": {"video": "h264"}}
     (catalogue := tmp_path / "sets.json").write_text(json.dumps({"walks": entry}))
-    assert recognises(table(catalogue, dataset="walks"))
+    assert recognises(table(catalogue, catalogue_entry="walks"))
     for choice, kept in (("all", ["lt_720", "720", "1080"]), ("gt720p", ["720", "1080"]), ("gt1080p", ["1080"])):
-        index = scan(catalogue, tmp_path, dataset="walks", resolution_filter=choice)
+        index = scan(catalogue, tmp_path, catalogue_entry="walks", resolution_filter=choice)
         assert [clip.id for clip in index if not clip.fault] == kept
         assert [clip.fault for clip in index if clip.fault] == ["resolution filter"] * (3 - len(kept))
     with pytest.raises(InputError, match="has no data set 'runs'; choose from walks"):
-        scan(catalogue, tmp_path, dataset="runs")
+        scan(catalogue, tmp_path, catalogue_entry="runs")
     with pytest.raises(InputError, match=r"/video/part_000000/000000\.tar"):
-        scan(catalogue, tmp_path, dataset="walks", shard_keys=["video", "metas"])
+        scan(catalogue, tmp_path, catalogue_entry="walks", shard_keys=["video", "metas"])
 
 
 def test_aspect_groups_of_90_5_and_5_shards_lose_nothing(tmp_path):

@@ -5,9 +5,12 @@ from pathlib import Path
 import pytest
 import tomli_w
 
+from kinoloom.data.decode import decode
 from kinoloom.data.draws import Draws, DrawSettings
 from kinoloom.data.sources.formats import is_musubi
 from kinoloom.errors import InputError
+from tests.cosmos_data.sets import drawn
+from tests.media.clips import numbered_clip, numbers
 from tests.sources.files import entries, image, jsonl, outcomes, video, write
 
 VECTORS = json.loads((Path(__file__).parents[1] / "vectors/musubi.json").read_text())
@@ -81,6 +84,16 @@ def test_controls_are_found_by_musubis_rules(root, corpus):
     assert list(controls(videos).values())[:3] == [["a.mp4"], ["b"], ["c.mov"]]
     assert list(outcomes(videos).values()) == ["x", "x", "x", ["unusable control"]]
     assert controls(images) == {"i/a.png": ["a.jpg", "a_2.png", "a_10.png"], "i/a_1.png": ["a_1.png", "a_1_0.png"]}
+
+
+def test_a_short_control_is_extended_with_its_last_frame(root, scan):
+    video(root / "v/a.mp4", "x", frames=9)
+    numbered_clip(write(root / "vc/a.mp4", ""), 6, fps=24)
+    path = config(root, {"video_directory": "v", "control_directory": "vc", "target_frames": [9]})
+    [control] = drawn(scan(path, tasks={"control": 1}, resolution=[144, 64], buckets=False))[0].scene.givens
+    assert numbers(decode(control.cuts)[0]) == [0, 1, 2, 3, 4, 5, 5, 5, 5]
+    strict = scan(path, tasks={"control": 1}, control={"hold_last_frame": False})
+    assert outcomes(strict) == {"a.mp4": ["short control"]}
 
 
 def test_jsonl_sets_take_folders_of_frames_and_numbered_controls(root, corpus):

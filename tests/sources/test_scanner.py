@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from kinoloom.data.sources import findings
+from kinoloom.data.index import Index
+from kinoloom.data.sources import findings, isolation
 from kinoloom.errors import OutageError
 from kinoloom.files import stamp
 from tests.sources.files import entries, outcomes, video, video_bytes, write
@@ -106,3 +107,34 @@ def test_an_outage_stops_the_scan_and_rejects_nothing(root, scan, monkeypatch):
         with pytest.raises(OutageError):
             scan(root)
     assert outcomes(scan(root)) == {"a.mp4": "a"}
+
+
+def test_an_interrupted_scan_carries_on_and_leaves_no_stale_index(root, scan, opened, monkeypatch):
+    def interrupted_at(name):
+        def stopping(stream):
+            if Path(stream.location).name == name:
+                raise OutageError("The store is down.")
+            return inspect(stream)
+
+        with monkeypatch.context() as patch, pytest.raises(OutageError):
+            patch.setattr(findings, "inspect", stopping)
+            scan(root)
+
+    inspect = findings.inspect
+    monkeypatch.setattr(isolation, "cores", lambda: 1)
+    for name in "abcd":
+        video(root / f"{name}.mp4", name)
+    interrupted_at("c.mp4")
+    assert opened() == ["a.mp4", "b.mp4"]
+    [journal] = root.parent.glob("indexes/*.jsonl")
+    journal.write_bytes(journal.read_bytes() + b'\n{"torn')
+    assert list(outcomes(scan(root)).values()) == list("abcd")
+    assert opened() == ["c.mp4", "d.mp4"]
+    assert not journal.exists()
+
+    video(root / "a.mp4", frames=20)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Index, "write", lambda *_: 1 / 0)
+        scan(root)
+    assert entries(scan(root))["a.mp4"]["frames"] == 20
+    assert opened() == ["a.mp4"]

@@ -17,7 +17,7 @@ def test_the_summary_says_what_will_be_trained(root, scan):
     assert [line.split(";")[0] for line in lines[3:]] == [
         "Clips: 2 videos (3.0 s), 1 image",
         "Task t2v: 3 clips",
-        "Task i2v: 2 clips (not 1 only an image)",
+        "Task i2v: 2 clips (left out: 1 only an image)",
         "still.png is one image, and i2v needs a video",
         "Buckets: 4 windows in 96×96×17 (3), 96×96×1 (1)",
         "Cropped: 3 clips, by 56% on average, 56% at most",  # 64 of 144 columns stay
@@ -44,3 +44,18 @@ def test_a_source_with_nothing_usable_has_a_summary_that_is_safe_to_print(root, 
     assert summary(scan(root)) == f"{root}: 0 clips used"
     write(root / "\x1b[2J\n.mp4", b"")
     assert "\\x1b[2J\\n.mp4 is empty" in summary(scan(root))
+
+
+def test_tars_among_loose_clips_are_not_passed_over_in_silence(root, scan, capsys):
+    video(root / "a.mp4", "a")
+    write(root / "more/shard.tar", "")
+    scan(root)
+    assert "shard.tar and any other tars are not read" in capsys.readouterr().err
+
+
+def test_a_remedy_fits_the_recipe_and_a_short_clip_shows_its_arithmetic(root, scan):
+    image(root / "still.png", "a")
+    video(root / "film.mp4", "a", frames=12, fps=24)
+    text = summary(scan(root, tasks={"t2v": 1, "i2v": 1}, fps=16.0, frames=[9]))
+    assert "i2v needs a video; it serves t2v." in text
+    assert "film.mp4 has 8 frames at 16 fps (0.50 s of 24 fps video)" in text

@@ -3,6 +3,7 @@
 import base64
 import json
 import multiprocessing
+import ssl
 import traceback
 from dataclasses import replace
 from functools import partial
@@ -101,6 +102,52 @@ def test_another_version_is_refused(url, stored):
     stored.write_bytes(DATA[::-1])
     with pytest.raises(storage.ChangedError):
         storage.read_bytes(url, 0, 3, stamp=stamp)
+
+
+def test_an_object_that_has_shrunk_below_the_range_is_another_version(url, stored):
+    stamp = storage.version(url).stamp
+    stored.write_bytes(DATA[:100])
+    with pytest.raises(storage.ChangedError):
+        storage.read_bytes(url, 5000, 3, stamp=stamp)
+
+
+@pytest.mark.parametrize("pattern", ["*.tar", "*/*.tar", "**/a*.tar"])
+@pytest.mark.parametrize(("status", "error"), [(403, storage.DeniedError), (500, OutageError)])
+def test_a_listing_that_fails_is_not_taken_for_an_empty_one(site, pattern, status, error):
+    site.fault = lambda request: status
+    with pytest.raises(error):
+        storage.expand(f"s3://clips/set/{pattern}", Access(retries=1))
+
+
+@pytest.mark.parametrize("pattern", ["*.tar", "a*", "*/b.tar", "**/*.tar", "x/[ab].tar", "absent/*", "absent/**/*.tar"])
+def test_a_glob_finds_the_same_in_a_bucket_as_on_a_disk(s3, tmp_path, pattern):
+    for name in ("a.tar", "a.txt", ".hidden.tar", "x/a.tar", "x/b.tar", "x/y/b.tar"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(b"1")
+    roots = s3.upload(tmp_path, "globs"), str(tmp_path)
+    there, here = ([at.removeprefix(root) for at in storage.expand(f"{root}/{pattern}", Access())] for root in roots)
+    assert there == here
+
+
+@pytest.mark.usefixtures("site")  # its environment keeps gcsfs from looking for a metadata server
+def test_faults_that_waiting_cannot_mend_fail_at_once():
+    from botocore.exceptions import UnauthorizedSSOTokenError
+    from gcsfs.retry import validate_response
+    from google.auth.exceptions import RefreshError
+
+    def throw(error):
+        raise error
+
+    for work, message in (
+        (partial(validate_response, 400, b'{"error": "invalid bucket name"}', "a"), "HTTP 400"),
+        (partial(throw, RefreshError("invalid_grant")), "log in again"),
+        (partial(throw, UnauthorizedSSOTokenError()), "log in again"),
+        (partial(throw, ssl.SSLCertVerificationError(1, "self-signed certificate")), "self-signed"),
+    ):
+        with pytest.raises(InputError, match=message):
+            storage.retry(work, "item")
+    with pytest.raises(OutageError):
+        storage.retry(partial(throw, RefreshError("unavailable", retryable=True)), "item")
 
 
 def test_a_bug_is_not_retried():

@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 from kinoloom.console import count, printable
-from kinoloom.data.examples import with_trigger
+from kinoloom.data.prompts import with_trigger
 from kinoloom.data.source import Source
 from kinoloom.data.sources.folder import ORPHAN
 from kinoloom.data.sources.statistics import Footage, Statistics, duplicates, statistics
@@ -116,7 +116,7 @@ def _contents(found: Statistics) -> Iterator[str]:
 def _tasks(source: Source, found: Statistics, reasons: int) -> Iterator[str]:
     for task, rows in found.serving.items() if len(found.serving) > 1 else ():
         others = found.not_serving[task]
-        yield f"Task {task}: {count(len(rows), 'clip')}" + (f" (not {_by_fault(others)})" if others else "")
+        yield f"Task {task}: {count(len(rows), 'clip')}" + (f" (left out: {_by_fault(others)})" if others else "")
         yield from (f"  {line}" for line in _examples(source, others, task, min(reasons, _NAMES_SHOWN)))
 
 

@@ -99,12 +99,14 @@ class Alignment:
         left = own["duration.n"] * start_d - start_n * own["duration.d"], own["duration.d"] * start_d
         frames = np.where(own["frames"] == 1, 0, self.timing.resampled(*left, rows))
         held = (own["frames"] == 1) & (role == MASK)  # one picture may mask a whole clip
+        held |= role == CONTROL and self.settings.control.hold_last_frame
 
         def short(clip: Clip) -> str:
             stream = min(self._used(clip, role), key=lambda each: each.duration)
             return (
                 f"The {_label(stream)} of {clip.id} lasts {float(stream.duration):.2f} s, but its target runs to "
-                f"{float(clip.start + clip.duration):.2f} s; cut them to the same length."
+                f"{float(clip.start + clip.duration):.2f} s; cut them to the same length"
+                f"{', or set control.hold_last_frame' * (role == CONTROL)}."
             )
 
         def misshapen(clip: Clip) -> str:

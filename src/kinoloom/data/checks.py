@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from kinoloom.data.alignment import Alignment
-from kinoloom.data.check import Check, Mask
+from kinoloom.data.check import Check
 from kinoloom.data.clip import CONTROL, MASK, Clip
 from kinoloom.data.givens import given_length
 from kinoloom.data.index import Index
@@ -18,8 +18,6 @@ from kinoloom.data.timing import Timing
 from kinoloom.geometry import Geometry
 from kinoloom.rng import Ints
 from kinoloom.tasks import TASKS, Aligned, Frames, Reference
-
-__all__ = ["Check", "Checks", "Mask"]
 
 
 @dataclass(frozen=True)
@@ -111,10 +109,11 @@ class Checks:
         settings, available, shortest = self.settings, self.available(), self.shortest(task)
         still = self.index.column("frames") == 1
         lengths = np.unique(settings.frames or (self.geometry.frames,))
+        for_images = "it serves t2v" if settings.tasks.get("t2v") else "add t2v to the source's tasks"
         yield Check(
             "only an image",
             still & (shortest > 1),
-            lambda clip: f"{clip.id} is one image, and {task} needs a video; add t2v to the source's tasks.",
+            lambda clip: f"{clip.id} is one image, and {task} needs a video; {for_images}.",
         )
         has_references = any(isinstance(condition, Reference) for condition in TASKS[task].conditions)
         yield Check(
@@ -132,10 +131,11 @@ class Checks:
         def too_short(clip: Clip) -> str:
             rate = self.rate(clip)
             frames = math.ceil(clip.duration * rate)
-            offset = f" after a start_offset of {settings.start_offset[0]}" if settings.start_offset[0] else ""
+            own = "" if rate == clip.target.fps else f" of {float(clip.target.fps):.5g} fps video"
+            offset = f" after skipping {settings.offset_frames[0]}" if settings.offset_frames[0] else ""
             return (
-                f"{clip.id} has {frames} frames at {float(rate):.5g} fps ({float(clip.duration):.2f} s), too few for "
-                f"{task} in windows of {asked}{offset}; add a shorter length to `frames`."
+                f"{clip.id} has {frames} frames at {float(rate):.5g} fps ({float(clip.duration):.2f} s{own}), "
+                f"too few for {task} in windows of {asked}{offset}; add a shorter length to `frames`."
             )
 
         yield Check("too short", ~still & (self.timing.capacity(self.timing.frames()) < needed), too_short)
@@ -157,7 +157,7 @@ class Checks:
             ~still & (available < needed),
             lambda clip: (
                 f"No {part} of {clip.id} holds {asked} frames for {task}; add a shorter length to `frames`, "
-                "or lower frame_stride or start_offset."
+                "or lower frame_stride or offset_frames."
             ),
         )
 

@@ -1,5 +1,6 @@
 """All the sources of a recipe."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -37,7 +38,7 @@ class Corpus:
                 for task, windows in by_task.items():
                     if not len(windows):
                         raise InputError(_nothing_serves(source, task))
-                    share = size / sum(sizes) * source.tasks[task] / sum(source.tasks.values())
+                    share = size / sum(sizes) * source.tasks[task] / math.fsum(source.tasks.values())
                     pools.append(Pool(number, task, source.settings.weight * share, windows))
                 number += 1
         return pools

@@ -10,8 +10,8 @@ from kinoloom.data.clip import MASK, RLE
 from kinoloom.data.controls.objects import read_labels
 from kinoloom.data.scene import WHITE, Cut, Pixels
 from kinoloom.data.streams import open_stream, stream_bytes
-from kinoloom.errors import UnusableError
 from kinoloom.media import Fit, read_frames
+from kinoloom.storage import redact
 
 
 def decode(cuts: Sequence[Cut]) -> list[Pixels]:
@@ -19,7 +19,7 @@ def decode(cuts: Sequence[Cut]) -> list[Pixels]:
     every = [*cuts, *(cut.mask for cut in cuts if cut.mask)]
     passes = defaultdict(list)
     for place, cut in enumerate(every):
-        passes[cut.stream, cut.start, cut.fps, cut.size, cut.fit, cut.picture].append(place)
+        passes[cut.stream, cut.start, cut.fps, cut.size, cut.fit, cut.picture, cut.hold].append(place)
     decoded = {}
     for places in passes.values():
         wanted = sorted({frame for place in places for frame in every[place].frames})
@@ -39,22 +39,20 @@ def _read(cut: Cut, frames: list[int]) -> Pixels:
         return np.full((len(frames), size[1], size[0], 3), 255, np.uint8)
     if datasets.holds(stream):
         return datasets.read_pixels(cut, frames, size, fit)
-    try:
-        if stream.role == RLE:
-            return read_labels(stream_bytes(stream), cut, frames)
-        return read_frames(
-            open_stream(stream),
-            fps=cut.fps,
-            indices=frames,
-            size=size,
-            start_seconds=cut.start,
-            fit=fit,
-            nearest=stream.categorical,
-        )
-    except UnusableError as error:
-        if stream.location in error.message:
-            raise
-        raise UnusableError(error.kind, f"{stream.location}: {error}") from error
+    if stream.role == RLE:
+        return read_labels(stream_bytes(stream), cut, frames)
+    name = redact(stream.location)
+    return read_frames(
+        open_stream(stream),
+        fps=cut.fps,
+        indices=frames,
+        size=size,
+        start_seconds=cut.start,
+        fit=fit,
+        nearest=stream.categorical,
+        hold=cut.hold,
+        name=name if stream.length is None else f"The member at byte {stream.offset:,} of {name}",
+    )
 
 
 def _pad(pixels: Pixels, cut: Cut) -> Pixels:

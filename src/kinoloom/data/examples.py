@@ -9,13 +9,11 @@ from kinoloom.data.clip import CONTROL, MASK, TARGET, Clip
 from kinoloom.data.controls.draw import draw_controls
 from kinoloom.data.givens import across_views, givens_of
 from kinoloom.data.placement import elsewhere, place
-from kinoloom.data.prompts import draw_prompts, with_trigger
+from kinoloom.data.prompts import draw_prompts
 from kinoloom.data.scene import WHITE, Cut, Example, Given, Scene
 from kinoloom.data.source import Source
 from kinoloom.data.windows import Window
 from kinoloom.tasks import TASKS, Aligned
-
-__all__ = ["IMAGE_CONTEXT", "Chance", "draw_example", "every_example", "givens_of", "with_trigger"]
 
 IMAGE_CONTEXT = "image_context"
 

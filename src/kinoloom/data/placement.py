@@ -30,7 +30,7 @@ def place(timing: Timing, clip: Clip, window: Window, shortest: int, choices: Ch
     least = shortest if settings.whole else window.frames
     stretch = choices.pick("stretch", timing.stretches(window.row, clip, least))
 
-    low, high = settings.start_offset
+    low, high = settings.offset_frames
     spare = stretch.stop - stretch.first - timing.needed((window.start or 0) + least)
     extra = choices.up_to("offset", min(high - low, spare))
     room = int(timing.capacity(stretch.stop - stretch.first - extra))

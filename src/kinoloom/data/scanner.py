@@ -9,8 +9,9 @@ from pathlib import Path
 from kinoloom.console import progress
 from kinoloom.data.clip import TARGET, Clip
 from kinoloom.data.index import Index
-from kinoloom.data.sources.findings import Finding, Memory, after_loss, filled, look
+from kinoloom.data.sources.findings import Finding, filled, look, settled
 from kinoloom.data.sources.isolation import Lost, isolated_map
+from kinoloom.data.sources.memory import Memory
 from kinoloom.data.sources.text import legible
 from kinoloom.files import digest
 from kinoloom.workers import Item, Result, Team, cores, ordered_map
@@ -31,16 +32,14 @@ class Scanner:
     def path(self, *identity: object) -> Path:
         return self.folder / f"{digest(*identity)}.arrow"
 
-    def map(
-        self, label: str, function: Callable[[Item], Result], items: Sequence[Item], *, slow: bool = False
-    ) -> list[Result]:
-        """`map`, over every core of every rank. Unless items are `slow`, they go in chunks, and a few stay here."""
+    def map(self, label: str, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """`map`, in chunks over every core of every rank. A few items stay in this process."""
         share = self.team.share(items)
-        size = 1 if slow else min(len(share) // (8 * cores()) + 1, 64)
+        size = min(len(share) // (8 * cores()) + 1, 64)
         chunks = [share[start : start + size] for start in range(0, len(share), size)]
         results = []
         with (
-            ordered_map(partial(_map, function), chunks, cores() if len(share) > (1 if slow else 8) else 0) as done,
+            ordered_map(partial(_map, function), chunks, cores() if len(share) > 8 else 0) as done,
             progress(label, len(share)) as advance,
         ):
             for chunk in done:
@@ -54,18 +53,22 @@ class Scanner:
         locations = (each.location for clip in clips if not clip.fault for each in clip.streams if not each.fault)
         memory = Memory(path, locations)
         unknown = self.team.first(lambda: memory.unknown(deep=self.deep))
-        new = dict(zip(unknown, self._look(unknown), strict=True))
+        new = dict(zip(unknown, self._look(unknown, memory), strict=True))
         self.team.first(lambda: _update(path, clips, memory, new))
         return Index(path)
 
-    def _look(self, locations: list[str]) -> list[Finding]:
-        share, seconds = self.team.share(locations), self.seconds_per_file
+    def _look(self, stamps: dict[str, str], memory: Memory) -> list[Finding]:
+        share, seconds = self.team.share(list(stamps)), self.seconds_per_file
+        found: dict[str, Finding] = {}
         with progress("Scanning", len(share)) as advance:
-            found = isolated_map(partial(look, deep=self.deep, seconds=seconds), share, advance)
-        pairs = zip(share, found, strict=True)
-        return self.team.collect(
-            [after_loss(at, each, seconds) if isinstance(each, Lost) else each for at, each in pairs]
-        )
+
+            def done(location: str, result: Finding | Lost) -> None:
+                found[location] = settled(location, result, seconds)
+                memory.note(location, stamps[location], found[location])
+                advance()
+
+            isolated_map(partial(look, deep=self.deep, seconds=seconds), share, done)
+        return self.team.collect([found[location] for location in share])
 
 
 def _map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
@@ -80,6 +83,7 @@ def _update(path: Path, clips: list[Clip], memory: Memory, new: dict[str, Findin
         findings = memory.findings(new)
         Index.write(path, (_storable(_complete(clip, findings)) for clip in clips))
         memory.save(listing.hexdigest(), findings)
+    memory.finish()
 
 
 def _complete(clip: Clip, findings: dict[str, Finding]) -> Clip:

@@ -42,6 +42,8 @@ class Cut:
     """The cut is black wherever this one is."""
     inset: Size | None = None
     """The picture's size within its padding, where that follows another stream's."""
+    hold: bool = False
+    """Whether the stream's last frame answers for those past its end."""
 
     @property
     def picture(self) -> Size:

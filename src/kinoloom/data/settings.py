@@ -36,7 +36,7 @@ class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
     """The share of this source's steps that each task gets."""
 
     resolution: tuple[PositiveInt, PositiveInt] | None = None
-    """A pixel area, as [width, height]. Each clip goes to the bucket of that area nearest its shape."""
+    """A pixel area, as [width, height]: a clip gets the bucket nearest its shape. By default the family's."""
     buckets: bool = True
     """If false, every clip gets exactly `resolution`."""
     upscale: bool = True
@@ -44,28 +44,28 @@ class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
     size_table: SizeTable | None = None
     """One of Cosmos's tables of sizes, in place of `resolution`."""
     aspect: Aspect | None = None
-    """The table's column. By default the one that the source's path names, or else the nearest to each clip."""
+    """The column of `size_table`. By default the one that the source's path names, or else the nearest to a clip."""
     fit: Fit = "crop"
     """How a clip takes its bucket's shape. Padding mirrors the picture, and the loss ignores it."""
 
     frames: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] | None = None
-    """Window lengths. A clip gives windows of each length that it can; an image is one frame."""
+    """Window lengths: a clip gives windows of each that fits, and an image one frame. By default the family's."""
     fps: PositiveFloat | Literal["source"] | None = None
-    """The rate that clips are resampled to, or "source" to keep each clip's own."""
+    """The rate that clips are resampled to, or "source" to keep each clip's own. By default the family's."""
     fps_limits: tuple[PositiveFloat, PositiveFloat] | None = None
     """Videos whose own rate is outside [low, high] are left out."""
     frame_stride: PositiveInt = 1
     """Keep every nth frame, which divides the rate."""
-    start_offset: tuple[NonNegativeInt, NonNegativeInt] = (0, 0)
-    """Frames to skip before a window, drawn from [least, most] as far as the window still fits."""
+    offset_frames: tuple[NonNegativeInt, NonNegativeInt] = (0, 0)
+    """The frames to skip before a window, drawn from [least, most] as far as the window still fits."""
     windows: WindowMode = "chunk"
     """Where windows start. The `caption` and `section` modes are Cosmos's, and by default keep each clip's rate."""
     section_frames: NonNegativeInt = 256
-    """The length of the sections that a clip is divided into. With 0 it is one section."""
+    """The length of the sections that the `section` modes divide a clip into. With 0 it is one section."""
     min_window_seconds: NonNegativeFloat = 4.0
     """The shortest caption window or section that `caption`, `caption_whole` and `section_whole` use."""
     window_stride: PositiveInt = 1
-    """Frames between the starts of `slide` windows."""
+    """The frames between the starts of `slide` windows."""
     window_count: PositiveInt = 1
     """How many `uniform` windows a clip gives of each length."""
     repeats: PositiveInt = 1
@@ -96,7 +96,7 @@ class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
-        for name, bounds in (("start_offset", self.start_offset), ("fps_limits", self.fps_limits)):
+        for name, bounds in (("offset_frames", self.offset_frames), ("fps_limits", self.fps_limits)):
             if bounds and bounds[0] > bounds[1]:
                 raise ValueError(f"{name} is {list(bounds)}, a reversed range; put the lower bound first")
         if self.aspect and not self.size_table:

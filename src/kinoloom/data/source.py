@@ -5,7 +5,8 @@ from functools import cache
 
 import numpy as np
 
-from kinoloom.data.checks import Check, Checks, Mask
+from kinoloom.data.check import Check, Mask
+from kinoloom.data.checks import Checks
 from kinoloom.data.clip import Clip
 from kinoloom.data.index import Index
 from kinoloom.data.settings import DataSettings

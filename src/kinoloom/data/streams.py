@@ -10,7 +10,7 @@ from kinoloom import storage
 from kinoloom.data.clip import Stream
 from kinoloom.errors import InputError, OutageError, UnusableError
 from kinoloom.files import digest, digest_file, stamp
-from kinoloom.media import probe, verify
+from kinoloom.media import Source, probe
 from kinoloom.settings import is_url
 
 
@@ -61,17 +61,9 @@ def digest_remote(stream: Stream) -> str:
     return digest(stream.location, stream.stamp, stream.offset, stream.length)
 
 
-def measure(stream: Stream, source: str | bytes, name: str, *, deep: bool = False) -> Stream:
+def measure(stream: Stream, source: Source, name: str) -> Stream:
     """The stream with the timing of its content, which messages call `name`. Raises `UnusableError`."""
-    try:
-        info = probe(source)
-        if deep:
-            verify(source)
-    except UnusableError as error:
-        if isinstance(source, str):
-            raise
-        raise UnusableError(error.kind, error.message.replace(f"The {len(source):,}-byte file", name)) from error
-    return replace(stream, **vars(info))
+    return replace(stream, **vars(probe(source, name=name)))
 
 
 def inspect(stream: Stream) -> Stream:
@@ -80,7 +72,7 @@ def inspect(stream: Stream) -> Stream:
     try:
         if is_url(location):
             stream = replace(stream, stamp=storage.version(location).stamp)
-            return measure(replace(stream, digest=digest_remote(stream)), stream_bytes(stream), name)
+            return measure(replace(stream, digest=digest_remote(stream)), location, name)
         stream = measure(replace(stream, stamp=stamp(location)), location, name)
         return replace(stream, digest=digest_file(location))
     except (FileNotFoundError, storage.MissingError) as error:

@@ -32,7 +32,7 @@ class Stretch:
 
 @dataclass(frozen=True)
 class Timing:
-    """A clip is resampled to its base rate. Windows then skip `start_offset` frames and keep each `frame_stride`th."""
+    """A clip is resampled to its base rate. Windows then skip `offset_frames` frames and keep each `frame_stride`th."""
 
     index: Index
     settings: DataSettings
@@ -81,11 +81,11 @@ class Timing:
 
     def capacity(self, length: Any) -> Any:
         """The longest window that a stretch holds."""
-        return np.maximum(-((self.settings.start_offset[0] - length) // self.settings.frame_stride), 0)
+        return np.maximum(-((self.settings.offset_frames[0] - length) // self.settings.frame_stride), 0)
 
     def needed(self, frames: int) -> int:
         """The shortest stretch that holds a window."""
-        return self.settings.start_offset[0] + (frames - 1) * self.settings.frame_stride + 1
+        return self.settings.offset_frames[0] + (frames - 1) * self.settings.frame_stride + 1
 
     def stretches(self, row: int, clip: Clip, frames: int) -> list[Stretch]:
         """The stretches of a video that hold a window of `frames`."""

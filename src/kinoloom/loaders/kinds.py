@@ -1,5 +1,6 @@
 """The three loaders: Cosmos's defaults for each, over the same scan and plan that training uses."""
 
+import difflib
 from collections import Counter
 from dataclasses import fields
 from pathlib import Path
@@ -86,6 +87,10 @@ def _loader(
 
 
 def _parse(table: dict[str, Any]) -> DataSettings:
+    known = [*DataSettings.model_fields, "size", *(field.name for field in fields(Options))]
+    for key in table.keys() - known:
+        near = difflib.get_close_matches(key, known, n=1)
+        raise InputError(f"A loader has no option {key}; {f'did you mean {near[0]}?' if near else 'remove it.'}")
     try:
         return DataSettings.parse(table)
     except ValidationError as error:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import av
 from av.container import InputContainer
 from av.stream import Discard, Disposition
+from av.video.codeccontext import VideoCodecContext
 from av.video.stream import VideoStream
 
 from kinoloom.errors import UnusableError
@@ -20,6 +21,7 @@ _FORMATS = (
     "mov,matroska,avi,mpegts,mpeg,mpegvideo,flv,asf,ogg,mxf,dv,nut,ivf,obu,h264,hevc,m4v,yuv4mpegpipe,"
     "mp3,wav,flac,aac,aiff"
 )
+_WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 
 
 class _Cursor:
@@ -79,6 +81,17 @@ def _best_stream(container: InputContainer, name: str) -> VideoStream:
         raise UnusableError("unknown codec", f"{name} uses a codec that FFmpeg cannot decode; re-encode it as H.264.")
     limits.check_pixels(name, stream.width, stream.height)
     return stream
+
+
+def decoder_of(stream: VideoStream) -> VideoCodecContext:
+    """A decoder to start at a key frame. WebM keeps alpha in a side channel, which FFmpeg's own decoders pass over."""
+    own = stream.codec_context
+    if own.name not in _WITH_ALPHA or not any(key.lower() == "alpha_mode" for key in stream.metadata):
+        return own
+    decoder = cast(VideoCodecContext, av.CodecContext.create(_WITH_ALPHA[own.name], "r"))
+    decoder.options, decoder.thread_count = {"max_pixels": str(limits.MAX_PIXELS)}, own.thread_count
+    decoder.colorspace, decoder.color_range = own.colorspace, own.color_range
+    return decoder
 
 
 def packets(container: InputContainer, stream: VideoStream) -> Iterator[Packet]:

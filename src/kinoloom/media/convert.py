@@ -11,6 +11,7 @@ from av.sidedata.sidedata import Type as SideData
 from av.video.reformatter import ColorPrimaries, ColorTrc
 from numpy.typing import NDArray
 
+from kinoloom.geometry import Size
 from kinoloom.media.filters import FilterChain
 from kinoloom.media.tonemap import needs_tone_map, tone_map
 
@@ -21,7 +22,6 @@ BACKGROUND = 255
 """The grey level, white, that shows through transparent pixels."""
 
 Fit = Literal["crop", "stretch"]
-Size = tuple[int, int]
 Pixels = NDArray[np.uint8]
 
 
@@ -67,8 +67,8 @@ def flatten(rgba: Pixels) -> Pixels:
 class Converter:
     """Turns the pictures of one clip into RGB arrays of one size."""
 
-    def __init__(self, size: Size, fit: Fit, threads: int, nearest: bool) -> None:
-        self._size = size
+    def __init__(self, size: Size, fit: Fit, threads: int = 1, *, nearest: bool = False) -> None:
+        self.size = size
         self._fit = fit
         self._threads = threads
         self._nearest = nearest
@@ -89,12 +89,12 @@ class Converter:
         if self._chain is None or needed != self._built_for:  # Any of these may change in mid-stream.
             self._chain, self._built_for = FilterChain(frame, filters, self._threads), needed
         frame = self._chain(frame)
-        return _array(tone_map(frame, picture.trust_mastering) if deep else frame)
+        return tone_map(frame, picture.trust_mastering) if deep else _array(frame)
 
     def _filters(self, picture: Picture, deep: bool) -> Iterator[str]:
         source, orientation = picture.frame, Orientation.of(picture.frame)
         # Turning comes last, when there are fewest pixels, so until then sizes are as stored.
-        width, height = self._size[::-1] if orientation.swap else self._size
+        width, height = self.size[::-1] if orientation.swap else self.size
         kept_width, kept_height = source.width, source.height
         if self._fit == "crop":
             aspect = Fraction(width, height) / picture.pixel_aspect
@@ -119,6 +119,16 @@ class Converter:
         if orientation.mirror_y:
             yield "vflip"
         yield "format=rgb48le" if deep else "format=rgb24"
+
+
+def resize(pixels: Pixels, size: Size, fit: Fit) -> Pixels:
+    """Frames that are already in memory, scaled as they would be from a file."""
+    if pixels.shape[2:0:-1] == size:
+        return pixels
+    convert = Converter(size, fit)
+    return np.stack(
+        [convert(Picture(av.VideoFrame.from_ndarray(np.ascontiguousarray(each), "rgb24"))) for each in pixels]
+    )
 
 
 def _array(frame: av.VideoFrame) -> Pixels:

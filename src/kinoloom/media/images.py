@@ -15,14 +15,16 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from kinoloom.errors import UnusableError
+from kinoloom.geometry import Size
 from kinoloom.media import limits
-from kinoloom.media.convert import Picture, Pixels, Size, flatten
+from kinoloom.media.convert import Picture, Pixels, flatten
 from kinoloom.media.source import File, open_source
 from kinoloom.media.timeline import Timeline
 from kinoloom.media.truncation import truncated
 
 IMAGE_SUFFIXES = frozenset(
     {".apng", ".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+    | {".pbm", ".pgm", ".pnm", ".ppm"}
 )
 
 FOLDER_FPS = 24
@@ -35,6 +37,7 @@ _SIGNATURES = {
     "GIF": rb"GIF8[79]a",
     "WEBP": rb"RIFF....WEBP",
     "BMP": rb"BM....\0\0\0\0",
+    "PPM": rb"P[1-6]\s",
     "TIFF": rb"II[*+]\0|MM\0[*+]",
     "AVIF": rb"....ftyp(avi[fs]|m[is]f1(....){1,8}?avi[fs])",
     "HEIF": rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)",
@@ -143,7 +146,7 @@ class FrameFolder:
             self._image(number).verify()
 
     def _image(self, number: int) -> ImageFile:
-        with open_source(self._paths[number]) as file:
+        with open_source(self._paths[number], str(self._paths[number])) as file:
             format = image_format(file)
             if format is None:
                 raise UnusableError("unreadable", f"{file.label} is not an image; replace or remove it.")

@@ -9,7 +9,6 @@ from av.container import InputContainer
 from av.video.stream import VideoStream
 
 from kinoloom.errors import UnusableError
-from kinoloom.files import stamp
 from kinoloom.media import limits
 from kinoloom.media.container import open_stream, packets
 from kinoloom.media.source import File
@@ -17,7 +16,7 @@ from kinoloom.media.timeline import Timeline
 from kinoloom.media.truncation import truncated
 
 _FALLBACK_FPS = Fraction(25)  # What FFmpeg assumes of a stream that states no rate.
-_LONG = 1000  # Frames. Reading every packet of a shorter video costs next to nothing.
+_LONG = 1000  # Frames. Reading every packet of a shorter local video costs next to nothing.
 _REMEMBERED = 64  # Layouts, of about 1 MB for an hour of video.
 
 
@@ -34,8 +33,8 @@ _recent: dict[str, Layout] = {}
 
 
 def find_layout(file: File, container: InputContainer, stream: VideoStream) -> Layout:
-    """Long local videos are remembered, since one gives many windows and finding its layout may read it all."""
-    key = f"{file.path}:{stamp(file.path)}" if file.path else ""
+    """Long videos are remembered, since one gives many windows and finding its layout may read it all."""
+    key = file.version
     layout = _recent.get(key) or _read_layout(file, container, stream)
     if key and key not in _recent and len(layout.timeline) > _LONG and not file.outage:
         if len(_recent) >= _REMEMBERED:
@@ -45,7 +44,7 @@ def find_layout(file: File, container: InputContainer, stream: VideoStream) -> L
 
 
 def _read_layout(file: File, container: InputContainer, stream: VideoStream) -> Layout:
-    if not _has_long_index(container, stream):
+    if not _has_index(container, stream, longer_than=1 if file.remote else _LONG):
         return _from_packets(file, container, stream)
     if layout := _from_index(container, stream):
         return layout
@@ -53,9 +52,9 @@ def _read_layout(file: File, container: InputContainer, stream: VideoStream) -> 
         return _from_packets(file, *afresh)
 
 
-def _has_long_index(container: InputContainer, stream: VideoStream) -> bool:
+def _has_index(container: InputContainer, stream: VideoStream, *, longer_than: int) -> bool:
     # Only MP4 lists every frame, and a fragmented one counts too few in its header.
-    return container.format.name.startswith("mov") and _LONG < len(stream.index_entries) <= stream.frames
+    return container.format.name.startswith("mov") and longer_than < len(stream.index_entries) <= stream.frames
 
 
 def _from_index(container: InputContainer, stream: VideoStream) -> Layout | None:

@@ -14,11 +14,12 @@ import av
 import numpy as np
 
 from kinoloom.errors import InputError, UnusableError
+from kinoloom.geometry import Size
 from kinoloom.media import limits
-from kinoloom.media.convert import Converter, Fit, Picture, Pixels, Size
+from kinoloom.media.convert import Converter, Fit, Picture, Pixels
 from kinoloom.media.images import FrameFolder, ImageFile, image_format
 from kinoloom.media.source import Source, label, local_path, open_source
-from kinoloom.media.timeline import Number, Timeline, exact, exact_rate
+from kinoloom.media.timeline import Number, Timeline, checked_rate, exact
 from kinoloom.media.video import open_video
 
 
@@ -40,7 +41,7 @@ class MediaInfo:
 
     def frames_at(self, fps: Number) -> int:
         """How many frames the clip has once resampled: frame k exists while `k / fps` is below the duration."""
-        rate = exact_rate(fps)
+        rate = checked_rate(fps)
         return 1 if self.still else math.ceil(self.duration * rate)
 
 
@@ -54,18 +55,20 @@ class _Reader(Protocol):
     def verify(self) -> None: ...
 
 
-def probe(source: Source) -> MediaInfo:
-    """The true size, frame count and duration. Of a video, only the first frame is decoded."""
-    with _open(source) as reader:
+def probe(source: Source, *, name: str = "") -> MediaInfo:
+    """The true size, frame count and duration. Of a video, only the first frame is decoded.
+
+    Here and below, `name` is what messages call the source.
+    """
+    name = name or label(source)
+    with _open(source, name) as reader:
         frames, duration = len(reader.timeline), reader.timeline.duration
-        return MediaInfo(
-            *_displayed_size(reader, label(source)), frames, frames / duration, duration, reader.timeline.gap
-        )
+        return MediaInfo(*_displayed_size(reader, name), frames, frames / duration, duration, reader.timeline.gap)
 
 
-def verify(source: Source) -> None:
+def verify(source: Source, *, name: str = "") -> None:
     """Decode every frame, and raise `UnusableError` at the first sign of damage."""
-    with _open(source) as reader:
+    with _open(source, name or label(source)) as reader:
         reader.verify()
 
 
@@ -84,10 +87,10 @@ def read_video(
     `size`, which is (width, height), and is cropped about its centre.
     """
     name, start = label(source), _start(start_seconds)
-    rate = None if fps is None else exact_rate(fps)
+    rate = None if fps is None else checked_rate(fps)
     wanted = None if frames is None else _whole(frames, "frames", least=1)
     size = None if size is None else _size(size)
-    with _open(source, _whole(threads, "threads", least=1)) as reader:
+    with _open(source, name, _whole(threads, "threads", least=1)) as reader:
         timeline = reader.timeline
         if rate is None or len(timeline) == 1:
             first = timeline.last_before(start + timeline.interval / 2)
@@ -98,7 +101,7 @@ def read_video(
         else:
             indices = range(wanted or max(math.ceil((timeline.duration - start) * rate), 1))
             numbers = _resample(name, timeline, start, rate, indices)
-        return _gather(reader, numbers, size or _displayed_size(reader, name), "crop", threads)
+        return _gather(reader, numbers, Converter(size or _displayed_size(reader, name), "crop", threads))
 
 
 def read_frames(
@@ -110,31 +113,35 @@ def read_frames(
     start_seconds: Number = 0,
     fit: Fit = "crop",
     nearest: bool = False,
+    hold: bool = False,
+    name: str = "",
 ) -> Pixels:
     """Read frames `indices` of the clip as resampled at `fps` from `start_seconds`, in one pass.
 
     Indices are sorted, and may repeat or leave gaps. A still answers every index with itself. With `nearest`,
-    scaling blends no colours.
+    scaling blends no colours. With `hold`, the last frame answers for those past the end.
     """
-    name, start, rate, size = label(source), _start(start_seconds), exact_rate(fps), _size(size)
+    name, start, rate, size = name or label(source), _start(start_seconds), checked_rate(fps), _size(size)
     indices = [_whole(index, "An index", least=0) for index in indices]
     if not indices or indices != sorted(indices):
         raise InputError(f"The indices for {name} are empty or out of order; give one or more, sorted.")
     if fit not in get_args(Fit):
         raise InputError(f"fit is {fit!r}; use 'crop' or 'stretch'.")
-    with _open(source) as reader:
-        still = len(reader.timeline) == 1
-        numbers = [0] * len(indices) if still else _resample(name, reader.timeline, start, rate, indices)
-        return _gather(reader, numbers, size, fit, threads=1, nearest=nearest)
+    with _open(source, name) as reader:
+        if hold or len(reader.timeline) == 1:
+            numbers = reader.timeline.resample(start, rate, indices)
+        else:
+            numbers = _resample(name, reader.timeline, start, rate, indices)
+        return _gather(reader, numbers, Converter(size, fit, nearest=nearest))
 
 
 @contextmanager
-def _open(source: Source, threads: int = 1) -> Iterator[_Reader]:
+def _open(source: Source, name: str, threads: int = 1) -> Iterator[_Reader]:
     path = local_path(source)
     if path and os.path.isdir(path):  # noqa: PTH112 (it never raises, which leaves that to `open_source`)
         yield FrameFolder(path)
         return
-    with open_source(source) as file:
+    with open_source(source, name) as file:
         try:
             format = image_format(file)
             with nullcontext(ImageFile(file, format)) if format else open_video(file, threads) as reader:
@@ -172,11 +179,11 @@ def _too_short(name: str, timeline: Timeline, start: Fraction, needed: int, avai
     )
 
 
-def _gather(reader: _Reader, numbers: list[int], size: Size, fit: Fit, threads: int, nearest: bool = False) -> Pixels:
+def _gather(reader: _Reader, numbers: list[int], convert: Converter) -> Pixels:
     """Source frames `numbers`, each decoded and converted once however often it repeats."""
-    width, height = size
+    width, height = convert.size
     output = np.empty((len(numbers), height, width, 3), np.uint8)
-    convert, repeats, filled = Converter(size, fit, threads, nearest), Counter(numbers), 0
+    repeats, filled = Counter(numbers), 0
     with closing(reader.pictures(list(repeats))) as pictures:
         for count, picture in zip(repeats.values(), pictures, strict=True):
             output[filled : filled + count] = convert(picture)

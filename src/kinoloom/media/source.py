@@ -1,41 +1,47 @@
 """Opening a path, URL or bytes, and keeping faults of the storage apart from faults of the file."""
 
 import errno
-import io
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from kinoloom import storage
 from kinoloom.errors import InputError, UnusableError
+from kinoloom.files import stamp
+from kinoloom.settings import is_url
 
 Source = str | Path | bytes
 
+_PAGE_BYTES = 1 << 19  # About what a store sends in the time that it takes to begin an answer.
 
+
+@dataclass
 class File:
     """An open source whose reads never raise.
 
-    Decoders swallow I/O errors or call them bad data. So a failed read looks like the end of the file to them, and
-    `open_source` raises the error itself in place of whatever they concluded.
+    Decoders swallow I/O errors and Ctrl-C, or call them bad data. So a failed read looks like the end of the file to
+    them, and `open_source` raises the error itself in place of whatever they concluded.
     """
 
-    def __init__(self, raw: BinaryIO, label: str, path: Path | None = None) -> None:
-        self.label = label
-        self.path = path
-        self.size = raw.seek(0, os.SEEK_END)
-        self.outage: Exception | None = None
-        self._raw = raw
+    label: str
+    size: int
+    _read: Callable[[int, int], bytes]
+    version: str = ""
+    """Names the place and state of a file or object. Bytes have none."""
+    remote: bool = False
+    outage: BaseException | None = None
 
     def read_at(self, offset: int, count: int) -> bytes:
         if self.outage or offset >= self.size:
             return b""
         try:
-            self._raw.seek(offset)
-            return self._raw.read(min(count, self.size - offset))
-        except Exception as error:  # Network clients have errors of their own that are not OSErrors.
+            return self._read(offset, min(count, self.size - offset))
+        except BaseException as error:
             self.outage = error
             return b""
 
@@ -48,20 +54,21 @@ def label(source: Source) -> str:
 def local_path(source: Source) -> Path | None:
     if not isinstance(source, str | Path | bytes):
         raise InputError(f"The source is of type {type(source).__name__}; give a path, a URL or bytes.")
-    return None if isinstance(source, bytes) or "://" in str(source) else Path(source)
+    return None if isinstance(source, bytes) or is_url(str(source)) else Path(source)
 
 
 @contextmanager
-def open_source(source: Source) -> Iterator[File]:
-    path = local_path(source)
-    if isinstance(source, bytes):
-        raw: BinaryIO = io.BytesIO(source)
-    else:
-        raw = _open_path(path) if path else _open_url(str(source))
-    with raw:
-        file = File(raw, label(source), path)
+def open_source(source: Source, name: str) -> Iterator[File]:
+    with ExitStack() as opened:
+        if isinstance(source, bytes):
+            file = File(name, len(source), lambda offset, count: source[offset : offset + count])
+        elif path := local_path(source):
+            raw = opened.enter_context(_open_path(path))
+            file = File(name, raw.seek(0, os.SEEK_END), partial(_read_at, raw), f"{path}:{stamp(path)}")
+        else:
+            file = _open_url(str(source), name)
         if file.size == 0:
-            raise UnusableError("empty", f"{file.label} is empty; copy it again or remove it.")
+            raise UnusableError("empty", f"{name} is empty; copy it again or remove it.")
         try:
             yield file
         finally:
@@ -82,11 +89,18 @@ def _open_path(path: Path) -> BinaryIO:
         raise
 
 
-def _open_url(url: str) -> BinaryIO:
+def _read_at(raw: BinaryIO, offset: int, count: int) -> bytes:
+    raw.seek(offset)
+    return raw.read(count)
+
+
+def _open_url(url: str, name: str) -> File:
     try:
-        return io.BytesIO(storage.read_bytes(url))
+        version = storage.version(url)
     except storage.MissingError:
-        raise _missing(storage.redact(url)) from None
+        raise _missing(name) from None
+    pages = storage.Pages(url, version, _PAGE_BYTES if version.ranges else max(version.size, 1))
+    return File(name, version.size, pages.read, f"{url}:{version.stamp}", remote=True)
 
 
 def _missing(item: str | Path) -> UnusableError:

@@ -11,12 +11,13 @@ from numbers import Rational, Real
 import numpy as np
 
 from kinoloom.errors import InputError
+from kinoloom.geometry import exact_rate
 
 Number = Fraction | int | float
 
 
 def exact(value: Number, name: str) -> Fraction:
-    """The fraction that a number stands for: 0.1 is 1/10, and the float nearest 30000/1001 is 30000/1001."""
+    """The fraction that a number stands for: 0.1 is 1/10."""
     if not isinstance(value, Real) or not math.isfinite(value):
         raise InputError(f"{name} is {value!r}; give a finite number.")
     if isinstance(value, Rational):
@@ -24,8 +25,11 @@ def exact(value: Number, name: str) -> Fraction:
     return Fraction(float(value)).limit_denominator(1_000_000)
 
 
-def exact_rate(fps: Number) -> Fraction:
+def checked_rate(fps: Number) -> Fraction:
+    """A caller's `fps`. A float means what it does in a recipe."""
     rate = exact(fps, "fps")
+    if rate > 0 and not isinstance(fps, Rational):
+        rate = exact_rate(float(fps))
     if rate <= 0:
         raise InputError(f"fps is {fps}; give a rate above 0.")
     return rate

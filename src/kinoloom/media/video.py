@@ -11,8 +11,9 @@ import av
 from av.container import InputContainer
 from av.video.stream import VideoStream
 
-from kinoloom.media.container import Packet, damaged, open_stream, packets
-from kinoloom.media.convert import Picture, Size
+from kinoloom.geometry import Size
+from kinoloom.media.container import Packet, damaged, decoder_of, open_stream, packets
+from kinoloom.media.convert import Picture
 from kinoloom.media.layout import find_layout
 from kinoloom.media.limits import Budget
 from kinoloom.media.source import File
@@ -147,17 +148,18 @@ def _picture(frame: av.VideoFrame, stream: VideoStream) -> Picture:
 
 
 def _decode_all(container: InputContainer, stream: VideoStream, budget: Budget) -> Iterator[av.VideoFrame]:
+    decoder = decoder_of(stream)
     for packet in dropwhile(lambda packet: not packet.is_keyframe, packets(container, stream)):
         budget.check()
-        yield from stream.decode(packet)
-    yield from stream.decode(None)
+        yield from decoder.decode(packet)
+    yield from decoder.decode(None)
 
 
 def _decode_run(
     stream: VideoStream, run: Iterator[Packet], ticks: list[int], budget: Budget
 ) -> Iterator[av.VideoFrame]:
     """Decode the frames at `ticks` and those that they may refer to."""
-    decoder, pending, may_skip = stream.codec_context, set(ticks), _may_skip(stream)
+    decoder, pending, may_skip = decoder_of(stream), set(ticks), _may_skip(stream)
     for packet in run:
         budget.check()
         if may_skip:

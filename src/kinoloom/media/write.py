@@ -12,7 +12,7 @@ from PIL import Image
 from kinoloom.errors import InputError
 from kinoloom.files import atomic
 from kinoloom.media.convert import Pixels
-from kinoloom.media.timeline import Number, exact_rate
+from kinoloom.media.timeline import Number, checked_rate
 
 _IMAGE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 _ENCODER_THREADS = 2  # Fixed, because x264's output depends on it.
@@ -23,7 +23,7 @@ def write_video(path: str | Path, frames: Pixels | Iterable[Pixels], fps: Number
 
     Browsers need even sides, so an odd one grows by a copy of its last row or column.
     """
-    rate = exact_rate(fps).limit_denominator(65535)  # FFmpeg's fractions have 32 bits.
+    rate = checked_rate(fps).limit_denominator(65535)  # FFmpeg's fractions have 32 bits.
     rest = (_checked(path, frame) for frame in frames)
     first = next(rest, None)
     if first is None:

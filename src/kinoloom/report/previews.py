@@ -15,7 +15,8 @@ from kinoloom import rng
 from kinoloom.data.clip import EMBEDDING, RLE, TARGET, Stream
 from kinoloom.data.corpus import Corpus
 from kinoloom.data.decode import decode
-from kinoloom.data.examples import draw_example, with_trigger
+from kinoloom.data.examples import draw_example
+from kinoloom.data.prompts import with_trigger
 from kinoloom.data.scene import Cut, Pixels
 from kinoloom.data.source import Source
 from kinoloom.data.windows import Window

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from kinoloom.data.corpus import Corpus
-from kinoloom.data.examples import with_trigger
+from kinoloom.data.prompts import with_trigger
 from kinoloom.data.source import Source
 from kinoloom.data.sources.folder import ORPHAN
 from kinoloom.report.data import describe

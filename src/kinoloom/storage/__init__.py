@@ -2,7 +2,8 @@
 
 from kinoloom.storage.access import Access, filesystem, register, register_like
 from kinoloom.storage.cache import cached
-from kinoloom.storage.objects import ChangedError, Version, read_bytes, version
+from kinoloom.storage.objects import ChangedError, Version, at_once, read_bytes, version
+from kinoloom.storage.pages import Pages
 from kinoloom.storage.patterns import expand
 from kinoloom.storage.redaction import redact
 from kinoloom.storage.retries import DeniedError, MissingError, retry
@@ -12,7 +13,9 @@ __all__ = [
     "ChangedError",
     "DeniedError",
     "MissingError",
+    "Pages",
     "Version",
+    "at_once",
     "cached",
     "expand",
     "filesystem",

@@ -77,8 +77,9 @@ def filesystem(location: str | Path) -> tuple[Any, str]:
     with _locks.setdefault(os.getpid(), threading.Lock()):
         if key not in _clients:
             _clients[key] = _connect(kind, access, location)
-    client = _clients[key]
-    return client, secrets.added_to(location) if kind in HTTP else client._strip_protocol(location)
+    from fsspec.core import strip_protocol
+
+    return _clients[key], secrets.added_to(location) if kind in HTTP else strip_protocol(location)
 
 
 def _connect(kind: str, access: Access, location: str) -> Any:

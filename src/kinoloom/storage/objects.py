@@ -1,19 +1,25 @@
 """Reading a byte range of a file or object, and knowing which version of it the bytes came from."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from kinoloom import files
 from kinoloom.errors import InputError, UnusableError
 from kinoloom.settings import is_url
 from kinoloom.storage.access import GCS, HTTP, S3, filesystem, scheme
 from kinoloom.storage.redaction import redact
-from kinoloom.storage.retries import retry
+from kinoloom.storage.retries import Result, retry, status_of
+
+Item = TypeVar("Item")
 
 _CHUNK = 1 << 20
+_REQUESTS_AT_ONCE = 16
+_PAST_THE_END = 416
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,8 @@ class Version:
     size: int
     stamp: str
     """Differs when the content does: the size with the ETag, or with the file's times."""
+    ranges: bool = True
+    """False for an HTTP server that answers every request from the first byte."""
 
 
 class ChangedError(UnusableError):
@@ -37,7 +45,9 @@ def read_bytes(location: str | Path, offset: int = 0, length: int | None = None,
     def attempt() -> bytes:
         data, found = _fetch(str(location), offset, None if length is None else offset + length)
         if stamp and found.stamp != stamp:
-            raise ChangedError("changed", f"{name} has changed since the scan; put it back, or scan it again.")
+            raise ChangedError(
+                "changed", f"{name} has changed since it was scanned or opened; put it back, or run again."
+            )
         end = max(found.size, offset) if length is None else offset + length
         if length and end > found.size:
             raise InputError(f"{name} has {found.size:,} bytes, not the {end:,} needed; copy it again.")
@@ -49,6 +59,12 @@ def read_bytes(location: str | Path, offset: int = 0, length: int | None = None,
     return b"" if length == 0 else retry(attempt, location)
 
 
+def at_once(request: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """`map` for calls that wait on a store. The first failure cancels those that have not begun."""
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
+        return list(threads.map(request, items))
+
+
 def _version(location: str) -> Version:
     if not is_url(location):
         return Version(Path(location).stat().st_size, files.stamp(location))
@@ -56,15 +72,13 @@ def _version(location: str) -> Version:
         return _fetch(location, 0, 1)[1]
     client, path = filesystem(location)
     # On S3 and GCS, `info` also lists the bucket, which costs more and which a reader may not be allowed.
+    bucket, _, key = path.partition("/")
     if scheme(location) in S3:
-        bucket, _, key = path.partition("/")
         answer = client.call_s3("head_object", Bucket=bucket, Key=key)
         return _tagged(answer["ContentLength"], answer.get("ETag"))
-    from fsspec.asyn import sync
-
-    info = sync(client.loop, client._get_object, path) if scheme(location) in GCS else client.info(path)
+    info = client.call("GET", "b/{}/o/{}", bucket, key, json_out=True) if scheme(location) in GCS else client.info(path)
     marks = (info.get(name) for name in ("md5Hash", "generation", "etag", "mtime", "created"))
-    return _tagged(info["size"], next(filter(None, marks), ""))
+    return _tagged(int(info["size"]), next(filter(None, marks), ""))
 
 
 def _tagged(size: int, tag: object) -> Version:
@@ -82,25 +96,27 @@ def _fetch(location: str, start: int, end: int | None) -> tuple[bytes, Version]:
 
     client, path = filesystem(location)
     span = "" if (start, end) == (0, None) else f"bytes={start}-{'' if end is None else end - 1}"
-    if scheme(location) in S3:
-        return sync(client.loop, _get_s3, client, path, span) or (b"", _version(location))
     if scheme(location) in HTTP:
         return sync(client.loop, _get_http, client, path, span, start, end)
+    try:
+        if scheme(location) in S3:
+            return sync(client.loop, _get_s3, client, path, span)
+        data = client.cat_file(path, start=start, end=end)
+    except Exception as error:
+        if status_of(error) != _PAST_THE_END:
+            raise
+        data = b""
     # The version is asked for afterwards, so that a change during the read cannot go unnoticed.
-    return client.cat_file(path, start=start, end=end), _version(location)
+    return data, _version(location)
 
 
 # The two below do what `cat_file` does, and keep the headers, which give the version at no further request.
 
 
-async def _get_s3(client: Any, path: str, span: str) -> tuple[bytes, Version] | None:
+async def _get_s3(client: Any, path: str, span: str) -> tuple[bytes, Version]:
     bucket, _, key = path.partition("/")
-    try:
-        answer = await client._call_s3("get_object", Bucket=bucket, Key=key, **({"Range": span} if span else {}))
-    except OSError as error:
-        if getattr(error.__cause__, "response", {}).get("ResponseMetadata", {}).get("HTTPStatusCode") == 416:
-            return None  # the range starts past the end
-        raise
+    s3 = await client.set_session()
+    answer = await s3.get_object(Bucket=bucket, Key=key, **({"Range": span} if span else {}))
     try:
         data = await answer["Body"].read()
     finally:
@@ -118,7 +134,7 @@ async def _get_http(client: Any, url: str, span: str, start: int, end: int | Non
     async with session.get(URL(url, encoded="%" in url and " " not in url), headers=headers) as answer:
         tag = answer.headers.get("ETag") or answer.headers.get("Last-Modified")
         total = answer.headers.get("Content-Range", "").rpartition("/")[2]
-        if answer.status == 416:
+        if answer.status == _PAST_THE_END:
             return b"", _tagged(int(total) if total.isdigit() else 0, tag)
         answer.raise_for_status()
         if answer.status == 206:
@@ -132,4 +148,4 @@ async def _get_http(client: Any, url: str, span: str, start: int, end: int | Non
             seen += len(chunk)
             if end is not None and seen >= end and answer.content_length is not None:
                 break
-        return b"".join(kept), _tagged(answer.content_length or seen, tag)
+        return b"".join(kept), replace(_tagged(answer.content_length or seen, tag), ranges=not span)

@@ -64,6 +64,18 @@ def _glob_store(pattern: str, folder: str) -> list[str]:
         raise InputError(
             f"{pattern} needs a listing, which HTTP does not give; use a pattern such as {{000..099}}.tar."
         )
+    from fsspec.utils import glob_translate
+
     client, path = filesystem(folder)
-    paths = retry(lambda: client.glob(path + pattern[len(folder) :]), folder)
-    return sorted(folder + each[len(path) :] for each in paths if "/." not in each[len(path) :])
+    rest = pattern[len(folder) + 1 :]
+
+    def listing() -> list[str]:
+        """fsspec's `glob` takes a listing that failed for an empty one, which would lose shards in silence."""
+        try:
+            return client.find(path, withdirs=True) if "/" in rest or "**" in rest else client.ls(path, detail=False)
+        except FileNotFoundError:
+            return []
+
+    matches = re.compile(glob_translate(rest)).match
+    names = {each[len(path) :].strip("/") for each in retry(listing, folder)}
+    return sorted(f"{folder}/{name}" for name in names if name and matches(name) and "/." not in f"/{name}")

@@ -16,6 +16,8 @@ Result = TypeVar("Result")
 _FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.1, 20.0
 _CLIENTS = ("aiobotocore", "aiohttp", "botocore", "fsspec", "gcsfs", "google", "requests", "s3fs")
 _NO_CREDENTIALS = ("NoCredentialsError", "DefaultCredentialsError")
+_EXPIRED = ("RefreshError", "SSOTokenLoadError", "TokenRetrievalError", "UnauthorizedSSOTokenError")
+_INVALID = ("ParamValidationError", "InvalidURL", "InvalidUrlClientError", "SSLCertVerificationError")
 _BUSY = ("RequestTimeout", "SlowDown", "Throttling", "ThrottlingException", "IncompleteBody")
 _LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP)
 _jitter = random.SystemRandom()  # forked workers would share any other generator's state, and retry in step
@@ -42,7 +44,7 @@ def retry(work: Callable[[], Result], item: str | Path) -> Result:
         except KinoloomError:
             raise
         except Exception as error:
-            if not isinstance(error, OSError) and type(error).__module__.partition(".")[0] not in _CLIENTS:
+            if not _from_storage(error):
                 raise
             if refusal := _refusal(error, redact(str(item))):
                 raise refusal from None
@@ -55,6 +57,15 @@ def retry(work: Callable[[], Result], item: str | Path) -> Result:
         attempt += 1
 
 
+def status_of(error: BaseException) -> int:
+    """The HTTP status behind a client's error, or 0."""
+    return _answer(error)[0]
+
+
+def _from_storage(error: Exception) -> bool:
+    return isinstance(error, OSError) or type(error).__module__.partition(".")[0] in _CLIENTS or bool(status_of(error))
+
+
 def _refusal(error: BaseException, item: str) -> InputError | None:
     """The error to raise at once, if trying again cannot help."""
     status, code = _answer(error)
@@ -64,12 +75,14 @@ def _refusal(error: BaseException, item: str) -> InputError | None:
     root = list(_causes(error))[-1]
     if status in (404, 410) or isinstance(root, FileNotFoundError | NotADirectoryError):
         return MissingError(f"{item} does not exist; check the path.")
-    if any(type(each).__name__ in _NO_CREDENTIALS for each in _causes(error)):
+    kinds = {type(each).__name__ for each in _causes(error) if not getattr(each, "retryable", False)}
+    if kinds.intersection(_EXPIRED):
+        return DeniedError(f"The credentials for {item} have expired or been withdrawn; log in again.")
+    if kinds.intersection(_NO_CREDENTIALS):
         return DeniedError(f"No credentials were found for {item}; set them, or set `anonymous` for a public bucket.")
-    if status in (401, 403) or isinstance(root, PermissionError) or str(error).startswith("Forbidden"):
+    if status in (401, 403) or isinstance(root, PermissionError):
         return DeniedError(f"Access to {item} is denied{f' ({code})' if code else ''}; check the credentials.")
-    invalid = type(error).__name__ in ("ParamValidationError", "InvalidURL", "InvalidUrlClientError")
-    if status >= 400 or invalid or getattr(root, "errno", None) in _LASTING:
+    if status >= 400 or kinds.intersection(_INVALID) or getattr(root, "errno", None) in _LASTING:
         return InputError(f"The storage refused {item} ({_describe(error)}); check the location and its settings.")
     return None
 
@@ -90,7 +103,8 @@ def _answer(error: BaseException) -> tuple[int, str]:
             return status, response.get("Error", {}).get("Code", "")
         if isinstance(status := getattr(each, "status", None) or getattr(each, "code", None), int):
             return status, ""
-    return 0, ""
+    # gcsfs turns these two answers into built-in errors, and leaves no trace of them but the words.
+    return {"Bad Request": 400, "Forbidden": 403}.get(str(error).partition(":")[0], 0), ""
 
 
 def _describe(error: BaseException) -> str:

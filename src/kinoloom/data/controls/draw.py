@@ -30,7 +30,7 @@ def draw_controls(
         if name == "seg" and options.seg == "rle" and name in settings.controls:
             cuts = objects(Paint(_key(choices, "seg colours")))
         elif name in held:
-            cuts = held[name]
+            cuts = [replace(cut, hold=options.hold_last_frame) for cut in held[name]]
         elif name == "inpaint":
             cuts, region = targets, OneObject(_key(choices, name), invert=choices.pick("invert", [False, True]))
         else:

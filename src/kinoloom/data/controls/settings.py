@@ -19,9 +19,9 @@ class ControlOptions(Settings):
     """The `[data.control]` table."""
 
     edge: Preset | Literal["random"] | tuple[NonNegativeInt, NonNegativeInt] = "random"
-    """Canny thresholds: a preset, [low, high], or drawn for each example."""
+    """The thresholds of `edge`: a preset, [low, high], or drawn for each example."""
     blur: Preset | Literal["random"] = "random"
-    """A preset, or filters drawn for each example."""
+    """The strength of `blur`: a preset, or drawn for each example."""
     seg: Literal["video", "rle"] = "video"
     """Whether `seg` is a stored video, or is painted from run-length coded objects."""
     active: Annotated[tuple[NonNegativeFloat, ...], Field(min_length=1)] | None = None
@@ -30,6 +30,8 @@ class ControlOptions(Settings):
     """How often a control is confined to one object that covers a fifth of the picture or more."""
     image_context: bool = False
     """Add a frame from elsewhere in the clip, as a reference for its look."""
+    hold_last_frame: bool = False
+    """Extend a stored control that is shorter than its target, rather than leave the clip out. On for musubi-tuner."""
 
     @model_validator(mode="after")
     def _thresholds_rise(self) -> Self:
@@ -40,8 +42,9 @@ class ControlOptions(Settings):
 
 class ControlSettings(Settings):
     controls: tuple[Annotated[str, Field(min_length=1)], ...] = ()
-    """`edge`, `blur`, `inpaint`, or stored ones such as `depth`, `seg` and `hdmap`. By default all that are stored."""
+    """The controls to use: `edge`, `blur`, `inpaint`, or stored ones such as `depth`. By default all stored ones."""
     control: ControlOptions = Field(default_factory=ControlOptions)
+    """How the controls are made and drawn."""
 
     @property
     def stored_controls(self) -> tuple[str, ...]:

@@ -9,9 +9,9 @@ from kinoloom.data.datasets.reading import (
     lacks_pixels,
     read_latents,
     read_pixels,
-    resize,
     shown_frames,
 )
+from kinoloom.media import resize
 
 __all__ = [
     "Latents",

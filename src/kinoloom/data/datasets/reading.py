@@ -1,16 +1,12 @@
 """The pixels or latents behind a data set's streams, checked against what the scan saw."""
 
-import io
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from kinoloom.data.clip import Stream
 from kinoloom.data.datasets.items import SCHEME, Address, digest_values
@@ -18,7 +14,8 @@ from kinoloom.data.datasets.objects import label, read_item
 from kinoloom.data.scene import Cut, Pixels
 from kinoloom.errors import InputError, UnusableError
 from kinoloom.geometry import Size
-from kinoloom.media import Fit, probe, read_frames
+from kinoloom.media import Fit, probe, read_frames, resize
+from kinoloom.media.timeline import Timeline
 
 
 @dataclass(frozen=True)
@@ -49,10 +46,7 @@ def lacks_pixels(stream: Stream) -> bool:
 
 def shown_frames(cut: Cut, frames: Sequence[int]) -> list[int]:
     """The stream's own number for each of some frames of a cut, by the rule that files follow."""
-    stream = cut.stream
-    slack = min(1 / stream.fps, 1 / cut.fps) / 2
-    times = (cut.start + frame / cut.fps + slack for frame in frames)
-    return [min(math.ceil(time * stream.fps) - 1, stream.frames - 1) for time in times]
+    return Timeline.steady(cut.stream.frames, cut.stream.fps).resample(cut.start, cut.fps, frames)
 
 
 def read_latents(stream: Stream) -> Latents:
@@ -70,17 +64,6 @@ def read_pixels(cut: Cut, frames: Sequence[int], size: Size, fit: Fit) -> Pixels
         return resize(value[numbers], size, fit)
     info = probe(value)  # a target has no timestamps, so the file is matched to it frame for frame
     return read_frames(value, fps=info.fps, indices=np.minimum(numbers, info.frames - 1).tolist(), size=size, fit=fit)
-
-
-def resize(pixels: Pixels, size: Size, fit: Fit) -> Pixels:
-    """Each frame goes through the reader of images, so that it comes out as it would from a file."""
-    if pixels.shape[2:0:-1] == size:
-        return pixels
-    frames = []
-    for frame in pixels:
-        Image.fromarray(frame).save(file := io.BytesIO(), "PNG", compress_level=0)
-        frames.append(read_frames(file.getvalue(), fps=Fraction(1), indices=[0], size=size, fit=fit))
-    return np.concatenate(frames)
 
 
 def _values(stream: Stream) -> Mapping[Any, Any]:

@@ -101,7 +101,7 @@ def _of_camera(camera: Camera, names: list[str], stored: tuple[str, ...], by_pos
     labels = [view, str(camera.number)][::order]
     spellings = {
         Use(TARGET, view=view): [f"video_{label}" for label in labels],
-        Use(CAPTIONS, view=view): [camera.metas or f"metas_{view}", "metas"][::order],
+        Use(CAPTIONS, view=view): [camera.caption_key or f"metas_{view}", "metas"][::order],
         Use(RLE, view=view): [f"{_OBJECTS_KEY}_{label}" for label in labels],
     }
     for name in names:

@@ -13,13 +13,16 @@ from kinoloom.data.layouts import captions
 from kinoloom.data.layouts.keys import CAPTIONS, Use, keys_of
 from kinoloom.data.layouts.packed import unpack
 from kinoloom.data.layouts.settings import LayoutSettings
+from kinoloom.data.sources.text import MAX_CAPTION_BYTES, read_text
 from kinoloom.errors import UnusableError
-from kinoloom.media import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from kinoloom.media import MEDIA_SUFFIXES
 
 Read = Callable[[Stream], bytes]
 
+MEDIA = {suffix[1:] for suffix in MEDIA_SUFFIXES}
+"""The fields that hold a video or an image."""
+
 _VERSION = 1
-_MEDIA = {suffix[1:] for suffix in VIDEO_SUFFIXES | IMAGE_SUFFIXES} | {"ppm", "pgm", "pbm", "pnm"}
 _SKIP = "keys_to_skip"
 
 
@@ -67,7 +70,7 @@ def _assemble(item: str, members: dict[str, Stream], document: Any, read: Read, 
         stem = _stem(field)
         if stem == _SKIP and read(stream).strip() == b"1":
             raise _skipped(item)
-        use = Use(TARGET) if field.lower() in _MEDIA and not settings.rig else keys.uses.get(stem)
+        use = Use(TARGET) if field.lower() in MEDIA and not settings.rig else keys.uses.get(stem)
         if stem == "metas" and settings.rig:  # one list for all cameras
             for shared in (each for each in keys.needed if each.role == CAPTIONS):
                 found[shared].append(stream)
@@ -75,7 +78,7 @@ def _assemble(item: str, members: dict[str, Stream], document: Any, read: Read, 
             found.setdefault(use, []).append(stream)
 
     # A sample with a bare `mp4` or `jpg` is plain WebDataset, where captions are optional.
-    keyed = not any(field.lower() in _MEDIA for field in members)
+    keyed = not any(field.lower() in MEDIA for field in members)
     for use, key in keys.needed.items():
         optional = use.role == CAPTIONS and (not keyed or "txt" in members or document is not None)
         if not found[use] and not optional:
@@ -95,7 +98,11 @@ def _assemble(item: str, members: dict[str, Stream], document: Any, read: Read, 
         raise _skipped(item)
     if documents or (captions.has_windows(document) and not settings.rig):
         return Clip(item, streams, _cosmos_captions(item, documents or {"": document}, settings))
-    written = _text(read(members["txt"]), item) if "txt" in members else ()
+    written = (
+        captions.plain(read_text(read(members["txt"]), f"{item}.txt", most_bytes=MAX_CAPTION_BYTES))
+        if "txt" in members
+        else ()
+    )
     return Clip(item, streams, written or captions.plain(document))
 
 
@@ -111,13 +118,6 @@ def _cosmos_captions(item: str, documents: dict[str, Any], settings: LayoutSetti
             raise UnusableError("no caption", f"The metas of {item} have no entry for {camera.name}; add one.")
         by_view[camera.name] = metas[camera.number] if isinstance(metas, list) else metas
     return captions.of_rig(by_view, settings.caption_type, item)
-
-
-def _text(data: bytes, item: str) -> tuple[Caption, ...]:
-    try:
-        return captions.plain(data.decode("utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise UnusableError("unreadable captions", f"{item}.txt is not UTF-8; save it again as UTF-8.") from error
 
 
 def _skipped(item: str) -> UnusableError:

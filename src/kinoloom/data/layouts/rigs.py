@@ -10,14 +10,14 @@ from kinoloom.settings import Settings
 
 class Camera(Settings):
     name: Annotated[str, Field(min_length=1)]
-    """As it appears in shard keys and folder names."""
+    """The camera's name in shard keys and folder names."""
     id: NonNegativeInt
     """The view id that the model is given."""
     position: NonNegativeInt | None = None
-    """Its number in keys such as `video_0`. By default its id."""
+    """The camera's number in shard keys such as `video_0`. By default its id."""
     prefix: str = ""
     """The sentence put before its captions when `view_prefixes` is on."""
-    metas: str = ""
+    caption_key: str = ""
     """The shard key of its captions. By default `metas_` and its name."""
 
     @property
@@ -37,7 +37,7 @@ def _driving() -> tuple[Camera, ...]:
     )
     metas = "metas_camera_{}_10s_chunks_qwen2p5_vl_32b".format
     return tuple(
-        Camera(name=f"camera_{name}", id=view, position=position, prefix=prefix, metas=metas(name))
+        Camera(name=f"camera_{name}", id=view, position=position, prefix=prefix, caption_key=metas(name))
         for view, (name, position, prefix) in enumerate(cameras)
     )
 

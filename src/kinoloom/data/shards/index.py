@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,20 +10,22 @@ import numpy as np
 import pyarrow as pa
 
 from kinoloom import storage
+from kinoloom.console import progress
 from kinoloom.data.clip import Clip
 from kinoloom.data.index import Index, tabulate
 from kinoloom.data.layouts.members import identity
 from kinoloom.data.scanner import Scanner
 from kinoloom.data.settings import DataSettings
-from kinoloom.data.shards.listing import REQUESTS_AT_ONCE, list_shards, recognises
-from kinoloom.data.shards.shard import Shard, ShardReader
+from kinoloom.data.shards.listing import list_shards
+from kinoloom.data.shards.shard import Look, Shard, ShardReader
+from kinoloom.data.sources.findings import Finding, look_at_member, settled
+from kinoloom.data.sources.isolation import Lost, isolated_map
 from kinoloom.files import digest
 from kinoloom.storage import access
 from kinoloom.storage.redaction import split_secrets
 
-__all__ = ["index_shards", "recognises"]
-
 _VERSION = 1
+_REQUESTS_PER_SHARD = 8
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def index_shards(settings: DataSettings, scanner: Scanner) -> Index:
     survey = scanner.team.first(partial(_survey, settings, scanner))
     access.table.update(survey.stores)
     if survey.to_read is not None:
-        scanner.map("Indexing shards", partial(_write_part, settings, scanner.deep), survey.to_read, slow=True)
+        _write_parts(survey.to_read, settings, scanner)
         scanner.team.first(lambda: len(Index.join(survey.path, _tables(survey), survey.made_from)))
     return Index(survey.path)
 
@@ -66,16 +67,12 @@ def _survey(settings: DataSettings, scanner: Scanner) -> _Survey:
 
     def part(shard: Shard) -> _Part:
         path = scanner.folder / "shards" / f"{digest(list(shard.tars.items()), meaning)}.arrow"
-        return _Part(shard, list(map(storage.version, shard.tars.values())), path)
+        return _Part(shard, [_version(key, tar) for key, tar in shard.tars.items()], path)
 
-    threads = ThreadPoolExecutor(REQUESTS_AT_ONCE)
-    try:
-        parts = list(threads.map(part, shards))
-    finally:
-        threads.shutdown(cancel_futures=True)
+    parts = storage.at_once(part, shards)
     # Two tables that name different shards of one source must not write over each other's index.
-    choice = [settings.dataset, settings.resolution_filter, settings.shard_keys]
-    names = [split_secrets(each)[0] for each in (settings.source, settings.bucket or "", *settings.shards)]
+    choice = [settings.catalogue_entry, settings.resolution_filter, settings.shard_keys]
+    names = [split_secrets(each)[0] for each in (settings.source, settings.shard_base or "", *settings.shards)]
     path = scanner.path(names, choice, meaning)
     made_from = digest([(each.path.name, each.made_from) for each in parts], [each.reason for each in left_out])
     to_read = None
@@ -84,8 +81,40 @@ def _survey(settings: DataSettings, scanner: Scanner) -> _Survey:
     return _Survey(path, made_from, parts, left_out, access.table, to_read)
 
 
-def _write_part(settings: DataSettings, deep: bool, part: _Part) -> None:
-    Index.write(part.path, ShardReader(part.shard, part.versions, settings, deep).clips(), part.made_from)
+def _version(key: str, tar: str) -> storage.Version:
+    try:
+        return storage.version(tar)
+    except storage.MissingError:
+        if not key:
+            raise
+        raise storage.MissingError(
+            f"{tar} does not exist, and the recipe needs its {key}; add it, name another in `shard_keys`, "
+            "or leave out the camera, control or embeddings that it is for."
+        ) from None
+
+
+def _write_parts(parts: list[_Part], settings: DataSettings, scanner: Scanner) -> None:
+    """A worker reads a whole shard. If a member ends it, the shard is read again with a worker for each member."""
+    look = partial(look_at_member, deep=scanner.deep, seconds=scanner.seconds_per_file)
+
+    def look_apart(data: bytes, name: str) -> Finding:
+        [result] = isolated_map(partial(look, data), [name])
+        return settled(name, result, scanner.seconds_per_file)
+
+    share, write = scanner.team.share(parts), partial(_write_part, settings, scanner.deep)
+    with progress("Indexing shards", len(share)) as advance:
+        results = isolated_map(partial(write, look), share, lambda *_: advance())
+    for part, result in zip(share, results, strict=True):
+        if isinstance(result, Lost):
+            write(look_apart, part, threads=1)  # forking is safe only while no other thread is at work
+    scanner.team.gather(None)  # every rank's parts are written
+
+
+def _write_part(
+    settings: DataSettings, deep: bool, look: Look, part: _Part, threads: int = _REQUESTS_PER_SHARD
+) -> None:
+    reader = ShardReader(part.shard, part.versions, settings, look, deep)
+    Index.write(part.path, reader.clips(threads), part.made_from)
 
 
 def _tables(survey: _Survey) -> Iterator[pa.Table]:

@@ -4,20 +4,17 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 
 from kinoloom import storage
 from kinoloom.data.clip import Clip
+from kinoloom.data.layouts.members import MEDIA
 from kinoloom.data.settings import DataSettings
-from kinoloom.data.shards.names import MEDIA
 from kinoloom.data.shards.shard import Shard
 from kinoloom.data.shards.wdinfo import list_set, read_entry
 from kinoloom.errors import InputError
 from kinoloom.settings import is_url
 from kinoloom.storage.redaction import split_secrets
-
-REQUESTS_AT_ONCE = 16
 
 _TAR = re.compile(r"\.(tar(\.(gz|bz2|xz|zst|lz4))?|tgz)\}*$", re.IGNORECASE)
 _WDINFO = re.compile(r"wdinfo[^/]*\.json\}*$", re.IGNORECASE)
@@ -26,7 +23,7 @@ _WDINFO = re.compile(r"wdinfo[^/]*\.json\}*$", re.IGNORECASE)
 def recognises(settings: DataSettings) -> bool:
     """Whether a source is shards. A folder is, if it holds tars or a wdinfo and no loose video or image."""
     source = split_secrets(settings.source)[0]
-    if settings.shards or settings.dataset or _names_files(source):
+    if settings.shards or settings.catalogue_entry or _names_files(source):
         return True
     if is_url(source):
         return source.endswith("/") or source.count("/") == 2 or not PurePosixPath(source).suffix
@@ -41,9 +38,9 @@ def recognises(settings: DataSettings) -> bool:
 def list_shards(settings: DataSettings) -> tuple[list[Shard], list[Clip]]:
     """The shards, and a rejection for each set that is left out."""
     chosen = settings.shard_keys
-    if settings.dataset:
+    if settings.catalogue_entry:
         catalogue = storage.register(settings.source, settings.access)
-        entry = read_entry(catalogue, settings.dataset)
+        entry = read_entry(catalogue, settings.catalogue_entry)
         folder = storage.register_like(posixpath.dirname(catalogue), catalogue)
         files, chosen = _expand(_from(folder, entry.wdinfo), settings), chosen or entry.shard_keys
     elif settings.shards:
@@ -54,8 +51,7 @@ def list_shards(settings: DataSettings) -> tuple[list[Shard], list[Clip]]:
     def shards_of(file: str) -> list[Shard] | Clip:
         return list_set(file, settings, chosen) if file.lower().endswith(".json") else [Shard({"": file})]
 
-    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
-        found = list(threads.map(shards_of, files))
+    found = storage.at_once(shards_of, files)
     shards = {shard.location: shard for each in found if isinstance(each, list) for shard in each}
     return list(shards.values()), [each for each in found if isinstance(each, Clip)]
 

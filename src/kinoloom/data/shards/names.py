@@ -3,9 +3,8 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from kinoloom.media import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from kinoloom.data.layouts.members import MEDIA
 
-MEDIA = {suffix[1:] for suffix in VIDEO_SUFFIXES | IMAGE_SUFFIXES}
 _TEXT = {"txt", "json"}
 
 Place = tuple[str, str]

@@ -14,13 +14,13 @@ Keys = Annotated[tuple[Name, ...], Field(min_length=1)] | dict[Name, Name]
 class ShardSettings(Settings):
     shards: tuple[Name, ...] = ()
     """Tars or `wdinfo.json` files to read, in order: names or patterns below the `source` folder, or full locations."""
-    dataset: Name | None = None
-    """The entry to read, where `source` is a catalogue."""
+    catalogue_entry: Name | None = None
+    """The data set to read, where `source` is a catalogue of wdinfo sets."""
     resolution_filter: Literal["all", "gt720p", "gt1080p"] = "all"
     """Leave out the wdinfo sets whose paths give a resolution below 720 or 1080."""
     shard_keys: Keys | None = None
     """The tars to read in a wdinfo set: a list, or other names for the usual ones, such as `{ video = "h264" }`."""
-    bucket: Location | None = None
+    shard_base: Location | None = None
     """The bucket or folder that a wdinfo's `root` is below. By default it is found from the wdinfo's own location."""
 
     credentials: Location | None = None
@@ -36,7 +36,7 @@ class ShardSettings(Settings):
     disk_cache: Location | None = None
     """A local folder that keeps what is read from a store."""
     disk_cache_gb: PositiveFloat = 50.0
-    """The most that `disk_cache` holds."""
+    """The most that `disk_cache` holds, in gigabytes."""
 
     @property
     def access(self) -> Access:

@@ -1,22 +1,25 @@
 """From one shard to its clips."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from kinoloom import storage
 from kinoloom.data.clip import EMBEDDING, RLE, TARGET, Clip, Stream
 from kinoloom.data.layouts.keys import keys_of
-from kinoloom.data.layouts.members import to_clip
+from kinoloom.data.layouts.members import MEDIA, to_clip
 from kinoloom.data.settings import DataSettings
-from kinoloom.data.shards.names import MEDIA, is_data, keyed_place, plain_places
+from kinoloom.data.shards.names import is_data, keyed_place, plain_places
 from kinoloom.data.shards.tar import Member, Tar
-from kinoloom.data.streams import digest_bytes, digest_remote, measure
+from kinoloom.data.sources.findings import Finding, as_finding, filled
+from kinoloom.data.streams import digest_bytes, digest_remote
 from kinoloom.errors import UnusableError
 from kinoloom.settings import is_url
 
-_REQUESTS_AT_ONCE = 8
 _LONGEST_TEXT = 1 << 26
+
+Look = Callable[[bytes, str], Finding]
+"""Finds what a member holds, given its bytes and its name."""
 
 
 @dataclass(frozen=True)
@@ -35,16 +38,18 @@ Sample = dict[str, list[tuple[Tar, Member]]]
 
 
 class ShardReader:
-    def __init__(self, shard: Shard, versions: list[storage.Version], settings: DataSettings, deep: bool) -> None:
-        self.shard, self.settings, self.deep = shard, settings, deep
+    def __init__(
+        self, shard: Shard, versions: list[storage.Version], settings: DataSettings, look: Look, deep: bool
+    ) -> None:
+        self.shard, self.settings, self.look, self.deep = shard, settings, look, deep
         self.tars = {key: Tar(place, each) for (key, place), each in zip(shard.tars.items(), versions, strict=True)}
         keys = keys_of(settings)
         self.known = {*keys.uses, *keys.unwanted, "metas", "keys_to_skip"}
 
-    def clips(self) -> Iterator[Clip]:
+    def clips(self, requests_at_once: int) -> Iterator[Clip]:
         """Each sample in the order of its first member, and then a rejection for each tar that ends badly."""
         # A store is slow to answer and a disk is not, and there the cores are already busy with other shards.
-        threads = ThreadPoolExecutor(_REQUESTS_AT_ONCE if is_url(self.shard.location) else 1)
+        threads = ThreadPoolExecutor(requests_at_once if is_url(self.shard.location) else 1)
         try:
             listings = list(threads.map(Tar.listing, self.tars.values()))
             samples: dict[str, Sample] = {}
@@ -79,25 +84,22 @@ class ShardReader:
 
         found = []
         for stream in clip.streams:
-            try:
-                found.append(self._inspect(stream, *behind[stream.location, stream.offset]))
-            except storage.ChangedError:
-                raise
-            except UnusableError as error:
-                if stream.role == TARGET:
-                    return [replace(clip, fault=error.kind, reason=error.message)]
-                found.append(replace(stream, fault=error.message))
+            finding = self._inspect(stream.role, *behind[stream.location, stream.offset])
+            if "fault" in finding and stream.role == TARGET:
+                return [replace(clip, fault=finding["kind"], reason=finding["fault"])]
+            found.append(filled(stream, finding))
         return [replace(clip, streams=tuple(found)), *self._strays(clip, sample)]
 
-    def _inspect(self, stream: Stream, tar: Tar, member: Member) -> Stream:
-        local, media = not is_url(tar.location), stream.role not in (EMBEDDING, RLE)
+    def _inspect(self, role: str, tar: Tar, member: Member) -> Finding:
+        """A member is read only to hash it, if it is local, or to decode it, if no index gives its timing."""
+        local, media = not is_url(tar.location), role not in (EMBEDDING, RLE)
+        finding: Finding = {}
         if media and member.timing and not self.deep:
-            stream, media = replace(stream, **dict(member.timing)), False
-        if local or media:
-            data = tar.read(member.offset, member.size)
-            stream = replace(stream, digest=digest_bytes(data)) if local else stream
-            stream = measure(stream, data, f"{member.name} in {tar.location}", deep=self.deep) if media else stream
-        return stream
+            finding, media = as_finding(Stream("", **dict(member.timing))), False
+        data = tar.read(member.offset, member.size) if local or media else b""
+        if media:
+            finding = self.look(data, f"{member.name} in {tar.location}")
+        return finding | ({"digest": digest_bytes(data)} if local else {})
 
     def _strays(self, clip: Clip, sample: Sample) -> Iterator[Clip]:
         """`walk.v2.mp4` beside `walk.mp4` may be a clip of its own, so it is not passed over in silence."""

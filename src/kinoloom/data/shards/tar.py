@@ -5,7 +5,6 @@ import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import lru_cache
 from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt
@@ -18,7 +17,7 @@ INDEX = "__index__"
 """WebDataset passes over a member with such a name."""
 
 _BLOCK = tarfile.BLOCKSIZE
-_PAGE, _PAGES_KEPT = 1 << 16, 512
+_PAGE = 1 << 16
 _LONGEST_HEADER, _LONGEST_INDEX = 1 << 20, 1 << 28
 _COMPRESSED = {
     b"\x1f\x8b\x08": "gunzip",
@@ -64,23 +63,11 @@ class Listing:
     """Why the tar could not be followed to its end."""
 
 
-class Tar:
-    """One version of a tar. Small reads go by the page, so a header and the caption after it cost one request."""
+class Tar(storage.Pages):
+    """One version of a tar. A header and the caption after it cost one request."""
 
     def __init__(self, location: str, version: storage.Version) -> None:
-        self.location, self.size, self.stamp = location, version.size, version.stamp
-        self._page = lru_cache(_PAGES_KEPT)(lambda number: self._fetch(number * _PAGE, _PAGE))
-
-    def read(self, offset: int, length: int) -> bytes:
-        """The range, or as much of it as there is."""
-        if length > _PAGE:
-            return self._fetch(offset, length)
-        first, skip = divmod(offset, _PAGE)
-        head = self._page(first)[skip : skip + length]
-        return head + self._page(first + 1)[: length - len(head)] if len(head) < length else head
-
-    def _fetch(self, offset: int, length: int) -> bytes:
-        return storage.read_bytes(self.location, offset, max(min(length, self.size - offset), 0), stamp=self.stamp)
+        super().__init__(location, version, _PAGE)
 
     def listing(self) -> Listing:
         """The files in it, in order. Raises `InputError` if it is compressed."""

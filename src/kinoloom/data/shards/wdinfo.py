@@ -98,8 +98,8 @@ def _keys(settings: DataSettings, chosen: Keys | None) -> dict[str, str]:
 
 def _find_root(location: str, root: str, first_tar: str, settings: DataSettings) -> str:
     """Where `root` is now. Sets get copied between buckets and disks, so the bucket written in it is not believed."""
-    if settings.bucket:
-        return storage.register(posixpath.join(settings.bucket, root).rstrip("/"), settings.access)
+    if settings.shard_base:
+        return storage.register(posixpath.join(settings.shard_base, root).rstrip("/"), settings.access)
     places = list(dict.fromkeys(_candidates(location, root)))
     for place in places:
         try:
@@ -109,7 +109,8 @@ def _find_root(location: str, root: str, first_tar: str, settings: DataSettings)
         return place
     raise storage.MissingError(
         f"{places[0]}/{first_tar}, which {location} lists, does not exist; "
-        "set `bucket` to the place that its root is below, or `shard_keys` to the keys that it has."
+        "set `shard_base` to the place that its root is below, `shard_keys` to the keys that it has, or `rig` if it "
+        "has several cameras."
     )
 
 

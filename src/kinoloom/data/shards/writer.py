@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import IO
 
 from kinoloom.data.clip import EMBEDDING, RLE, TARGET, Clip, Stream
-from kinoloom.data.shards.names import MEDIA
+from kinoloom.data.layouts.members import MEDIA
 from kinoloom.data.shards.tar import INDEX, Contents, Member, Timing, padded
 from kinoloom.data.streams import measure, open_stream
 from kinoloom.errors import InputError

@@ -14,12 +14,10 @@ from kinoloom.data.sources.manifest import caption_file, list_manifest, unique
 from kinoloom.data.sources.settings import Column
 from kinoloom.data.sources.tables import MAX_NESTING
 from kinoloom.errors import InputError, UnusableError
-from kinoloom.media import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from kinoloom.media import MEDIA_SUFFIXES
 
 ORPHAN = "caption with no clip"
 """The fault of an entry that stands for a caption file. Such entries come last, and are not counted as clips."""
-
-MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES
 
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _LITTER = frozenset({"__macosx", "@eadir", "#recycle", "$recycle.bin", "system volume information", "lost+found"})
@@ -113,10 +111,12 @@ def list_folder(root: Path, mapping: Mapping[Column, str]) -> list[Clip]:
     clips: list[Clip] = []
     tables: dict[str, str] = {}  # by the prefix of the folders that each describes
     named: set[str] = set()
+    tars: list[str] = []
     for folder in _walk(root):
         if isinstance(folder, Clip):
             clips.append(folder)
             continue
+        tars += (folder.at(name) for name in folder.files if name.lower().endswith(".tar"))
         if (table := next((name for name in folder.files if name.lower() in _METADATA), None)) and (
             rows := _rows(folder, table, mapping)
         ):
@@ -128,6 +128,8 @@ def list_folder(root: Path, mapping: Mapping[Column, str]) -> list[Clip]:
             clips += _unnamed(folder, table, named)
         else:
             clips += folder.clips()
+    if tars:
+        say(f"{root} has loose clips, so {tars[0]} and any other tars are not read; make them a source of their own.")
     return orphans_last(clips)
 
 

@@ -6,9 +6,12 @@ from pathlib import Path
 from kinoloom.data import datasets
 from kinoloom.data.clip import Clip
 from kinoloom.data.index import Index
+from kinoloom.data.layouts import folders, members
 from kinoloom.data.scanner import Scanner
 from kinoloom.data.settings import DataSettings
-from kinoloom.data.sources.folder import MEDIA_SUFFIXES, Folder, list_folder
+from kinoloom.data.shards import listing
+from kinoloom.data.shards.index import index_shards
+from kinoloom.data.sources.folder import Folder, list_folder
 from kinoloom.data.sources.manifest import list_manifest
 from kinoloom.data.sources.musubi import index_musubi
 from kinoloom.data.sources.musubi_config import is_config
@@ -16,6 +19,7 @@ from kinoloom.data.sources.remote import list_remote, reachable
 from kinoloom.data.sources.tables import TABLE_SUFFIXES
 from kinoloom.errors import InputError
 from kinoloom.geometry import Geometry
+from kinoloom.media import MEDIA_SUFFIXES
 from kinoloom.settings import is_url
 from kinoloom.storage import redact
 from kinoloom.storage.redaction import split_secrets
@@ -27,12 +31,8 @@ def index_source(settings: DataSettings, scanner: Scanner, geometry: Geometry) -
         return [datasets.index_dataset(settings, scanner, geometry)]
     if is_musubi(settings.source):
         return index_musubi(settings, scanner, geometry)
-    # Imported here, because these readers build on this package's.
-    from kinoloom.data.layouts import folders, members
-    from kinoloom.data.shards import index as shards
-
-    if shards.recognises(settings):
-        return [(settings, shards.index_shards(settings, scanner))]
+    if listing.recognises(settings):
+        return [(settings, index_shards(settings, scanner))]
     if folders.recognises(settings):
         meaning = members.identity(settings), settings.model_dump(include={"rig", "controls", "default_caption"})
         path, clips = scanner.path(settings.source, meaning), folders.list_clips(settings)

@@ -3,6 +3,7 @@
 import multiprocessing
 import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import Any
 from kinoloom.workers import Item, Result, cores
 
 _ALARM = getattr(signal, "SIGALRM", None)
+_timer = threading.Lock()  # a process has only one
 
 
 @dataclass(frozen=True)
@@ -28,20 +30,24 @@ class Lost:
 @contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
     """End this worker if the block takes longer. The kernel does it, so it works inside a decoder's own loop."""
-    if _ALARM:
-        signal.signal(_ALARM, signal.SIG_DFL)
-        signal.setitimer(signal.ITIMER_REAL, seconds)
-    try:
+    if not _ALARM:
         yield
-    finally:
-        if _ALARM:
+        return
+    with _timer:
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        try:
+            yield
+        finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def isolated_map(
-    function: Callable[[Item], Result], items: Sequence[Item], advance: Callable[[], None]
+    function: Callable[[Item], Result], items: Sequence[Item], done: Callable[[Item, Result | Lost], None] | None = None
 ) -> list[Result | Lost]:
-    """`map` on every core. A worker has one item at a time, so it is known which one ended it."""
+    """`map` on every core. A worker has one item at a time, so it is known which one ended it.
+
+    `done` is told of each result as it arrives.
+    """
     results: list[Any] = [None] * len(items)
     todo = iter(range(len(items)))
     busy: dict[Connection, _Worker] = {}
@@ -60,10 +66,12 @@ def isolated_map(
         while busy:
             ready = wait(list(busy))
             for worker in [busy[pipe] for pipe in busy if pipe in ready]:
-                result = results[worker.place] = worker.result()
+                place = worker.place
+                result = results[place] = worker.result()
                 del busy[worker.pipe]
                 begin(None if isinstance(result, Lost) else worker)
-                advance()
+                if done:
+                    done(items[place], result)
     finally:
         for worker in busy.values():
             worker.end()
@@ -106,6 +114,8 @@ def _serve(function: Callable[[Any], Any], items: Sequence[Any], pipe: Connectio
     for name in ("SIGINT", "SIGTERM", "SIGUSR1"):  # these reach the whole process group, and the parent decides
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
+    if _ALARM:
+        signal.signal(_ALARM, signal.SIG_DFL)
     with suppress(EOFError, OSError):
         while True:
             item = items[pipe.recv()]

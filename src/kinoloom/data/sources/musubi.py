@@ -33,6 +33,8 @@ def index_musubi(settings: DataSettings, scanner: Scanner, geometry: Geometry) -
     # musubi-tuner resolves paths from where it is started, which is usually the config's folder or one above it.
     folders = [str(folder) for folder in (Path.cwd(), *config.parents)]
     places = [_find(config, each, each.key, folders) for each in data_sets]
+    if "hold_last_frame" not in settings.control.model_fields_set:
+        settings = settings.replace(control=settings.control.replace(hold_last_frame=True))
     parts = []
     for data_set, place in zip(data_sets, places, strict=True):
         if data_set.key.endswith("directory"):

@@ -25,6 +25,6 @@ Column = Literal[
 
 class SourceSettings(Settings):
     source: Location
-    """Where the clips are: a folder, a manifest, a musubi-tuner config or tar shards."""
+    """Where the clips are: a folder, a manifest, a musubi-tuner config, tar shards or a wdinfo set, by path or URL."""
     columns: dict[Column, str] = Field(default_factory=dict)
     """A manifest's own names for its columns, such as `{ video = "clip", caption = "story" }`."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from kinoloom.data.checks import Mask
+from kinoloom.data.check import Mask
 from kinoloom.data.clip import TARGET
 from kinoloom.data.source import Source
 from kinoloom.data.sources.folder import ORPHAN
@@ -127,8 +127,8 @@ def _footage(source: Source, used: Ints, seconds: Reals) -> Footage:
             sizes[rows] = size
     scales = sizes[used] / np.stack([column("width")[used], column("height")[used]], axis=1)
     least, most = scales.min(axis=1), scales.max(axis=1)
-    resampled = seconds * timing.base_rates()[used] / settings.frame_stride
-    retimed = (seconds > 0) & (abs(resampled - column("frames")[used]) >= 0.5)  # a frame is dropped or shown twice
+    change = timing.base_rates()[used] / settings.frame_stride - timing.source_rates()[used]
+    retimed = seconds * abs(change) >= 0.5  # a frame is dropped or shown twice
     unused = None
     if settings.cut_from == "clip":
         total = np.maximum(-(-timing.frames()[used] // settings.frame_stride), 1)
