@@ -78,7 +78,7 @@ EMPTY = {"t2w_windows": [{"start_frame": 0, "end_frame": 9, "qwen2p5_7b_caption"
         ({"video.mp4": b"", "metas.json": metas((0, "9"))}, "bad caption window"),
         ({"video.mp4": b"", "metas.json": EMPTY}, "empty caption"),
         ({"video.mp4": b"", "metas.json": metas((0, 9)), "keys_to_skip.txt": b"1"}, "marked to skip"),
-        ({"mp4": b"", "txt": b"\xff\xfe"}, "unreadable captions"),
+        ({"mp4": b"", "txt": b"\xff\xfe\x00"}, "unknown encoding"),
         ({"mp4": b"", "json": {"kinoloom": 2}}, "unreadable captions"),
     ],
 )

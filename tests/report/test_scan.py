@@ -7,6 +7,7 @@ import pytest
 from kinoloom import read_video
 from kinoloom.cli import main
 from kinoloom.commands.scan import scan
+from kinoloom.data.corpus import Corpus
 from kinoloom.errors import InputError
 from kinoloom.media import probe, write_image
 from tests.report.folders import MARKUP, ODD_NAME
@@ -109,7 +110,7 @@ def test_the_terminal_shows_the_pixels_and_spells_out_control_characters(tmp_pat
 
 def test_only_the_first_rank_writes(recipe, tmp_path, monkeypatch):
     monkeypatch.setattr("kinoloom.workers.Team.rank", 1)
-    monkeypatch.setattr("kinoloom.commands.scan.open_corpus", lambda *_, **__: type("Scanned", (), {"sources": []}))
+    monkeypatch.setattr("kinoloom.commands.scan.open_corpus", lambda *_, **__: Corpus([]))
     scan(recipe, report=tmp_path / "scan.html", previews=tmp_path / "out")
     assert list(tmp_path.iterdir()) == []
 
