@@ -112,7 +112,7 @@ def test_other_models_are_named_as_such(folder, tmp_path):
     with pytest.raises(InputError, match="holds no Cosmos control branch"):
         network_of(folder, controlnet=str(folder / "transformer"))
     config = json.loads((folder / "transformer/config.json").read_text()) | {"use_crossattn_projection": False}
-    (tmp_path / "model.safetensors").unlink()
+    shutil.copy(folder / "transformer" / WEIGHTS, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match=r"before 2\.5"):
         network_of(folder, transformer=str(tmp_path))

@@ -75,6 +75,8 @@ class CosmosNetwork(Network):
         if self.trains == "controlnet" and "control" not in tasks:
             raise InputError('model.trains is "controlnet", but no source has the control task; add it to one.')
         idle = [getattr(block.attn2, name) for block in self.blocks() if block.img_context for name in _IMAGE_MATCHING]
+        if self.transformer.config.img_context_dim_in:  # its input is all zeros, so its matrix could only decay
+            idle.append(self.transformer.img_context_proj)
         if self.trains == "base" or "control" not in tasks:
             return idle + self.branches
         return idle if self.trains == "both" else [*idle, self.transformer]
