@@ -5,7 +5,7 @@ import pytest
 
 import kinoloom
 from kinoloom.demo.shapes import Motion, Sighting
-from kinoloom.demo.trials import TRIALS, views_agree
+from kinoloom.demo.trials import TRIALS, from_both_cameras, views_agree
 
 MOTIONS = [Motion.draw(np.random.default_rng(seed)) for seed in range(200)]
 
@@ -23,10 +23,11 @@ def test_the_judge_fails_noise_and_a_shape_at_rest():
     assert Sighting.of(MOTIONS[0].render()[[0] * 9]).direction is None
 
 
-def test_views_agree_only_with_their_own_mirror():
-    fronts, mirrors = ([Sighting.of(motion.render()[:, :, ::way]) for motion in MOTIONS] for way in (1, -1))
-    assert all(map(views_agree, fronts, mirrors))
-    assert np.mean(list(map(views_agree, fronts[1:], mirrors))) < 0.1
+def test_views_agree_only_with_their_own_partner():
+    lefts, rights = zip(*(map(Sighting.of, from_both_cameras(motion)) for motion in MOTIONS), strict=True)
+    assert all(map(views_agree, lefts, rights))
+    assert not any(map(views_agree, lefts, lefts))
+    assert np.mean(list(map(views_agree, lefts[1:], rights))) < 0.1
 
 
 @pytest.mark.parametrize(("tasks", "tests"), [("t2v", 2), ("all", 17)])

@@ -4,7 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 from kinoloom.storage.redaction import redact
@@ -24,7 +24,8 @@ def printable(text: str) -> str:
 
 def say(text: str, *, any_rank: bool = False) -> None:
     if any_rank or not _silent():
-        print(printable(redact(text)), file=sys.stderr, flush=True)
+        with suppress(OSError):  # a reader that has gone, such as `tee` after Ctrl-C, must not stop a save
+            print(printable(redact(text)), file=sys.stderr, flush=True)
 
 
 def count(number: int, noun: str) -> str:

@@ -19,7 +19,8 @@ _INTRODUCTION = """# Recipe reference
 Schema check and complete a recipe whose first line is `#:schema PATH/recipe.schema.json`.
 
 After a recipe, `key=value` arguments override it: `train.steps=50`, `data.0.frames=[9]`, or `data.fps=16` for every
-source. A value is TOML, or else a plain string. Relative paths resolve from the recipe's folder, in overrides too.
+source. A value is TOML, or else a plain string, and `key=` removes the key. Relative paths resolve from the recipe's
+folder, in overrides too.
 """
 
 

@@ -57,8 +57,17 @@ def _locate_if_present(location: str, info: ValidationInfo) -> str:
     return path if Path(path).exists() or location.startswith((".", "~")) else location
 
 
+def _on_disk(location: str) -> str:
+    if is_url(location):
+        raise ValueError("it should be a folder on disk; only sources and train.checkpoints may be URLs")
+    return location
+
+
 Location = Annotated[str, Field(min_length=1), AfterValidator(_locate)]
 """A path or a URL."""
+
+Folder = Annotated[Location, AfterValidator(_on_disk)]
+"""A path, and not a URL."""
 
 LocationOrName = Annotated[str, Field(min_length=1), AfterValidator(_locate_if_present)]
 """A path or a URL, or else a name that means something elsewhere, such as a Hub id."""

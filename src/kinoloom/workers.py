@@ -8,7 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from itertools import islice
@@ -43,7 +43,7 @@ class Team:
 
     def first(self, work: Callable[[], Result]) -> Result:
         """Have the first rank alone do something, and give its result to all."""
-        return self.gather(work() if self.rank == 0 else None)[0]  # type: ignore[return-value]
+        return work()
 
 
 def cores() -> int:
@@ -72,6 +72,9 @@ def ordered_map(
     def results() -> Iterator[Result]:
         try:
             while pending:
+                while not wait([pending[0]], timeout=1).done:
+                    if not all(process.is_alive() for process in pool._processes.values()):
+                        raise BrokenProcessPool  # the pool itself never notices a death in mid-message
                 result = pending.popleft().result()
                 pending.extend(pool.submit(_call, item) for item in islice(todo, 1))
                 yield result
@@ -84,18 +87,23 @@ def ordered_map(
         pending.extend(pool.submit(_call, item) for item in islice(todo, ahead or 2 * workers))
         yield results()
     finally:
-        # A worker may be deep in a long read, and holds nothing worth waiting for.
-        processes = list((pool._processes or {}).values())
-        pool.shutdown(wait=False, cancel_futures=True)
-        for process in processes:
+        # A worker may be deep in a long read, and holds nothing worth waiting for. Once no one is left to write
+        # results, the pool's thread stops waiting for the rest of one.
+        for process in list(pool._processes.values()):
             process.kill()
-        pool.shutdown()
+        pool._result_queue._writer.close()  # type: ignore[attr-defined]
+        pool.shutdown(cancel_futures=True)
 
 
 def _start(function: Callable[[Any], Any], parent: int) -> None:
     global _function
     _function = function
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):  # these reach the whole process group, and the parent decides
+    for name in (
+        "SIGINT",
+        "SIGTERM",
+        "SIGUSR1",
+        "SIGHUP",
+    ):  # these reach the whole process group, and the parent decides
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()

@@ -8,6 +8,7 @@ import kinoloom
 from kinoloom.checkpoint.run import Run
 from kinoloom.data import decode
 from kinoloom.errors import OutageError, UnusableError
+from kinoloom.training.trainer import Trainer
 from tests.support import metrics
 
 
@@ -73,3 +74,28 @@ def test_plan_writes_a_steps_samples_as_videos(recipe):
         written = kinoloom.read_video(recipe.parent / f"step/{sample['slot']:04d}.mp4")
         assert abs(written.astype(int) - kinoloom.read_video(sample["path"])).mean() < 4  # H.264 twice
     assert [sample["conditions"] for sample in shown] == [["first_frame"]] * 2
+
+
+def test_a_run_resumes_after_a_file_really_goes_bad(recipe, monkeypatch):
+    step = Trainer.step
+
+    def spoiling(self, number, share):
+        (recipe.parent / "clips/2.mp4").write_bytes(b"spoilt")
+        return step(self, number, share)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "step", spoiling)
+        run = kinoloom.train(recipe, "cache.mode=off", "train.steps=12")
+    logged = metrics(run, "samples", "loss")
+    Run(run).checkpoints.set_aside_after(8)
+    assert metrics(kinoloom.train(recipe, "cache.mode=off", "train.steps=12"), "samples", "loss") == logged
+
+
+def test_a_deleted_clip_may_be_excluded_from_then_on(recipe, capsys):
+    kinoloom.train(recipe)
+    (recipe.parent / "clips/2.mp4").unlink()
+    with pytest.raises(kinoloom.InputError, match=r"(?s)removed: 2\.mp4.*from_step = 5"):
+        kinoloom.train(recipe, "train.steps=12")
+    exclude = 'train.exclude=[{clip="2.mp4", from_step=5}, {clip="clips/2.mp4", from_step=5}]'
+    assert "2.mp4" not in samples(kinoloom.train(recipe, "train.steps=12", exclude))[8:]
+    assert "train.exclude names clips/2.mp4, but no clip has that id" in capsys.readouterr().err

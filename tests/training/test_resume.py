@@ -63,8 +63,9 @@ def test_after_a_kill_the_same_command_gives_the_same_run(recipe):
 
 def test_a_signal_saves_the_step_in_hand_and_exits_cleanly(recipe):
     process = start(recipe, "train.steps=9999", "train.save_every=9999", "cache.workers=1", until=2)
+    process.stderr.close()  # as when the signal has already ended `tee`
     process.send_signal(signal.SIGUSR1)
-    assert "Traceback" not in process.communicate(timeout=60)[1]
+    process.wait(60)
     run = recipe.parent / "runs/recipe"
     assert process.returncode == 0
     assert [path.name for path in (run / "checkpoints").iterdir()] == [f"step-{len(metrics(run)):08d}"]

@@ -25,6 +25,8 @@ Inputs = dict[str, list[Input]]
 
 _ALWAYS_AHEAD = 10_000
 """So few windows are encoded ahead even for a short run."""
+_NEVER_AHEAD = 200_000
+"""Merely listing the jobs of more windows than this would delay every restart by minutes."""
 _PASS_BYTES = 1 << 30
 """The most pixels that one pass over a clip hands back."""
 
@@ -75,7 +77,13 @@ def choose_mode(cache: Cache, draws: Draws, steps: int) -> Mode:
     mode, drawn = cache.settings.mode, steps * draws.settings.batch
     if mode == "auto":
         fits = size * min(drawn / windows, 1) < free / 2
-        mode = "ahead" if windows <= max(drawn, _ALWAYS_AHEAD) and size < free / 2 else "lazy" if fits else "off"
+        mode = (
+            "ahead"
+            if windows <= min(max(drawn, _ALWAYS_AHEAD), _NEVER_AHEAD) and size < free / 2
+            else "lazy"
+            if fits
+            else "off"
+        )
     how = {"ahead": "filling it now", "lazy": "filling it as training goes", "off": "encoding what it lacks live"}[mode]
     say(f"Cache: about {byte_size(size)} for {count(windows, 'window')}, with {byte_size(free)} free; {how}")
     return mode

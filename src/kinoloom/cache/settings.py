@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeInt
 
-from kinoloom.settings import Location, Settings
+from kinoloom.settings import Folder, Settings
 
 Mode = Literal["auto", "ahead", "lazy", "off"]
 
@@ -12,7 +12,7 @@ Mode = Literal["auto", "ahead", "lazy", "off"]
 class CacheSettings(Settings):
     """Where indexes and encoded clips are kept. No choice here but `dtype` and `imported` changes what a step sees."""
 
-    path: Location = Field(".kinoloom", validate_default=True)
+    path: Folder = Field(".kinoloom", validate_default=True)
     """The folder. Any number of recipes and runs may share one."""
     mode: Mode = "auto"
     """Fill the cache `ahead` of training, as training goes (`lazy`), or not at all (`off`). `auto` goes by size."""

@@ -24,15 +24,20 @@ def changed_settings(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterato
             yield f"{name}: {old} → {new}"
 
 
-def changed_clips(then: Index, now: Index) -> Iterator[str]:
+def changed_clips(then: Index, now: Index) -> dict[str, list[str]]:
+    """The ids of the readable clips that differ, by how they do."""
     old, new = (
-        dict(zip(index.column("id").tolist(), index.column("content").tolist(), strict=True)) for index in (then, now)
+        dict(zip(*(index.column(name)[index.column("usable")].tolist() for name in ("id", "content")), strict=True))
+        for index in (then, now)
     )
-    changes = {
+    return {
         "added": [name for name in new if name not in old],
         "removed": [name for name in old if name not in new],
         "changed in content or caption": [name for name in new if name in old and old[name] != new[name]],
     }
+
+
+def describe_clips(changes: Mapping[str, list[str]]) -> Iterator[str]:
     for verb, names in changes.items():
         if names:
             more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""

@@ -26,7 +26,8 @@ class Run:
         if path is None:
             return None
         folder = Path(path).absolute()
-        run = cls(folder.parent.parent if (folder / MANIFEST).exists() else folder)
+        inside = (folder / MANIFEST).exists() and folder.parent.name == "checkpoints"
+        run = cls(folder.parent.parent if inside else folder)
         return run if run.record else None
 
     @property
@@ -51,6 +52,10 @@ class Run:
         return Log(self.folder / "metrics.jsonl")
 
     @property
+    def held_out(self) -> "Log":
+        return Log(self.folder / "held_out.jsonl")
+
+    @property
     def damage(self) -> "Log":
         """The draws that were replaced because their clips turned out damaged."""
         return Log(self.folder / "damage.jsonl")
@@ -61,12 +66,17 @@ class Run:
 
     @property
     def record(self) -> dict[str, Any]:
-        """What the recipe does not say: the base `model`, the commonest `shape`, and a summary of the `data`."""
+        """What the recipe does not say: the run's `id` and `parent`, its base `model`, its commonest `shape`."""
         path = self.folder / "run.json"
         if not path.is_file():
             return {}
-        record = json.loads(path.read_bytes())
-        check_format(self.folder, record["format"], FORMAT)
+        try:
+            record = json.loads(path.read_bytes())
+            check_format(self.folder, record["format"], FORMAT)
+        except (ValueError, KeyError, TypeError):
+            raise InputError(
+                f"{path} is damaged; restore it, or branch a new run from one of its checkpoints."
+            ) from None
         return record
 
     def write_record(self, record: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kinoloom import storage
 from kinoloom.checkpoint.catalogue import Catalogue, Checkpoint
-from kinoloom.errors import KinoloomError
+from kinoloom.errors import KinoloomError, OutageError
 from kinoloom.parallel.world import World
 from kinoloom.storage.tensors import start_saving, wait_for
 
@@ -38,7 +38,7 @@ class Saver:
         try:
             if pending:
                 pending.result()
-        except (OSError, RuntimeError) as error:
+        except (OSError, RuntimeError, OutageError) as error:
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
             raise KinoloomError(
                 f"A checkpoint could not be written to {storage.redact(self.catalogue.location)} ({cause}); free some "

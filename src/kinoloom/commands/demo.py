@@ -9,12 +9,12 @@ from kinoloom.commands.runs import Trained
 from kinoloom.commands.train import train
 from kinoloom.console import say
 from kinoloom.demo.shapes import FPS, FRAMES, SIDE
-from kinoloom.demo.trials import TRIALS, Case, write_clips, write_manifest, write_rig
+from kinoloom.demo.trials import CAMERAS, TRIALS, Case, write_clips, write_manifest, write_rig
 from kinoloom.evaluation.results import write_results
 from kinoloom.files import write_text
 from kinoloom.report.run import write_run_report
 
-_STEPS = {"t2v": 800, "all": 2800}
+_STEPS = {"t2v": 800, "all": 2400}
 
 
 def run_demo(
@@ -82,7 +82,8 @@ def _recipe(folder: Path, tasks: str, clips: int) -> dict[str, Any]:
             edges = {"controls": ["edge"], "control": {"edge": "medium"}} if task == "control" else {}
             sources.append({"source": f"{task}.jsonl", "tasks": {task: 1}, "held_out": 0.05, **edges})
         write_rig(folder / "rig", clips)
-        sources.append({"source": "rig", "rig": [{"name": "front", "id": 0}, {"name": "mirror", "id": 1}]})
+        rig = [{"name": name, "id": number} for number, name in enumerate(CAMERAS)]
+        sources.append({"source": "rig", "rig": rig, "weight": 2})
     steps = _STEPS[tasks]
     prompts = ["a red square moving left", "a blue circle moving up", "a yellow square moving down"]
     return {

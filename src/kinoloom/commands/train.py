@@ -7,6 +7,7 @@ from pathlib import Path
 from kinoloom.checkpoint.run import Run
 from kinoloom.commands.cache_users import remember
 from kinoloom.commands.common import family_of, ranks, scan_recipe, team_of
+from kinoloom.commands.resuming import as_trained
 from kinoloom.commands.runs import commonest_shape
 from kinoloom.console import say
 from kinoloom.data.accounts import summary
@@ -36,7 +37,7 @@ def train(recipe: str | Path, *overrides: str) -> Path:
     if not run.record and run.recipe.exists():
         raise InputError(f"The output {run.folder} holds a recipe.toml that a run would overwrite; use another folder.")
     with team_of(settings.parallel) as team, ExitStack() as stack:
-        corpus = scan_recipe(settings, family, team)
+        corpus = as_trained(scan_recipe(settings, family, team), settings)
         draws = Draws(corpus, settings.train, settings.seed, family.experts)
         shape = commonest_shape(draws).but(size=settings.validation.size, frames=settings.validation.frames)
         requests = [Request(prompt=each) if isinstance(each, str) else each for each in settings.validation.prompts]
@@ -45,6 +46,8 @@ def train(recipe: str | Path, *overrides: str) -> Path:
         team.first(lambda: remember(settings))
         for source in corpus.sources:
             say(summary(source))
+        for name in draws.unknown_exclusions():
+            say(f"train.exclude names {name}, but no clip has that id; `kinoloom scan --json` lists them.")
 
         from kinoloom.commands.training_run import TrainingRun
         from kinoloom.parallel.world import World, join

@@ -4,9 +4,10 @@ import json
 import secrets
 import shutil
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from kinoloom.cache.cache import Cache
 from kinoloom.cache.fill import choose_mode, fill
@@ -14,14 +15,16 @@ from kinoloom.checkpoint.catalogue import Catalogue, Checkpoint
 from kinoloom.checkpoint.run import Run
 from kinoloom.checkpoint.saver import Saver
 from kinoloom.commands.lineage import Lineage
+from kinoloom.commands.resuming import check_past, newest_checkpoint, past
 from kinoloom.commands.runs import commonest_shape
 from kinoloom.console import count, say
 from kinoloom.data.draws import Draws
 from kinoloom.data.scene import Scene
-from kinoloom.errors import InputError
+from kinoloom.errors import InputError, KinoloomError
 from kinoloom.evaluation.held_out import HeldOutLoss
-from kinoloom.families.base import Family
+from kinoloom.families.base import CODEC, TEXT, Family
 from kinoloom.families.kernels import choose_backend
+from kinoloom.families.network import Network
 from kinoloom.files import atomic, write_text
 from kinoloom.forecast.arithmetic import Arithmetic
 from kinoloom.forecast.rehearsal import rehearse
@@ -46,16 +49,18 @@ class TrainingRun:
     def __init__(self, recipe: Recipe, family: Family, draws: Draws, run: Run, world: World) -> None:
         self.family, self.draws, self.run, self.world = family, draws, run, world
         self.catalogue = Catalogue(recipe.train.checkpoints or str(run.folder / "checkpoints"))
-        self.resumed = self.catalogue.newest(world)
+        self.resumed = newest_checkpoint(recipe, self.catalogue, world)
         self.recipe = recipe = _with_horizon(recipe, self.resumed)
         self.cache = Cache(family, recipe.cache, world.device)
-        self.lineage = Lineage(recipe, family, draws, run)
+        self.lineage = Lineage(recipe, family, run)
+        self.parent = self.lineage.parent()
+        self.encoders = world.first(lambda: {name: self.cache.keys.encoder(name) for name in (CODEC, TEXT)})
+        self.weights: str | None = None
+        """The fingerprint of the base weights, once they are loaded."""
 
     def train(self, scenes: Sequence[Scene]) -> None:
-        settings, run, world = self.recipe.train, self.run, self.world
-        world.first(lambda: bool(self._past(0)))  # so that one rank hashes the encoders, not all
-        if self.resumed:
-            self.lineage.check(self.resumed, self._past(self.resumed.step))
+        recipe, settings, run, world = self.recipe, self.recipe.train, self.run, self.world
+        self._check_past()
         start, adapter = (self.resumed, None) if self.resumed else self.lineage.begin(world)
         done = start.step if start else 0
         if done >= settings.steps:
@@ -64,18 +69,20 @@ class TrainingRun:
             self._report()
             say(f"{run.folder} has already trained {done} steps; raise train.steps to go on.")
             return
+        dtype = compute_dtype(settings.precision, world.device)
+        tasks = {pool.task for pool in self.draws.plan.pools}
+        network = for_training(self.family, tasks, recipe.lora, world, dtype, settings)  # it takes no memory yet
         self._fill_cache()
         damage = world.first(run.damage.read) if self.resumed else world.first(lambda: run.damage.rewind(0) or [])
         steps = range(done + 1, settings.steps + 1)
         with feed(self.draws, self.cache, world, steps, settings.micro_batch, damage) as served:
-            trainer, weights = self._trainer(start, adapter)
-            workload = Workload.of(self.draws, self.family, self.recipe.lora)
+            trainer = self._trainer(network, dtype, start, adapter)
+            workload = Workload.of(self.draws, self.family, recipe.lora)
             rehearse(trainer, workload)
             world.first(lambda: self._write_folder(done))
             self._introduce(trainer, done)
             with open_journal(run, done, world.rank, settings.wandb_project) as journal:
-                saver = Saver(self.catalogue, world, settings.keep)
-                loop = Loop(trainer, run, saver, journal, partial(self._notes, weights), done)
+                loop = Loop(trainer, run, Saver(self.catalogue, world, settings.keep), journal, self._notes, done)
                 meter = Meter(world, settings.profile, run.folder, Arithmetic(workload).of)
                 loop.train(served, meter, self._hooks(loop, scenes))
         self._report()
@@ -87,39 +94,57 @@ class TrainingRun:
         if mode == "ahead":
             fill(self.cache, self.draws, self.world)
 
-    def _notes(self, weights: str, step: int) -> dict[str, Any]:
+    def _past(self, step: int) -> dict[str, Any]:
+        more = {"encoders": self.encoders, "weights": self.weights, "earlier run": self.parent and self.parent["id"]}
+        return past(self.recipe, self.family, self.draws.corpus, step, **more)
+
+    def _check_past(self) -> None:
+        if self.resumed:
+            check_past(self.recipe, self.draws.corpus, self.resumed, self._past(self.resumed.step))
+
+    def _notes(self, step: int) -> dict[str, Any]:
         scale = self.recipe.lora.scale if self.recipe.lora else 1.0
-        return {"past": self._past(step) | {"weights": weights}, "adapter_scale": scale}
+        return {"run": self.run.record["id"], "past": self._past(step), "adapter_scale": scale}
 
     def _report(self, step: int = 0) -> None:
-        if self.world.rank == 0:
-            write_run_report([self.run], self.run.report)
+        try:
+            if self.world.rank == 0:
+                write_run_report([self.run], self.run.report)
+        except (OSError, KinoloomError) as error:
+            say(f"The report could not be refreshed: {error}")
 
-    def _past(self, step: int) -> dict[str, Any]:
-        return self.lineage.past(step, self.cache.keys)
-
-    def _trainer(self, start: Checkpoint | None, adapter: Layer | None) -> tuple[Trainer, str]:
+    def _trainer(
+        self, network: Network, dtype: torch.dtype, start: Checkpoint | None, adapter: Layer | None
+    ) -> Trainer:
         recipe, world = self.recipe, self.world
-        dtype = compute_dtype(recipe.train.precision, world.device)
-        tasks = {pool.task for pool in self.draws.plan.pools}
-        network = for_training(self.family, tasks, recipe.lora, world, dtype, recipe.train)
-        weights = load(network, self.family, read_layers(self.run.inherited), world.device, recipe.train.swap_blocks)
-        if self.resumed:
-            self.lineage.check(self.resumed, self._past(self.resumed.step) | {"weights": weights})
+        self.weights = load(
+            network, self.family, read_layers(self.run.inherited), world.device, recipe.train.swap_blocks
+        )
+        self._check_past()
+        if start and start.manifest["past"]["weights"] != self.weights:
+            raise InputError(
+                f"train.branch_from {start.location} was trained over other weights; use its [model] table."
+            )
         if recipe.lora and not start:
             start_adapter(network, recipe.lora, recipe.seed, adapter)
         trainer = Trainer(network, recipe.train, world, dtype, recipe.seed)
         if start:
-            Stored(start.location).load_into(trainer.state())
-        return trainer, weights
+            trainer.restore(Stored(start.location))
+        return trainer
 
     def _hooks(self, loop: Loop, scenes: Sequence[Scene]) -> list[Every]:
         recipe, run, cache, trainer = self.recipe, self.run, self.cache, loop.trainer
         held_out = HeldOutLoss(trainer, cache, self.draws, run, loop.journal, loop.saver, recipe.eval, loop.done)
         validation = Validation(trainer, cache.encoders, scenes, recipe.validation, recipe.sampling, run.samples)
+
+        def validate(step: int) -> None:
+            if self.world.size > 1:  # a failure inside a collective ends the run, and must not cost the checkpoint
+                loop.saver.wait()
+            validation(step)
+
         return [
             Every(held_out.every, lambda step: loop.save(wait=False) if held_out(step) else None),
-            *([Every(recipe.validation.every, validation)] if scenes else []),
+            *([Every(recipe.validation.every, validate)] if scenes else []),
             Every(recipe.train.save_every, self._report),
         ]
 
@@ -129,7 +154,7 @@ class TrainingRun:
         run.write_record(
             {
                 "id": before.get("id") or secrets.token_hex(8),
-                "parent": self.lineage.parent(),
+                "parent": self.parent,
                 "model": self.family.settings.given(),
                 "shape": commonest_shape(self.draws).plain(),
                 "checkpoints": recipe.train.checkpoints,

@@ -95,6 +95,12 @@ class Draws:
             "nor damaged; shorten train.exclude, or put the files back."
         )
 
+    def unknown_exclusions(self) -> set[str]:
+        unknown = {each.clip for each in self.settings.exclude}
+        for source in self.sources if unknown else ():
+            unknown.difference_update(source.index.column("id"))
+        return unknown
+
     def _expert(self, step: int) -> tuple[float, float]:
         """The range of the expert that a draw of sigma falls in, so that sigma keeps its distribution over steps."""
         if len(self.experts) == 1:

@@ -9,6 +9,7 @@ import numpy as np
 from kinoloom import rng
 from kinoloom.data.windows import Window, Windows
 from kinoloom.rng import Ints
+from kinoloom.tasks import TASKS
 
 _TRIES_IN_SHAPE = 8
 
@@ -31,7 +32,8 @@ class Plan:
     """
 
     def __init__(self, pools: Sequence[Pool], batch: int, seed: int) -> None:
-        self.pools, self.batch, self.seed = pools, batch, seed
+        self.batch, self.seed = batch, seed
+        self.pools = pools = sorted(pools, key=lambda pool: (pool.source, list(TASKS).index(pool.task)))
         weights = [Fraction(f"{pool.weight:.12g}") for pool in pools]
         self._shares = [weight / sum(weights[place:]) for place, weight in enumerate(weights)]
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from kinoloom.demo.shapes import Sighting
-from kinoloom.demo.trials import PLAIN, TRIALS, Case, views_agree
+from kinoloom.demo.shapes import DIRECTIONS, Sighting
+from kinoloom.demo.trials import TRIALS, Case, views_agree
 from kinoloom.media import read_video
 from kinoloom.parallel.world import World
 from kinoloom.sampling.requests import Shape, scene_of
@@ -37,12 +38,13 @@ class Exam:
             yield self._cell(order, task, shuffled, trial.passes(Sighting.of(read_video(order.path)), case.motion))
 
     def of_views(self) -> Iterator[Cell]:
-        """Do a sample's two views agree? And, for chance, its first view with the next sample's second?"""
-        orders = self._generate("views", [Request(prompt=PLAIN)] * len(self.cases), view_ids=(0, 1))
+        """Do a sample's two views agree? And, for chance, views from two samples of the same prompt?"""
+        requests = [Request(prompt=f"it moves {way}") for way in islice(cycle(DIRECTIONS), len(self.cases))]
+        orders = self._generate("views", requests, view_ids=(0, 1))
         seen = [list(map(Sighting.of, np.split(read_video(order.path), 2, axis=2))) for order in orders]
         for shuffled in (False, True):
             for place, order in enumerate(orders):
-                other = seen[(place + shuffled) % len(seen)]
+                other = seen[(place + shuffled * len(DIRECTIONS)) % len(seen)]
                 yield self._cell(order, "views", shuffled, views_agree(seen[place][0], other[1]))
 
     def _generate(self, name: str, requests: list[Request], view_ids: tuple[int, ...] = (0,)) -> list[Order]:

@@ -15,6 +15,9 @@ from kinoloom.media import write_image, write_video
 from kinoloom.sampling.settings import Request
 
 PLAIN = "a shape moving"
+CAMERAS = ("left", "right")
+
+_PARALLAX = 4
 
 
 @dataclass(frozen=True)
@@ -140,15 +143,21 @@ def write_manifest(path: Path, folder: Path, count: int, task: str) -> None:
 
 
 def write_rig(folder: Path, count: int) -> None:
-    """Clips from two cameras, the second of which sees the first's picture in a mirror."""
+    """Clips from two cameras side by side. Captions give the direction, and leave the colour and the place open."""
     for case in (Case.draw(folder, number) for number in range(count)):
-        pixels, name = case.motion.render(), case.stem.name
-        for camera, view in (("front", pixels), ("mirror", pixels[:, :, ::-1].copy())):
+        name = case.stem.name
+        for camera, view in zip(CAMERAS, from_both_cameras(case.motion), strict=True):
             if not (path := folder / "videos" / camera / f"{name}.mp4").exists():
                 write_video(path, view, FPS)
-        write_text(folder / "captions" / "front" / f"{name}.json", json.dumps({"caption": PLAIN}))
+        caption = json.dumps({"caption": f"it moves {case.motion.direction}"})
+        write_text(folder / "captions" / CAMERAS[0] / f"{name}.json", caption)
 
 
-def views_agree(front: Sighting, mirror: Sighting) -> bool:
-    mirrored = front.track * (-1, 1) + (SIDE, 0)
-    return front.direction is not None and front.colour == mirror.colour and mirror.follows(mirrored)
+def from_both_cameras(motion: Motion) -> list[Pixels]:
+    x, y = motion.middle
+    return [replace(motion, middle=(x + side * _PARALLAX / 2, y)).render() for side in (1, -1)]
+
+
+def views_agree(left: Sighting, right: Sighting) -> bool:
+    """A mere copy of one view fails, as it lacks the parallax."""
+    return left.direction is not None and left.colour == right.colour and right.follows(left.track - (_PARALLAX, 0))

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from kinoloom.cache.cache import Cache
-from kinoloom.checkpoint.run import Log, Run
+from kinoloom.checkpoint.run import Run
 from kinoloom.checkpoint.saver import Saver
 from kinoloom.console import count, say
 from kinoloom.data.draws import Draws
@@ -33,7 +33,7 @@ class HeldOutLoss:
         self.trainer, self.cache, self.journal, self.saver, self.settings = trainer, cache, journal, saver, settings
         self.every = settings.every or trainer.settings.save_every
         self.examples = fixed_examples(draws.corpus, draws.corpus.held_out(), settings.windows, settings.seed)
-        self.log = Log(run.folder / "held_out.jsonl")
+        self.log = run.held_out
         self._loss: FixedLoss | None = None
         self._best = trainer.world.first(lambda: self._resume(done))
         if self._best:

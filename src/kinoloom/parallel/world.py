@@ -5,20 +5,23 @@ import secrets
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from kinoloom.console import say
 from kinoloom.errors import KinoloomError
 from kinoloom.families.attention import SequenceGroup
 from kinoloom.parallel.settings import ParallelSettings
-from kinoloom.workers import Item, Team
+from kinoloom.workers import Item, Result, Team
+
+warnings.filterwarnings("ignore", "FSDP2.* returned a view tensor")  # nothing changes a prediction in place
 
 
 class World(Team):
@@ -34,8 +37,9 @@ class World(Team):
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         timeout = timedelta(minutes=settings.timeout_minutes)
         self._host, self.background = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
-        shard = settings.shard or self.size
-        self.mesh = init_device_mesh(device.type, (self.size // shard, shard), mesh_dim_names=("replicate", "shard"))
+        grid = torch.arange(self.size).view(-1, settings.shard or self.size)
+        axes = [dist.new_subgroups_by_enumeration(each.tolist(), timeout)[0] for each in (grid.T, grid)]
+        self.mesh = DeviceMesh.from_group(axes, device.type, grid, mesh_dim_names=("replicate", "shard"))
         if settings.sequence > 1:
             group, _ = dist.new_subgroups(settings.sequence, timeout=timeout)
             self._sequence_host, _ = dist.new_subgroups(settings.sequence, timeout=timeout, backend="gloo")
@@ -52,6 +56,12 @@ class World(Team):
 
     def gather(self, value: Item) -> list[Item]:
         return [value] if self.mesh is None else _gather(value, self._host)
+
+    def first(self, work: Callable[[], Result]) -> Result:
+        box: list[Any] = [work() if self.rank == 0 else None]
+        if self.mesh is not None:
+            dist.broadcast_object_list(box, 0, group=self._host)
+        return box[0]
 
     def gather_in_sequence(self, value: Item) -> list[Item]:
         return [value] if self.sequence.size == 1 else _gather(value, self._sequence_host)
@@ -86,10 +96,11 @@ def join(settings: ParallelSettings) -> Iterator[World]:
         return
     timeout = timedelta(minutes=settings.timeout_minutes)
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    store = _fresh(store, rank, size)
     backend = "nccl" if place.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     world = World(place, settings)
-    alarm = _Alarm(store, world.first(secrets.token_hex), rank)
+    alarm = _Alarm(store, rank)
     try:
         yield world
         world.gather(None)
@@ -101,11 +112,30 @@ def join(settings: ParallelSettings) -> Iterator[World]:
     dist.destroy_process_group()
 
 
+def _fresh(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """A part of torchrun's store that no earlier attempt has used.
+
+    The store outlives a restart, and ranks that read the old addresses in it fail to connect. Nodes count restarts
+    differently, so the first rank names the part, in answer to tickets that are themselves new.
+    """
+    name = ticket = secrets.token_hex(8)
+    if rank == 0:
+        while store.add(f"{name}/arrived", 0) < size - 1:
+            asked = store.multi_get([f"ticket/{other}" for other in range(1, size)])
+            store.multi_set([f"answer/{each.decode()}" for each in asked], [name] * len(asked))
+            time.sleep(0.02)
+    else:
+        store.set(f"ticket/{rank}", ticket)
+        name = store.get(f"answer/{ticket}").decode()
+        store.add(f"{name}/arrived", 1)
+    return dist.PrefixStore(name, store)
+
+
 class _Alarm:
     """A key in torchrun's store that every rank watches, since a rank inside a collective hears nothing else."""
 
-    def __init__(self, store: dist.Store, name: str, rank: int) -> None:
-        self.store, self.name, self.rank = store, name, rank
+    def __init__(self, store: dist.Store, rank: int) -> None:
+        self.store, self.rank = store, rank
         self.over, self._leaving = threading.Event(), threading.Lock()
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -113,14 +143,14 @@ class _Alarm:
         """The first failure stands. Later ones are most often its echo, such as a closed connection."""
         report = f"{self.rank} {code} {message}"
         with suppress(dist.DistError):
-            report = self.store.compare_set(self.name, "", report).decode()
+            report = self.store.compare_set("alarm", "", report).decode()
         self._leave(report)
 
     def _watch(self) -> None:
         with suppress(dist.DistError):
             while not self.over.wait(0.5):
-                if self.store.check([self.name]):
-                    self._leave(self.store.get(self.name).decode())
+                if self.store.check(["alarm"]):
+                    self._leave(self.store.get("alarm").decode())
 
     def _leave(self, report: str) -> NoReturn:
         self._leaving.acquire()

@@ -7,7 +7,10 @@ import warnings
 import zlib
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 import torch
@@ -21,6 +24,9 @@ from kinoloom import storage
 from kinoloom.errors import InputError
 
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)", UserWarning)
+
+_READ_AHEAD = 1 << 16
+"""A rank reads scattered pieces of each file."""
 
 
 def start_saving(
@@ -73,8 +79,12 @@ class Stored(Mapping[str, Tensor]):
                 )
         planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         named = {self.prefix + name: tensor for name, tensor in state.items()}
-        with _plain_errors():
-            dcp.load(named, storage_reader=self._reader, planner=planner, no_dist=True)
+
+        def load() -> None:
+            with _plain_errors():
+                dcp.load(named, storage_reader=self._reader, planner=planner, no_dist=True)
+
+        storage.retry(load, self.location)
 
 
 @contextmanager
@@ -135,34 +145,40 @@ class _Files(FileSystem):
     def __init__(self, location: str) -> None:
         self.store, self.root = storage.filesystem(location)
         self.written: dict[str, list[int]] = {}
+        self._retry = partial(storage.retry, item=location)
+        self._local = "file" in self.store.protocol
 
     @contextmanager
     def create_stream(self, path: Any, mode: str) -> Iterator[Any]:
-        with self.store.open(path, mode) as file:
-            if "r" in mode:
+        if "r" in mode:
+            with self.store.open(path, mode, block_size=_READ_AHEAD) as file:
                 yield file
-                return
+            return
+        # A stream to a store cannot be taken up again after a fault, but the upload of a file can be repeated.
+        with Path(path).open("wb") if self._local else NamedTemporaryFile() as file:
             yield (measured := _Measured(file))
             file.flush()
-            with suppress(AttributeError, io.UnsupportedOperation):
+            if self._local:
                 os.fsync(file.fileno())
+            else:
+                self._retry(lambda: self.store.put_file(file.name, path))
         self.written[path.rpartition("/")[2].removesuffix(".tmp")] = [measured.size, measured.crc]
 
     def concat_path(self, path: Any, suffix: str) -> str:
         return f"{path}/{suffix}"
 
     def rename(self, path: Any, new_path: Any) -> None:
-        self.store.mv(path, new_path)
+        self._retry(lambda: self.store.mv(path, new_path))
 
     def mkdir(self, path: Any) -> None:
-        if "file" in self.store.protocol:  # an object store has no folders, and would try to make the bucket
+        if self._local:  # an object store has no folders, and would try to make the bucket
             self.store.makedirs(path, exist_ok=True)
 
     def exists(self, path: Any) -> bool:
-        return self.store.exists(path)
+        return self._retry(lambda: self.store.exists(path))
 
     def rm_file(self, path: Any) -> None:
-        self.store.rm_file(path)
+        self._retry(lambda: self.store.rm_file(path))
 
 
 class _Measured(io.RawIOBase):

@@ -10,7 +10,7 @@ from kinoloom.cache.fetch import Fetched, fetch
 from kinoloom.cache.keys import Keys
 from kinoloom.cache.store import Store
 from kinoloom.data.draws import Draw, Draws, replaced_attempts
-from kinoloom.errors import KinoloomError, UnusableError
+from kinoloom.errors import KinoloomError, OutageError, UnusableError
 from kinoloom.parallel.world import World
 from kinoloom.training.trainer import Share
 from kinoloom.workers import ordered_map
@@ -51,6 +51,8 @@ class _Fetcher:
             return [self._slot(step, slot) for slot in slots]
         except KinoloomError as error:
             return error
+        except OSError as error:
+            return OutageError(f"A clip of step {step} cannot be read ({error}); check the disk, and run again.")
 
     def _slot(self, step: int, slot: int) -> tuple[Draw, Fetched, list[Damage]]:
         damage: list[Damage] = []

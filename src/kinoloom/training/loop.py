@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from kinoloom.checkpoint.run import Run
 from kinoloom.checkpoint.saver import Saver
 from kinoloom.console import count, progress, say
@@ -68,6 +70,12 @@ class Loop:
             except HaltError as halt:
                 self.save()
                 raise KinoloomError(f"{halt} The run is saved at step {self.done}.") from None
+            except torch.OutOfMemoryError:
+                self.saver.wait()
+                raise KinoloomError(
+                    f"The GPU ran out of memory after step {self.done}. If encoders share it with the model, set "
+                    'cache.mode = "ahead"; `kinoloom plan RECIPE --memory GB` proposes other settings.'
+                ) from None
             self.save()
 
     def save(self, *, wait: bool = True) -> None:
@@ -106,7 +114,8 @@ class Loop:
         if served.damage and self._damaged > settings.damage_limit * draws:
             raise HaltError(
                 f"{count(self._damaged, 'draw')} met damaged clips, more than train.damage_limit allows. The latest: "
-                f"{served.damage[-1]['reason']} Restore the files, list them in train.exclude, or raise the limit."
+                f"{served.damage[-1]['reason']} Restore the files, raise the limit, or list them in train.exclude "
+                f"with from_step = {self.done + 1}."
             )
         for entry in served.damage if self.trainer.world.rank == 0 else ():
             say(f"Step {entry['step']} draws another clip in place of {entry['clip']}: {entry['reason']}")
@@ -121,15 +130,16 @@ class Loop:
         if self._skipped == _MOST_SKIPS:
             self.saver.wait()
             raise KinoloomError(
-                f"{fault}, as did the {_MOST_SKIPS - 1} steps before it. None was applied or saved; lower "
-                "train.learning_rate, or list the clips in train.exclude."
+                f"{fault}, as did the {_MOST_SKIPS - 1} steps before it. None was applied or saved. List the "
+                f"clips in train.exclude with from_step = {self._saved + 1}, or set a lower train.learning_rate in a "
+                "new run that has train.branch_from."
             )
         say(f"{fault}; the weights stay as they were.")
 
 
 @contextmanager
 def _stop_requests() -> Iterator[threading.Event]:
-    """Turn SIGTERM, SIGUSR1 and a first Ctrl-C into a flag, so that the step in hand is finished and saved."""
+    """Turn SIGTERM, SIGUSR1, SIGHUP and a first Ctrl-C into a flag, so that the step in hand is saved."""
     stop = threading.Event()
 
     def request(number: int, frame: Any) -> None:
@@ -137,11 +147,16 @@ def _stop_requests() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         stop.set()
 
-    numbers = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+    numbers = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGINT)
     main = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, request) for number in numbers if main}
+    before = {number: signal.signal(number, request) for number in numbers if main and not _ignored(number)}
     try:
         yield stop
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+def _ignored(number: int) -> bool:
+    """As under nohup."""
+    return number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN

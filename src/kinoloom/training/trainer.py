@@ -12,6 +12,7 @@ from kinoloom import rng
 from kinoloom.cache.cache import Sample, collate, micro_batches
 from kinoloom.families.network import Network
 from kinoloom.parallel.world import World
+from kinoloom.storage.tensors import Stored
 from kinoloom.training.objective import sample_losses
 from kinoloom.training.optimizer import Optimizer
 from kinoloom.training.settings import TrainSettings
@@ -53,6 +54,13 @@ class Trainer:
         parts = {"model": self.weights, "optimizer": self.optimizer.state, "ema": self.average}
         return {f"{part}/{name}": tensor.detach() for part in parts for name, tensor in parts[part].items()}
 
+    def restore(self, stored: Stored) -> None:
+        """Take a checkpoint's state. If it kept no average, this run's begins at its weights."""
+        state = self.state()
+        stored.load_into({name: state[name] for name in state if name in stored or not name.startswith("ema/")})
+        for name in (name for name in self.average if f"ema/{name}" not in stored):
+            state[f"ema/{name}"].copy_(state[f"model/{name}"])
+
     def step(self, step: int, share: Share) -> Outcome:
         """Learn from a batch. If the loss or the gradient is not finite, nothing changes."""
         clips, losses = self.backward(step, share)
@@ -79,6 +87,8 @@ class Trainer:
         losses = [torch.zeros(0, device=world.device)]
         for place in range(share.passes):
             real = place < len(groups)
+            if world.mesh is not None:  # replicas need to agree only once, on the sum
+                self.network.set_requires_all_reduce(place == share.passes - 1)  # type: ignore[operator]
             torch.manual_seed(rng.key(self.seed, step, world.data_rank, place))  # for dropout inside the network
             each = sample_losses(
                 self.network, collate(groups[place] if real else [share.filler]).to(world.device), self.dtype

@@ -1,0 +1,100 @@
+"""A recipe: the tables that each part of the program declares, read from one TOML file."""
+
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import tomli_w
+from pydantic import Field, NonNegativeInt, SerializeAsAny, ValidationError, ValidationInfo, field_validator
+
+from kinoloom.cache.settings import CacheSettings
+from kinoloom.data.settings import DataSettings
+from kinoloom.errors import InputError
+from kinoloom.evaluation.settings import EvalSettings
+from kinoloom.families import family_names, family_type
+from kinoloom.families.base import Family, ModelSettings
+from kinoloom.parallel.settings import ParallelSettings
+from kinoloom.recipe.faults import explain, nearest
+from kinoloom.recipe.overrides import apply_override
+from kinoloom.sampling.settings import SamplingSettings, ValidationSettings
+from kinoloom.settings import Folder, Settings
+from kinoloom.training.settings import TrainSettings
+from kinoloom.weights.settings import LoraSettings
+
+
+class Recipe(Settings):
+    """All that decides a run. Relative paths resolve from the recipe's folder."""
+
+    output: Folder
+    """The run folder. By default `runs/` and the recipe's name."""
+    seed: NonNegativeInt = 42
+    """Every random value derives from it."""
+    model: SerializeAsAny[ModelSettings]
+    data: Annotated[tuple[DataSettings, ...], Field(min_length=1)]
+    train: TrainSettings
+    lora: LoraSettings | None = None
+    parallel: ParallelSettings
+    cache: CacheSettings
+    sampling: SamplingSettings
+    validation: ValidationSettings
+    eval: EvalSettings
+
+    @field_validator("model", mode="plain", json_schema_input_type=ModelSettings)
+    @classmethod
+    def _of_its_family(cls, values: dict[str, Any], info: ValidationInfo) -> ModelSettings:
+        return family_type(values["family"]).settings_type.parse(values, info.context)
+
+    def suited_to(self, family: Family) -> "Recipe":
+        """With the sampling defaults that only the weights can tell."""
+        defaults = {**family.defaults.get("sampling", {}), **family.sampling_defaults()}
+        return self.replace(sampling=SamplingSettings.parse(defaults | self.sampling.given()))
+
+    def to_toml(self) -> str:
+        """With defaults filled in, but in `[model]` and `[[data]]`, where an earlier run or a source may give them."""
+        values = self.plain()
+        for name, table in (("model", self.model), ("data", self.data)):
+            values[name] = [each.given() for each in table] if isinstance(table, tuple) else table.given()
+        return tomli_w.dumps(values)
+
+
+def load_recipe(path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+    """Read a recipe. Each override is `key=value`, such as `train.steps=50` or `data.0.frames=[9]`."""
+    path = Path(path)
+    values = _read(path)
+    for override in overrides:
+        apply_override(values, override)
+    return parse_recipe({"output": f"runs/{path.stem}"} | values, path.absolute().parent, str(path))
+
+
+def parse_recipe(values: Mapping[str, Any], folder: Path, item: str) -> Recipe:
+    model = values.get("model")
+    name = model.get("family") if isinstance(model, dict) else None
+    if name not in family_names():
+        fault = "is not set" if name is None else f"is {name!r}{nearest(str(name), family_names())}"
+        raise InputError(f"{item}: model.family {fault}. Set it to one of {', '.join(family_names())}.")
+    family = family_type(name)
+    defaults = {table: dict(family.defaults.get(table, {})) for table in Recipe.model_fields}
+    defaults["sampling"] = {}  # see `Recipe.suited_to`
+    defaults["train"] |= family.defaults.get("lora_train", {}) if "lora" in values else {}
+    merged = dict(values)
+    for table, field in Recipe.model_fields.items():
+        if field.is_required() and table not in ("output", "model", "data") and isinstance(values.get(table, {}), dict):
+            merged[table] = defaults[table] | values.get(table, {})
+    try:
+        return Recipe.parse(merged, folder)
+    except ValidationError as error:
+        faults = list(explain(error, Recipe, family.settings_type))
+        raise InputError(f"{item}: {faults[0]}" if len(faults) == 1 else "\n  ".join([f"{item}:", *faults])) from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    from kinoloom.data.sources.text import read_text
+
+    if not path.is_file():
+        raise InputError(f"The recipe {path} is not a file; correct the path, or write one with `kinoloom init`.")
+    try:
+        return tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        hint = " Write Windows paths with / or in 'single quotes'." if "\\" in read_text(path) else ""
+        raise InputError(f"{path} is not valid TOML: {error}; correct that line.{hint}") from None

@@ -1,0 +1,63 @@
+"""pydantic's complaints, as sentences that name the key and the remedy."""
+
+import difflib
+import reprlib
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+
+Table = type[BaseModel]
+
+
+def explain(error: ValidationError, root: Table, model: Table) -> Iterator[str]:
+    """One line for each key at fault. Of the complaints of a union's members, the deepest speaks for all."""
+    found: dict[str, list[str]] = {}
+    for fault in error.errors():
+        key, table = _key(fault["loc"], root, model)
+        if fault["type"] == "extra_forbidden":
+            name = str(fault["loc"][-1])
+            remedy = nearest(name, list(table.model_fields)) or _elsewhere(name, root) or "; see the recipe reference."
+            found[key] = [f"is not a known key{remedy}"]
+        elif fault["type"] == "missing":
+            found[key] = ["is missing; add it."]
+        else:
+            wanted = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should", 1)
+            found.setdefault(key, [f"is {reprlib.repr(fault['input'])}"]).append(wanted)
+    for key, (head, *wanted) in found.items():
+        if not any(other.startswith((f"{key}.", f"{key}[")) for other in found):
+            yield f"{key} {head}, but {', or '.join(wanted).rstrip('.')}." if wanted else f"{key} {head}"
+
+
+def _key(location: tuple[int | str, ...], root: Table, model: Table) -> tuple[str, Table]:
+    """The dotted key of a fault, without pydantic's names for union members, and the table that holds it."""
+    key = ""
+    holder: Table = root
+    inner: Any = root
+    for part in location:
+        table = _table_in(inner)
+        if isinstance(part, int):
+            key += f"[{part}]"
+        elif table and part != table.__name__ and (part in table.model_fields or part not in ("str", "[key]")):
+            key, holder = f"{key}.{part}", table
+            field = table.model_fields.get(part)
+            inner = model if key == ".model" else field and field.annotation
+        elif not table and getattr(inner, "__origin__", None) is dict:
+            key, inner = f"{key}.{part}", None
+    return key.removeprefix("."), holder
+
+
+def _table_in(annotation: Any) -> Table | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_table_in, get_args(annotation))), None)
+
+
+def nearest(name: str, known: list[str]) -> str:
+    return "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(name, known, 1, 0.5))
+
+
+def _elsewhere(name: str, root: Table) -> str:
+    tables = {key: table for key, field in root.model_fields.items() if (table := _table_in(field.annotation))}
+    homes = {each: f"{key}.{each}" for key, table in reversed(tables.items()) for each in table.model_fields}
+    return "".join(f"; did you mean {homes[match]}?" for match in difflib.get_close_matches(name, homes, 1, 0.75))

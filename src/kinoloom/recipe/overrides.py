@@ -1,0 +1,34 @@
+"""`key=value` arguments, applied to a recipe's plain values."""
+
+import tomllib
+from typing import Any
+
+from kinoloom.errors import InputError
+
+
+def apply_override(values: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise InputError(f"The argument {override!r} is not an override; write key=value, such as train.steps=50.")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except (tomllib.TOMLDecodeError, RecursionError):
+        value = text or None  # `key=` removes the key
+    _assign(values, key.replace("[", ".").replace("]", "").split("."), value, key)
+
+
+def _assign(node: Any, parts: list[str], value: Any, key: str) -> None:
+    """A part that meets a list is a place in it, or else applies to every table in it."""
+    part, *rest = parts
+    place: Any = int(part) if isinstance(node, list) and part.isdecimal() else part
+    if isinstance(node, list) and place is part:
+        for table in node:
+            _assign(table, parts, value, key)
+    elif not (isinstance(node, dict) or (isinstance(node, list) and place < len(node))):
+        raise InputError(f"The override of {key} finds nothing at {part!r}; check it against the recipe.")
+    elif rest:
+        _assign(node.setdefault(place, {}) if isinstance(node, dict) else node[place], rest, value, key)
+    elif value is None and isinstance(node, dict):
+        node.pop(place, None)
+    else:
+        node[place] = value
