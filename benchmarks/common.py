@@ -1,6 +1,7 @@
 """What the benchmarks share: one thread, CPU time, and ratios taken within a round."""
 
 import argparse
+import gc
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -38,6 +39,7 @@ def peak_bytes(work: Callable[[], object]) -> int:
     """The most that torch's CPU allocator holds during `work`, beyond what it held before."""
     import torch
 
+    gc.collect()  # earlier garbage, freed on the way, would be taken off the count
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]

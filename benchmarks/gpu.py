@@ -1,14 +1,17 @@
-"""LoRA steps at real size with random weights, on one GPU: `python -m benchmarks.gpu [hunyuan] [wan]`.
+"""LoRA steps at real size with random weights, on one GPU: `python -m benchmarks.gpu [CASE...]`.
 
 hunyuan: HunyuanVideo-1.5 at 848×480×121, beside diffusers' stock model with the same adapter, AdamW and bfloat16.
 wan: Wan 2.1 14B at 832×480×81, with the settings that `plan` proposes for 24 GB and the allocator held to that.
+profile: where the GPU's time goes in a compiled step of three of HunyuanVideo-1.5's blocks.
 """
 
 import gc
+import re
 import statistics
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +30,7 @@ from kinoloom.training.settings import TrainSettings
 from kinoloom.weights.settings import LoraSettings
 
 CARD_BYTES = 24 * 2**30
+KERNELS = {"attention": "sdpa|flash|fmha|cudnn.*fusion", "matrix products": "^nvjet|gemm", "fused": "^triton"}
 HUNYUAN: dict[str, dict[str, Any]] = {
     "kinoloom, compiled": {"checkpointing": "attention", "compile": True},
     "not compiled": {"checkpointing": "attention"},
@@ -87,8 +91,24 @@ def wan(folder: Path, rounds: int) -> None:
     torch.cuda.set_per_process_memory_fraction(1.0)
 
 
+def profile(folder: Path, rounds: int) -> None:
+    family = random_model("hunyuan15", folder, num_layers=3)
+    workload = Workload(family, LoraSettings(), frozenset({"t2v"}), (848, 480), 121)
+    step = stepper(workload, make_trainer(workload, "cuda:0", **HUNYUAN["kinoloom, compiled"]))
+    step()
+    for _ in range(rounds):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profiler:
+            step()
+        spent: Counter[str] = Counter()
+        for kernel in profiler.key_averages():
+            kind = next((kind for kind, words in KERNELS.items() if re.search(words, kernel.key)), "other")
+            spent[kind] += kernel.self_device_time_total
+        shares = ", ".join(f"{kind} {each / spent.total():.0%}" for kind, each in spent.most_common())
+        print(f"{spent.total() / 1000:.0f} ms: {shares}", flush=True)
+
+
 def main() -> None:
-    cases = {"hunyuan": hunyuan, "wan": wan}
+    cases = {"hunyuan": hunyuan, "wan": wan, "profile": profile}
     parser = arguments(__doc__, rounds=2)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=" or ".join(cases))
     options = parser.parse_args()

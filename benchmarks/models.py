@@ -1,4 +1,4 @@
-"""Real architectures with random weights, and diffusers' stock forward pass to set beside ours. Nothing is downloaded."""
+"""Real architectures with random weights, and diffusers' stock forward pass to set beside ours."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace

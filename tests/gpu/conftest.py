@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -6,3 +8,4 @@ import torch
 def _a_gpu():
     if not torch.cuda.is_available():
         pytest.fail("These tests need a GPU, and torch finds none.")
+    gc.collect()  # an earlier test's network may still hold memory

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from benchmarks.models import random_model, stepper
 from kinoloom.errors import InputError
 from kinoloom.families.attention import attend
+from kinoloom.families.kandinsky5 import nabla
 from kinoloom.forecast.peak import Forecaster
 from kinoloom.forecast.rehearsal import rehearse
 from kinoloom.forecast.workload import Workload
@@ -41,6 +42,15 @@ def test_unequal_samples_attend_as_under_a_dense_mask(tokens):
     exact = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in inputs), mask).transpose(1, 2)
     result = attend(*(x.bfloat16() for x in inputs), valid).float()
     ours, theirs = ([x, *torch.autograd.grad(x.square().sum(), inputs)] for x in (result, exact))
+    assert max(errors(ours, theirs)) < 0.01
+
+
+def test_nablas_sparse_kernel_agrees_with_its_dense_mask():
+    inputs = [torch.randn(1, 24 * nabla.BLOCK, 2, 64).bfloat16().float().requires_grad_() for _ in range(3)]
+    near = nabla.neighbours((4, 2, 3), (1, 3, 3), torch.device("cpu"))
+    dense = nabla.Nabla(near, 0.5)(*inputs)
+    sparse = nabla.Nabla(near.to(GPU), 0.5)(*(x.to(GPU, torch.bfloat16) for x in inputs)).float().cpu()
+    ours, theirs = ([x, *torch.autograd.grad(x.square().sum(), inputs)] for x in (sparse, dense))
     assert max(errors(ours, theirs)) < 0.01
 
 

@@ -4,8 +4,10 @@ import pytest
 
 from tests.speed.networks import LORA, workload_of
 
+OTHERS = [pytest.param(name, marks=pytest.mark.slow) for name in ("wan", "kandinsky5", "cosmos")]
 
-@pytest.fixture(scope="session", params=["nano", "wan", "kandinsky5", "cosmos"])
+
+@pytest.fixture(scope="session", params=["nano", *OTHERS])
 def adapted(request, tmp_path_factory):
     """A LoRA of each kind of block. Hunyuan's and OmniWeaving's are nano's."""
     if request.param == "nano":

@@ -1,7 +1,6 @@
 """Takes a few steps with each option, alone or under torchrun, and saves the losses and the state in a folder."""
 
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -14,9 +13,10 @@ from kinoloom.storage.tensors import start_saving, wait_for
 from kinoloom.training.trainer import Share
 from tests.speed.networks import LORA, share_of, workload_of
 
-CASES = {"fp8": (LORA, {"fp8": True, "checkpointing": "attention"})}
-if find_spec("torchao"):
-    CASES["8bit"] = None, {"optimizer": "adamw8bit", "checkpointing": "offload"}
+CASES = {
+    "fp8": (LORA, {"fp8": True, "checkpointing": "attention"}),
+    "8bit": (None, {"optimizer": "adamw8bit", "checkpointing": "offload"}),
+}
 
 if __name__ == "__main__":
     with join(ParallelSettings()) as world:

@@ -118,13 +118,13 @@ def test_swapping_is_refused_where_it_cannot_work():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("adapted", ["nano"], indirect=True)  # each kind of block takes minutes to compile on a CPU
 def test_compiled_blocks_give_the_same_gradients_and_serve_every_shape(adapted):
     torch.compiler.reset()
     plain, compiled = trainer_of(adapted), trainer_of(adapted, compile=True, checkpointing="attention")
-    equal = adapted.family.settings.family == "cosmos"
     shapes = [((32, 32), 9, (5, 9)), ((64, 32), 5, (7, 7)), ((48, 80), 13, (11, 3))]
     for place, (size, frames, captions) in enumerate(shapes):
-        workload, captions = replace(adapted, size=size, frames=frames), captions[:1] * 2 if equal else captions
+        workload = replace(adapted, size=size, frames=frames)
         with torch.compiler.set_stance("fail_on_recompile" if place else "default"):
             ours = gradients(workload, compiled, captions)
         assert max(errors(ours, gradients(workload, plain, captions))) < 1e-4

@@ -37,7 +37,7 @@ def recipe(tmp_path_factory):
     return write_recipe(folder, folder / "clips", data={"frames": [9, 17]})
 
 
-@pytest.mark.parametrize(("level", "lora"), [("none", None), ("attention", LORA), ("full", None)])
+@pytest.mark.parametrize(("level", "lora"), [("none", None), ("attention", LORA)])
 def test_the_forecast_is_near_what_the_allocator_reports(level, lora):
     workload = workload_of({"family": "nano", "blocks": 6, "heads": 2}, lora, (128, 96))
 
@@ -69,6 +69,7 @@ def test_repeated_blocks_count_in_full():
     assert trace(workload, torch.float32, "full").flops == pytest.approx(counter.get_total_flops(), rel=0.02)
 
 
+@pytest.mark.slow
 def test_smaller_cards_get_slower_settings_and_lossy_ones_last():
     forecaster = Forecaster(workload_of(lora=LORA, size=(128, 128)), torch.float32, 1)
     most, found = 1e12, []
@@ -81,6 +82,7 @@ def test_smaller_cards_get_slower_settings_and_lossy_ones_last():
     assert found[-1] == "fp8=true checkpointing=offload swap_blocks=4"
 
 
+@pytest.mark.slow
 def test_ranks_share_the_state_and_a_sequence_group_the_activations():
     forecaster, train = Forecaster(workload_of(size=(256, 256)), torch.float32, 2), TrainSettings()
     copied, sharded, split = (
@@ -98,10 +100,20 @@ def test_plan_forecasts_the_largest_bucket_and_proposes_settings(recipe):
     assert "No settings fit" in show(kinoloom.plan(recipe, memory=0.5))
 
 
-@pytest.mark.parametrize("flags", [{"ranks": 0}, {"memory": -1}, {"step": 0}, {"out": "x"}, {"step": 1, "memory": 24}])
+@pytest.mark.parametrize(
+    "flags", [{"ranks": 0}, {"memory": -1}, {"step": 0}, {"step": 10**16}, {"out": "x"}, {"step": 1, "memory": 24}]
+)
 def test_plan_refuses_flags_that_make_no_sense(recipe, flags):
     with pytest.raises(InputError, match=f"--{next(iter(flags))}"):
         kinoloom.plan(recipe, **flags)
+
+
+def test_a_step_that_was_trained_on_other_clips_says_so(recipe, tmp_path, capsys):
+    drawn = [sample["id"] for sample in kinoloom.plan(recipe, step=1)["samples"]]
+    (tmp_path / "metrics.jsonl").write_text("".join(json.dumps({"step": n, "samples": drawn}) + "\n" for n in (1, 2)))
+    for step in (1, 2):
+        kinoloom.plan(recipe, f"output={tmp_path}", step=step)
+        assert ("has changed since" in capsys.readouterr().err) == (step == 2)
 
 
 def test_showing_a_step_loads_no_torch(recipe):

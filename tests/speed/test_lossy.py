@@ -4,7 +4,6 @@ import os
 import socket
 import subprocess
 import sys
-from importlib.util import find_spec
 
 import pytest
 import torch
@@ -19,8 +18,6 @@ from kinoloom.training.settings import TrainSettings
 from tests.speed.networks import LORA, errors, gradients, share_of, trainer_of, workload_of
 from tests.speed.ranks import CASES
 from tests.support import metrics, write_clips, write_recipe
-
-needs_torchao = pytest.mark.skipif(not find_spec("torchao"), reason="needs the 8bit extra")
 
 
 def test_fp8_equals_ordinary_layers_that_hold_the_rounded_weights():
@@ -59,7 +56,6 @@ def test_the_8_bit_optimizer_names_its_extra(monkeypatch):
         TrainSettings(optimizer="adamw8bit").check(1)
 
 
-@needs_torchao
 def test_8_bit_moments_follow_adamw_in_about_a_quarter_of_the_memory(monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("the network was touched"))
     workload, moved, sizes = workload_of(), [], []
@@ -75,7 +71,6 @@ def test_8_bit_moments_follow_adamw_in_about_a_quarter_of_the_memory(monkeypatch
     assert 0 < error < 0.1 and sizes[0] < 0.3 * sizes[1]
 
 
-@needs_torchao
 def test_rows_take_the_same_8_bit_step_however_they_are_shared():
     options = {"lr": 0.1, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.01}
     start, grads, results = torch.randn(7, 96), torch.randn(3, 7, 96), []
@@ -90,7 +85,7 @@ def test_rows_take_the_same_8_bit_step_however_they_are_shared():
     assert torch.equal(*results) and not torch.equal(results[0], start)
 
 
-@needs_torchao
+@pytest.mark.slow
 def test_8_bit_state_survives_a_resume(tmp_path):
     clips, train = write_clips(tmp_path / "clips", 2), {"optimizer": "adamw8bit"}
     whole = kinoloom.train(write_recipe(tmp_path, clips, name="whole", train=train))

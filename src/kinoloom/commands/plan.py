@@ -9,7 +9,8 @@ import numpy as np
 
 from kinoloom.checkpoint.run import Run
 from kinoloom.commands.common import family_of, scan_recipe
-from kinoloom.console import byte_size, count
+from kinoloom.commands.resuming import as_trained
+from kinoloom.console import byte_size, count, say
 from kinoloom.data.decode import decode
 from kinoloom.data.draws import Draw, Draws, replaced_attempts
 from kinoloom.errors import InputError
@@ -17,6 +18,8 @@ from kinoloom.families.base import Family
 from kinoloom.media import write_video
 from kinoloom.recipe import Recipe, load_recipe
 from kinoloom.workers import Team
+
+_LAST_STEP = 10**15
 
 
 def plan(
@@ -40,11 +43,16 @@ def plan(
     settings = load_recipe(recipe, overrides)
     _check(ranks, memory, step, out)
     family = family_of(settings)
-    draws = Draws(scan_recipe(settings, family, Team()), settings.train, settings.seed, family.experts)
+    corpus = as_trained(scan_recipe(settings, family, Team()), settings)
+    draws = Draws(corpus, settings.train, settings.seed, family.experts)
     if step is None:
         return _forecast(settings, family, draws, ranks, memory)
-    attempts = replaced_attempts(Run(Path(settings.output)).damage.read())
+    run = Run(Path(settings.output))
+    attempts = replaced_attempts(run.damage.read())
     drawn = [draws.at(step, slot, attempts.get((step, slot), 0)) for slot in range(settings.train.batch)]
+    clips = [draw.example.clip for draw in drawn]
+    if any(line["step"] == step and line["samples"] != clips for line in run.metrics.read()):
+        say(f"Step {step} was trained on other clips than these: the data or the recipe has changed since.")
     for slot, draw in enumerate(drawn if out else ()):
         _write(draw, Path(out or ""), f"{slot:04d}")
     samples = [{"slot": slot, **_describe(draw)} for slot, draw in enumerate(drawn)]
@@ -60,8 +68,8 @@ def show(result: dict[str, Any]) -> str:
 
 
 def _check(ranks: int, memory: float | None, step: int | None, out: str | Path | None) -> None:
-    if step is not None and step < 1:
-        raise InputError(f"--step is {step}, but steps are counted from 1.")
+    if step is not None and not 1 <= step <= _LAST_STEP:
+        raise InputError(f"--step is {step}, but steps are counted from 1 to {_LAST_STEP:,}.")
     if ranks < 1:
         raise InputError(f"--ranks is {ranks}, but a run needs at least 1.")
     if memory is not None and not 0 < memory < math.inf:

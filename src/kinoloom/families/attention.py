@@ -20,7 +20,7 @@ from kinoloom.families.kernels import run_attention
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def attend(query: Tensor, key: Tensor, value: Tensor, valid: Sequence[int] | None = None) -> Tensor:
     """Attention on this rank alone. Sample b has `valid[b]` keys, and padding after them."""
     return run_attention(query, key, value, valid)
@@ -80,7 +80,7 @@ class SelfAttention:
     kernel: Kernel | None = None
     """Replaces dense attention. It sees all tokens, in order."""
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self.sequence.size == 1:
             return self._attend(query, key, value)

@@ -1,4 +1,4 @@
-"""Attention on one rank, by the fastest kernel present and with no dense mask. Tensors are [B, tokens, heads, width]."""
+"""Attention on one rank, by the fastest kernel present, with no dense mask. Tensors are [B, tokens, heads, width]."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -79,5 +79,6 @@ def packed(kernel: Callable[..., object], query: Tensor, key: Tensor, value: Ten
 
 def _dense(backend: str, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
     order = [SDPBackend.CUDNN_ATTENTION, *_FALLBACKS] if backend == CUDNN else _FALLBACKS
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     with nullcontext() if backend == DEFAULT else sdpa_kernel(order, set_priority=True):
-        return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (query, key, value)), mask).transpose(1, 2)
+        return F.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2)

@@ -70,7 +70,7 @@ class Forecaster:
         weights = (_bytes(network) - sum(away)) // shards + sum(each.nbytes for each in network.buffers())
         if self.ranks > 1:
             weights += self._gathered(network)
-        return weights, state // shards, gradients // shards, optimizer.working_bytes(self.dtype)
+        return weights, state // shards, gradients // shards, optimizer.working_bytes(self.dtype, self.ranks // shards)
 
     def _gathered(self, network: Network) -> int:
         """What lies outside the blocks, one block in use and two buffers of the next, and a block's gradients twice."""

@@ -75,7 +75,7 @@ class _Cost:
 
 
 class _Repeats:
-    """Tracing a block takes a second. In a row of like blocks, those between the second and the last copy the second."""
+    """Tracing a block takes a second. In a row of like blocks, all after the second but the last copy the second."""
 
     def __init__(self, tally: Tally) -> None:
         self.tally = tally

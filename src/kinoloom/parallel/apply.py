@@ -40,7 +40,7 @@ def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         # Inductor has given wrong gradients for transposed tokens. And sizes that are equal by chance must not be tied.
         args = tuple(each.contiguous() if isinstance(each, Tensor) else each for each in args)
-        with torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS), shapes.patch(use_duck_shape=False):
+        with torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS), shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
             return compiled(*args, **kwargs)
 
     return call

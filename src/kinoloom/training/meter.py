@@ -36,23 +36,14 @@ class Meter:
     """`flops` gives the arithmetic that samples need. It is called only on rank 0, and only on a known GPU."""
 
     def __init__(
-        self,
-        world: World,
-        profile: int | None = None,
-        folder: Path = Path(),
-        flops: Callable[[Sequence[Sample]], float] | None = None,
+        self, world: World, profile: int | None, folder: Path, flops: Callable[[Sequence[Sample]], float]
     ) -> None:
-        if isinstance(world, torch.device):  # OLD CALL
-            from kinoloom.parallel.settings import ParallelSettings
-
-            world = World.__new__(World) if (device := world) else ParallelSettings
-            world.device, world.rank = device, 1
         self.world, self.device, self.profile, self.folder, self.flops = world, world.device, profile, folder, flops
         measured = world.rank == 0 and self.device.type == "cuda"
         self.ceiling = peak_flops(torch.cuda.get_device_name(self.device)) if measured else None
         self._latest: dict[str, float] = {}
 
-    def read(self, seconds: float, waited: float, tokens: int, samples: Sequence[Sample] = ()) -> dict[str, float]:
+    def read(self, seconds: float, waited: float, tokens: int, samples: Sequence[Sample]) -> dict[str, float]:
         """A step's figures, as `metrics.jsonl` names them. `samples` are this rank's own."""
         self._latest = {
             "seconds": seconds,
@@ -60,7 +51,7 @@ class Meter:
             "tokens_per_second": tokens / seconds,
             "peak_memory_bytes": float(self._peak()),
         }
-        if self.ceiling and self.flops:
+        if self.ceiling:
             self._latest["mfu"] = self.flops(samples) / self.world.sequence.size / seconds / self.ceiling
         return self._latest
 

@@ -37,10 +37,11 @@ class Optimizer:
             self.state |= {f"{part}/{name}": each for part, each in adamw8bit.initial_state(weights[name]).items()}
         self._options = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": settings.weight_decay}
 
-    def working_bytes(self, dtype: torch.dtype) -> int:
-        """About what a step takes beside the state: Muon holds some four copies of a round's matrices."""
+    def working_bytes(self, dtype: torch.dtype, replicas: int) -> int:
+        """About what a step takes beside the state. A Muon owner holds four copies, and two for each other replica."""
         sizes = [self.weights[name].numel() for name in self._matrices]
-        return 4 * dtype.itemsize * min(sum(sizes), _ELEMENTS_AT_ONCE + max(sizes, default=0))
+        owned = min(sum(sizes), _ELEMENTS_AT_ONCE // replicas + max(sizes, default=0))
+        return (4 + 2 * (replicas - 1)) * owned * dtype.itemsize
 
     @torch.no_grad()
     def step(self, learning_rate: float) -> None:
@@ -72,11 +73,12 @@ class Optimizer:
         adamw(weights, grads, means, squares, [], counts, **options)
 
     def _rounds(self) -> Iterator[list[str]]:
-        ranks = self.mesh.size() if self.mesh else 1
+        ranks, replicas = (self.mesh.size(), self.mesh.size(0)) if self.mesh else (1, 1)
+        most = _ELEMENTS_AT_ONCE // replicas  # an owner sends each replica a copy of its results
         names: list[str] = []
         for name in (name for name in self._matrices if self.weights[name].grad is not None):
             names.append(name)
-            if len(names) % ranks == 0 and len(names) // ranks * self.weights[name].numel() > _ELEMENTS_AT_ONCE:
+            if len(names) % ranks == 0 and len(names) // ranks * self.weights[name].numel() > most:
                 yield names
                 names = []
         if names:

@@ -87,10 +87,6 @@ def for_training(
     dtype: torch.dtype,
     settings: "TrainSettings",
 ) -> Network:
-    if isinstance(settings, str):  # OLD CALL
-        from kinoloom.training.settings import TrainSettings
-
-        settings = TrainSettings(checkpointing=settings)
     network = trainable_network(family, tasks, lora, dtype, fp8=settings.fp8)
     check_savings(network, settings)
     parallelize(network, world, dtype, settings.checkpointing, compile=settings.compile)
