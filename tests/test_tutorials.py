@@ -106,7 +106,7 @@ def test_lab(monkeypatch):
     assert len({task for (task,) in metrics("runs/lab", "task")}) == 6
     changed = [old for step in range(7, 13) for old, new in zip(before[step], after[step], strict=True) if old != new]
     assert set(changed) == {"3.mp4"}
-    assert len(list(Path("runs/clean/eval/held-out").glob("*.mp4"))) == 3
+    assert len(list(Path("runs/clean/eval/held-out").glob("step-*/*.mp4"))) == 3
 
 
 def test_rig():

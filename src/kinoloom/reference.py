@@ -10,6 +10,7 @@ from pydantic.json_schema import models_json_schema
 
 from kinoloom.families import family_names, family_type
 from kinoloom.recipe import Recipe
+from kinoloom.settings import Settings
 
 Schema = dict[str, Any]
 
@@ -25,8 +26,8 @@ folder, in overrides too.
 
 
 def schema() -> Schema:
-    models = [family_type(name).settings_type for name in family_names()]
-    tables = models_json_schema([(model, "validation") for model in (Recipe, *models)])[1]["$defs"]
+    models: list[type[Settings]] = [family_type(name).settings_type for name in family_names()]
+    tables = models_json_schema([(Recipe, "validation"), *((model, "validation") for model in models)])[1]["$defs"]
     root = tables.pop("Recipe")
     del tables["ModelSettings"]
     root["properties"]["model"] = {"oneOf": [{"$ref": f"#/$defs/{model.__name__}"} for model in models]}

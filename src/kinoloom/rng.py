@@ -41,7 +41,7 @@ def permute(positions: Ints, counts: Ints, keys: Ints) -> Ints:
         mask = (1 << bits) - 1
         left, right = landed[todo] >> bits, landed[todo] & mask
         for round_key in round_keys[:, todo]:
-            left, right = right, (left + mix(round_key, right)) & mask
+            left, right = right, np.bitwise_and(left + mix(round_key, right), mask)
         landed[todo] = (left << bits) | right
         todo = todo[landed[todo] >= counts[todo]]
     return landed

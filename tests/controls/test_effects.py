@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from collections import Counter
 
 import cv2
@@ -71,3 +73,16 @@ def test_training_draws_cover_cosmoss_ranges():
 def test_an_unknown_effect_is_refused(name, preset, remedy):
     with pytest.raises(InputError, match=remedy):
         controls.effect(name, preset)
+
+
+def test_a_forked_worker_finds_edges_after_its_parent_has_used_opencvs_threads():
+    script = """
+import cv2, numpy as np
+from kinoloom.data.controls import edges
+from kinoloom.workers import ordered_map
+cv2.setNumThreads(2)
+cv2.GaussianBlur(np.zeros((900, 900, 3), np.uint8), (9, 9), 2)
+with ordered_map(edges, [np.zeros((1, 8, 8, 3), np.uint8)], 1) as results:
+    print(next(results).shape)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60) == "(1, 8, 8, 3)\n"

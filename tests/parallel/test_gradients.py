@@ -16,6 +16,9 @@ LAYOUTS = {
     2: {"data": "{}", "sequence": "{sequence=2}", "replicated": "{shard=1}"},
     4: {"both": "{sequence=2}", "hybrid": "{shard=2}", "hybrid-sequence": "{shard=2, sequence=4}"},
 }
+ROUNDING = {"wan": 1e-4, "kandinsky5": 1e-3}
+"""In one process, these two differ from themselves by 2e-5 and 1e-4 between micro-batches of 1 and of 2. Kandinsky
+rounds its queries and keys to bfloat16, as its pipeline does."""
 
 
 def prepare(folder, name):
@@ -39,7 +42,7 @@ def prepare(folder, name):
         "caption_dropout": 0.3,
         "condition_dropout": {"frames": 0.5, "reference": 0.5, "aligned": 0.5},
     }
-    data = {"tasks": dict.fromkeys(tasks, 1), "resolution": [64, 64], "upscale": False}
+    data = {"tasks": dict.fromkeys(tasks, 1), "resolution": [64, 64], "upscale": False, "fps": 24}
     return write_recipe(folder, rows, model=model, data=data, train=train)
 
 
@@ -73,7 +76,7 @@ def test_every_layout_has_the_gradient_of_one_process(tmp_path, name):
 @pytest.mark.parametrize("name", sorted(set(family_names()) - {"nano", "omniweaving"}))
 def test_every_family_agrees_under_sharding_and_sequence_parallelism(tmp_path, name):
     layouts = {2: {"data": "{}", "sequence": "{sequence=2}"}}
-    assert_same_on_layouts(prepare(tmp_path, name), layouts, "optimizer/mean/", 1e-5)
+    assert_same_on_layouts(prepare(tmp_path, name), layouts, "optimizer/mean/", ROUNDING.get(name, 1e-5))
 
 
 @pytest.mark.parametrize("lora", [[], ["lora.rank=3"]], ids=["full", "lora"])

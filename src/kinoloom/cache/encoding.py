@@ -14,7 +14,7 @@ from kinoloom.data.scene import Cut, Pixels, Scene
 from kinoloom.errors import InputError
 from kinoloom.families.base import CODEC, Codec, Encoder, Family, Job, Tensors
 from kinoloom.families.batch import Condition, Context
-from kinoloom.media import Fit
+from kinoloom.media import Fit, resize
 
 _WORTH_COLLECTING = 64 << 20
 """Bytes of weights. A collection takes half a second once torch and diffusers are loaded."""
@@ -83,7 +83,7 @@ class Encoders:
         if cut.picture != cut.size or cut.mask:
             raise InputError(f"{given.item} cannot be padded or masked; give the item pixel_values too.")
         fit: Fit = "stretch" if cut.fit == "pad" else cut.fit
-        pixels = datasets.resize(self.decode(torch.from_numpy(needed))[frames], cut.size, fit)
+        pixels = resize(self.decode(torch.from_numpy(needed))[frames], cut.size, fit)
         return cut.effect(pixels) if cut.effect else pixels
 
     def release(self) -> None:

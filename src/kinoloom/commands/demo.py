@@ -46,7 +46,7 @@ def run_demo(
 
     cases = [Case.draw(folder.absolute() / "unseen", number) for number in range(samples)]
     shape, place = Shape((SIDE, SIDE), FRAMES, trained.shape.fps), run.folder / "eval" / "demo"
-    cells = []
+    cells: list[dict[str, Any]] = []
     with join(trained.recipe.parallel) as world:
         for step in sorted({0, saved[0], saved[(len(saved) - 1) // 2], saved[-1]}) if tasks == "t2v" else saved[-1:]:
             say(f"Judging step {step}")

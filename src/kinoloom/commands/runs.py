@@ -1,7 +1,7 @@
 """Opening a trained run, for the commands that use one."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +17,7 @@ from kinoloom.data.examples import draw_example
 from kinoloom.errors import InputError
 from kinoloom.families import open_family
 from kinoloom.families.base import Family
+from kinoloom.geometry import Size
 from kinoloom.recipe import Recipe, load_recipe
 from kinoloom.sampling.requests import Shape
 from kinoloom.workers import Team
@@ -30,16 +31,13 @@ if TYPE_CHECKING:
 
 def commonest_shape(draws: Draws) -> Shape:
     """The size, length and rate that a run trains on most."""
-    shares: Counter[tuple[int, int]] = Counter()
-    pools = draws.plan.pools
-    totals: Counter[object] = Counter()
-    for place, pool in enumerate(pools):
-        for kind, windows in enumerate(np.diff(pool.windows.shape_bounds).tolist()):
-            shares[place, kind] = share = pool.weight * windows / len(pool.windows)  # type: ignore[assignment]
-            totals[pool.windows.shapes[kind]] += share
-    place, kind = max(shares, key=lambda at: (totals[pools[at[0]].windows.shapes[at[1]]], shares[at], at))
-    pool = pools[place]
-    (window,) = pool.windows.at(pool.windows.shape_bounds[[kind]])
+    shares: defaultdict[tuple[Size, int], float] = defaultdict(float)
+    for pool in draws.plan.pools:
+        for shape, count in zip(pool.windows.shapes, np.diff(pool.windows.shape_bounds).tolist(), strict=True):
+            shares[shape] += pool.weight * count / len(pool.windows)
+    shape = max(shares, key=shares.__getitem__)
+    pool = max((pool for pool in draws.plan.pools if shape in pool.windows.shapes), key=lambda pool: pool.weight)
+    (window,) = pool.windows.at(pool.windows.shape_bounds[[pool.windows.shapes.index(shape)]])
     scene = draw_example(draws.sources[pool.source], window, pool.task, partial(rng.generator, 0)).scene
     return Shape.of(scene, draws.sources[pool.source].settings)
 

@@ -73,7 +73,9 @@ class TrainingRun:
         tasks = {pool.task for pool in self.draws.plan.pools}
         network = for_training(self.family, tasks, recipe.lora, world, dtype, settings)  # it takes no memory yet
         self._fill_cache()
-        damage = world.first(run.damage.read) if self.resumed else world.first(lambda: run.damage.rewind(0) or [])
+        if not self.resumed:
+            world.first(lambda: run.damage.rewind(0))
+        damage = world.first(run.damage.read)
         steps = range(done + 1, settings.steps + 1)
         with feed(self.draws, self.cache, world, steps, settings.micro_batch, damage) as served:
             trainer = self._trainer(network, dtype, start, adapter)

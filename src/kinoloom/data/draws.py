@@ -45,8 +45,8 @@ class DrawSettings(Settings):
 
     @property
     def dropout(self) -> dict[str, float]:
-        rates = {"caption": self.caption_dropout, **self.condition_dropout}
-        return {part: rate for part, rate in rates.items() if rate > 0}  # type: ignore[misc]
+        rates = [("caption", self.caption_dropout), *self.condition_dropout.items()]
+        return {part: rate for part, rate in rates if rate > 0}
 
     def variants(self, scene: Scene) -> Iterator[Scene]:
         """The scene as it is, and then all that dropout can make of it."""

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, SiglipModel
 
 from kinoloom.data.scene import Pixels
 from kinoloom.families.pixels import to_tensor
-from kinoloom.families.qwen import load_model, loading
+from kinoloom.families.pretrained import load_model, loading
 
 
 class Agreement:

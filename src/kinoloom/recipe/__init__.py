@@ -31,14 +31,23 @@ class Recipe(Settings):
     seed: NonNegativeInt = 42
     """Every random value derives from it."""
     model: SerializeAsAny[ModelSettings]
+    """The model and its weights."""
     data: Annotated[tuple[DataSettings, ...], Field(min_length=1)]
+    """The sources of clips."""
     train: TrainSettings
+    """How to train."""
     lora: LoraSettings | None = None
+    """Train an adapter. Without this table, all weights train."""
     parallel: ParallelSettings
+    """How ranks share the work."""
     cache: CacheSettings
+    """Where encoded clips are kept."""
     sampling: SamplingSettings
+    """How videos are generated."""
     validation: ValidationSettings
+    """Videos to write while training."""
     eval: EvalSettings
+    """The held-out loss."""
 
     @field_validator("model", mode="plain", json_schema_input_type=ModelSettings)
     @classmethod

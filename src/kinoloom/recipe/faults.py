@@ -24,9 +24,9 @@ def explain(error: ValidationError, root: Table, model: Table) -> Iterator[str]:
         else:
             wanted = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should", 1)
             found.setdefault(key, [f"is {reprlib.repr(fault['input'])}"]).append(wanted)
-    for key, (head, *wanted) in found.items():
+    for key, (head, *wants) in found.items():
         if not any(other.startswith((f"{key}.", f"{key}[")) for other in found):
-            yield f"{key} {head}, but {', or '.join(wanted).rstrip('.')}." if wanted else f"{key} {head}"
+            yield f"{key} {head}, but {', or '.join(wants).rstrip('.')}." if wants else f"{key} {head}"
 
 
 def _key(location: tuple[int | str, ...], root: Table, model: Table) -> tuple[str, Table]:

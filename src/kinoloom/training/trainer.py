@@ -51,7 +51,7 @@ class Trainer:
 
     def state(self) -> dict[str, Tensor]:
         """All that a checkpoint holds. Frozen weights are no part of it."""
-        parts = {"model": self.weights, "optimizer": self.optimizer.state, "ema": self.average}
+        parts = {"model": dict[str, Tensor](self.weights), "optimizer": self.optimizer.state, "ema": self.average}
         return {f"{part}/{name}": tensor.detach() for part in parts for name, tensor in parts[part].items()}
 
     def restore(self, stored: Stored) -> None:

@@ -38,7 +38,7 @@ def _chosen(network: Network, settings: LoraSettings) -> dict[str, nn.Linear]:
     if settings.targets == "blocks":
         inside = {module for block in network.blocks() for module in block.modules()}
         return {name: layer for name, layer in linear.items() if layer in inside}
-    chosen = {}
+    chosen: dict[str, nn.Linear] = {}
     for ending in settings.targets:
         found = {name: layer for name, layer in linear.items() if fnmatchcase(f".{name}", f"*.{ending}")}
         if not found:

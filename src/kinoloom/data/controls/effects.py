@@ -1,5 +1,7 @@
 """The controls that are computed from frames, with Cosmos's presets and training ranges."""
 
+import os
+import sys
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, get_args
@@ -28,6 +30,10 @@ def _opencv() -> Any:
 
     cv2.setNumThreads(1)  # Workers already fill the cores, and a thread pool does not survive their fork.
     return cv2
+
+
+# If other code has started OpenCV's threads, they must be stopped here: a forked worker would wait for them for ever.
+os.register_at_fork(before=lambda: "cv2" in sys.modules and _opencv())
 
 
 @dataclass(frozen=True)

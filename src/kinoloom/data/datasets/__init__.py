@@ -11,7 +11,6 @@ from kinoloom.data.datasets.reading import (
     read_pixels,
     shown_frames,
 )
-from kinoloom.media import resize
 
 __all__ = [
     "Latents",
@@ -23,6 +22,5 @@ __all__ = [
     "read_latents",
     "read_pixels",
     "recognises",
-    "resize",
     "shown_frames",
 ]

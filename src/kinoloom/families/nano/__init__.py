@@ -23,10 +23,11 @@ TEXT_WIDTH = 96
 
 class NanoSettings(ModelSettings):
     family: Literal["nano"]
+    """The kind of model."""
     blocks: PositiveInt = 3
     """Transformer blocks."""
     heads: PositiveInt = 4
-    """Attention heads. Each adds 32 to the width."""
+    """Attention heads. Each adds 32 to the width. With fewer than 4, the model is slow to heed its prompt."""
 
 
 class Nano(Family):
