@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -9,3 +10,9 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "AWS_EC2_METADATA_DISABLED": "true", "OMP_
 @pytest.fixture(autouse=True, scope="session")
 def _own_user_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("user-cache"))
+
+
+@pytest.fixture(autouse=True)
+def _same_random_tensors_every_time():
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)

@@ -94,7 +94,7 @@ def test_phone():
 def test_lab(monkeypatch):
     write_manifest(Path(), 12, other=(32, 32))
     with moto() as store:
-        for name, value in {**store.env, "BUCKET": store.url}.items():
+        for name, value in {**store.env, "BUCKET": f"{store.url}/lab"}.items():
             monkeypatch.setenv(name, value)
         for words in commands("lab.md"):
             if words[:3] == ["torchrun", "--nproc-per-node", "4"]:

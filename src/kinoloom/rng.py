@@ -18,6 +18,11 @@ def generator(*parts: int | str) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(key(*parts)))
 
 
+def normal(shape: tuple[int, ...], *parts: int | str) -> NDArray[np.float32]:
+    """Drawn on the host, so that it is the same for every device."""
+    return generator(*parts).standard_normal(shape, np.float32)
+
+
 def mix(keys: Ints | int, values: Ints | int) -> Ints:
     """Hash pairs of integers, elementwise, to 63 bits (SplitMix64's finaliser)."""
     x = np.array(values, np.int64, ndmin=1).view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)

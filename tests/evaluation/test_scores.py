@@ -139,5 +139,5 @@ def test_prompt_agreement_is_siglips_own_cosine(run, tmp_path):
     logits = model(input_ids=torch.tensor([[2, 3, 1, 1, 1, 1]]), **pixels).logits_per_image
     cosine = ((logits - model.logit_bias) / model.logit_scale.exp()).mean().item()
     assert cell["scores"]["prompt_agreement"] == pytest.approx(cosine, abs=1e-5)
-    with pytest.raises(InputError, match="cannot be loaded"):
+    with pytest.raises(InputError, match=r"none/config\.json cannot be read"):
         evaluate(run, items=tmp_path / "prompts.txt", siglip=tmp_path / "none")

@@ -47,7 +47,7 @@ def samples(recipe, family):
     draws = Draws(scan_recipe(settings, family, Team()), settings.train, 0, family.experts)
     cache = Cache(family, settings.cache, CPU)
     steps = ([draws.at(step + 1, slot) for slot in range(3)] for step in range(len(family.tasks)))
-    encoded = ([cache.sample(draw, fetch(draw.example, cache.keys, cache.store)) for draw in step] for step in steps)
+    encoded = ([cache.sample(draw, fetch(draw, cache.keys, cache.store)) for draw in step] for step in steps)
     return {step[0].context.task: step for step in encoded}
 
 

@@ -158,7 +158,8 @@ def agent(recipe, port, host):
     )
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=3", *rendezvous.split()]
     command += ["-m", "kinoloom", "train", str(recipe), "train.steps=40"]
-    return subprocess.Popen(command, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
+    variables = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}  # as the manual says
+    return subprocess.Popen(command, env=os.environ | variables)
 
 
 def test_two_nodes_recover_after_one_is_killed_and_restarted(recipe):

@@ -39,7 +39,7 @@ def reference_varlen(query, key, value, query_starts, key_starts, most_queries, 
     ("keys", "call"), [(12, attend), (1100, attend), (12, lambda *inputs: kernels.packed(reference_varlen, *inputs))]
 )
 def test_unequal_samples_attend_as_under_a_dense_mask(keys, call):
-    inputs = [torch.randn(3, tokens, 2, 8, requires_grad=True) for tokens in (7, keys, keys)]
+    inputs = [torch.randn(3, tokens, 2, 8, dtype=torch.float64, requires_grad=True) for tokens in (7, keys, keys)]
     valid = [keys - 5, keys, 1]
     mask = (torch.arange(keys) < torch.tensor(valid)[:, None])[:, None, None]
     expected = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in inputs), mask).transpose(1, 2)

@@ -36,7 +36,7 @@ def test_its_run_resumes_as_it_would_have(project):
 def test_its_run_samples_and_exports(project):
     run = project / "runs/recipe"
     assert kinoloom.read_video(kinoloom.sample(run, prompt="a", ema=True, out=project / "a.mp4")[0]).shape[0] == 9
-    kinoloom.export_weights(run, format="kohya", out=project / "a.safetensors")
+    kinoloom.export_weights(run, format="diffusers", out=project / "a.safetensors")
     assert (project / "a.safetensors").stat().st_size
 
 

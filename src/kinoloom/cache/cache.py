@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -82,10 +81,10 @@ class Cache:
 
         posteriors = [result(self.family.latent_job(cut)) for cut in example.targets]
         mean, std = (torch.stack([view[part] for view in posteriors]).float() for part in ("mean", "std"))
-        latents = mean + std * _normal(mean.shape, draw.key, "latent") if std.any() else mean
+        latents = mean + std * torch.from_numpy(rng.normal(mean.shape, draw.key, "latent")) if std.any() else mean
         mask = None if fetched.loss_mask is None else torch.from_numpy(fetched.loss_mask)
         context = assemble(self.family, example.scene, result)
-        return Sample(example.clip, latents, _normal(mean.shape, draw.key, "noise"), draw.sigma, context, mask)
+        return Sample(example.clip, latents, torch.from_numpy(fetched.noise), draw.sigma, context, mask)
 
 
 def micro_batches(samples: Sequence[Sample], most: int) -> Iterator[list[Sample]]:
@@ -108,8 +107,3 @@ def collate(samples: Sequence[Sample]) -> Batch:
         [sample.context for sample in samples],
         masks,
     )
-
-
-def _normal(shape: torch.Size, key: int, purpose: str) -> Tensor:
-    """Drawn by NumPy on the host, so that it is the same on every device."""
-    return torch.from_numpy(rng.generator(key, purpose).standard_normal(tuple(shape), np.float32))

@@ -7,10 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from kinoloom import rng
 from kinoloom.cache.keys import Keys
 from kinoloom.cache.store import Store
 from kinoloom.data import datasets
 from kinoloom.data.decode import decode
+from kinoloom.data.draws import Draw
 from kinoloom.data.scene import Cut, Example, Pixels, Scene
 from kinoloom.families.base import CODEC, Family, Job
 from kinoloom.geometry import Geometry
@@ -26,6 +28,7 @@ class Fetched:
     pixels: dict[str, list[Input]]
     loss_mask: NDArray[np.float32] | None
     """[V, 1, F, H, W]"""
+    noise: NDArray[np.float32]
 
 
 def scene_jobs(family: Family, scene: Scene) -> list[Job]:
@@ -64,11 +67,13 @@ def _from_latents(job: Job, cut: Cut) -> bool:
     return datasets.lacks_pixels(cut.stream) or is_encoded(job)
 
 
-def fetch(example: Example, keys: Keys, store: Store | None) -> Fetched:
+def fetch(draw: Draw, keys: Keys, store: Store | None) -> Fetched:
+    example = draw.example
     jobs = {keys.of(job): job for job in example_jobs(keys.family, example)}
     entries = {key: entry for key in jobs if store is not None and (entry := store.read(key))}
     pixels = decode_jobs({key: job for key, job in jobs.items() if key not in entries})
-    return Fetched(entries, pixels, _pool(decode(example.masks), keys.family.geometry) if example.masks else None)
+    mask = _pool(decode(example.masks), keys.family.geometry) if example.masks else None
+    return Fetched(entries, pixels, mask, rng.normal(keys.family.latent_shape(example.scene), draw.key, "noise"))
 
 
 def _pool(masks: Iterable[Pixels], geometry: Geometry) -> NDArray[np.float32]:

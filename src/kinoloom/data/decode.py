@@ -26,7 +26,8 @@ def decode(cuts: Sequence[Cut]) -> list[Pixels]:
         frames = _pad(_read(every[places[0]], wanted), every[places[0]])
         for place in places:
             cut = every[place]
-            pixels = frames if list(cut.frames) == wanted else frames[np.searchsorted(wanted, cut.frames)]
+            rows = np.searchsorted(wanted, cut.frames)
+            pixels = frames[rows[0] : rows[-1] + 1] if (np.diff(rows) == 1).all() else frames[rows]  # no copy of a run
             decoded[place] = cut.effect(pixels) if cut.effect else pixels
     masks = (decoded[place] for place in range(len(cuts), len(every)))
     return [decoded[place] * (next(masks) > 127) if cut.mask else decoded[place] for place, cut in enumerate(cuts)]

@@ -33,7 +33,7 @@ class FixedLoss:
         for place in places:
             draw = Draw(examples[place], 0.0, rng.key(settings.seed, "eval", place))
             try:
-                samples[place] = cache.sample(draw, fetch(draw.example, cache.keys, cache.store))
+                samples[place] = cache.sample(draw, fetch(draw, cache.keys, cache.store))
             except UnusableError as error:
                 damage.append(f"The loss leaves out {draw.example.clip}: {error}")
             except KinoloomError as error:

@@ -110,6 +110,11 @@ class Family(ABC):
     def prompt_jobs(self, scene: Scene, view: int) -> list[Job]:
         """What the encoders see for one view. The tensors of all results together become its `Context.states`."""
 
+    def latent_shape(self, scene: Scene) -> tuple[int, ...]:
+        """[V, C, F, H, W]"""
+        width, height = self.geometry.latent_size(scene.size)
+        return len(scene.captions), self.channels, self.geometry.latent_frames(scene.frames), height, width
+
     def latent_job(self, cut: Cut) -> Job:
         return Job(CODEC, (cut,))
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,7 +56,7 @@ class Sampler:
         prompts: dict[str, Tensors] | None = None,
     ) -> Prepared:
         """`start` and `held` have a cut for each view. `prompts` keeps encoded text from one call to the next."""
-        geometry, known = self.family.geometry, {} if prompts is None else prompts
+        known = {} if prompts is None else prompts
 
         def encode(job: Job) -> Tensors:
             if job.cuts:
@@ -69,9 +68,7 @@ class Sampler:
         def latents(cuts: Sequence[Cut]) -> Tensor | None:
             return torch.stack([encode(self.family.latent_job(cut))["mean"] for cut in cuts]).float() if cuts else None
 
-        width, height = geometry.latent_size(scene.size)
-        shape = (len(scene.captions), self.family.channels, geometry.latent_frames(scene.frames), height, width)
-        noise = torch.from_numpy(rng.generator(seed, "sample").standard_normal(shape, np.float32))
+        noise = torch.from_numpy(rng.normal(self.family.latent_shape(scene), seed, "sample"))
         context = negative = assemble(self.family, scene, encode)
         if self.settings.guidance != 1:
             opposite = replace(scene, captions=(self.settings.negative_prompt,) * len(scene.captions))

@@ -60,7 +60,7 @@ class _Fetcher:
         while True:
             draw = self.draws.at(step, slot, attempt)
             try:
-                return draw, fetch(draw.example, self.keys, self.store), damage
+                return draw, fetch(draw, self.keys, self.store), damage
             except UnusableError as error:
                 place = {"step": step, "slot": slot, "attempt": draw.attempt}
                 damage.append(place | {"clip": draw.example.clip, "reason": str(error)})
