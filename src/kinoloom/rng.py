@@ -35,18 +35,17 @@ def mix(keys: Ints | int, values: Ints | int) -> Ints:
 def permute(positions: Ints, counts: Ints, keys: Ints) -> Ints:
     """Where each position lands in the shuffle of `range(count)` that its key names, without building the shuffle.
 
-    A Feistel network permutes the next power of four, and is applied again to values that land outside.
+    A Feistel network permutes the next square number, and is applied again to the few values that land outside.
     """
-    half = np.maximum((np.frexp(counts - 1)[1].astype(np.int64) + 1) // 2, 2)
+    sides = np.maximum(np.sqrt(counts).astype(np.int64) + 1, 3)
     round_keys = mix(keys[None], np.arange(8)[:, None])
     landed = positions.copy()
-    todo = np.flatnonzero(counts > 1)
-    while todo.size:
-        bits = half[todo]
-        mask = (1 << bits) - 1
-        left, right = landed[todo] >> bits, landed[todo] & mask
-        for round_key in round_keys[:, todo]:
-            left, right = right, np.bitwise_and(left + mix(round_key, right), mask)
-        landed[todo] = (left << bits) | right
-        todo = todo[landed[todo] >= counts[todo]]
+    outside = np.flatnonzero(counts > 1)
+    while outside.size:
+        side = sides[outside]
+        left, right = np.divmod(landed[outside], side)
+        for round_key in round_keys[:, outside]:
+            left, right = right, (left + mix(round_key, right) % side) % side
+        landed[outside] = left * side + right
+        outside = outside[landed[outside] >= counts[outside]]
     return landed

@@ -66,7 +66,7 @@ def ordered_map(
         return
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     pool = ProcessPoolExecutor(workers, context, initializer=_start, initargs=(function, os.getpid()))
-    todo = iter(items)
+    waiting = iter(items)
     pending: deque[Future[Result]] = deque()
 
     def results() -> Iterator[Result]:
@@ -76,7 +76,7 @@ def ordered_map(
                     if not all(process.is_alive() for process in pool._processes.values()):
                         raise BrokenProcessPool  # the pool itself never notices a death in mid-message
                 result = pending.popleft().result()
-                pending.extend(pool.submit(_call, item) for item in islice(todo, 1))
+                pending.extend(pool.submit(_call, item) for item in islice(waiting, 1))
                 yield result
         except BrokenProcessPool:
             raise KinoloomError(
@@ -84,7 +84,7 @@ def ordered_map(
             ) from None
 
     try:
-        pending.extend(pool.submit(_call, item) for item in islice(todo, ahead or 2 * workers))
+        pending.extend(pool.submit(_call, item) for item in islice(waiting, ahead or 2 * workers))
         yield results()
     finally:
         # A worker may be deep in a long read, and holds nothing worth waiting for. Once no one is left to write

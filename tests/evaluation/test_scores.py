@@ -78,6 +78,12 @@ def test_intervals_are_students(count):
     )
 
 
+@pytest.mark.parametrize("passed", [0, 3, 64])
+def test_the_interval_of_a_share_is_wilsons(passed):
+    found = interval([1.0] * passed + [0.0] * (64 - passed))
+    assert (found["low"], found["high"]) == pytest.approx(stats.binomtest(passed, 64).proportion_ci(method="wilson"))
+
+
 def test_an_items_seeds_count_once_and_one_item_has_no_interval(tmp_path):
     rows = [("a", 1, 0, 1.0), ("a", 1, 1, 3.0), ("b", 1, 0, 6.0), ("a", 2, 0, 9.0)]
     cells = [

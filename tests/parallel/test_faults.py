@@ -157,7 +157,7 @@ def agent(recipe, port, host):
         f"--rdzv-endpoint=127.0.0.1:{port} --rdzv-backend=c10d --rdzv-conf=is_host={host} --local-addr=127.0.0.1"
     )
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=3", *rendezvous.split()]
-    command += ["-m", "kinoloom", "train", str(recipe), "train.steps=40"]
+    command += ["-m", "kinoloom", "train", str(recipe), "train.steps=20", "train.save_every=4"]
     variables = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}  # as the manual says
     return subprocess.Popen(command, env=os.environ | variables)
 
@@ -170,7 +170,7 @@ def test_two_nodes_recover_after_one_is_killed_and_restarted(recipe):
         for process in [psutil.Process(nodes[1].pid), *psutil.Process(nodes[1].pid).children(recursive=True)]:
             process.kill()
         nodes.pop().wait()
-        assert len(run_of(recipe).metrics.read()) < 40
+        assert len(run_of(recipe).metrics.read()) < 20
         nodes.append(agent(recipe, port, 0))
         assert [node.wait(300) for node in nodes] == [0, 0]
     finally:

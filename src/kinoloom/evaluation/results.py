@@ -13,6 +13,8 @@ from kinoloom.files import write_text
 
 FORMAT = 1
 
+_NORMAL_95 = 1.959963984540054
+
 
 def write_results(folder: Path, title: str, cells: Sequence[dict[str, Any]], **extra: Any) -> dict[str, Any]:
     """Write `folder/results.json`, and return its content.
@@ -38,10 +40,15 @@ def write_results(folder: Path, title: str, cells: Sequence[dict[str, Any]], **e
 
 
 def interval(values: Sequence[float]) -> dict[str, Any]:
-    """The mean and Student's 95% interval for it. One value has no interval."""
+    """The mean and a 95% interval for it: Student's, or Wilson's for passes and failures. One value has no interval."""
     mean, count = fmean(values), len(values)
     if count < 2 or not math.isfinite(mean):
         return {"mean": mean, "low": None, "high": None, "count": count}
+    if set(values) <= {0, 1}:
+        weight = _NORMAL_95**2 / count
+        middle, margin = mean + weight / 2, math.sqrt(weight * mean * (1 - mean) + weight**2 / 4)
+        low, high = ((middle + side * margin) / (1 + weight) for side in (-1, 1))
+        return {"mean": mean, "low": max(low, 0.0), "high": min(high, 1.0), "count": count}
     margin = _student(count - 1) * stdev(values) / math.sqrt(count)
     return {"mean": mean, "low": mean - margin, "high": mean + margin, "count": count}
 

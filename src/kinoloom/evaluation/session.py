@@ -40,11 +40,13 @@ class Session:
         self, weights: Mapping[str, Any], load: Callable[[], Sampler], loss: FixedLoss | None, micro_batch: int
     ) -> dict[str, Any] | None:
         """Make the missing videos whose settings include `weights`, and return the loss of those weights."""
-        todo = [cell for cell in self.cells if cell.file in self.missing and weights.items() <= cell.settings.items()]
-        if not todo and not loss:
+        waiting = [
+            cell for cell in self.cells if cell.file in self.missing and weights.items() <= cell.settings.items()
+        ]
+        if not waiting and not loss:
             return None
         sampler = load()
-        for guidance, cells in groupby(todo, key=lambda cell: cell.settings["guidance"]):
+        for guidance, cells in groupby(waiting, key=lambda cell: cell.settings["guidance"]):
             guided = replace(sampler, settings=sampler.settings.replace(guidance=guidance))
             write_videos(guided, list(map(self._order, cells)), self.world)
         if not loss:

@@ -155,9 +155,9 @@ def _unnamed(folder: Folder, table: str, named: set[str]) -> Iterator[Clip]:
 
 def _walk(root: Path) -> Iterator[Folder | Clip]:
     """Each folder once, or its rejection. Links come last, so that a folder keeps its own name if it has one here."""
-    todo, seen = deque([(str(root), "")]), set()
-    while todo:
-        path, prefix = todo.popleft()
+    waiting, seen = deque([(str(root), "")]), set()
+    while waiting:
+        path, prefix = waiting.popleft()
         real = Path(os.path.realpath(path))
         if real in seen or (prefix and _leads_back(real, path, root)):
             continue
@@ -175,8 +175,8 @@ def _walk(root: Path) -> Iterator[Folder | Clip]:
             continue  # a run's samples are not training data
         yield folder
         below = [(each.is_symlink(), (each.path, f"{prefix}{each.name}/")) for each in folder.subfolders]
-        todo.extendleft(place for link, place in reversed(below) if not link)
-        todo.extend(place for link, place in below if link)
+        waiting.extendleft(place for link, place in reversed(below) if not link)
+        waiting.extend(place for link, place in below if link)
 
 
 def _leads_back(real: Path, path: str, root: Path) -> bool:

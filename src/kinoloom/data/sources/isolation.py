@@ -49,11 +49,11 @@ def isolated_map(
     `done` is told of each result as it arrives.
     """
     results: list[Any] = [None] * len(items)
-    todo = iter(range(len(items)))
+    waiting = iter(range(len(items)))
     busy: dict[Connection, _Worker] = {}
 
     def begin(worker: _Worker | None) -> None:
-        if (place := next(todo, None)) is not None:
+        if (place := next(waiting, None)) is not None:
             worker = worker or _Worker(function, items)
             busy[worker.pipe] = worker
             worker.begin(place)
