@@ -25,6 +25,9 @@ class HunyuanNetwork(Network):
             block.attn.set_processor(_JointAttention())
         for block in self.transformer.context_embedder.token_refiner.refiner_blocks:
             block.attn.set_processor(_RefinerAttention())
+        last = self.transformer.transformer_blocks[-1]
+        for unread in (last.attn.to_add_out, last.ff_context):  # so that nothing is kept for a backward pass
+            unread.register_forward_pre_hook(lambda _, inputs: inputs[0].detach())
 
     def blocks(self) -> list[nn.Module]:
         return list(self.transformer.transformer_blocks)

@@ -21,12 +21,12 @@ class NanoNetwork(HunyuanNetwork):
 
     def condition_channels(self, noisy: Tensor, contexts: Sequence[Context]) -> Tensor:
         """Each latent is also told its place and camera, which a small model is slow to learn from rotary angles."""
-        places = torch.stack([_places(context.view_ids, noisy.shape[3:]) for context in contexts])
+        places = torch.from_numpy(np.stack([_places(context.view_ids, noisy.shape[3:]) for context in contexts]))
         return torch.cat([super().condition_channels(noisy, contexts), move(places, noisy.device)], dim=2)
 
 
 @lru_cache(256)
-def _places(view_ids: tuple[int, ...], grid: tuple[int, ...]) -> Tensor:
+def _places(view_ids: tuple[int, ...], grid: tuple[int, ...]) -> np.ndarray:
     """[V, PLACE_CHANNELS, F, H, W]: four cosine waves along each axis, and a code for the camera."""
     along = np.meshgrid(*((np.arange(side) + 0.5) / side for side in grid), indexing="ij")
     waves = [np.cos(np.pi * pace * place) for place in along for pace in (1, 2, 3, 4)]
@@ -35,7 +35,7 @@ def _places(view_ids: tuple[int, ...], grid: tuple[int, ...]) -> Tensor:
         [*waves, *(np.full(grid, value * (view > 0)) for value in code)]
         for view, code in zip(view_ids, codes, strict=True)
     ]
-    return torch.from_numpy(2 * np.array(views, np.float32))
+    return 2 * np.array(views, np.float32)
 
 
 def initial_weights(config: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
