@@ -122,7 +122,7 @@ def _fresh(store: dist.Store, rank: int, size: int) -> dist.Store:
     if rank == 0:
         while store.add(f"{name}/arrived", 0) < size - 1:
             asked = store.multi_get([f"ticket/{other}" for other in range(1, size)])
-            store.multi_set([f"answer/{each.decode()}" for each in asked], [name] * len(asked))
+            store.multi_set([f"answer/{each.decode()}" for each in asked], [name] * len(asked))  # type: ignore[attr-defined]
             time.sleep(0.02)
     else:
         store.set(f"ticket/{rank}", ticket)

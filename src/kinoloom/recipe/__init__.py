@@ -80,8 +80,8 @@ def parse_recipe(values: Mapping[str, Any], folder: Path, item: str) -> Recipe:
     model = values.get("model")
     name = model.get("family") if isinstance(model, dict) else None
     if name not in family_names():
-        fault = "is not set" if name is None else f"is {name!r}{nearest(str(name), family_names())}"
-        raise InputError(f"{item}: model.family {fault}. Set it to one of {', '.join(family_names())}.")
+        fault = "is not set." if name is None else f"is {name!r}{nearest(str(name).lower(), family_names()) or '.'}"
+        raise InputError(f"{item}: model.family {fault} Set it to one of {', '.join(family_names())}.")
     family = family_type(name)
     defaults = {table: dict(family.defaults.get(table, {})) for table in Recipe.model_fields}
     defaults["sampling"] = {}  # see `Recipe.suited_to`

@@ -105,7 +105,7 @@ class _Reader(dcp.FileSystemReader):
     def __init__(self, location: str) -> None:
         super().__init__(".")
         self.fs = files = _Files(location)
-        self.path = files.root  # type: ignore[assignment]
+        self.path = files.root
         self.metadata: Metadata = _MetadataUnpickler(io.BytesIO(storage.read_bytes(f"{location}/.metadata"))).load()
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
