@@ -26,7 +26,7 @@ lint: install
 	$(BIN)/lint-imports
 
 test: install browser
-	$(PYTEST) --numprocesses 2 --dist loadfile
+	$(PYTEST) --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-store: install
 	$(PYTEST) -m store

@@ -16,3 +16,8 @@ def _own_user_cache(tmp_path_factory):
 def _same_random_tensors_every_time():
     if torch := sys.modules.get("torch"):
         torch.manual_seed(0)
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that neither worker is left with one at the end."""
+    items.sort(key=lambda item: item.path.parent.name != "parallel")

@@ -51,6 +51,7 @@ def evaluate(
     overlap: int | None = None,
     siglip: str | Path | None = None,
     name: str | None = None,
+    one_view: bool = False,
     sequence: int = 1,
 ) -> dict[str, Any]:
     """Score a checkpoint: its held-out loss, and videos made from held-out clips or other items.
@@ -80,6 +81,7 @@ def evaluate(
         overlap: The frames that chunks share. By default, as many as the run learnt to go on from.
         siglip: A SigLIP model, as a folder or a Hub id, to score agreement with the prompt.
         name: The folder for the results, under the run's eval. By default the items' name, or held-out.
+        one_view: Make a single view, from a run that trained mostly on a rig.
         sequence: Under torchrun, the ranks that share each video.
     """
     trained = Trained.open(run, overrides)
@@ -94,7 +96,7 @@ def evaluate(
         steps = steps or [trained.run.checkpoint(None, team).step if trained.step is None else trained.step]
         sweep = checked(Sweep, step=steps, **{axis: values or None for axis, values in (axes | steering).items()})
         contexts = {each: _context(trained, each) for each in steps}
-        subject = Subject(choice, recipe.data, trained.family, trained.shape, tasks_of(trained))
+        subject = Subject(choice, recipe.data, trained.family, trained.shape_of(one_view=one_view), tasks_of(trained))
         subject.choose(recipe.eval, Scanner(Path(recipe.cache.path, "index"), team), sweep)
         cells = subject.cells(sweep, contexts)
         _need_some(cells, subject.left_out)

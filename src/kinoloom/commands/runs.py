@@ -71,6 +71,9 @@ class Trained:
     def shape(self) -> Shape:
         return Shape.parse(self.run.record["shape"])
 
+    def shape_of(self, *, one_view: bool) -> Shape:
+        return self.shape.but(view_ids=(0,), cameras=()) if one_view else self.shape
+
     def layers(self, team: Team, *, ema: bool = False, strength: float = 1.0) -> list["Layer"]:
         """What training added to the base model, lowest first. At step 0 that is only what the run inherited."""
         checkpoint = None if self.step == 0 else self.run.checkpoint(self.step, team)

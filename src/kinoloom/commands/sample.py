@@ -6,6 +6,9 @@ from pathlib import Path
 
 from kinoloom.commands.common import ranks
 from kinoloom.commands.runs import Trained
+from kinoloom.console import say
+from kinoloom.data.scene import Scene
+from kinoloom.data.settings import DataSettings
 from kinoloom.errors import InputError
 from kinoloom.geometry import exact_rate
 from kinoloom.media import IMAGE_SUFFIXES
@@ -50,6 +53,7 @@ def sample(
     ema: bool = False,
     strength: float = 1.0,
     think: bool = False,
+    one_view: bool = False,
     sequence: int = 1,
 ) -> list[Path]:
     """Generate videos from a run. The inputs that are given decide the task.
@@ -87,12 +91,14 @@ def sample(
         ema: Use the averaged weights.
         strength: Scales a LoRA.
         think: Let the prompt encoder expand the prompt first, where it can.
+        one_view: Make a single view, from a run that trained mostly on a rig.
         sequence: Under torchrun, the ranks that share each video.
     """
     trained = Trained.open(run, overrides, step)
     if fps is not None and not fps > 0:
         raise InputError(f"--fps is {fps}; give a rate above 0.")
-    shape = trained.shape.but(size=size and tuple(size), frames=frames, fps=fps and exact_rate(fps))
+    shape = trained.shape_of(one_view=one_view)
+    shape = shape.but(size=size and tuple(size), frames=frames, fps=fps and exact_rate(fps))
     chosen = {"steps": steps, "guidance": guidance, "shift": shift, "negative_prompt": negative_prompt}
     given = {name: value for name, value in chosen.items() if value is not None}
     settings = checked(SamplingSettings, **trained.recipe.sampling.plain() | given)
@@ -115,6 +121,7 @@ def sample(
         control_weights=_weights(control_weight),
     )
     example = example_of(request, shape, trained.family, length)
+    _note_new_controls(example.scene, trained.recipe.data)
     start = start_of(example, sigma_max)
     if video and not request.computed and start != example.targets:
         raise InputError(f"--video {video} would not be used; add --control edge or --sigma-max, or drop it.")
@@ -174,3 +181,12 @@ def _prompts(prompt: str | None, prompts: str | Path | None, out: Path, frames: 
     if not is_url(str(prompts)) and not Path(str(prompts)).is_file():
         raise InputError(f"--prompts {prompts} is not a file; correct the path.")
     return {out / f"{place:04d}.mp4": line for place, line in enumerate(read_prompts(str(prompts)))}
+
+
+def _note_new_controls(scene: Scene, tables: Sequence[DataSettings]) -> None:
+    """A table that names no controls trains on all that are stored, and then any name may be right."""
+    named = [table.controls for table in tables if "control" in table.tasks]
+    known = sorted({name for names in named for name in names})
+    for given in scene.givens if scene.task == "control" and named and all(named) else ():
+        if given.name not in known:
+            say(f"The run trained on {', '.join(known)}, and not on the control {given.name}.")

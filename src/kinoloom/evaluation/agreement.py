@@ -9,6 +9,7 @@ from PIL import Image
 from transformers import AutoTokenizer, SiglipModel
 
 from kinoloom.data.scene import Pixels
+from kinoloom.families.hub import is_hub_id, repository
 from kinoloom.families.pixels import to_tensor
 from kinoloom.families.pretrained import load_model, loading
 
@@ -16,7 +17,7 @@ from kinoloom.families.pretrained import load_model, loading
 class Agreement:
     def __init__(self, model: str, device: torch.device) -> None:
         """`model` is a folder or a Hub id."""
-        folder = Path(model)
+        folder = repository(model) if is_hub_id(model) else Path(model)
         self.model = load_model(SiglipModel, folder, device, torch.float32)
         with loading(folder):
             self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

@@ -76,11 +76,11 @@ def _refuse(reason: str) -> Example:
 
 
 def _table(location: str) -> list[Item] | None:
-    """A table with a column of videos is a training manifest. Any other has the keys of a request."""
+    """A table with a column of videos is a training manifest, unless it computes controls. Any other holds requests."""
     rows, columns = list(read_table(storage.read_bytes(location), lambda name: True, location)), Columns({})
     for row in rows:
         columns.read(dict.fromkeys(row.values))
-    if columns.found("video", "file"):
+    if columns.found("video", "file") and not {"computed", "control_weights"} & {*columns.seen}:
         return None
     return [Item(f"{place:04d}", partial(_request, row, location)) for place, row in enumerate(rows)]
 
@@ -100,7 +100,7 @@ def _request(row: Row, location: str) -> Request:
         path = resolve(value, folders) if isinstance(value, str) else value
         return storage.register_like(path, location) if isinstance(path, str) and is_url(path) else path
 
-    paths = ("image", "key_frames", "references", "source_video", "extend", "controls")
+    paths = ("image", "key_frames", "references", "source_video", "extend", "controls", "video")
     return checked(Request, **{key: placed(each) if key in paths else each for key, each in values.items()})
 
 
@@ -108,7 +108,8 @@ def _folder(folder: ItemFolder, task: str | None) -> list[Item] | None:
     if not any(name.endswith(".pkl") for name in folder.names):
         return None
     # Numbered videos are either layout's; the pickles tell, through `ext`.
-    stems = folder.numbered if {*folder.videos} <= {*folder.numbered} else folder.videos
+    paired = {name.removesuffix(".pkl") for name in folder.names if name.endswith(".pkl")} <= {*folder.videos}
+    stems = folder.numbered if not paired and {*folder.videos} <= {*folder.numbered} else folder.videos
 
     def request(stem: str) -> Request:
         item = folder.item(stem)

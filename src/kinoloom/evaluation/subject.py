@@ -95,11 +95,11 @@ class Subject:
                     cells.append(Cell.of(name, number, example, point, chunks, contexts[point["step"]]))
                 except InputError as error:
                     self.left_out.setdefault(name, str(error))
-        return cells
+        return [cell for cell in cells if cell.item not in self.left_out]  # so that every column has the same items
 
     def _items(self, location: str, task: str | None, settings: EvalSettings, scanner: Scanner) -> list[Item]:
         opening = next((each for each in ("i2v", "extend") if each in self.tasks), None)
-        data = self.tables[0]
+        data = next((each for each in self.tables if task in each.tasks), self.tables[0])
         listed = listed_items(location, data.access, None if task == "control" else task or opening)
         if listed is not None:
             return listed

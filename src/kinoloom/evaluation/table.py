@@ -12,7 +12,7 @@ def show(result: dict[str, Any]) -> str:
     parts = [result["title"]]
     if losses:
         rows = _settings([{name: loss[name] for name in ("step", "strength")} for loss in losses])
-        rows["loss"] = [_estimate(loss["loss"], loss["high"], loss["clips"]) for loss in losses]
+        rows["loss"] = [_estimate(loss["loss"], loss["low"], loss["high"], loss["clips"]) for loss in losses]
         for part, label in (("tasks", "  {}"), ("sigmas", "  σ {}")):
             rows |= {label.format(key): [f"{loss[part][key]:.4g}" for loss in losses] for key in losses[0][part]}
         parts.append(_table(rows))
@@ -20,7 +20,7 @@ def show(result: dict[str, Any]) -> str:
         rows = _settings([group["settings"] for group in groups])
         for name in dict.fromkeys(name for group in groups for name in group["scores"]):
             found = (group["scores"].get(name) for group in groups)
-            rows[name] = [_estimate(each["mean"], each["high"], each["count"]) if each else "" for each in found]
+            rows[name] = [_estimate(**each) if each else "" for each in found]
         parts.append(_table(rows))
     notes = ["± is a 95% interval, and n counts clips or items.", *(f"Left out {each}" for each in result["left_out"])]
     notes.append(f"{count(len(result['cells']), 'video')} and results.json are in {result['folder']}")
@@ -33,8 +33,9 @@ def _settings(columns: Sequence[dict[str, Any]]) -> dict[str, list[str]]:
     return {name: row for name, row in rows.items() if name == "step" or len(set(row)) > 1}
 
 
-def _estimate(mean: float, high: float | None, number: int) -> str:
-    return f"{mean:.4g}{'' if high is None else f' ± {high - mean:.2g}'} (n={number})"
+def _estimate(mean: float, low: float | None, high: float | None, count: int) -> str:
+    margin = "" if low is None or high is None else f" ± {max(high - mean, mean - low):.2g}"
+    return f"{mean:.4g}{margin} (n={count})"
 
 
 def _table(rows: dict[str, list[str]]) -> str:

@@ -42,7 +42,7 @@ def component(path: str, name: str) -> Path:
 
 def repository(hub_id: str, *, weights: bool = True) -> Path:
     """A repository that is one part of a model: its configs and tokenizer, and perhaps its weights."""
-    return _download(hub_id, "*.json", "*.txt", *["*.safetensors"] * weights)
+    return _download(hub_id, "*.json", "*.txt", "*.model", *["*.safetensors"] * weights)
 
 
 @cache
