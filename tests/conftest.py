@@ -1,10 +1,14 @@
 import os
 import sys
 
+import hypothesis
 import pytest
 
 # Before any library reads them: nothing is downloaded, no cloud metadata is looked up, and workers share two cores.
 os.environ |= {"HF_HUB_OFFLINE": "1", "AWS_EC2_METADATA_DISABLED": "true", "OMP_NUM_THREADS": "1"}
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None)
+hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -80,6 +80,7 @@ def test_a_named_branch_comes_from_another_native_file(folder, tmp_path):
 
 
 def test_a_branch_made_for_another_base_is_pointed_out(folder, tmp_path):
+    torch.manual_seed(1)  # the miniature's own base comes from 0
     cosmos.controlnet(cosmos.transformer()).save_pretrained(tmp_path)
     with pytest.warns(UserWarning, match="made for another base"):
         network_of(folder, controlnet=str(tmp_path))

@@ -71,7 +71,10 @@ def encode(
         for frame in frames
     ]
     with av.open(path, "w", container_options=muxer) as container:
-        stream = container.add_stream(codec, fps, options=_QUICK.get(codec, {}) | (options or {}))
+        options = _QUICK.get(codec, {}) | (options or {})
+        if codec == "libx265" and len(pictures) <= 2:  # too few to reorder: x265 would leave their times unset
+            options["x265-params"] += ":bframes=0"
+        stream = container.add_stream(codec, fps, options=options)
         assert isinstance(stream, av.VideoStream)
         stream.width, stream.height, stream.pix_fmt = pictures[0].width, pictures[0].height, pix_fmt
         stream.thread_count = 1

@@ -8,7 +8,7 @@ import os
 import tarfile
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from kinoloom import read_video, storage
@@ -41,6 +41,7 @@ def test_byte_ranges_hold_what_was_written(tmp_path, first, second, format):
 
 @quick
 @given(MEMBERS, FORMATS, st.floats(0, 1), st.booleans())
+@example([("né", b"")], tarfile.PAX_FORMAT, 0.5, True)
 def test_a_cut_anywhere_is_reported_and_keeps_the_whole_members(tmp_path, members, format, share, aligned):
     data = archive(members, format)
     with tarfile.open(fileobj=io.BytesIO(data)) as tar:

@@ -118,7 +118,8 @@ class Tar(storage.Pages):
         except (tarfile.TarError, ValueError, IndexError, RecursionError):
             header = None
         if header is None or header.size < 0 or archive.offset <= offset:
-            raise _Broken(offset, cursor.tell() >= self.size and offset + _BLOCK < self.size)
+            begun = offset + _BLOCK < self.size or self.read(offset + 257, 5) == b"ustar"  # as a long name's header is
+            raise _Broken(offset, begun and cursor.tell() >= self.size)
         if archive.offset > self.size:
             raise _Broken(offset, True)
         return header, archive.offset
