@@ -4,11 +4,18 @@ import math
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
+from typing import TYPE_CHECKING, TypeVar
 
 from kinoloom.errors import InputError
 
+if TYPE_CHECKING:
+    from numpy import int64
+    from numpy.typing import NDArray
+
 Size = tuple[int, int]
 """Width and height in pixels."""
+
+Length = TypeVar("Length", int, "NDArray[int64]")
 
 
 @dataclass(frozen=True)
@@ -35,7 +42,7 @@ class Geometry:
         """The latent frame that holds a pixel frame."""
         return -(-frame // self.temporal)
 
-    def round_frames(self, frames: int) -> int:
+    def round_frames(self, frames: Length) -> Length:
         """The longest valid length within `frames`."""
         return frames - (frames - 1) % self.temporal
 

@@ -6,6 +6,7 @@ import pytest
 
 from kinoloom.data.clip import Caption, Stream
 from kinoloom.data.layouts import members
+from kinoloom.data.layouts.keys import keys_of
 from kinoloom.data.settings import DataSettings
 from tests.cosmos_data.sets import as_bytes, faults, metas, scanned, video, write
 
@@ -33,10 +34,10 @@ def test_a_plain_sample_has_its_caption_and_conditions():
 def test_stored_controls_objects_and_embeddings_are_read_only_when_asked_for():
     asked = settings(controls=["depth", "hdmap", "inpaint", "edge"], embeddings="umt5_xxl")
     expected = ["video", "metas", "depth_pervideo_video_depth_anything", "hdmap_bbox", "segmentation_sam2", "umt5_xxl"]
-    assert members.default_keys(asked) == expected
-    assert all(members.wanted(key, asked) for key in expected)
-    assert not any(members.wanted(key, asked) for key in ("t5_xxl.pkl", "segmentation_sam2_color_video_v2"))
-    assert members.default_keys(settings()) == ["video", "metas"]
+    assert keys_of(asked).usual == expected
+    assert all(keys_of(asked).wanted(key) for key in expected)
+    assert not any(keys_of(asked).wanted(key) for key in ("t5_xxl.pkl", "segmentation_sam2_color_video_v2"))
+    assert keys_of(settings()).usual == ["video", "metas"]
     assert members.identity(asked) != members.identity(settings()) == members.identity(settings(frames=[9]))
 
 

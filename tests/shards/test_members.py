@@ -6,9 +6,8 @@ import time
 
 import pytest
 
-from kinoloom.data.scanner import Scanner
+from kinoloom.data.scanner import Scanner, findings
 from kinoloom.data.shards.index import index_shards
-from kinoloom.data.sources import findings
 from tests.shards.tars import outcome, samples, scan, table, video, write
 
 

@@ -68,7 +68,7 @@ def test_only_new_and_changed_shards_are_read(tmp_path, monkeypatch):
         write_part(settings, deep, look, part)
 
     monkeypatch.setattr(indexing, "_write_part", watched)
-    monkeypatch.setattr("kinoloom.data.sources.isolation.cores", lambda: 1)
+    monkeypatch.setattr("kinoloom.data.scanner.isolation.cores", lambda: 1)
     with pytest.raises(OutageError):
         scan(folder, tmp_path)
     written = scan(folder, tmp_path).path.stat().st_mtime_ns

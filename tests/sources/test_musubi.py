@@ -130,8 +130,8 @@ def test_what_differs_from_musubi_is_said(root, scan, capsys):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("video_directory = '.'\nnum_repeat = 2", "did you mean 'num_repeats'"),
-        ("video_directory = '.'\nframe_extraction = 'all'", "frame_extraction = 'all'"),
+        ("video_directory = '.'\nnum_repeat = 2", "num_repeat is not a known key; did you mean num_repeats"),
+        ("video_directory = '.'\nframe_extraction = 'all'", "frame_extraction is 'all'"),
         ("video_directory = 'nowhere'", "'nowhere', which is not found"),
         ('video_directory = "C:\\Users\\me"', "backslash"),
         ("resolution = 512", "names no files"),

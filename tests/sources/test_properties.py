@@ -13,7 +13,7 @@ from kinoloom.data.sources.manifest import list_manifest
 from kinoloom.data.sources.musubi_config import DataSet, read_config
 from kinoloom.data.sources.settings import Column
 from kinoloom.data.sources.tables import TABLE_SUFFIXES, read_table
-from kinoloom.data.sources.text import read_text
+from kinoloom.data.text import read_text
 from kinoloom.errors import InputError
 from kinoloom.geometry import Geometry
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from kinoloom.data.index import Index
-from kinoloom.data.sources import findings, isolation
+from kinoloom.data.scanner import findings, isolation
 from kinoloom.errors import OutageError
 from kinoloom.files import stamp
 from tests.sources.files import entries, outcomes, video, video_bytes, write

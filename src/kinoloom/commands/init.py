@@ -242,7 +242,7 @@ def _tasks(corpus: Corpus, tasks: tuple[str, ...]) -> dict[str, float]:
         for task in sorted(tasks, key=lambda task: -len(TASKS[task].conditions)):
             rows = left & served[task]
             for condition in TASKS[task].conditions:
-                rows &= np.isin(np.arange(len(rows)), source.index.streams(condition.role)[0])
+                rows &= source.index.count(source.index.streams(condition.role)[0]) > 0
             votes[task] += int(rows.sum())
             left &= ~rows
     shares = {task: max(round(n / votes.total(), 2), 0.01) for task, n in votes.items() if n}

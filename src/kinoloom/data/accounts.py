@@ -9,8 +9,8 @@ from kinoloom.console import count, printable
 from kinoloom.data.prompts import with_trigger
 from kinoloom.data.source import Source
 from kinoloom.data.sources.folder import ORPHAN
-from kinoloom.data.sources.statistics import Footage, Statistics, duplicates, statistics
-from kinoloom.data.sources.text import legible
+from kinoloom.data.statistics import Footage, Statistics, duplicates, statistics
+from kinoloom.data.text import legible
 from kinoloom.data.windows import Window
 from kinoloom.rng import Ints
 from kinoloom.storage import redact

@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from kinoloom.data.check import Check, Mask
 from kinoloom.data.clip import CONTROL, MASK, RLE, TARGET, Clip, Stream
 from kinoloom.data.index import Index
 from kinoloom.data.layouts.rigs import views
+from kinoloom.data.refusals import Check, Mask
 from kinoloom.data.settings import DataSettings
 from kinoloom.data.timing import Timing
 from kinoloom.rng import Ints
@@ -66,7 +66,7 @@ class Alignment:
         rows, streams = self.index.streams(CONTROL)
 
         def held(name: str) -> Mask:
-            return self._count(rows[_among(streams["name"], [name])]) >= count
+            return self.index.count(rows[_among(streams["name"], [name])]) >= count
 
         for name in settings.stored_controls:
             yield _lacking(name, f"{name} control", ~held(name), "add one, or take it out of `controls`")
@@ -74,7 +74,7 @@ class Alignment:
             some = np.any([held(name) for name in streams["name"].unique().to_pylist() or [""]], axis=0)
             yield _lacking(CONTROL, CONTROL, ~some, 'give it one, or compute one with controls = ["edge"]')
         if settings.needs_objects:
-            lacking = self._count(self.index.streams(RLE)[0]) < count
+            lacking = self.index.count(self.index.streams(RLE)[0]) < count
             remedy = "add a segmentation_sam2 member, or do without inpainting, control masks and painted `seg`"
             yield _lacking("objects", "run-length coded objects", lacking, remedy)
 
@@ -82,7 +82,7 @@ class Alignment:
         rows, streams = self._streams(role)
         return Check(
             f"unusable {role}",
-            self._count(rows[~_among(streams["fault"], [""])]) > 0,
+            self.index.count(rows[~_among(streams["fault"], [""])]) > 0,
             lambda clip: (
                 f"{clip.id} cannot use its {role}: " + next(s.fault for s in self._used(clip, role) if s.fault)
             ),
@@ -118,7 +118,7 @@ class Alignment:
                 'fit = "stretch".'
             )
 
-        yield Check(f"short {role}", self._count(rows[(frames < self.timing.frames()[rows]) & ~held]) > 0, short)
+        yield Check(f"short {role}", self.index.count(rows[(frames < self.timing.frames()[rows]) & ~held]) > 0, short)
         if self.settings.fit != "stretch":
             width, height = (
                 self._by_view(name)[rows, np.maximum(self._places(streams), 0)]
@@ -128,7 +128,9 @@ class Alignment:
             )
             across, down = own["width"] * height, own["height"] * width
             yield Check(
-                f"misshapen {role}", self._count(rows[abs(across - down) > _ASPECT_TOLERANCE * down]) > 0, misshapen
+                f"misshapen {role}",
+                self.index.count(rows[abs(across - down) > _ASPECT_TOLERANCE * down]) > 0,
+                misshapen,
             )
 
     def _names(self, role: str) -> tuple[str, ...]:
@@ -144,9 +146,6 @@ class Alignment:
 
     def _used(self, clip: Clip, role: str) -> list[Stream]:
         return [stream for stream in clip.having(role) if stream.name in (self._names(role) or [stream.name])]
-
-    def _count(self, rows: Ints) -> Ints:
-        return np.bincount(rows, minlength=len(self.index))
 
     def _places(self, streams: pa.Table) -> Ints:
         """The place of each stream's camera among those in use, or -1."""

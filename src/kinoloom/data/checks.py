@@ -9,10 +9,10 @@ from functools import cached_property
 import numpy as np
 
 from kinoloom.data.alignment import Alignment
-from kinoloom.data.check import Check
 from kinoloom.data.clip import CONTROL, MASK, Clip
 from kinoloom.data.givens import given_length
 from kinoloom.data.index import Index
+from kinoloom.data.refusals import Check
 from kinoloom.data.settings import DataSettings
 from kinoloom.data.timing import Timing
 from kinoloom.geometry import Geometry
@@ -75,7 +75,7 @@ class Checks:
         yield from self._long_enough(task)
 
     def _count(self, role: str) -> Ints:
-        return np.bincount(self.index.streams(role)[0], minlength=len(self.index))
+        return self.index.count(self.index.streams(role)[0])
 
     def _present(self, role: str, task: str) -> Check:
         return Check(
@@ -108,7 +108,7 @@ class Checks:
     def _long_enough(self, task: str) -> Iterator[Check]:
         settings, available, shortest = self.settings, self.available(), self.shortest(task)
         still = self.index.column("frames") == 1
-        lengths = np.unique(settings.frames or (self.geometry.frames,))
+        lengths = np.array(settings.lengths(self.geometry))
         for_images = "it serves t2v" if settings.tasks.get("t2v") else "add t2v to the source's tasks"
         yield Check(
             "only an image",

@@ -101,3 +101,8 @@ class Clip:
         """Seconds that every view of the target covers."""
         shortest = min(stream.duration for stream in self.having(TARGET))
         return max(min(shortest, shortest if self.end is None else self.end) - self.start, Fraction(0))
+
+
+def rejection(name: str, location: str, fault: str, reason: str) -> Clip:
+    """The entry of something that cannot be used, of which only the place is known."""
+    return Clip(name, (Stream(location),), fault=fault, reason=reason)

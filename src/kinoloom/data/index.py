@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from kinoloom import rng
 from kinoloom.data.clip import TARGET, Caption, Clip, Stream
+from kinoloom.data.text import legible
 from kinoloom.files import atomic, check_format, digest
 from kinoloom.settings import is_url
 from kinoloom.storage import access
@@ -42,7 +43,9 @@ _SCHEMA = pa.schema(
         *[("start", _FRACTION), ("end", _FRACTION), ("fault", _TEXT), ("reason", _TEXT)],
         # The rest repeats the above in flat columns, for arithmetic over all clips at once.
         *_TIMING,
-        *[("usable", pa.bool_()), ("captioned", pa.bool_()), ("views", _INT), ("lot", _REAL), ("content", _INT)],
+        *[("usable", pa.bool_()), ("captioned", pa.bool_()), ("views", _INT)],
+        ("lot", _REAL),  # from 0 to 1: a clip is held out if this is below the recipe's share
+        ("content", _INT),  # a hash of all that training takes from the clip
     ],
     metadata={"format": str(FORMAT)},
 )
@@ -124,6 +127,10 @@ class Index:
         chosen = pc.equal(table["role"], role)
         return pc.list_parent_indices(self.table["streams"]).filter(chosen).to_numpy(), table.filter(chosen)
 
+    def count(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        """How often each clip is among some rows, such as those of `streams`."""
+        return np.bincount(rows, minlength=len(self))
+
     def fingerprint(self, rows: NDArray[np.bool_]) -> str:
         """Names the content and order of some clips, wherever they are stored and whatever they are called."""
         return sha256(self.column("content")[rows].tobytes()).hexdigest()[:32]
@@ -141,16 +148,17 @@ def tabulate(clips: list[Clip]) -> pa.Table:
     except _UNSTORABLE:
         if len(clips) > 1:
             return pa.concat_tables([tabulate(clips[: len(clips) // 2]), tabulate(clips[len(clips) // 2 :])])
-    name = clips[0].id.encode(errors="backslashreplace").decode()
+    name = clips[0].id
     reason = f"{name} has a name or caption that is not Unicode, or a number out of range; correct it."
     return pa.Table.from_pylist([_row(Clip(name, fault="malformed", reason=reason))], _SCHEMA)
 
 
+def _ratio(value: Fraction) -> dict[str, int]:
+    return {"n": value.numerator, "d": value.denominator}
+
+
 def _plain(item: Any) -> dict[str, Any]:
-    return {
-        name: {"n": value.numerator, "d": value.denominator} if type(value) is Fraction else value
-        for name, value in vars(item).items()
-    }
+    return {name: _ratio(value) if type(value) is Fraction else value for name, value in vars(item).items()}
 
 
 def _exact(row: dict[str, Any]) -> dict[str, Any]:
@@ -167,28 +175,31 @@ def _name(stream: Stream, clip: Clip) -> object:
 
 
 def _row(clip: Clip) -> dict[str, Any]:
-    streams = [_plain(stream) | {"location": os.fsencode(stream.location)} for stream in clip.streams]
-    row = _plain(clip) | {"streams": streams, "captions": list(map(vars, clip.captions))}
+    """A file's name may hold bytes that are not text. Its location keeps them, and ids and messages spell them out."""
     usable = not clip.fault
     target = clip.target if usable else Stream("")
-    duration = clip.duration if usable else Fraction(0)
+    row = _plain(clip) | {
+        "id": legible(clip.id),
+        "reason": legible(clip.reason),
+        "streams": [
+            _plain(each) | {"location": os.fsencode(each.location), "fault": legible(each.fault)}
+            for each in clip.streams
+        ],
+        "captions": list(map(vars, clip.captions)),
+    }
     content = [(each.role, each.name, each.view, each.at_seconds, _name(each, clip)) for each in clip.streams]
-    return (
-        row
-        | {
-            "width": target.width,
-            "height": target.height,
-            "frames": target.frames,
-            "fps": {"n": target.fps.numerator, "d": target.fps.denominator},
-            "duration": {"n": duration.numerator, "d": duration.denominator},
-            "usable": usable,
-            "captioned": any(caption.text for caption in clip.captions),
-            "views": len(clip.having(TARGET)),
-            "lot": rng.key(target.digest if usable and _is_file(target) else clip.id)
-            / 2**63,  # decides the held-out split
-            "content": int(digest(content, row["captions"], row["start"], row["end"])[:15], 16),
-        }
-    )
+    return row | {
+        "width": target.width,
+        "height": target.height,
+        "frames": target.frames,
+        "fps": _ratio(target.fps),
+        "duration": _ratio(clip.duration if usable else Fraction(0)),
+        "usable": usable,
+        "captioned": any(caption.text for caption in clip.captions),
+        "views": len(clip.having(TARGET)),
+        "lot": rng.key(target.digest if usable and _is_file(target) else clip.id) / 2**63,
+        "content": int(digest(content, row["captions"], row["start"], row["end"])[:15], 16),
+    }
 
 
 def _stream(row: dict[str, Any]) -> Stream:

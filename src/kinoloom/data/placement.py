@@ -1,5 +1,6 @@
 """Where in its clip a window falls. One placement serves every view and control, so that they stay aligned."""
 
+import math
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
@@ -22,16 +23,15 @@ class Placement:
 
 
 def place(timing: Timing, clip: Clip, window: Window, shortest: int, choices: Choices) -> Placement:
-    """A window that takes a whole stretch may come out shorter than planned, down to `shortest` frames."""
+    """`shortest` is the window's own length, unless it takes a whole stretch and so may come out shorter."""
     settings, base = timing.settings, timing.base_rate(clip)
     rate = base / settings.frame_stride
     if clip.target.still:
         return Placement(range(1), base, clip.start, Stretch(0, 1))
-    least = shortest if settings.whole else window.frames
-    stretch = choices.pick("stretch", timing.stretches(window.row, clip, least))
+    stretch = choices.pick("stretch", timing.stretches(window.row, clip, shortest))
 
     low, high = settings.offset_frames
-    spare = stretch.stop - stretch.first - timing.needed((window.start or 0) + least)
+    spare = stretch.stop - stretch.first - timing.needed((window.start or 0) + shortest)
     extra = choices.up_to("offset", min(high - low, spare))
     room = int(timing.capacity(stretch.stop - stretch.first - extra))
     placed = Placement(range(window.frames), rate, clip.start + (stretch.first + low + extra) / base, stretch)
@@ -57,7 +57,7 @@ def elsewhere(timing: Timing, clip: Clip, row: int, placed: Placement, choices: 
     """The time of a random frame: in another caption's window if the clip has one, or else anywhere."""
     base = timing.base_rate(clip)
     stretches = timing.stretches(row, clip, 1) if timing.settings.cut_from == "caption" else []
-    others = [each for each in stretches if each != placed.stretch] or [Stretch(0, -(-clip.duration * base // 1))]
+    others = [each for each in stretches if each != placed.stretch] or [Stretch(0, math.ceil(clip.duration * base))]
     stretch = others[choices.up_to("context stretch", len(others) - 1)]
     return clip.start + (stretch.first + choices.up_to("context frame", stretch.stop - stretch.first - 1)) / base
 

@@ -9,6 +9,7 @@ from kinoloom.data.layouts.sizes import Aspect, SizeTable
 from kinoloom.data.scene import Fit
 from kinoloom.data.shards.settings import ShardSettings
 from kinoloom.data.sources.settings import SourceSettings
+from kinoloom.geometry import Geometry
 from kinoloom.tasks import TaskName
 
 WindowMode = Literal[
@@ -93,6 +94,10 @@ class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
     def whole(self) -> bool:
         """Whether a window takes all of its caption window or section, whatever `frames` says."""
         return self.windows.endswith("_whole")
+
+    def lengths(self, geometry: Geometry) -> list[int]:
+        """The window lengths, shortest first."""
+        return sorted(set(self.frames or (geometry.frames,)))
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:

@@ -1,23 +1,16 @@
 """One source, scanned: which of its clips serve which task, and in what windows."""
 
-from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
-from kinoloom.data.check import Check, Mask
 from kinoloom.data.checks import Checks
 from kinoloom.data.clip import Clip
 from kinoloom.data.index import Index
+from kinoloom.data.refusals import Check, Mask, Refusal
 from kinoloom.data.settings import DataSettings
 from kinoloom.data.windows import Windows
 from kinoloom.geometry import Geometry
-
-
-@dataclass(frozen=True)
-class Refusal:
-    fault: str
-    reason: str
 
 
 class Source:
@@ -44,7 +37,7 @@ class Source:
         """The windows for a task of some of the clips, such as those `held_out`."""
         rows = np.flatnonzero(self.serves[task] & among)
         sizes = np.stack([self.index.column("width")[rows], self.index.column("height")[rows]], axis=1)
-        available, shortest = self.checks.available()[rows], self.checks.shortest(task)[rows]
+        available, shortest = self.checks.available()[rows], self.shortest(task)[rows]
         return Windows(self.settings, self.geometry, rows, available, shortest, sizes)
 
     def refusal(self, row: int, clip: Clip, task: str) -> Refusal | None:

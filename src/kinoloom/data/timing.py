@@ -1,5 +1,6 @@
 """How many frames every clip has at the recipe's rate, and which stretches of them windows may be cut from."""
 
+import math
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -89,7 +90,7 @@ class Timing:
 
     def stretches(self, row: int, clip: Clip, frames: int) -> list[Stretch]:
         """The stretches of a video that hold a window of `frames`."""
-        total = -(-clip.duration * self.base_rate(clip) // 1)
+        total = math.ceil(clip.duration * self.base_rate(clip))
         if self.settings.cut_from == "caption":
             table = self._captioned
             rows = slice(*np.searchsorted(table["row"], [row, row + 1]))
@@ -106,7 +107,7 @@ class Timing:
 
     @property
     def _nominal(self) -> int:
-        return max(self.settings.frames or (self.geometry.frames,))
+        return self.settings.lengths(self.geometry)[-1]
 
     def _splits(self, rest: Any, needed: int) -> Any:
         """Whether the frames left after the last full section are a section of their own."""
@@ -138,7 +139,7 @@ class Timing:
 
         table["first"] = at_base_rate(table["start_frame"])
         table["stop"] = np.where(whole, total, at_base_rate(table["end_frame"]))
-        counts = np.bincount(row, minlength=len(self.index))
+        counts = self.index.count(row)
         table["number"] = np.arange(len(row)) - (np.cumsum(counts) - counts)[row]
         if self.settings.windows == "caption_head":
             return table
@@ -168,7 +169,7 @@ def _described(index: Index) -> dict[str, Ints]:
         table = pa.table(found | {"place": np.arange(len(found["row"]))})
         table = table.group_by(list(columns), use_threads=False).aggregate([("place", "min")]).sort_by("place_min")
         found = {name: table[name].to_numpy() for name in columns}
-    rest = np.flatnonzero(np.bincount(found["row"], minlength=len(index)) == 0)
+    rest = np.flatnonzero(index.count(found["row"]) == 0)
     places = np.searchsorted(found["row"], rest)
     whole: dict[str, Ints | int] = {"row": rest, "start_frame": 0, "end_frame": -1}
     return {name: np.insert(found[name], places, value) for name, value in whole.items()}

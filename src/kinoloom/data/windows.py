@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kinoloom.data.check import Mask
 from kinoloom.data.layouts.sizes import labelled_aspect, table_size
+from kinoloom.data.refusals import Mask
 from kinoloom.data.settings import DataSettings
 from kinoloom.geometry import Geometry, Size, choose_bucket
 from kinoloom.rng import Ints
@@ -82,11 +82,11 @@ class Windows:
 
 def _lengths(settings: DataSettings, geometry: Geometry, available: Ints, shortest: Ints) -> tuple[Ints, Ints]:
     """The pairs of clip and length that fit, as two arrays."""
-    asked = np.unique(settings.frames or (geometry.frames,))
+    asked = np.array(settings.lengths(geometry))
     lengths = np.broadcast_to(asked, (len(available), len(asked))).copy()
     if settings.windows == "full" or settings.whole:
         most = available if settings.whole else np.minimum(available, asked[-1])
-        lengths = (most - (most - 1) % geometry.temporal)[:, None]
+        lengths = geometry.round_frames(most)[:, None]
     fits = (lengths <= available[:, None]) & (available[:, None] > 0)
     lengths[available == 0, 0], fits[available == 0, 0] = 1, True
     clips, columns = np.nonzero(fits & (lengths >= shortest[:, None]))

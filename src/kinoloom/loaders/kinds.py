@@ -1,6 +1,5 @@
 """The three loaders: Cosmos's defaults for each, over the same scan and plan that training uses."""
 
-import difflib
 from collections import Counter
 from dataclasses import fields
 from pathlib import Path
@@ -8,11 +7,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
-from pydantic import ValidationError
 
-from kinoloom.data.check import Mask
 from kinoloom.data.corpus import Corpus
 from kinoloom.data.plan import Pool
+from kinoloom.data.refusals import Mask
 from kinoloom.data.scanner import Scanner
 from kinoloom.data.settings import DataSettings
 from kinoloom.data.source import Source
@@ -21,6 +19,7 @@ from kinoloom.geometry import Geometry, Size
 from kinoloom.loaders import samples
 from kinoloom.loaders.loader import Builder, Loader
 from kinoloom.loaders.options import Options
+from kinoloom.settings.faults import nearest
 
 _GEOMETRY = Geometry(temporal=1, fps=30)
 """Any number of frames will do, and an image counts as 30 fps."""
@@ -89,13 +88,8 @@ def _loader(
 def _parse(table: dict[str, Any]) -> DataSettings:
     known = [*DataSettings.model_fields, "size", *(field.name for field in fields(Options))]
     for key in table.keys() - known:
-        near = difflib.get_close_matches(key, known, n=1)
-        raise InputError(f"A loader has no option {key}; {f'did you mean {near[0]}?' if near else 'remove it.'}")
-    try:
-        return DataSettings.parse(table)
-    except ValidationError as error:
-        faults = (f"{'.'.join(map(str, each['loc'])) or 'options'}: {each['msg']}" for each in error.errors())
-        raise InputError(f"The loader's options cannot be used. {'; '.join(faults)}") from None
+        raise InputError(f"A loader has no option {key}{nearest(key, known) or '; remove it.'}")
+    return DataSettings.checked(table, "The loader's options")
 
 
 def _with_usual_windows(source: Source, options: Options) -> Source:
@@ -109,6 +103,6 @@ def _pools(number: int, source: Source, task: str, among: Mask) -> list[Pool]:
     """A pool for each size, so that every batch stacks. Steps are dealt by their shares, and none loses a window."""
     pools = []
     for rows in source.windows(task, among).rows_by_size().values():
-        windows = source.windows(task, np.bincount(rows, minlength=len(among)) > 0)
+        windows = source.windows(task, source.index.count(rows) > 0)
         pools.append(Pool(number, task, len(windows), windows))
     return pools

@@ -1,6 +1,5 @@
 """A recipe: the tables that each part of the program declares, read from one TOML file."""
 
-import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,16 +8,17 @@ import tomli_w
 from pydantic import Field, NonNegativeInt, SerializeAsAny, ValidationError, ValidationInfo, field_validator
 
 from kinoloom.cache.settings import CacheSettings
+from kinoloom.data.documents import read_toml
 from kinoloom.data.settings import DataSettings
 from kinoloom.errors import InputError
 from kinoloom.evaluation.settings import EvalSettings
 from kinoloom.families import family_names, family_type
 from kinoloom.families.base import Family, ModelSettings
 from kinoloom.parallel.settings import ParallelSettings
-from kinoloom.recipe.faults import explain, nearest
 from kinoloom.recipe.overrides import apply_override
 from kinoloom.sampling.settings import SamplingSettings, ValidationSettings
 from kinoloom.settings import Folder, Settings
+from kinoloom.settings.faults import nearest, refusal
 from kinoloom.training.settings import TrainSettings
 from kinoloom.weights.settings import LoraSettings
 
@@ -61,16 +61,16 @@ class Recipe(Settings):
 
     def to_toml(self) -> str:
         """With defaults filled in, but in `[model]` and `[[data]]`, where an earlier run or a source may give them."""
-        values = self.plain()
-        for name, table in (("model", self.model), ("data", self.data)):
-            values[name] = [each.given() for each in table] if isinstance(table, tuple) else table.given()
-        return tomli_w.dumps(values)
+        given = {"model": self.model.given(), "data": [table.given() for table in self.data]}
+        return tomli_w.dumps(self.plain() | given)
 
 
 def load_recipe(path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     """Read a recipe. Each override is `key=value`, such as `train.steps=50` or `data.0.frames=[9]`."""
     path = Path(path)
-    values = _read(path)
+    if not path.is_file():
+        raise InputError(f"The recipe {path} is not a file; correct the path, or write one with `kinoloom init`.")
+    values = read_toml(path)
     for override in overrides:
         apply_override(values, override)
     return parse_recipe({"output": f"runs/{path.stem}"} | values, path.absolute().parent, str(path))
@@ -83,27 +83,13 @@ def parse_recipe(values: Mapping[str, Any], folder: Path, item: str) -> Recipe:
         fault = "is not set." if name is None else f"is {name!r}{nearest(str(name).lower(), family_names()) or '.'}"
         raise InputError(f"{item}: model.family {fault} Set it to one of {', '.join(family_names())}.")
     family = family_type(name)
-    defaults = {table: dict(family.defaults.get(table, {})) for table in Recipe.model_fields}
-    defaults["sampling"] = {}  # see `Recipe.suited_to`
-    defaults["train"] |= family.defaults.get("lora_train", {}) if "lora" in values else {}
+    train = {**family.defaults.get("train", {}), **(family.defaults.get("lora_train", {}) if "lora" in values else {})}
+    defaults = {**family.defaults, "train": train, "sampling": {}}  # for sampling, see `Recipe.suited_to`
     merged = dict(values)
-    for table, field in Recipe.model_fields.items():
-        if field.is_required() and table not in ("output", "model", "data") and isinstance(values.get(table, {}), dict):
-            merged[table] = defaults[table] | values.get(table, {})
+    for table in ("train", "parallel", "cache", "sampling", "validation", "eval"):
+        if isinstance(given := values.get(table, {}), dict):
+            merged[table] = {**defaults.get(table, {}), **given}
     try:
         return Recipe.parse(merged, folder)
     except ValidationError as error:
-        faults = list(explain(error, Recipe, family.settings_type))
-        raise InputError(f"{item}: {faults[0]}" if len(faults) == 1 else "\n  ".join([f"{item}:", *faults])) from None
-
-
-def _read(path: Path) -> dict[str, Any]:
-    from kinoloom.data.sources.text import read_text
-
-    if not path.is_file():
-        raise InputError(f"The recipe {path} is not a file; correct the path, or write one with `kinoloom init`.")
-    try:
-        return tomllib.loads(read_text(path))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        hint = " Write Windows paths with / or in 'single quotes'." if "\\" in read_text(path) else ""
-        raise InputError(f"{path} is not valid TOML: {error}; correct that line.{hint}") from None
+        raise refusal(error, item, Recipe, model=family.settings_type) from None

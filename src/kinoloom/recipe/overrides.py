@@ -1,8 +1,8 @@
 """`key=value` arguments, applied to a recipe's plain values."""
 
-import tomllib
 from typing import Any
 
+from kinoloom.data.documents import parse_toml
 from kinoloom.errors import InputError
 
 
@@ -11,8 +11,8 @@ def apply_override(values: dict[str, Any], override: str) -> None:
     if not equals or not key:
         raise InputError(f"The argument {override!r} is not an override; write key=value, such as train.steps=50.")
     try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except (tomllib.TOMLDecodeError, RecursionError):
+        value = parse_toml(f"value = {text}")["value"]
+    except ValueError:
         value = text or None  # `key=` removes the key
     _assign(values, key.replace("[", ".").replace("]", "").split("."), value, key)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kinoloom.console import count, say
-from kinoloom.data.clip import TARGET, Caption, Clip, Stream
+from kinoloom.data.clip import TARGET, Caption, Clip, Stream, rejection
 from kinoloom.data.datasets.items import LATENTS, Address, Value, as_list, digest_values, malformed
 from kinoloom.data.datasets.objects import open_dataset, read_item
 from kinoloom.data.index import Index
@@ -60,8 +60,7 @@ class _Lister:
             captions = (Caption(text.strip()),) if text.strip() else ()
             return Clip(name, tuple(self._streams(index, item)), captions), any(as_list(item.get("byt5_text_mask")))
         except UnusableError as error:
-            nowhere = Stream(str(Address(self.source, index, ())))
-            return Clip(name, (nowhere,), fault=error.kind, reason=error.message), False
+            return rejection(name, str(Address(self.source, index, ())), error.kind, error.message), False
 
     def _streams(self, index: int, item: Mapping[str, Any]) -> Iterator[Stream]:
         def stream(role: str, *keys: str) -> Stream:
@@ -92,15 +91,11 @@ class _Lister:
         shapes = {key: self._measure(address, key, value) for key, value in values.items()}
         width, height, frames = shape = shapes[address.keys[0]]
         if shapes.get("pixel_values", shape) != shape:
-            sizes = ("{}×{}×{}".format(*each) for each in shapes.values())
-            raise malformed(
-                self.source,
-                address.index,
-                "latents",
-                "stands for {}, but pixel_values is {}; make them alike".format(*sizes),
-            )
-        measured = {"width": width, "height": height, "frames": frames, "fps": self.fps, "duration": frames / self.fps}
-        return Stream(str(address), role, digest=digest_values(values), **measured)  # type: ignore[arg-type]
+            latents, pixels = ("×".join(map(str, each)) for each in shapes.values())
+            fault = f"stands for {latents}, but pixel_values is {pixels}; make them alike"
+            raise malformed(self.source, address.index, "latents", fault)
+        stream = Stream(str(address), role, digest=digest_values(values))
+        return replace(stream, width=width, height=height, frames=frames, fps=self.fps, duration=frames / self.fps)
 
     def _measure(self, address: Address, key: str, value: Value) -> tuple[int, int, int]:
         """Width, height and frames, in pixels."""

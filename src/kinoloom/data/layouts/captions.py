@@ -1,10 +1,12 @@
 """Captions from the JSON that Cosmos keeps beside a sample."""
 
-import json
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from kinoloom.data.clip import Caption
+from kinoloom.data.documents import read_json
+from kinoloom.data.text import tidy
 from kinoloom.errors import UnusableError
 
 _WINDOWS = {
@@ -19,17 +21,14 @@ def style_suffix(style: str) -> str:
     return "" if style == "long" else f"_{style}"
 
 
-def parse(data: bytes, item: str) -> Any:
-    try:
-        return json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise UnusableError("unreadable captions", f"{item} is not JSON ({error}); write it again.") from error
+def parse(data: Path | bytes, item: str) -> Any:
+    return read_json(data, item, "unreadable captions")
 
 
 def plain(document: Any) -> tuple[Caption, ...]:
     """The caption of a whole clip, under any of its usual keys."""
     texts = [document.get(key) for key in ("caption", "text", "prompt")] if isinstance(document, dict) else [document]
-    return tuple(Caption(text.strip()) for text in texts if isinstance(text, str) and text.strip())[:1]
+    return tuple(Caption(tidy(text)) for text in texts if isinstance(text, str) and tidy(text))[:1]
 
 
 def has_windows(document: Any) -> bool:
@@ -100,6 +99,6 @@ def _windows(metas: Mapping[str, Any], caption_type: str, item: str) -> Iterator
 
 
 def _text(value: Any, key: str, item: str) -> str:
-    if not isinstance(value, str) or not value.strip():
+    if not isinstance(value, str) or not tidy(value):
         raise UnusableError("empty caption", f"The {key} of {item} is empty or not text; write it, or remove the key.")
-    return value.strip()
+    return tidy(value)

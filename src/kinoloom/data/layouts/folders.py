@@ -3,23 +3,21 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from kinoloom.data.clip import CONTROL, Caption, Clip, Stream
 from kinoloom.data.controls.settings import COSMOS_NAMES
 from kinoloom.data.layouts import captions
 from kinoloom.data.layouts.rigs import RIGS, Camera
+from kinoloom.data.settings import DataSettings
+from kinoloom.data.text import read_caption
 from kinoloom.errors import InputError, UnusableError
 from kinoloom.media import VIDEO_SUFFIXES
-
-if TYPE_CHECKING:
-    from kinoloom.data.settings import DataSettings
 
 _USUAL_CONTROLS = ("depth", "seg", "hdmap")
 _UNCAPTIONED = "a video"
 
 
-def recognises(settings: "DataSettings") -> bool:
+def recognises(settings: DataSettings) -> bool:
     root = Path(settings.source)
     if not (root / "videos").is_dir():
         return False
@@ -27,13 +25,13 @@ def recognises(settings: "DataSettings") -> bool:
     return beside or bool(settings.rig or _control_folders(root, settings))
 
 
-def list_clips(settings: "DataSettings") -> Iterable[Clip]:
+def list_clips(settings: DataSettings) -> Iterable[Clip]:
     root = Path(settings.source)
     controls = _control_folders(root, settings)
     return _multiview(root, controls, settings) if settings.rig else _single(root, controls, settings)
 
 
-def _control_folders(root: Path, settings: "DataSettings") -> dict[str, Path]:
+def _control_folders(root: Path, settings: DataSettings) -> dict[str, Path]:
     return {
         name: folder
         for name in settings.controls or _USUAL_CONTROLS
@@ -48,7 +46,7 @@ def _videos(folder: Path) -> list[str]:
     return sorted(name for name in names if not name.startswith("."))
 
 
-def _single(root: Path, controls: dict[str, Path], settings: "DataSettings") -> Iterator[Clip]:
+def _single(root: Path, controls: dict[str, Path], settings: DataSettings) -> Iterator[Clip]:
     names = _videos(root / "videos")
     if not names and any(path.is_dir() for path in (root / "videos").iterdir()):
         raise InputError(
@@ -66,7 +64,7 @@ def _single(root: Path, controls: dict[str, Path], settings: "DataSettings") -> 
             yield Clip(name, streams, found or (() if settings.default_caption else (Caption(_UNCAPTIONED),)))
 
 
-def _multiview(root: Path, controls: dict[str, Path], settings: "DataSettings") -> Iterator[Clip]:
+def _multiview(root: Path, controls: dict[str, Path], settings: DataSettings) -> Iterator[Clip]:
     folders = {camera.name: _folder_of(camera, root / "videos") for camera in settings.selected}
     for view, folder in folders.items():
         if not (root / "videos" / folder).is_dir():
@@ -101,17 +99,12 @@ def _controls(folders: dict[str, Path], name: str, view: str) -> Iterator[Stream
             yield Stream(str(folder / name), CONTROL, control, view)
 
 
-def _captions(video: Path, settings: "DataSettings") -> tuple[Caption, ...]:
+def _captions(video: Path, settings: DataSettings) -> tuple[Caption, ...]:
     """The captions in the `.json`, or else the `.txt`, of a video's name."""
-    for path in filter(Path.is_file, (video.with_suffix(".json"), video.with_suffix(".txt"))):
-        try:
-            document = (
-                captions.parse(path.read_bytes(), str(path)) if path.suffix == ".json" else path.read_text("utf-8-sig")
-            )
-        except (OSError, UnicodeDecodeError) as error:
-            raise UnusableError("unreadable captions", f"{path} cannot be read ({error}); write it again.") from error
+    if (path := video.with_suffix(".json")).is_file():
+        document = captions.parse(path, str(path))
         if captions.has_windows(document) and not settings.rig:
             return captions.of_video(document, settings.caption_type, str(path))
         if found := captions.plain(document):
             return found
-    return ()
+    return read_caption(path) if (path := video.with_suffix(".txt")).is_file() else ()

@@ -10,6 +10,8 @@ from kinoloom.data.layouts.settings import CaptionType, LayoutSettings
 
 CAPTIONS = "captions"
 """The role of a member that is read for its captions, and kept as no stream."""
+SKIP = "keys_to_skip"
+"""The key of a member, or in its JSON, that marks a sample to be left out."""
 
 _CONTROL_KEYS = {
     "depth": "depth_pervideo_video_depth_anything",
@@ -35,6 +37,24 @@ class Keys:
     """Every key that has a use."""
     unwanted: frozenset[str]
     """Keys that are known, and not asked for."""
+
+    @property
+    def usual(self) -> list[str]:
+        """The tars to read in a wdinfo set."""
+        return list(dict.fromkeys(self.needed.values()))
+
+    @property
+    def known(self) -> set[str]:
+        return {*self.uses, *self.unwanted, "metas", SKIP}
+
+    def wanted(self, field: str) -> bool:
+        """Whether a member, or a whole tar of one key, may be needed."""
+        return key_of(field) not in self.unwanted
+
+
+def key_of(field: str) -> str:
+    """The `source` of `source.mp4`."""
+    return field.lower().replace("/", "_").partition(".")[0]
 
 
 def keys_of(settings: LayoutSettings) -> Keys:

@@ -10,10 +10,10 @@ from typing import Any
 
 from kinoloom.data.clip import TARGET, Caption, Clip, Stream
 from kinoloom.data.layouts import captions
-from kinoloom.data.layouts.keys import CAPTIONS, Use, keys_of
+from kinoloom.data.layouts.keys import CAPTIONS, SKIP, Use, key_of, keys_of
 from kinoloom.data.layouts.packed import unpack
 from kinoloom.data.layouts.settings import LayoutSettings
-from kinoloom.data.sources.text import MAX_CAPTION_BYTES, read_text
+from kinoloom.data.text import read_caption
 from kinoloom.errors import UnusableError
 from kinoloom.media import MEDIA_SUFFIXES
 
@@ -23,17 +23,6 @@ MEDIA = {suffix[1:] for suffix in MEDIA_SUFFIXES}
 """The fields that hold a video or an image."""
 
 _VERSION = 1
-_SKIP = "keys_to_skip"
-
-
-def wanted(key: str, settings: LayoutSettings) -> bool:
-    """Whether a member, or a whole tar of one key, may be needed."""
-    return _stem(key) not in keys_of(settings).unwanted
-
-
-def default_keys(settings: LayoutSettings) -> list[str]:
-    """The tars to read in a wdinfo set."""
-    return list(dict.fromkeys(keys_of(settings).needed.values()))
 
 
 def identity(settings: LayoutSettings) -> list[Any]:
@@ -59,19 +48,15 @@ def to_clip(sample_id: str, members: dict[str, Stream], read: Read, settings: La
     return clip
 
 
-def _stem(field: str) -> str:
-    return field.lower().replace("/", "_").partition(".")[0]
-
-
 def _assemble(item: str, members: dict[str, Stream], document: Any, read: Read, settings: LayoutSettings) -> Clip:
     keys = keys_of(settings)
     found: dict[Use, list[Stream]] = {use: [] for use in keys.needed}  # so that views come in the recipe's order
     for field, stream in members.items():
-        stem = _stem(field)
-        if stem == _SKIP and read(stream).strip() == b"1":
+        key = key_of(field)
+        if key == SKIP and read(stream).strip() == b"1":
             raise _skipped(item)
-        use = Use(TARGET) if field.lower() in MEDIA and not settings.rig else keys.uses.get(stem)
-        if stem == "metas" and settings.rig:  # one list for all cameras
+        use = Use(TARGET) if field.lower() in MEDIA and not settings.rig else keys.uses.get(key)
+        if key == "metas" and settings.rig:  # one list for all cameras
             for shared in (each for each in keys.needed if each.role == CAPTIONS):
                 found[shared].append(stream)
         elif use:
@@ -94,15 +79,11 @@ def _assemble(item: str, members: dict[str, Stream], document: Any, read: Read, 
     metas = {use.view: held[0] for use, held in found.items() if use.role == CAPTIONS and held}
     parsed = {each: captions.parse(read(each), f"The metas member of {item}") for each in dict.fromkeys(metas.values())}
     documents = {view: parsed[stream] for view, stream in metas.items()}
-    if any(isinstance(each, dict) and each.get(_SKIP) in (1, "1") for each in (document, *parsed.values())):
+    if any(isinstance(each, dict) and each.get(SKIP) in (1, "1") for each in (document, *parsed.values())):
         raise _skipped(item)
     if documents or (captions.has_windows(document) and not settings.rig):
         return Clip(item, streams, _cosmos_captions(item, documents or {"": document}, settings))
-    written = (
-        captions.plain(read_text(read(members["txt"]), f"{item}.txt", most_bytes=MAX_CAPTION_BYTES))
-        if "txt" in members
-        else ()
-    )
+    written = read_caption(read(members["txt"]), f"{item}.txt") if "txt" in members else ()
     return Clip(item, streams, written or captions.plain(document))
 
 
@@ -121,4 +102,4 @@ def _cosmos_captions(item: str, documents: dict[str, Any], settings: LayoutSetti
 
 
 def _skipped(item: str) -> UnusableError:
-    return UnusableError("marked to skip", f"{item} has {_SKIP} set to 1; clear it to use the sample.")
+    return UnusableError("marked to skip", f"{item} has {SKIP} set to 1; clear it to use the sample.")

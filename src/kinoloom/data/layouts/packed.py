@@ -28,6 +28,18 @@ class _Record(Settings):
     streams: dict[str, _Member]
 
 
+def record_of(clip: Clip, streams: dict[str, Stream]) -> str:
+    """The JSON for a clip whose streams are stored under these fields."""
+    members = {
+        field: _Member(role=each.role, name=each.name, view=each.view, at_seconds=each.at_seconds)
+        for field, each in streams.items()
+    }
+    start, end = str(clip.start), None if clip.end is None else str(clip.end)
+    return _Record(
+        kinoloom=1, id=clip.id, captions=clip.captions, start=start, end=end, streams=members
+    ).model_dump_json()
+
+
 def unpack(sample_id: str, document: dict[str, Any], members: dict[str, Stream], cameras: list[str]) -> Clip:
     """The clip that was packed, with only the views of `cameras` if there are any."""
     try:

@@ -15,11 +15,11 @@ from kinoloom.data.clip import Clip
 from kinoloom.data.index import Index, tabulate
 from kinoloom.data.layouts.members import identity
 from kinoloom.data.scanner import Scanner
+from kinoloom.data.scanner.findings import Finding, look_at_member, settled
+from kinoloom.data.scanner.isolation import Lost, isolated_map
 from kinoloom.data.settings import DataSettings
 from kinoloom.data.shards.listing import list_shards
 from kinoloom.data.shards.shard import Look, Shard, ShardReader
-from kinoloom.data.sources.findings import Finding, look_at_member, settled
-from kinoloom.data.sources.isolation import Lost, isolated_map
 from kinoloom.files import digest
 from kinoloom.storage import access
 from kinoloom.storage.redaction import split_secrets

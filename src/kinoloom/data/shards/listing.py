@@ -12,6 +12,7 @@ from kinoloom.data.layouts.members import MEDIA
 from kinoloom.data.settings import DataSettings
 from kinoloom.data.shards.shard import Shard
 from kinoloom.data.shards.wdinfo import list_set, read_entry
+from kinoloom.data.sources.folder import Folder, walk
 from kinoloom.errors import InputError
 from kinoloom.settings import is_url
 from kinoloom.storage.redaction import split_secrets
@@ -28,7 +29,7 @@ def recognises(settings: DataSettings) -> bool:
     if is_url(source):
         return source.endswith("/") or source.count("/") == 2 or not PurePosixPath(source).suffix
     found = False
-    for path in _files_below(source):
+    for path in _files_below(source, whole=False):
         if path.rpartition(".")[2].lower() in MEDIA:
             return False
         found = found or _names_files(path)
@@ -89,13 +90,13 @@ def _in_folder(folder: str, settings: DataSettings) -> list[str]:
     return list(filter(_WDINFO.search, files)) or files
 
 
-def _files_below(root: str) -> Iterator[str]:
-    for folder, subfolders, names in os.walk(root):
-        if "recipe.toml" in names and "checkpoints" in subfolders:  # a run's samples are not training data
-            subfolders.clear()
-            continue
-        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-        yield from (f"{folder}/{name}" for name in names if not name.startswith("."))
+def _files_below(root: str, *, whole: bool = True) -> Iterator[str]:
+    """If the listing must be `whole`, a folder that cannot be read is an error."""
+    for folder in walk(Path(root)) if os.path.isdir(root) else ():  # noqa: PTH112 (it never raises)
+        if isinstance(folder, Folder):
+            yield from (folder.at(name) for name in folder.files if not name.startswith("."))
+        elif whole:
+            raise InputError(folder.reason)
 
 
 def _names_files(location: str) -> bool:

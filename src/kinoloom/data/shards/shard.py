@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from kinoloom import storage
-from kinoloom.data.clip import EMBEDDING, RLE, TARGET, Clip, Stream
+from kinoloom.data.clip import EMBEDDING, RLE, TARGET, Clip, Stream, rejection
 from kinoloom.data.layouts.keys import keys_of
 from kinoloom.data.layouts.members import MEDIA, to_clip
+from kinoloom.data.scanner.findings import Finding, as_finding, filled
 from kinoloom.data.settings import DataSettings
 from kinoloom.data.shards.names import is_data, keyed_place, plain_places
 from kinoloom.data.shards.tar import Member, Tar
-from kinoloom.data.sources.findings import Finding, as_finding, filled
 from kinoloom.data.streams import digest_bytes, digest_remote
 from kinoloom.errors import UnusableError
 from kinoloom.settings import is_url
@@ -43,8 +43,7 @@ class ShardReader:
     ) -> None:
         self.shard, self.settings, self.look, self.deep = shard, settings, look, deep
         self.tars = {key: Tar(place, each) for (key, place), each in zip(shard.tars.items(), versions, strict=True)}
-        keys = keys_of(settings)
-        self.known = {*keys.uses, *keys.unwanted, "metas", "keys_to_skip"}
+        self.known = keys_of(settings).known
 
     def clips(self, requests_at_once: int) -> Iterator[Clip]:
         """Each sample in the order of its first member, and then a rejection for each tar that ends badly."""
@@ -91,11 +90,11 @@ class ShardReader:
         return [replace(clip, streams=tuple(found)), *self._strays(clip, sample)]
 
     def _inspect(self, role: str, tar: Tar, member: Member) -> Finding:
-        """A member is read only to hash it, if it is local, or to decode it, if no index gives its timing."""
+        """A member is read only to hash it, if it is local, or to decode it, if no index gives its measures."""
         local, media = not is_url(tar.location), role not in (EMBEDDING, RLE)
         finding: Finding = {}
-        if media and member.timing and not self.deep:
-            finding, media = as_finding(Stream("", **dict(member.timing))), False
+        if media and member.measures and not self.deep:
+            finding, media = as_finding(Stream("", **dict(member.measures))), False
         data = tar.read(member.offset, member.size) if local or media else b""
         if media:
             finding = self.look(data, f"{member.name} in {tar.location}")
@@ -107,16 +106,12 @@ class ShardReader:
         for field, [(tar, member)] in sample.items():
             key, extension = field.partition(".")[0], field.rpartition(".")[2]
             alike = extension in MEDIA and extension in sample and key != extension
-            if alike and key not in self.known and member.offset not in used and not member.timing:
+            if alike and key not in self.known and member.offset not in used and not member.measures:
                 reason = (
                     f"{member.name} in {tar.location} has a dot in its name, which makes it a part of {clip.id}; "
                     "if it is a clip of its own, rename it or give it a caption."
                 )
                 yield rejection(member.name, tar.location, "dotted name", reason)
-
-
-def rejection(name: str, location: str, fault: str, reason: str) -> Clip:
-    return Clip(name, (Stream(location),), fault=fault, reason=reason)
 
 
 def _stream(tar: Tar, member: Member) -> Stream:

@@ -28,7 +28,9 @@ _COMPRESSED = {
 }
 
 
-class Timing(Settings):
+class Measures(Settings):
+    """What probing a member would find."""
+
     width: PositiveInt
     height: PositiveInt
     frames: PositiveInt
@@ -43,7 +45,7 @@ class Member:
     offset: NonNegativeInt
     size: NonNegativeInt
     text: str | None = None
-    timing: Timing | None = None
+    measures: Measures | None = None
     """With `text`, what an index says of the content, so that it need not be read."""
 
 

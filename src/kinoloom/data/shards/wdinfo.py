@@ -4,20 +4,19 @@ import posixpath
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, ConfigDict, Field
 
 from kinoloom import storage
-from kinoloom.data.clip import Clip
-from kinoloom.data.layouts.members import default_keys, wanted
+from kinoloom.data.clip import Clip, rejection
+from kinoloom.data.documents import read_json
+from kinoloom.data.layouts.keys import keys_of
 from kinoloom.data.settings import DataSettings
 from kinoloom.data.shards.settings import Keys, Name
-from kinoloom.data.shards.shard import Shard, rejection
+from kinoloom.data.shards.shard import Shard
 from kinoloom.errors import InputError
 from kinoloom.settings import Settings, is_url
-
-Parsed = TypeVar("Parsed")
 
 _RESOLUTION = re.compile(r"(?:^|/)resolution_(lt_|gt_)?(\d+)")
 _LEAST = {"gt720p": 720, "gt1080p": 1080}
@@ -45,15 +44,15 @@ class Entry(Settings):
 
 
 def read_entry(catalogue: str, name: str) -> Entry:
-    entries = _parse(catalogue, dict[str, Entry], "a catalogue")
+    entries = _read_object(catalogue)
     if name not in entries:
         raise InputError(f"The catalogue {catalogue} has no data set {name!r}; choose from {', '.join(entries)}.")
-    return entries[name]
+    return Entry.checked(entries[name], f"{catalogue}, data set {name!r}")
 
 
 def list_set(location: str, settings: DataSettings, chosen: Keys | None) -> list[Shard] | Clip:
     """The shards of a set, or one rejection for all of it if the resolution filter leaves it out."""
-    wdinfo = _parse(location, _Wdinfo, "a wdinfo")
+    wdinfo = _Wdinfo.checked(_read_object(location), location)
     root = re.sub(r"^\w+://[^/]*", "", wdinfo.root).strip("/")
     if not _passes(location, root, settings.resolution_filter):
         samples = "samples" if wdinfo.total_key_count is None else f"{wdinfo.total_key_count:,} samples"
@@ -66,13 +65,11 @@ def list_set(location: str, settings: DataSettings, chosen: Keys | None) -> list
     return [Shard({key: f"{folder}/{stored}/{tar}" for key, stored in keys.items()}) for tar in wdinfo.data_list]
 
 
-def _parse(location: str, kind: type[Parsed], what: str) -> Parsed:
-    try:
-        return TypeAdapter(kind).validate_json(storage.read_bytes(location).removeprefix(b"\xef\xbb\xbf"))
-    except ValidationError as error:
-        first = error.errors()[0]
-        fault = ": ".join(filter(None, (".".join(map(str, first["loc"])), first["msg"])))
-        raise InputError(f"{location} is not {what} ({fault}); correct it.") from None
+def _read_object(location: str) -> dict[str, Any]:
+    document = read_json(storage.read_bytes(location), location)
+    if not isinstance(document, dict):
+        raise InputError(f"{location} is not a JSON object, as a wdinfo or a catalogue is; correct it.")
+    return document
 
 
 def _passes(location: str, root: str, choice: str) -> bool:
@@ -87,9 +84,10 @@ def _passes(location: str, root: str, choice: str) -> bool:
 
 def _keys(settings: DataSettings, chosen: Keys | None) -> dict[str, str]:
     """For each key to read, the folder that its tars are in."""
-    usual = default_keys(settings)
+    known = keys_of(settings)
+    usual = known.usual
     if isinstance(chosen, tuple):
-        keys = {key: key for key in chosen if wanted(key, settings)}
+        keys = {key: key for key in chosen if known.wanted(key)}
         if not keys:
             raise InputError(f"shard_keys has none of the keys that this recipe reads; add {', '.join(usual)}.")
         return keys

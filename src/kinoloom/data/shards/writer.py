@@ -1,18 +1,17 @@
 """Writing clips into a tar that WebDataset reads, with an index as its first member."""
 
-import json
 import re
 import shutil
 import tarfile
 from collections import Counter
-from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO
 
 from kinoloom.data.clip import EMBEDDING, RLE, TARGET, Clip, Stream
 from kinoloom.data.layouts.members import MEDIA
-from kinoloom.data.shards.tar import INDEX, Contents, Member, Timing, padded
+from kinoloom.data.layouts.packed import record_of
+from kinoloom.data.shards.tar import INDEX, Contents, Measures, Member, padded
 from kinoloom.data.streams import measure, open_stream
 from kinoloom.errors import InputError
 from kinoloom.media import read_frames, write_video
@@ -53,23 +52,14 @@ class ShardWriter:
         """Raises `UnusableError`, having written nothing, if a stream is not as it was scanned."""
         loaded = [_load(stream) for stream in clip.streams if not stream.fault]
         fields = dict(zip(_fields(loaded), loaded, strict=True))
-        record = {
-            "kinoloom": 1,
-            "id": clip.id,
-            "captions": list(map(asdict, clip.captions)),
-            "start": str(clip.start),
-            "end": None if clip.end is None else str(clip.end),
-            "streams": {
-                field: {name: getattr(stream, name) for name in ("role", "name", "view", "at_seconds")}
-                for field, (stream, _) in fields.items()
-            },
-        }
-        text = json.dumps(record)
+        text = record_of(clip, {field: stream for field, (stream, _) in fields.items()})
         self._put(f"{key}.json", text.encode(), text=text)
         self._put(f"{key}.txt", clip.captions[0].text.encode() if clip.captions else b"")
         for field, (stream, content) in fields.items():
-            timing = Timing(**{name: getattr(stream, name) for name in Timing.model_fields}) if stream.frames else None
-            self._put(f"{key}.{field}", content, timing=timing)
+            measures = (
+                Measures(**{name: getattr(stream, name) for name in Measures.model_fields}) if stream.frames else None
+            )
+            self._put(f"{key}.{field}", content, measures=measures)
         self.clips += 1
 
     def save(self, path: Path) -> None:
@@ -80,9 +70,9 @@ class ShardWriter:
             _write_member(file, INDEX, index.encode())
             shutil.copyfileobj(self.spool, file, 1 << 20)
 
-    def _put(self, name: str, content: Content, text: str | None = None, timing: Timing | None = None) -> None:
+    def _put(self, name: str, content: Content, text: str | None = None, measures: Measures | None = None) -> None:
         size = _write_member(self.spool, name, content)
-        self.members.append(Member(name, self.size - padded(size), size, text, timing))
+        self.members.append(Member(name, self.size - padded(size), size, text, measures))
 
 
 def _write_member(file: IO[bytes], name: str, content: Content) -> int:

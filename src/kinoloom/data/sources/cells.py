@@ -19,9 +19,9 @@ from fractions import Fraction
 from typing import Any
 
 from kinoloom.data.clip import Caption
+from kinoloom.data.documents import parse_json
 from kinoloom.data.sources.columns import blank
-from kinoloom.data.sources.tables import parse_json
-from kinoloom.data.sources.text import MAX_CAPTION_BYTES, tidy
+from kinoloom.data.text import MAX_CAPTION_BYTES, tidy
 from kinoloom.errors import UnusableError
 from kinoloom.settings import is_url
 

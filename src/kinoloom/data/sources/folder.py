@@ -9,10 +9,11 @@ from pathlib import Path
 from posixpath import splitext
 
 from kinoloom.console import say
-from kinoloom.data.clip import Clip, Stream
-from kinoloom.data.sources.manifest import caption_file, list_manifest, unique
+from kinoloom.data.clip import Clip, Stream, rejection
+from kinoloom.data.documents import MAX_NESTING
+from kinoloom.data.sources.manifest import list_manifest, unique
 from kinoloom.data.sources.settings import Column
-from kinoloom.data.sources.tables import MAX_NESTING
+from kinoloom.data.text import read_caption
 from kinoloom.errors import InputError, UnusableError
 from kinoloom.media import MEDIA_SUFFIXES
 
@@ -87,7 +88,7 @@ class Folder:
             yield self.rejected(name, ORPHAN, "is a caption with no clip of that name; rename or remove it.")
 
     def rejected(self, name: str, fault: str, rest: str) -> Clip:
-        return Clip(self.prefix + name, (Stream(self.at(name)),), fault=fault, reason=f"{self.at(name)} {rest}")
+        return rejection(self.prefix + name, self.at(name), fault, f"{self.at(name)} {rest}")
 
     def _clip(self, name: str, text: str) -> Clip:
         suffix = splitext(name)[1].lower()
@@ -102,7 +103,7 @@ class Folder:
         try:
             if text and not os.path.isfile(self.at(text)):  # noqa: PTH113 (opening a pipe would wait for ever)
                 raise UnusableError("unreadable", f"{self.at(text)} is a broken link or not a file; replace it.")
-            return Clip(self.prefix + name, (Stream(self.at(name)),), caption_file(self.at(text)) if text else ())
+            return Clip(self.prefix + name, (Stream(self.at(name)),), read_caption(self.at(text)) if text else ())
         except UnusableError as error:
             return self.rejected(name, "unusable caption", f"cannot use its caption: {error}")
 
@@ -112,7 +113,7 @@ def list_folder(root: Path, mapping: Mapping[Column, str]) -> list[Clip]:
     tables: dict[str, str] = {}  # by the prefix of the folders that each describes
     named: set[str] = set()
     tars: list[str] = []
-    for folder in _walk(root):
+    for folder in walk(root):
         if isinstance(folder, Clip):
             clips.append(folder)
             continue
@@ -153,7 +154,7 @@ def _unnamed(folder: Folder, table: str, named: set[str]) -> Iterator[Clip]:
             yield folder.rejected(name, "not in the metadata", f"has no row in {table}; add one.")
 
 
-def _walk(root: Path) -> Iterator[Folder | Clip]:
+def walk(root: Path) -> Iterator[Folder | Clip]:
     """Each folder once, or its rejection. Links come last, so that a folder keeps its own name if it has one here."""
     waiting, seen = deque([(str(root), "")]), set()
     while waiting:
@@ -169,7 +170,7 @@ def _walk(root: Path) -> Iterator[Folder | Clip]:
         except UnusableError as error:
             if not prefix:
                 raise
-            yield Clip(prefix, (Stream(path),), fault=error.kind, reason=error.message)
+            yield rejection(prefix, path, error.kind, error.message)
             continue
         if "recipe.toml" in folder.files and any(each.name == "checkpoints" for each in folder.subfolders):
             continue  # a run's samples are not training data

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from kinoloom import storage
 from kinoloom.data import datasets
 from kinoloom.data.clip import Clip
 from kinoloom.data.index import Index
@@ -15,13 +16,12 @@ from kinoloom.data.sources.folder import Folder, list_folder
 from kinoloom.data.sources.manifest import list_manifest
 from kinoloom.data.sources.musubi import index_musubi
 from kinoloom.data.sources.musubi_config import is_config
-from kinoloom.data.sources.remote import list_remote, reachable
+from kinoloom.data.sources.remote import reachable
 from kinoloom.data.sources.tables import TABLE_SUFFIXES
 from kinoloom.errors import InputError
 from kinoloom.geometry import Geometry
 from kinoloom.media import MEDIA_SUFFIXES
 from kinoloom.settings import is_url
-from kinoloom.storage import redact
 from kinoloom.storage.redaction import split_secrets
 
 
@@ -51,9 +51,10 @@ def _list(settings: DataSettings) -> Iterable[Clip]:
     if is_url(settings.source):
         if path.suffix.lower() not in TABLE_SUFFIXES:
             raise InputError(
-                f"The source {redact(settings.source)} is not a manifest or tar shards; name one of those."
+                f"The source {storage.redact(settings.source)} is not a manifest or tar shards; name one of those."
             )
-        return list_remote(settings)
+        location = storage.register(settings.source, settings.access)
+        return list_manifest(location, settings.columns, data=storage.read_bytes(location))
     try:
         path.stat()
     except (FileNotFoundError, NotADirectoryError, ValueError):

@@ -8,12 +8,12 @@ from fractions import Fraction
 from typing import Any
 
 from kinoloom.console import say
-from kinoloom.data.clip import Caption, Clip, Stream
+from kinoloom.data.clip import Caption, Clip, Stream, rejection
 from kinoloom.data.sources.cells import captions_in, items_in, malformed, path_in, resolve, seconds_in, unpacked
 from kinoloom.data.sources.columns import Columns, blank
 from kinoloom.data.sources.settings import Column
 from kinoloom.data.sources.tables import Row, read_table
-from kinoloom.data.sources.text import MAX_CAPTION_BYTES, legible, read_text, tidy
+from kinoloom.data.text import legible, read_caption
 from kinoloom.errors import InputError, UnusableError
 from kinoloom.storage.redaction import split_secrets
 
@@ -55,11 +55,6 @@ def unique(clips: Iterable[Clip]) -> list[Clip]:
     return list(named.values())
 
 
-def caption_file(path: str) -> tuple[Caption, ...]:
-    text = tidy(read_text(path, most_bytes=MAX_CAPTION_BYTES))
-    return (Caption(text),) if text else ()
-
-
 def control_streams(locations: Iterable[str]) -> list[Stream]:
     """Controls that have an order but no names."""
     return [Stream(each, "control", f"control_{n}" if n else "") for n, each in enumerate(locations)]
@@ -84,7 +79,7 @@ def _clip(row: Row, location: str, columns: Columns, folders: Sequence[str]) -> 
         streams += _conditions(values, folders)
         return Clip(name, tuple(streams), _captions(values, streams[0].location), start, end)
     except UnusableError as error:
-        return Clip(name, tuple(streams[:1]), fault=error.kind, reason=f"{location} {row.place} {error}")
+        return rejection(name, streams[0].location, error.kind, f"{location} {row.place} {error}")
 
 
 def _id(value: Any) -> str:
@@ -106,7 +101,7 @@ def _captions(values: Mapping[str, Any], target: str) -> tuple[Caption, ...]:
         return captions_in(values["caption"], values.get("caption_weights"))
     beside = posixpath.splitext(target)[0] + ".txt"
     try:
-        return caption_file(beside) if os.path.isfile(beside) else ()  # noqa: PTH113 (it never raises)
+        return read_caption(beside) if os.path.isfile(beside) else ()  # noqa: PTH113 (it never raises)
     except UnusableError as error:
         raise UnusableError(error.kind, f"cannot use its caption: {error}") from None
 

@@ -1,16 +1,14 @@
 """The keys of musubi-tuner's dataset config, and the recipe keys that they stand for."""
 
-import difflib
 import re
-import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from kinoloom.console import say
-from kinoloom.data.sources.tables import parse_json
-from kinoloom.data.sources.text import read_text
+from kinoloom.data.documents import read_json, read_toml
+from kinoloom.data.text import read_text
 from kinoloom.errors import InputError
 from kinoloom.geometry import Geometry
 from kinoloom.settings import Settings
@@ -85,12 +83,7 @@ def is_config(path: Path) -> bool:
 
 
 def read_config(path: Path) -> list[DataSet]:
-    text = read_text(path)
-    try:
-        config = tomllib.loads(text) if path.suffix.lower() == ".toml" else parse_json(text)
-    except (ValueError, RecursionError) as error:
-        remedy = "write / for each backslash in a path" if re.search("hex|escape", str(error)) else "correct it"
-        raise InputError(f"{path} cannot be parsed ({error}); {remedy}.") from None
+    config = read_toml(path) if path.suffix.lower() == ".toml" else read_json(path, str(path))
     config = config if type(config) is dict else {}
     general, tables = config.get("general", {}), config.get("datasets", [])
     if type(tables) is not list or not tables or any(type(each) is not dict for each in (general, *tables)):
@@ -99,22 +92,12 @@ def read_config(path: Path) -> list[DataSet]:
         raise InputError(f"{path} has the unknown key {min(unknown)!r}; move it under `general` or a data set.")
     if others := sorted({key for table in (general, *tables) for key in table if _OTHER_MODELS.fullmatch(key)}):
         say(f"{path}: no effect from {', '.join(others)}, which musubi-tuner has for models that Kinoloom lacks.")
-    return [_data_set(general | table, f"{path}, data set {n},") for n, table in enumerate(tables, 1)]
+    return [_data_set(general | table, f"{path}, data set {n}") for n, table in enumerate(tables, 1)]
 
 
 def _data_set(table: dict[str, Any], place: str) -> DataSet:
     values = {key: value for key, value in table.items() if value is not None and not _OTHER_MODELS.fullmatch(key)}
-    for key in sorted(values.keys() - DataSet.model_fields.keys()):
-        near = difflib.get_close_matches(key.lower(), DataSet.model_fields, n=1)
-        raise InputError(
-            f"{place} has the unknown key {key!r}; {f'did you mean {near[0]!r}?' if near else 'remove it.'}"
-        )
-    try:
-        found = DataSet.parse(values)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        key = str(fault["loc"][0]) if fault["loc"] else "a key"
-        raise InputError(f"{place} has {key} = {values.get(key)!r} ({fault['msg']}); correct it.") from None
+    found = DataSet.checked(values, place)
     if not found.key:
-        raise InputError(f"{place} names no files; give it one of {', '.join(_PLACES)}.")
+        raise InputError(f"{place}, names no files; give it one of {', '.join(_PLACES)}.")
     return found

@@ -1,4 +1,4 @@
-"""Manifests that are at a URL, or whose rows name files by one."""
+"""Clips whose files are named by URL."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -6,14 +6,8 @@ from dataclasses import replace
 from kinoloom import storage
 from kinoloom.data.clip import Clip
 from kinoloom.data.settings import DataSettings
-from kinoloom.data.sources.manifest import list_manifest
 from kinoloom.settings import is_url
 from kinoloom.storage.redaction import split_secrets
-
-
-def list_remote(settings: DataSettings) -> list[Clip]:
-    location = storage.register(settings.source, settings.access)
-    return list_manifest(location, settings.columns, data=storage.read_bytes(location))
 
 
 def reachable(clips: Iterable[Clip], settings: DataSettings) -> Iterator[Clip]:

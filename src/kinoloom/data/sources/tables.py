@@ -10,14 +10,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from kinoloom.data.sources.text import read_bytes, read_text
+from kinoloom.data.documents import Repeats, parse_json, remedy
+from kinoloom.data.text import read_bytes, read_text
 from kinoloom.errors import InputError
 
 TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-MAX_NESTING = 32
 _MOST_TITLE_LINES = 50
-_TWICE = "\0twice"
-"""Marks an object that repeats a key, with that key as its value."""
 
 Known = Callable[[str], bool]
 """Whether a column's name means something to the caller. It tells a header from a title above it."""
@@ -49,40 +47,15 @@ def read_table(source: str | Path | bytes, known: Known, name: str = "") -> Iter
     return _json(text, name, known, whole=suffix == ".json")
 
 
-def parse_json(text: str) -> Any:
-    """Raises `ValueError`, with the fault as its text."""
-    try:
-        value = _DECODER.decode(text)
-        level = [value] if text.count("[") + text.count("{") > MAX_NESTING else []
-        for _ in range(MAX_NESTING):
-            groups = (each.values() if isinstance(each, dict) else each for each in level if type(each) in (dict, list))
-            level = [item for group in groups for item in group if type(item) in (dict, list)]
-            if not level:
-                return value
-    except RecursionError:
-        pass
-    raise ValueError(f"it is nested over the limit of {MAX_NESTING} levels")
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    values = dict(pairs)
-    if len(values) < len(pairs) and (twice := [key for key, value in pairs if value != values[key]]):
-        values[_TWICE] = twice[0]
-    return values
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
-
-
 def _json(text: str, name: str, known: Known, *, whole: bool) -> Iterator[Row]:
     """People give either suffix to either form, so the content decides where it can."""
     try:
-        document = parse_json(text)
+        document = parse_json(text, mark_repeats=True)
     except ValueError as error:
         if whole and not (isinstance(error, json.JSONDecodeError) and _has_row_per_line(text)):
-            raise InputError(f"{name} is not valid JSON ({error}); {_json_remedy(error)}") from None
+            raise InputError(f"{name} is not valid JSON ({error}); {remedy(error)}") from None
         return _json_lines(text)
-    if not whole and isinstance(document, dict):
+    if not whole and isinstance(document, dict | Repeats):
         return iter([_json_row(f"line {text[: text.index('{')].count(chr(10)) + 1}", document)])
     return (_json_row(f"row {n}", row) for n, row in enumerate(_records(document, name, known), 1) if row)
 
@@ -95,8 +68,8 @@ def _records(document: Any, name: str, known: Known) -> list[Any]:
     """A list of rows, perhaps under one key, or a single row, or rows by file name."""
     if isinstance(document, list):
         return document
-    if isinstance(document, dict) and _TWICE in document:
-        raise InputError(f"{name} gives {document[_TWICE]!r} twice, with different values; keep one.")
+    if isinstance(document, Repeats):
+        raise InputError(f"{name} {document}; keep one.")
     if isinstance(document, dict):
         if any(known(key) and isinstance(value, str) for key, value in document.items()):
             return [document]
@@ -115,21 +88,17 @@ def _json_lines(text: str) -> Iterator[Row]:
     for number, line in enumerate(text.split("\n"), 1):
         if (line := line.strip().rstrip(",")) and line not in ("[", "]", "{}") and not line.startswith(("#", "//")):
             try:
-                yield _json_row(f"line {number}", parse_json(line))
+                yield _json_row(f"line {number}", parse_json(line, mark_repeats=True))
             except ValueError as error:
                 cause = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-                yield Row(f"line {number}", fault=f"is not valid JSON ({cause}); {_json_remedy(error)}")
-
-
-def _json_remedy(error: ValueError) -> str:
-    return "write / or \\\\ for each backslash." if "escape" in str(error) else "correct it."
+                yield Row(f"line {number}", fault=f"is not valid JSON ({cause}); {remedy(error)}")
 
 
 def _json_row(place: str, value: Any) -> Row:
+    if isinstance(value, Repeats):
+        return Row(place, fault=f"{value}; keep one.")
     if not isinstance(value, dict):
         return Row(place, fault="is not an object; write it as {...}.")
-    if _TWICE in value:
-        return Row(place, fault=f"gives {value[_TWICE]!r} twice, with different values; keep one.")
     return Row(place, value)
 
 

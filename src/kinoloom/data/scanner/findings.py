@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kinoloom.data.clip import Stream
-from kinoloom.data.sources.isolation import Lost, time_limit
-from kinoloom.data.sources.text import legible
+from kinoloom.data.scanner.isolation import Lost, time_limit
 from kinoloom.data.streams import inspect, measure, open_stream
 from kinoloom.errors import KinoloomError, UnusableError
 from kinoloom.media import verify
@@ -108,4 +107,4 @@ def _failure(name: str, error: Exception) -> Finding:
 
 
 def _rejection(kind: str, reason: str, *, passing: bool = False) -> Finding:
-    return {"kind": kind, "fault": legible(reason), "passing": passing}
+    return {"kind": kind, "fault": reason, "passing": passing}

@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, ValidationInfo
+
+from kinoloom.settings.faults import refusal
 
 
 class Settings(BaseModel):
@@ -20,6 +22,14 @@ class Settings(BaseModel):
     def parse(cls, values: Mapping[str, Any], folder: Path | None = None) -> Self:
         """Check plain values, as a TOML file gives them. Relative paths resolve from `folder`."""
         return cls.model_validate_json(json.dumps(values, default=str), context=folder)
+
+    @classmethod
+    def checked(cls, values: Mapping[str, Any], item: str, folder: Path | None = None) -> Self:
+        """`parse`, for values that a user gave. Raises `InputError`, which begins with `item`."""
+        try:
+            return cls.parse(values, folder)
+        except ValidationError as error:
+            raise refusal(error, item, cls) from None
 
     def plain(self) -> dict[str, Any]:
         """The values that `parse` turns back into these settings."""

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from kinoloom.data.check import Mask
 from kinoloom.data.clip import TARGET
+from kinoloom.data.refusals import Mask
 from kinoloom.data.source import Source
 from kinoloom.data.sources.folder import ORPHAN
 from kinoloom.data.windows import Windows
@@ -155,11 +155,10 @@ def _windows(source: Source) -> Iterator[Windows]:
 def _frames_shown(source: Source, available: Ints) -> Ints:
     """How many of each clip's resampled frames fall in some window. Listing the windows would take far longer."""
     settings, frames = source.settings, available[:, None]
-    lengths = np.unique(settings.frames or (source.geometry.frames,))
+    lengths = np.array(settings.lengths(source.geometry))
     match settings.windows:
         case "full":
-            most = np.minimum(available, lengths[-1])
-            return most - (most - 1) % source.geometry.temporal
+            return source.geometry.round_frames(np.minimum(available, lengths[-1]))
         case "head":
             shown = lengths
         case "chunk":

@@ -1,4 +1,4 @@
-"""One reason for which clips may be left out."""
+"""Why clips are left out: a check finds them all at once, and a refusal explains one."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from kinoloom.data.clip import Clip
 
 Mask = NDArray[np.bool_]
+"""A flag for each row of an index."""
 
 
 @dataclass(frozen=True)
@@ -16,3 +17,9 @@ class Check:
     fault: str
     failed: Mask
     explain: Callable[[Clip], str]
+
+
+@dataclass(frozen=True)
+class Refusal:
+    fault: str
+    reason: str

@@ -11,7 +11,7 @@ from typing import Any
 from kinoloom import storage
 from kinoloom.data.clip import Stream
 from kinoloom.data.index import FORMAT
-from kinoloom.data.sources.findings import Finding
+from kinoloom.data.scanner.findings import Finding
 from kinoloom.files import atomic, digest, stamp
 from kinoloom.media import PIXELS_VERSION
 from kinoloom.settings import is_url

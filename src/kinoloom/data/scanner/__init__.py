@@ -9,10 +9,9 @@ from pathlib import Path
 from kinoloom.console import progress
 from kinoloom.data.clip import TARGET, Clip
 from kinoloom.data.index import Index
-from kinoloom.data.sources.findings import Finding, filled, look, settled
-from kinoloom.data.sources.isolation import Lost, isolated_map
-from kinoloom.data.sources.memory import Memory
-from kinoloom.data.sources.text import legible
+from kinoloom.data.scanner.findings import Finding, filled, look, settled
+from kinoloom.data.scanner.isolation import Lost, isolated_map
+from kinoloom.data.scanner.memory import Memory
 from kinoloom.files import digest
 from kinoloom.workers import Item, Result, Team, cores, ordered_map
 
@@ -81,7 +80,7 @@ def _update(path: Path, clips: list[Clip], memory: Memory, new: dict[str, Findin
         listing.update(repr(clip).encode())
     if not memory.still_holds(listing.hexdigest(), new):
         findings = memory.findings(new)
-        Index.write(path, (_storable(_complete(clip, findings)) for clip in clips))
+        Index.write(path, (_complete(clip, findings) for clip in clips))
         memory.save(listing.hexdigest(), findings)
     memory.finish()
 
@@ -100,11 +99,3 @@ def _complete(clip: Clip, findings: dict[str, Finding]) -> Clip:
             seconds = f"{float(clip.start):g} s, but its file ends at {float(target.duration):.2f} s"
             return replace(clip, fault="starts too late", reason=f"{clip.id} starts at {seconds}; correct its start.")
     return clip
-
-
-def _storable(clip: Clip) -> Clip:
-    """A file's name may hold bytes that are not text, and they reach its id and its messages."""
-    if all(text.isascii() for text in (clip.id, clip.reason, *(each.fault for each in clip.streams))):
-        return clip
-    streams = tuple(replace(each, fault=legible(each.fault)) for each in clip.streams)
-    return replace(clip, id=legible(clip.id), reason=legible(clip.reason), streams=streams)

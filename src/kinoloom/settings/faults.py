@@ -2,22 +2,35 @@
 
 import difflib
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
+from kinoloom.errors import InputError
+
 Table = type[BaseModel]
 
 
-def explain(error: ValidationError, root: Table, model: Table) -> Iterator[str]:
+def refusal(error: ValidationError, item: str, root: Table, **tables: Table) -> InputError:
+    """`tables` gives the class of any of the root's keys whose annotation is only its base."""
+    faults = list(_explain(error, root, tables))
+    return InputError(f"{item}: {faults[0]}" if len(faults) == 1 else "\n  ".join([f"{item}:", *faults]))
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """The end of a sentence that suggests a name, if one is near."""
+    return "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(name, list(known), 1, 0.5))
+
+
+def _explain(error: ValidationError, root: Table, tables: dict[str, Table]) -> Iterator[str]:
     """One line for each key at fault. Of the complaints of a union's members, the deepest speaks for all."""
     found: dict[str, list[str]] = {}
     for fault in error.errors():
-        key, table = _key(fault["loc"], root, model)
+        key, table = _key(fault["loc"], root, tables)
         if fault["type"] == "extra_forbidden":
             name = str(fault["loc"][-1])
-            remedy = nearest(name, list(table.model_fields)) or _elsewhere(name, root) or "; see the recipe reference."
+            remedy = nearest(name, table.model_fields) or _elsewhere(name, root) or "; remove it."
             found[key] = [f"is not a known key{remedy}"]
         elif fault["type"] == "missing":
             found[key] = ["is missing; add it."]
@@ -29,7 +42,7 @@ def explain(error: ValidationError, root: Table, model: Table) -> Iterator[str]:
             yield f"{key} {head}, but {', or '.join(wants).rstrip('.')}." if wants else f"{key} {head}"
 
 
-def _key(location: tuple[int | str, ...], root: Table, model: Table) -> tuple[str, Table]:
+def _key(location: tuple[int | str, ...], root: Table, tables: dict[str, Table]) -> tuple[str, Table]:
     """The dotted key of a fault, without pydantic's names for union members, and the table that holds it."""
     key = ""
     holder: Table = root
@@ -41,7 +54,7 @@ def _key(location: tuple[int | str, ...], root: Table, model: Table) -> tuple[st
         elif table and part != table.__name__ and (part in table.model_fields or part not in ("str", "[key]")):
             key, holder = f"{key}.{part}", table
             field = table.model_fields.get(part)
-            inner = model if key == ".model" else field and field.annotation
+            inner = tables.get(key[1:]) or (field and field.annotation)
         elif not table and getattr(inner, "__origin__", None) is dict:
             key, inner = f"{key}.{part}", None
     return key.removeprefix("."), holder
@@ -51,10 +64,6 @@ def _table_in(annotation: Any) -> Table | None:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
     return next(filter(None, map(_table_in, get_args(annotation))), None)
-
-
-def nearest(name: str, known: list[str]) -> str:
-    return "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(name, known, 1, 0.5))
 
 
 def _elsewhere(name: str, root: Table) -> str:
