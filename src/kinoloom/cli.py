@@ -13,7 +13,7 @@ from typing import Annotated, Any
 from cyclopts import App, CycloptsError, Parameter
 
 from kinoloom.commands import COMMANDS, Command
-from kinoloom.console import printable, say
+from kinoloom.console import is_first_rank, printable, say
 from kinoloom.errors import InputError, KinoloomError
 from kinoloom.storage.redaction import redact
 
@@ -77,7 +77,7 @@ def _printing(command: Command) -> Callable[..., None]:
     @wraps(function)
     def run(*args: Any, as_json: bool = False, **kwargs: Any) -> None:
         result = function(*args, **kwargs, **({"full": as_json} if "full" in signature.parameters else {}))
-        if os.environ.get("RANK", "0") != "0" or result is None:
+        if result is None or not is_first_rank():
             return
         if as_json:
             print(redact(json.dumps(result, default=str)))

@@ -12,9 +12,9 @@ from kinoloom.storage.redaction import redact
 _LINE_EVERY_SECONDS = 10
 
 
-def _silent() -> bool:
+def is_first_rank() -> bool:
     """Of several ranks, only the first speaks."""
-    return os.environ.get("RANK", "0") != "0"
+    return os.environ.get("RANK", "0") == "0"
 
 
 def printable(text: str) -> str:
@@ -23,7 +23,7 @@ def printable(text: str) -> str:
 
 
 def say(text: str, *, any_rank: bool = False) -> None:
-    if any_rank or not _silent():
+    if any_rank or is_first_rank():
         with suppress(OSError):  # a reader that has gone, such as `tee` after Ctrl-C, must not stop a save
             print(printable(redact(text)), file=sys.stderr, flush=True)
 
@@ -43,7 +43,7 @@ def byte_size(size: float) -> str:
 @contextmanager
 def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yield `advance(note="", by=1)`. It moves a bar with the time left, or with no terminal logs a line at times."""
-    if _silent() or total <= done:
+    if not is_first_rank() or total <= done:
         yield lambda note="", by=1: None
     elif sys.stderr.isatty():
         from rich import progress as bars

@@ -57,12 +57,8 @@ class _Items(Dataset[Item]):
         width: int = 1280,
         access: Access = _DEFAULT_ACCESS,
     ) -> None:
-        self.folder, self.max_t5_length, self.height, self.width = (
-            ItemFolder(path, access),
-            max_t5_length,
-            height,
-            width,
-        )
+        self.folder = ItemFolder(path, access)
+        self.max_t5_length, self.height, self.width = max_t5_length, height, width
         length = self._length()
         end = min(length, _DEFAULT_END) if end_index is None else end_index
         self.indices = index_range(length, start_index, end, self.folder.path)

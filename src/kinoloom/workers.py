@@ -19,6 +19,9 @@ from kinoloom.errors import KinoloomError
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")]
+"""Terminals and schedulers send these to a whole process group. Workers ignore them, and their parent decides."""
+
 _function: Callable[[Any], Any]
 
 
@@ -44,6 +47,11 @@ class Team:
     def first(self, work: Callable[[], Result]) -> Result:
         """Have the first rank alone do something, and give its result to all."""
         return work()
+
+
+def ranks() -> int:
+    """How many ranks torchrun has started, before they have joined."""
+    return int(os.environ.get("WORLD_SIZE", "1"))
 
 
 def cores() -> int:
@@ -98,14 +106,8 @@ def ordered_map(
 def _start(function: Callable[[Any], Any], parent: int) -> None:
     global _function
     _function = function
-    for name in (
-        "SIGINT",
-        "SIGTERM",
-        "SIGUSR1",
-        "SIGHUP",
-    ):  # these reach the whole process group, and the parent decides
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
 
 

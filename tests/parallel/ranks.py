@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["kinoloom.commands.training_run", "kinoloom.families.nano.network", "torch.distributed.fsdp", "peft", __name__]
+    ["kinoloom.runs.training", "kinoloom.families.nano.network", "torch.distributed.fsdp", "peft", __name__]
 )
 
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import kinoloom
-from kinoloom.commands.runs import Trained
+from kinoloom.runs.trained import Trained
 from kinoloom.sampling.sampler import Sampler
 from tests.support import write_clip, write_manifest, write_recipe
 

@@ -15,9 +15,10 @@ from kinoloom.media import read_video, write_image, write_video
 from kinoloom.parallel.settings import ParallelSettings
 from kinoloom.parallel.world import World
 from kinoloom.sampling.chunks import Chunks
-from kinoloom.sampling.requests import Shape, example_of
+from kinoloom.sampling.requests import example_of
 from kinoloom.sampling.sampler import Sampler
 from kinoloom.sampling.settings import Request, SamplingSettings
+from kinoloom.sampling.shape import Shape
 from kinoloom.sampling.videos import Order, long_video, write_videos
 
 FAMILY, CODEC, CPU = Nano(NanoSettings(family="nano")), CosineCodec(), torch.device("cpu")

@@ -5,9 +5,9 @@ import torch
 
 from kinoloom import InputError, read_video, sample
 from kinoloom.cli import main
-from kinoloom.commands.runs import Trained
 from kinoloom.data.controls import edges
 from kinoloom.families.nano.encoders import CosineCodec
+from kinoloom.runs.trained import Trained
 from tests.support import write_clip
 
 

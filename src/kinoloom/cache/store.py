@@ -1,19 +1,22 @@
 """Cache entries: one safetensors file for each key, with a checksum. A damaged entry is a missing one."""
 
 import json
+import time
 import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kinoloom.errors import KinoloomError
 from kinoloom.families.base import Tensors
-from kinoloom.files import atomic, check_format
+from kinoloom.files import PARTIAL_SUFFIX, atomic, check_format
 
 FORMAT = 1
 
 _BLANK = "-" * 8
+_ABANDONED_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,13 @@ class Store:
             return self.path(key).stat().st_size
         except FileNotFoundError:
             return 0
+
+    def abandoned(self) -> Iterator[Path]:
+        """The half-written files of processes that were killed."""
+        for partial in self.folder.glob(f"??/.*{PARTIAL_SUFFIX}"):
+            with suppress(FileNotFoundError):  # its writer has just finished
+                if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
+                    yield partial
 
     def about(self, key: str) -> dict[str, str] | None:
         """What an entry was made from, for people. Nothing relies on it."""

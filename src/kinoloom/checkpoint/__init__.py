@@ -1,1 +1,1 @@
-"""What a run stores: its folder, its checkpoints, and the record that keeps a resume honest."""
+"""What a run stores: its folder and its checkpoints."""

@@ -54,7 +54,11 @@ class Checkpoint:
         return self.manifest["step"]
 
     def faults(self, team: Team) -> list[str]:
-        """What is wrong with the files, from reading them all. Ranks share the reading."""
+        """What is wrong with the files, from reading them all. Ranks share the reading.
+
+        torch would load altered numbers without a word, and reads only the pieces that a rank needs. So this is a
+        pass of its own, made before any model loads, while an earlier checkpoint can still be chosen.
+        """
         found = [self._fault(name) for name in team.share(sorted(self.manifest["files"]))]
         return [fault for fault in team.collect(found) if fault]
 
@@ -85,9 +89,9 @@ class Catalogue:
     def place(self, step: int) -> str:
         return f"{self.location}/step-{step:08d}"
 
-    def steps(self, marker: str = MANIFEST) -> list[int]:
+    def steps(self) -> list[int]:
         """The steps that have a committed checkpoint, oldest first."""
-        return sorted(step for step, names in self._listing().items() if marker in names)
+        return sorted(step for step, names in self._listing().items() if MANIFEST in names)
 
     def at(self, step: int) -> Checkpoint:
         if step not in self.steps():
@@ -106,9 +110,7 @@ class Catalogue:
                 faults = [f"{MANIFEST} is unreadable"]
             if not faults:
                 return checkpoint
-            say(
-                f"The checkpoint {storage.redact(self.place(step))} is damaged ({faults[0]}); trying the one before it."
-            )
+            say(f"The checkpoint {self.place(step)} is damaged ({faults[0]}); trying the one before it.")
         if steps:
             raise InputError(
                 f"Every checkpoint in {storage.redact(self.location)} is damaged; restore one, or set another output."

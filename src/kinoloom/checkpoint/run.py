@@ -30,6 +30,13 @@ class Run:
         run = cls(folder.parent.parent if inside else folder)
         return run if run.record else None
 
+    @classmethod
+    def open(cls, path: str | Path) -> "Run":
+        run = cls.holding(path)
+        if run is None:
+            raise InputError(f"{path} is not a run folder; give the `output` of a recipe that has been trained.")
+        return run
+
     @property
     def recipe(self) -> Path:
         return self.folder / "recipe.toml"

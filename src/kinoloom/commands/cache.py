@@ -3,19 +3,17 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from kinoloom.commands.cache_users import remember
-from kinoloom.commands.common import family_of, scan_recipe, team_of
+from kinoloom.commands.common import Dtype, draws_of, family_of, team_of
 from kinoloom.console import count, say
-from kinoloom.data.draws import Draws
 from kinoloom.errors import InputError
 from kinoloom.families.base import Family
 from kinoloom.recipe import Recipe, load_recipe
+from kinoloom.runs.cache_users import remember
 
 if TYPE_CHECKING:
     from kinoloom.cache.cache import Cache
 
 Part = Literal["latents", "text"]
-Precision = Literal["float32", "bfloat16", "float16"]
 
 
 def fill_cache(
@@ -23,7 +21,7 @@ def fill_cache(
     *overrides: str,
     only: Part | None = None,
     device: str | None = None,
-    dtype: Precision | None = None,
+    dtype: Dtype | None = None,
     batch_size: int = 1,
 ) -> dict[str, Any]:
     """Encode what the cache lacks. Returns how many windows and distinct prompts were encoded and reused.
@@ -41,7 +39,7 @@ def fill_cache(
     settings = load_recipe(recipe, [*overrides, *([f"cache.dtype={dtype}"] if dtype else [])])
     family = family_of(settings)
     with team_of() as team:
-        draws = Draws(scan_recipe(settings, family, team), settings.train, settings.seed)
+        draws = draws_of(settings, family, team)
 
         from kinoloom.cache.fill import KINDS, fill
 

@@ -10,7 +10,7 @@ from kinoloom.console import byte_size, count
 from kinoloom.errors import InputError
 from kinoloom.recipe import load_recipe
 
-KEY_SHOWN = 12
+_KEY_SHOWN = 12
 
 
 def list_cache(recipe: str | Path, *overrides: str) -> dict[str, Any]:
@@ -43,7 +43,7 @@ def show(result: dict[str, Any]) -> str:
         made_from = "{file}, frames {frames} at {size}  ".format_map(entry) if "file" in entry else ""
         text = repr(entry["text"][:60]) if entry.get("text") else ""
         size = byte_size(entry["bytes"])
-        lines.append(f"{entry['key'][:KEY_SHOWN]}  {entry['encoder']:<7} {size:>9}  {made_from}{text}".rstrip())
+        lines.append(f"{entry['key'][:_KEY_SHOWN]}  {entry['encoder']:<7} {size:>9}  {made_from}{text}".rstrip())
         sizes[entry["encoder"]] += entry["bytes"]
     parts = "".join(f", {byte_size(size)} of {encoder}" for encoder, size in sizes.items())
     return "\n".join([*lines, f"{result['folder']}: {count(len(lines), 'file')}{parts}"])

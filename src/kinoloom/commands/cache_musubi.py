@@ -3,13 +3,12 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kinoloom.commands.cache import Part, Precision, open_cache
-from kinoloom.commands.cache_users import remember
-from kinoloom.commands.common import family_of, scan_recipe
+from kinoloom.commands.cache import Part, open_cache
+from kinoloom.commands.common import Dtype, draws_of, family_of, scan_recipe
 from kinoloom.console import count, say
-from kinoloom.data.draws import Draws
 from kinoloom.errors import InputError
 from kinoloom.recipe import load_recipe
+from kinoloom.runs.cache_users import remember
 from kinoloom.workers import Team
 
 if TYPE_CHECKING:
@@ -23,7 +22,7 @@ def export_cache(
     folder: str | Path,
     *overrides: str,
     only: Part | None = None,
-    dtype: Precision = "float32",
+    dtype: Dtype = "float32",
     device: str | None = None,
 ) -> dict[str, Any]:
     """Write musubi-tuner's cache files, encoding what the cache lacks.
@@ -38,7 +37,7 @@ def export_cache(
     """
     settings = load_recipe(recipe, overrides)
     family = family_of(settings)
-    draws = Draws(scan_recipe(settings, family, Team()), settings.train, settings.seed)
+    draws = draws_of(settings, family, Team())
 
     import torch
 

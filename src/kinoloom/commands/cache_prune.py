@@ -1,22 +1,17 @@
 """`kinoloom cache prune`"""
 
-import time
 from pathlib import Path
 from typing import Any
 
 from kinoloom.cache.keys import Keys
 from kinoloom.cache.store import Store
-from kinoloom.commands.cache_users import note_of, notes_beside, remember
-from kinoloom.commands.common import family_of, scan_recipe
+from kinoloom.commands.common import draws_of, family_of
 from kinoloom.console import byte_size, count
 from kinoloom.data import datasets
-from kinoloom.data.draws import Draws
 from kinoloom.errors import InputError, KinoloomError
-from kinoloom.files import PARTIAL_SUFFIX
 from kinoloom.recipe import Recipe, load_recipe
+from kinoloom.runs.cache_users import note_of, notes_beside, remember
 from kinoloom.workers import Team
-
-_ABANDONED_SECONDS = 3600
 
 
 def prune_cache(
@@ -40,8 +35,7 @@ def prune_cache(
     unneeded = [key for key in held if key not in spared]
     size = sum(map(store.size, unneeded))
     if not dry_run:
-        partials = [path for path in store.folder.glob(f"??/.*{PARTIAL_SUFFIX}") if _abandoned(path)]
-        for path in (*map(store.path, unneeded), *partials, *(others if alone else ())):
+        for path in (*map(store.path, unneeded), *store.abandoned(), *(others if alone else ())):
             path.unlink(missing_ok=True)
         remember(named[0])
     return {
@@ -57,7 +51,7 @@ def _needed(recipe: Recipe) -> set[str]:
     from kinoloom.cache.fill import needs
 
     family = family_of(recipe)
-    draws = Draws(scan_recipe(recipe, family, Team()), recipe.train, recipe.seed)
+    draws = draws_of(recipe, family, Team())
     # `auto` depends on the machine, and this one may not be the one that trains.
     dtypes = ("float32", "bfloat16") if recipe.cache.dtype == "auto" else (recipe.cache.dtype,)
     every = [Keys.under(recipe.cache, family, dtype) for dtype in dtypes]
@@ -75,13 +69,6 @@ def _needed_by_other(note: Path) -> tuple[str, set[str]]:
             f"Nothing was deleted, as the needs of another recipe that used this cache are unknown. {error}\n"
             f"Name that recipe with --keep, or forget it by deleting {note}, or forget all others with --alone."
         ) from error
-
-
-def _abandoned(partial: Path) -> bool:
-    try:
-        return time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS
-    except FileNotFoundError:
-        return False
 
 
 def show(result: dict[str, Any]) -> str:

@@ -4,25 +4,29 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
 from kinoloom.checkpoint.run import Run
 from kinoloom.data.corpus import Corpus
+from kinoloom.data.draws import Draws
 from kinoloom.data.layouts.rigs import views
 from kinoloom.data.scanner import Scanner
 from kinoloom.data.settings import DataSettings
+from kinoloom.data.sources.formats import is_musubi
 from kinoloom.errors import InputError
 from kinoloom.families import open_family
 from kinoloom.families.base import Family, ModelSettings
 from kinoloom.geometry import Geometry
 from kinoloom.parallel.settings import ParallelSettings
 from kinoloom.recipe import Recipe, load_recipe
+from kinoloom.runs.resuming import as_trained
 from kinoloom.settings import locate
-from kinoloom.workers import Team
+from kinoloom.workers import Team, ranks
+
+Dtype = Literal["float32", "bfloat16", "float16"]
 
 
 def is_recipe(location: str | Path) -> bool:
-    from kinoloom.data.sources.formats import is_musubi
-
     return str(location).lower().endswith(".toml") and not is_musubi(str(location))
 
 
@@ -62,6 +66,12 @@ def scan_recipe(recipe: Recipe, family: Family, team: Team, *, deep: bool = Fals
     return Corpus.scan(recipe.data, family.geometry, Scanner(Path(recipe.cache.path, "index"), team, deep))
 
 
+def draws_of(recipe: Recipe, family: Family, team: Team) -> Draws:
+    """What a recipe's steps draw from."""
+    corpus = as_trained(scan_recipe(recipe, family, team), recipe)
+    return Draws(corpus, recipe.train, recipe.seed, family.experts)
+
+
 def open_corpus(
     target: str | Path, overrides: Sequence[str] = (), team: Team | None = None, *, deep: bool = False
 ) -> Corpus:
@@ -77,10 +87,6 @@ def open_corpus(
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kinoloom", "index")
     settings = DataSettings.parse({"source": locate(str(target))})
     return Corpus.scan([settings], Geometry(frames=1), Scanner(folder, team, deep))
-
-
-def ranks() -> int:
-    return int(os.environ.get("WORLD_SIZE", "1"))
 
 
 @contextmanager

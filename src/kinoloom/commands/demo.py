@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 import tomli_w
 
-from kinoloom.commands.runs import Trained
 from kinoloom.commands.train import train
 from kinoloom.console import say
 from kinoloom.demo.shapes import FPS, FRAMES, SIDE
@@ -13,6 +12,8 @@ from kinoloom.demo.trials import CAMERAS, TRIALS, Case, write_clips, write_manif
 from kinoloom.evaluation.results import write_results
 from kinoloom.files import write_text
 from kinoloom.report.run import write_run_report
+from kinoloom.runs.trained import Trained
+from kinoloom.sampling.shape import Shape
 
 _STEPS = {"t2v": 800, "all": 2400}
 
@@ -42,7 +43,6 @@ def run_demo(
 
     from kinoloom.demo.exam import Exam
     from kinoloom.parallel.world import join
-    from kinoloom.sampling.requests import Shape
 
     cases = [Case.draw(folder.absolute() / "unseen", number) for number in range(samples)]
     shape, place = Shape((SIDE, SIDE), FRAMES, trained.shape.fps), run.folder / "eval" / "demo"

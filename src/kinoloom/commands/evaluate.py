@@ -2,29 +2,19 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import replace
-from functools import partial
-from itertools import product
 from pathlib import Path, PurePath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kinoloom.commands.common import team_of
-from kinoloom.commands.runs import Trained
-from kinoloom.commands.sample import check_generation, tasks_of
-from kinoloom.console import say
 from kinoloom.data.scanner import Scanner
 from kinoloom.errors import InputError
-from kinoloom.evaluation.results import write_results
 from kinoloom.evaluation.subject import Choice, Subject
-from kinoloom.evaluation.sweep import Cell, Sweep
+from kinoloom.evaluation.sweep import Sweep
 from kinoloom.evaluation.table import show
 from kinoloom.files import digest
+from kinoloom.runs.trained import Trained
 from kinoloom.sampling.settings import checked
-from kinoloom.storage.redaction import redact, split_secrets
-
-if TYPE_CHECKING:
-    from kinoloom.parallel.world import World
+from kinoloom.storage.redaction import split_secrets
 
 __all__ = ["evaluate", "show"]
 
@@ -90,65 +80,25 @@ def evaluate(
     choice = checked(Choice, **chosen, size=size, frames=frames, length=length, overlap=overlap)
     axes = {"seed": seed, "guidance": guidance or [recipe.sampling.guidance], "strength": strength}
     steering = {"control": control, "control_weight": control_weight, "sigma_max": sigma_max}
-    parallel = check_generation(trained, strength, sequence)
-    with team_of(parallel) as team, ExitStack() as stack:
+    for each in strength:
+        trained.check_strength(each)
+    parallel = trained.layout(sequence)
+    with team_of(parallel) as team:
         steps = sorted({*step, *(trained.run.checkpoints.steps() if all_steps else ())})
-        steps = steps or [trained.run.checkpoint(None, team).step if trained.step is None else trained.step]
+        if not steps:
+            checkpoint = trained.checkpoint(team)
+            steps = [checkpoint.step if checkpoint else 0]
         sweep = checked(Sweep, step=steps, **{axis: values or None for axis, values in (axes | steering).items()})
         contexts = {each: _context(trained, each) for each in steps}
-        subject = Subject(choice, recipe.data, trained.family, trained.shape_of(one_view=one_view), tasks_of(trained))
+        subject = Subject(choice, recipe.data, trained.family, trained.shape_of(one_view=one_view), trained.tasks)
         subject.choose(recipe.eval, Scanner(Path(recipe.cache.path, "index"), team), sweep)
         cells = subject.cells(sweep, contexts)
-        _need_some(cells, subject.left_out)
 
-        from kinoloom.parallel.world import World, join
-        from kinoloom.report.run import write_run_report
+        from kinoloom.parallel.world import join
+        from kinoloom.runs.judging import judge
 
-        world = team if isinstance(team, World) else stack.enter_context(join(parallel))
-        found = _measure(trained, subject, sweep, cells, folder, siglip, world)
-
-        def finish() -> dict[str, Any]:
-            results = write_results(folder, subject.title, held_out=subject.held_out, ema=_ema(trained), **found)
-            write_run_report([trained.run], trained.run.report)
-            return results | {"folder": str(folder)}
-
-        return world.first(finish)
-
-
-def _measure(
-    trained: Trained,
-    subject: Subject,
-    sweep: Sweep,
-    cells: list[Cell],
-    folder: Path,
-    siglip: str | Path | None,
-    world: "World",
-) -> dict[str, Any]:
-    from kinoloom.cache.cache import Cache
-    from kinoloom.evaluation.loss import FixedLoss
-    from kinoloom.evaluation.session import Session
-
-    recipe, session = trained.recipe, Session(folder, cells, world)
-    left_out = subject.left_out | session.left_out
-    _need_some(session.cells, left_out)
-    faults = [redact(f"{item}: {fault}") for item, fault in left_out.items()]
-    for fault in faults:
-        say(f"Left out {fault}")
-    agreement = None
-    if siglip:
-        from kinoloom.evaluation.agreement import Agreement
-
-        agreement = Agreement(str(siglip), world.device)
-    cache = Cache(trained.family, recipe.cache, world.device)
-    loss = FixedLoss(subject.examples, recipe.eval, cache, world) if subject.examples else None
-    losses = []
-    for step, strength in product(sweep.step, dict.fromkeys(sweep.strength)):
-        load = partial(
-            replace(trained, step=step).sampler, world, recipe.sampling, ema=_ema(trained), strength=strength
-        )
-        if measured := session.run({"step": step, "strength": strength}, load, loss, recipe.train.micro_batch):
-            losses.append(measured)
-    return {"losses": losses, "left_out": faults, "cells": session.score(trained.family.geometry, agreement)}
+        with join(parallel, team) as world:
+            return judge(trained, subject, sweep, cells, folder, siglip, world)
 
 
 def _name(name: str | None, items: str | Path | None) -> str:
@@ -160,18 +110,9 @@ def _name(name: str | None, items: str | Path | None) -> str:
     return name
 
 
-def _ema(trained: Trained) -> bool:
-    return trained.recipe.eval.ema and trained.recipe.train.ema is not None
-
-
 def _context(trained: Trained, step: int) -> str:
     """Names all that decides a video, besides its item and its place in the sweep."""
     run, recipe = trained.run, trained.recipe
     weights = run.record["id"], trained.family.settings.given(), step and run.checkpoints.at(step).manifest["files"]
-    return digest(weights, _ema(trained), recipe.train.precision, recipe.sampling.model_dump(exclude={"guidance"}))
-
-
-def _need_some(cells: Sequence[Cell], left_out: dict[str, str]) -> None:
-    if left_out and not cells:
-        item, fault = next(iter(left_out.items()))
-        raise InputError(f"No item can be used. The first is {item}: {fault}")
+    sampling = recipe.sampling.model_dump(exclude={"guidance"})
+    return digest(weights, trained.judged_by_ema, recipe.train.precision, sampling)

@@ -2,17 +2,14 @@
 
 import math
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
-from kinoloom.checkpoint.catalogue import Checkpoint
-from kinoloom.commands.common import ranks
-from kinoloom.commands.runs import Trained
+from kinoloom.commands.common import Dtype
 from kinoloom.errors import InputError
 from kinoloom.families.formats import FormatName, formats_of
+from kinoloom.runs.trained import Trained
 from kinoloom.settings import is_url
-from kinoloom.workers import Team
-
-Dtype = Literal["float32", "bfloat16", "float16"]
+from kinoloom.workers import Team, ranks
 
 
 def export_weights(
@@ -49,13 +46,10 @@ def export_weights(
 
     from kinoloom.export.exporter import Exporter
     from kinoloom.export.metadata import origin
-    from kinoloom.storage.tensors import Stored
 
     layers = trained.layers(Team(), ema=ema, strength=strength)
-    own = layers[-1].tensors if layers else None
-    manifest: dict[str, Any] = (
-        Checkpoint.open(own.location).manifest if isinstance(own, Stored) else {"step": 0, "past": {}}
-    )
+    checkpoint = trained.checkpoint(Team())
+    manifest: dict[str, Any] = checkpoint.manifest if checkpoint else {"step": 0, "past": {}}
     recipe = trained.recipe
     header = origin(trained.family, recipe.plain(), [data.trigger for data in recipe.data], manifest["step"], ema=ema)
     chose_base = any(override.startswith("model.") for override in overrides)

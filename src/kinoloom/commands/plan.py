@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from kinoloom.checkpoint.run import Run
-from kinoloom.commands.common import family_of, scan_recipe
-from kinoloom.commands.resuming import as_trained
+from kinoloom.commands.common import draws_of, family_of
 from kinoloom.console import byte_size, count, say
 from kinoloom.data.decode import decode
 from kinoloom.data.draws import Draw, Draws, replaced_attempts
@@ -43,8 +42,7 @@ def plan(
     settings = load_recipe(recipe, overrides)
     _check(ranks, memory, step, out)
     family = family_of(settings)
-    corpus = as_trained(scan_recipe(settings, family, Team()), settings)
-    draws = Draws(corpus, settings.train, settings.seed, family.experts)
+    draws = draws_of(settings, family, Team())
     if step is None:
         return _forecast(settings, family, draws, ranks, memory)
     run = Run(Path(settings.output))
@@ -53,8 +51,9 @@ def plan(
     clips = [draw.example.clip for draw in drawn]
     if any(line["step"] == step and line["samples"] != clips for line in run.metrics.read()):
         say(f"Step {step} was trained on other clips than these: the data or the recipe has changed since.")
-    for slot, draw in enumerate(drawn if out else ()):
-        _write(draw, Path(out or ""), f"{slot:04d}")
+    if out:
+        for slot, draw in enumerate(drawn):
+            _write(draw, Path(out), f"{slot:04d}")
     samples = [{"slot": slot, **_describe(draw)} for slot, draw in enumerate(drawn)]
     return {"step": step, "task": drawn[0].example.scene.task, "samples": samples}
 

@@ -4,22 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from kinoloom.commands.common import ranks
-from kinoloom.commands.runs import Trained
 from kinoloom.console import say
 from kinoloom.data.scene import Scene
 from kinoloom.data.settings import DataSettings
 from kinoloom.errors import InputError
 from kinoloom.geometry import exact_rate
 from kinoloom.media import IMAGE_SUFFIXES
-from kinoloom.parallel.settings import ParallelSettings
+from kinoloom.runs.trained import Trained
 from kinoloom.sampling.chunks import Chunks
 from kinoloom.sampling.requests import example_of, read_prompts, start_of
 from kinoloom.sampling.settings import Request, SamplingSettings, checked
 from kinoloom.settings import is_url
-
-_PATIENCE_MINUTES = 7 * 24 * 60
-"""A rank with nothing to make waits for as long as another's video takes. One that fails stops them all at once."""
 
 
 def sample(
@@ -102,8 +97,9 @@ def sample(
     chosen = {"steps": steps, "guidance": guidance, "shift": shift, "negative_prompt": negative_prompt}
     given = {name: value for name, value in chosen.items() if value is not None}
     settings = checked(SamplingSettings, **trained.recipe.sampling.plain() | given)
-    chunks = Chunks.plan(shape, length, overlap, trained.family.geometry, tasks_of(trained))
-    parallel = check_generation(trained, [strength], sequence)
+    chunks = Chunks.plan(shape, length, overlap, trained.family.geometry, trained.tasks)
+    trained.check_strength(strength)
+    parallel = trained.layout(sequence)
     texts = _prompts(prompt, prompts, Path(out), length or shape.frames)
     computed = [each for each in control if "=" not in each and "." not in each]
     request = checked(
@@ -137,19 +133,6 @@ def sample(
     with join(parallel) as world:
         write_videos(trained.sampler(world, settings, ema=ema, strength=strength), orders, world)
     return list(texts)
-
-
-def tasks_of(trained: Trained) -> list[str]:
-    return list(dict.fromkeys(task for data in trained.recipe.data for task, weight in data.tasks.items() if weight))
-
-
-def check_generation(trained: Trained, strengths: Sequence[float], sequence: int) -> ParallelSettings:
-    """Check the options that `sample` and `eval` share. Returns how their ranks are laid out."""
-    if not trained.recipe.lora and any(strength != 1 for strength in strengths):
-        raise InputError(f"--strength scales a LoRA, but {trained.run.folder} trained all weights; leave it out.")
-    parallel = checked(ParallelSettings, sequence=sequence, timeout_minutes=_PATIENCE_MINUTES)
-    parallel.check(ranks(), trained.family.heads)
-    return parallel
 
 
 def _pairs(values: Sequence[str], flag: str, form: str) -> dict[str, str]:

@@ -5,17 +5,16 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from kinoloom.checkpoint.run import Run
-from kinoloom.commands.cache_users import remember
-from kinoloom.commands.common import family_of, ranks, scan_recipe, team_of
-from kinoloom.commands.resuming import as_trained
-from kinoloom.commands.runs import commonest_shape
+from kinoloom.commands.common import draws_of, family_of, team_of
 from kinoloom.console import say
 from kinoloom.data.accounts import summary
-from kinoloom.data.draws import Draws
 from kinoloom.errors import InputError
 from kinoloom.recipe import load_recipe
+from kinoloom.runs.cache_users import remember
 from kinoloom.sampling.requests import scene_of
 from kinoloom.sampling.settings import Request
+from kinoloom.sampling.shape import commonest_shape
+from kinoloom.workers import ranks
 
 
 def train(recipe: str | Path, *overrides: str) -> Path:
@@ -37,21 +36,20 @@ def train(recipe: str | Path, *overrides: str) -> Path:
     if not run.record and run.recipe.exists():
         raise InputError(f"The output {run.folder} holds a recipe.toml that a run would overwrite; use another folder.")
     with team_of(settings.parallel) as team, ExitStack() as stack:
-        corpus = as_trained(scan_recipe(settings, family, team), settings)
-        draws = Draws(corpus, settings.train, settings.seed, family.experts)
+        draws = draws_of(settings, family, team)
         shape = commonest_shape(draws).but(size=settings.validation.size, frames=settings.validation.frames)
         requests = [Request(prompt=each) if isinstance(each, str) else each for each in settings.validation.prompts]
         scenes = [scene_of(request, shape, family) for request in requests]
         team.first(lambda: stack.enter_context(run.lock()))
         team.first(lambda: remember(settings))
-        for source in corpus.sources:
+        for source in draws.sources:
             say(summary(source))
         for name in draws.unknown_exclusions():
             say(f"train.exclude names {name}, but no clip has that id; `kinoloom scan --json` lists them.")
 
-        from kinoloom.commands.training_run import TrainingRun
-        from kinoloom.parallel.world import World, join
+        from kinoloom.parallel.world import join
+        from kinoloom.runs.training import TrainingRun
 
-        world = team if isinstance(team, World) else stack.enter_context(join(settings.parallel))
+        world = stack.enter_context(join(settings.parallel, team))
         TrainingRun(settings.suited_to(family), family, draws, run, world).train(scenes)
     return run.folder

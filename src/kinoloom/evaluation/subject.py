@@ -95,7 +95,15 @@ class Subject:
                     cells.append(Cell.of(name, number, example, point, chunks, contexts[point["step"]]))
                 except InputError as error:
                     self.left_out.setdefault(name, str(error))
-        return [cell for cell in cells if cell.item not in self.left_out]  # so that every column has the same items
+        return self.usable(cells)
+
+    def usable(self, cells: Sequence[Cell]) -> list[Cell]:
+        """An item that is left out goes from every column, so that all have the same items. Some must remain."""
+        kept = [cell for cell in cells if cell.item not in self.left_out]
+        if self.left_out and not kept:
+            item, fault = next(iter(self.left_out.items()))
+            raise InputError(f"No item can be used. The first is {item}: {fault}")
+        return kept
 
     def _items(self, location: str, task: str | None, settings: EvalSettings, scanner: Scanner) -> list[Item]:
         opening = next((each for each in ("i2v", "extend") if each in self.tasks), None)

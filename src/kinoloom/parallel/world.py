@@ -19,7 +19,7 @@ from kinoloom.console import say
 from kinoloom.errors import KinoloomError
 from kinoloom.families.attention import SequenceGroup
 from kinoloom.parallel.settings import ParallelSettings
-from kinoloom.workers import Item, Result, Team
+from kinoloom.workers import Item, Result, Team, ranks
 
 warnings.filterwarnings("ignore", "FSDP2.* returned a view tensor")  # nothing changes a prediction in place
 
@@ -86,12 +86,15 @@ def default_device() -> torch.device:
 
 
 @contextmanager
-def join(settings: ParallelSettings) -> Iterator[World]:
-    """Join the other ranks for the length of a command. If one fails, all exit with its message."""
+def join(settings: ParallelSettings, team: Team | None = None) -> Iterator[World]:
+    """Join the other ranks for the length of a command, unless `team` has. If one fails, all exit with its message."""
+    if isinstance(team, World):
+        yield team
+        return
     place = default_device()
     if place.type == "cuda":
         torch.cuda.set_device(place)
-    if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", "1")) == 1:
+    if dist.is_initialized() or ranks() == 1:
         yield World(place, settings)
         return
     timeout = timedelta(minutes=settings.timeout_minutes)

@@ -18,8 +18,6 @@ from kinoloom.sampling.settings import Request
 from kinoloom.sampling.shape import Shape
 from kinoloom.tasks import TASKS, Frames, Reference
 
-__all__ = ["Shape", "example_of", "frames_left", "read_prompts", "scene_of", "start_of", "steer"]
-
 _VIEW = "{view}"
 
 

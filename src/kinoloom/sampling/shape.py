@@ -1,10 +1,17 @@
 """The size, length, rate and cameras of the videos that a run makes."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
+import numpy as np
+
+from kinoloom import rng
+from kinoloom.data.draws import Draws
+from kinoloom.data.examples import draw_example
 from kinoloom.data.scene import Scene
 from kinoloom.data.settings import DataSettings
 from kinoloom.errors import InputError
@@ -37,9 +44,8 @@ class Shape:
             View(camera.name, data.prefix(camera), data.caption_camera in (None, camera.name))
             for camera in data.selected
         )
-        return cls(scene.size, scene.frames, scene.fps, scene.view_ids, cameras=cameras).but(
-            opening=data.context_frames
-        )
+        shape = cls(scene.size, scene.frames, scene.fps, scene.view_ids, cameras=cameras)
+        return shape.but(opening=data.context_frames)
 
     @classmethod
     def parse(cls, values: dict[str, Any]) -> "Shape":
@@ -66,3 +72,16 @@ class Shape:
             raise InputError(f"The run has no camera {unknown[0]!r}; choose from {', '.join(names)}.")
         texts = ((view.prefix, own.get(view.name, prompt if view.captioned else "")) for view in self.views)
         return tuple(" ".join(filter(None, parts)) for parts in texts)
+
+
+def commonest_shape(draws: Draws) -> Shape:
+    """The size, length and rate that a run trains on most."""
+    shares: defaultdict[tuple[Size, int], float] = defaultdict(float)
+    for pool in draws.plan.pools:
+        for shape, count in zip(pool.windows.shapes, np.diff(pool.windows.shape_bounds).tolist(), strict=True):
+            shares[shape] += pool.weight * count / len(pool.windows)
+    shape = max(shares, key=shares.__getitem__)
+    pool = max((pool for pool in draws.plan.pools if shape in pool.windows.shapes), key=lambda pool: pool.weight)
+    (window,) = pool.windows.at(pool.windows.shape_bounds[[pool.windows.shapes.index(shape)]])
+    scene = draw_example(draws.sources[pool.source], window, pool.task, partial(rng.generator, 0)).scene
+    return Shape.of(scene, draws.sources[pool.source].settings)

@@ -115,7 +115,8 @@ def frames_of(cut: Cut) -> Iterator[Pixels]:
 def _write_short(sampler: Sampler, orders: Sequence[Order], world: World) -> None:
     leads = world.sequence.rank == 0
     own = orders[world.data_rank :: world.data_size]
-    taken, prompts = own or orders[: sampler.sharded], dict[str, Tensors]()
+    taken = orders[:1] if sampler.sharded and not own else own
+    prompts: dict[str, Tensors] = {}
     prepared: list[Prepared] = []
     with _Agreement(world):
         for order in taken if leads else ():

@@ -81,6 +81,7 @@ def feed(
     """The steps in order. The members of a sequence group each load some of its samples, and then exchange them."""
     batch, geometry = draws.settings.batch, cache.family.geometry
     own = range(batch)[world.data_rank :: world.data_size]
+    # With more ranks than slots, a rank that has none still needs a sample, to run with no weight.
     slots = (own or [world.data_rank % batch])[world.sequence.rank :: world.sequence.size]
     chunks = [slots[start : start + micro_batch] for start in range(0, len(slots), micro_batch)]
     fetcher = _Fetcher(draws, cache.keys, cache.store, replaced_attempts(damage))
@@ -107,9 +108,8 @@ def feed(
         faults, counts, lists, damages = zip(*world.gather((loaded.fault, passes, listed, loaded.damage)), strict=True)
         if any(faults):
             raise HaltError(max(faults))
-        clips, sizes = zip(
-            *(entry for _, entry in sorted(item for each in lists for item in each.items())), strict=True
-        )
+        by_slot = {slot: entry for each in lists for slot, entry in each.items()}
+        clips, sizes = zip(*(by_slot[slot] for slot in range(batch)), strict=True)
         filler = min(held.values(), key=lambda sample: sample.latents.numel())
         found = sorted((entry for each in damages for entry in each), key=lambda e: (e["slot"], e["attempt"]))
         tokens = sum(sizes) // geometry.patch**2

@@ -18,6 +18,7 @@ from kinoloom.training.feed import HaltError, Served
 from kinoloom.training.journal import Journal
 from kinoloom.training.meter import Meter
 from kinoloom.training.trainer import Outcome, Trainer
+from kinoloom.workers import STOP_SIGNALS
 
 _MOST_SKIPS = 3
 _LEAST_DRAWS = 200
@@ -147,9 +148,8 @@ def _stop_requests() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         stop.set()
 
-    numbers = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGINT)
     main = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, request) for number in numbers if main and not _ignored(number)}
+    before = {number: signal.signal(number, request) for number in STOP_SIGNALS if main and not _ignored(number)}
     try:
         yield stop
     finally:

@@ -90,12 +90,12 @@ class Trainer:
             if world.mesh is not None:  # replicas need to agree only once, on the sum
                 self.network.set_requires_all_reduce(place == share.passes - 1)  # type: ignore[operator]
             torch.manual_seed(rng.key(self.seed, step, world.data_rank, place))  # for dropout inside the network
-            each = sample_losses(
-                self.network, collate(groups[place] if real else [share.filler]).to(world.device), self.dtype
-            )
+            batch = collate(groups[place] if real else [share.filler]).to(world.device)
+            each = sample_losses(self.network, batch, self.dtype)
             # Sharding averages over all ranks, and a sequence group counts its samples once for each member.
             (each.sum() * (real * world.data_size / self.settings.batch)).backward()
-            losses += [each.detach()] * real
+            if real:
+                losses.append(each.detach())
         return [sample.clip for group in groups for sample in group], torch.cat(losses)
 
     def weights_are_finite(self) -> bool:

@@ -35,11 +35,8 @@ class Validation:
         try:
             with trainer.evaluating(ema=self.settings.ema) as network:
                 settings = self.settings.over(self.sampling)
-                write_videos(
-                    Sampler(self.encoders.family, network, self.encoders, settings, trainer.dtype),
-                    orders,
-                    trainer.world,
-                )
+                sampler = Sampler(self.encoders.family, network, self.encoders, settings, trainer.dtype)
+                write_videos(sampler, orders, trainer.world)
             if trainer.world.rank == 0:
                 write_text(folder / "samples.json", json.dumps(list(map(_describe, orders)), indent=1))
         except Exception as error:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from kinoloom.checkpoint.catalogue import Checkpoint
 from kinoloom.checkpoint.run import Log, Run
-from kinoloom.commands.runs import Trained
 from kinoloom.errors import InputError
 from kinoloom.export.adapters import read_adapter
 from kinoloom.families.base import Family
 from kinoloom.recipe import Recipe
+from kinoloom.runs.trained import Trained
 from kinoloom.settings import is_url
 from kinoloom.weights.layers import Layer
 from kinoloom.workers import Team
@@ -40,11 +40,12 @@ class Lineage:
     def _branch(self, location: str, team: Team) -> Checkpoint:
         """Where the checkpoint lies in its run's folder, that run's logs and inherited weights come along."""
         trunk, lora = None if is_url(location) else Run.holding(location), self.recipe.lora
-        checkpoint = (
-            trunk.checkpoint(None, team) if trunk and trunk.folder == Path(location) else Checkpoint.open(location)
-        )
-        if faults := checkpoint.faults(team):
-            raise InputError(f"train.branch_from {location} is damaged ({faults[0]}); name another checkpoint.")
+        if trunk and trunk.folder == Path(location):
+            checkpoint = trunk.checkpoint(None, team)
+        else:
+            checkpoint = Checkpoint.open(location)
+            if faults := checkpoint.faults(team):
+                raise InputError(f"train.branch_from {location} is damaged ({faults[0]}); name another checkpoint.")
         parent, theirs = self.parent(), checkpoint.manifest["past"].get("earlier run")
         if (parent or not trunk) and (parent and parent["id"]) != theirs:
             raise InputError(

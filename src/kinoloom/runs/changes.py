@@ -1,4 +1,4 @@
-"""What a checkpoint's steps depended on. A resume that differs in any of it would be another run."""
+"""Telling a user how two sets of settings, or two indexes, differ."""
 
 import json
 from collections.abc import Iterator, Mapping

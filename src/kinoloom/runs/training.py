@@ -14,9 +14,6 @@ from kinoloom.cache.fill import choose_mode, fill
 from kinoloom.checkpoint.catalogue import Catalogue, Checkpoint
 from kinoloom.checkpoint.run import Run
 from kinoloom.checkpoint.saver import Saver
-from kinoloom.commands.lineage import Lineage
-from kinoloom.commands.resuming import check_past, newest_checkpoint, past
-from kinoloom.commands.runs import commonest_shape
 from kinoloom.console import count, say
 from kinoloom.data.draws import Draws
 from kinoloom.data.scene import Scene
@@ -33,6 +30,9 @@ from kinoloom.parallel.world import World
 from kinoloom.recipe import Recipe
 from kinoloom.report.data import describe
 from kinoloom.report.run import write_run_report
+from kinoloom.runs.lineage import Lineage
+from kinoloom.runs.resuming import check_past, newest_checkpoint, past
+from kinoloom.sampling.shape import commonest_shape
 from kinoloom.storage import redact
 from kinoloom.storage.tensors import Stored
 from kinoloom.training.feed import feed

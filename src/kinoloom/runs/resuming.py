@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from kinoloom.checkpoint.catalogue import Catalogue, Checkpoint
-from kinoloom.checkpoint.past import changed_clips, changed_settings, describe_clips, flatten
 from kinoloom.checkpoint.run import Run
 from kinoloom.data.corpus import Corpus
 from kinoloom.data.index import Index
@@ -13,6 +12,7 @@ from kinoloom.data.source import Source
 from kinoloom.errors import InputError
 from kinoloom.families.base import Family
 from kinoloom.recipe import Recipe
+from kinoloom.runs.changes import changed_clips, changed_settings, describe_clips, flatten
 from kinoloom.settings import is_url
 from kinoloom.training.settings import TrainSettings
 from kinoloom.workers import Team

@@ -1,0 +1,58 @@
+"""Evaluating a trained run, once its items have been checked."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from kinoloom.cache.cache import Cache
+from kinoloom.console import say
+from kinoloom.evaluation.loss import FixedLoss
+from kinoloom.evaluation.results import write_results
+from kinoloom.evaluation.session import Session
+from kinoloom.evaluation.subject import Subject
+from kinoloom.evaluation.sweep import Cell, Sweep
+from kinoloom.parallel.world import World
+from kinoloom.report.run import write_run_report
+from kinoloom.runs.trained import Trained
+from kinoloom.storage import redact
+
+
+def judge(
+    trained: Trained,
+    subject: Subject,
+    sweep: Sweep,
+    cells: Sequence[Cell],
+    folder: Path,
+    siglip: str | Path | None,
+    world: World,
+) -> dict[str, Any]:
+    """Measure each checkpoint's loss, make and score the cells, and write the results and the run's report."""
+    recipe, ema, session = trained.recipe, trained.judged_by_ema, Session(folder, cells, world)
+    subject.left_out |= session.left_out
+    session.cells = subject.usable(session.cells)
+    faults = [redact(f"{item}: {fault}") for item, fault in subject.left_out.items()]
+    for fault in faults:
+        say(f"Left out {fault}")
+    agreement = None
+    if siglip:
+        from kinoloom.evaluation.agreement import Agreement
+
+        agreement = Agreement(str(siglip), world.device)
+    cache = Cache(trained.family, recipe.cache, world.device)
+    loss = FixedLoss(subject.examples, recipe.eval, cache, world) if subject.examples else None
+    losses = []
+    for step, strength in product(sweep.step, dict.fromkeys(sweep.strength)):
+        load = partial(trained.at(step).sampler, world, recipe.sampling, ema=ema, strength=strength)
+        if measured := session.run({"step": step, "strength": strength}, load, loss, recipe.train.micro_batch):
+            losses.append(measured)
+    scored = session.score(trained.family.geometry, agreement)
+
+    def write() -> dict[str, Any]:
+        more = {"held_out": subject.held_out, "ema": ema, "losses": losses, "left_out": faults}
+        results = write_results(folder, subject.title, scored, **more)
+        write_run_report([trained.run], trained.run.report)
+        return results | {"folder": str(folder)}
+
+    return world.first(write)

@@ -1,0 +1,105 @@
+"""Opening a trained run, for the commands that use one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kinoloom.checkpoint.catalogue import Checkpoint
+from kinoloom.checkpoint.run import Run
+from kinoloom.errors import InputError
+from kinoloom.families import open_family
+from kinoloom.families.base import Family
+from kinoloom.parallel.settings import ParallelSettings
+from kinoloom.recipe import Recipe, load_recipe
+from kinoloom.sampling.settings import SamplingSettings, checked
+from kinoloom.sampling.shape import Shape
+from kinoloom.workers import Team, ranks
+
+if TYPE_CHECKING:
+    from kinoloom.parallel.world import World
+    from kinoloom.sampling.sampler import Sampler
+    from kinoloom.weights.layers import Layer
+
+_PATIENCE_MINUTES = 7 * 24 * 60
+"""A rank with nothing to make waits for as long as another's video takes. One that fails stops them all at once."""
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A run, and the step of it that the user named, if any."""
+
+    run: Run
+    recipe: Recipe
+    family: Family
+    step: int | None
+    _verified: dict[int | None, Checkpoint] = field(default_factory=dict)
+    """By step. Verifying reads every byte, so it is done once."""
+
+    @classmethod
+    def open(cls, path: str | Path, overrides: Sequence[str] = (), step: int | None = None) -> "Trained":
+        run = Run.open(path)
+        if step is None and Path(path).absolute() != run.folder:
+            step = Checkpoint.open(str(Path(path).absolute())).step
+        recipe = load_recipe(run.recipe, overrides)
+        changed = {key.partition("=")[0].removeprefix("model.") for key in overrides if key.startswith("model.")}
+        model = run.record["model"] | {key: value for key, value in recipe.model.given().items() if key in changed}
+        return cls(run, recipe, open_family(type(recipe.model).parse(model)), step)
+
+    def at(self, step: int) -> "Trained":
+        return replace(self, step=step)
+
+    @property
+    def tasks(self) -> list[str]:
+        weighted = (task for data in self.recipe.data for task, weight in data.tasks.items() if weight)
+        return list(dict.fromkeys(weighted))
+
+    @property
+    def judged_by_ema(self) -> bool:
+        return self.recipe.eval.ema and self.recipe.train.ema is not None
+
+    @property
+    def shape(self) -> Shape:
+        return Shape.parse(self.run.record["shape"])
+
+    def shape_of(self, *, one_view: bool) -> Shape:
+        return self.shape.but(view_ids=(0,), cameras=()) if one_view else self.shape
+
+    def layout(self, sequence: int) -> ParallelSettings:
+        """How ranks are laid out to generate, with `sequence` of them sharing each video."""
+        parallel = checked(ParallelSettings, sequence=sequence, timeout_minutes=_PATIENCE_MINUTES)
+        parallel.check(ranks(), self.family.heads)
+        return parallel
+
+    def check_strength(self, strength: float) -> None:
+        if strength != 1 and not self.recipe.lora:
+            raise InputError(f"--strength scales a LoRA, but {self.run.folder} trained all weights; leave it out.")
+
+    def checkpoint(self, team: Team) -> Checkpoint | None:
+        """That of the step, or else the newest whole one. Step 0 has none."""
+        if self.step != 0 and self.step not in self._verified:
+            found = self.run.checkpoint(self.step, team)
+            self._verified[self.step] = self._verified[found.step] = found
+        return self._verified.get(self.step)
+
+    def layers(self, team: Team, *, ema: bool = False, strength: float = 1.0) -> list["Layer"]:
+        """What training added to the base model, lowest first. At step 0 that is only what the run inherited."""
+        checkpoint = self.checkpoint(team)
+
+        from kinoloom.weights.layers import Layer, read_layers
+
+        own = [Layer.of(checkpoint, ema=ema, strength=strength)] if checkpoint else []
+        return [*read_layers(self.run.inherited), *own]
+
+    def sampler(
+        self, world: "World", settings: SamplingSettings, *, ema: bool = False, strength: float = 1.0
+    ) -> "Sampler":
+        from kinoloom.cache.cache import Cache
+        from kinoloom.sampling.sampler import Sampler
+        from kinoloom.weights.building import compute_dtype, for_inference
+
+        layers = self.layers(world, ema=ema, strength=strength)
+        dtype = compute_dtype(self.recipe.train.precision, world.device)
+        network = for_inference(self.family, layers, world, dtype)
+        encoders = Cache(self.family, self.recipe.cache, world.device).encoders
+        return Sampler(self.family, network, encoders, settings, dtype)
