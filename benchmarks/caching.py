@@ -1,13 +1,13 @@
 """Caching four windows of a 1080p clip at 848×480, encoder time aside: `python -m benchmarks.caching [FOOTAGE]`.
 
-Ours is the whole of `fill`, with an encoder that does nothing. musubi-tuner's method decodes with PyAV from the start
-and resizes with OpenCV. It is timed as one pass for each window, and as one pass that all four share.
+Ours is the whole of `fill`, with an encoder that does nothing. musubi-tuner's method is one pass of PyAV over the clip,
+each frame going through Pillow to OpenCV's resize. The gain depends on how much of the clip the windows cover.
 """
 
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import av
 import cv2
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from benchmarks.common import arguments, compare
-from benchmarks.read_video import FPS, HEIGHT, WIDTH, make_input
+from benchmarks.read_video import FPS, HEIGHT, SOURCE_FRAMES, WIDTH, make_input
 from kinoloom.cache.cache import Cache
 from kinoloom.cache.fill import fill
 from kinoloom.commands.common import family_of, scan_recipe
@@ -24,7 +24,7 @@ from kinoloom.families.base import CODEC
 from kinoloom.recipe import load_recipe
 from kinoloom.workers import Team
 
-FRAMES, WINDOWS = 117, 4
+WINDOWS, LENGTHS = 4, (25, 49, 117)
 RECIPE = f"""
 output = "run"
 model.family = "nano"
@@ -33,9 +33,9 @@ cache.workers = 0
 source = "clips"
 resolution = [{WIDTH}, {HEIGHT}]
 buckets = false
-frames = [{FRAMES}]
 fps = {FPS}
-windows = "chunk"
+windows = "uniform"
+window_count = {WINDOWS}
 """
 
 
@@ -46,25 +46,22 @@ def ours(cache: Cache, draws: Draws) -> None:
     assert fill(cache, draws, Team(), ["latents"]).encoded["latents"] == WINDOWS
 
 
-def from_the_start(path: Path, first: int, frames: int) -> Any:
-    kept = []
+def from_the_start(path: Path, length: int) -> object:
+    frames, covering = [], round(HEIGHT * 16 / 9)
     with av.open(str(path)) as container:
         container.streams.video[0].thread_count = 1
-        for number, frame in enumerate(container.decode(video=0)):
-            if number >= first:
-                pixels = frame.to_ndarray(format="rgb24", threads=1)
-                covering = cv2.resize(pixels, (round(HEIGHT * 16 / 9), HEIGHT), interpolation=cv2.INTER_AREA)
-                kept.append(covering[:, (covering.shape[1] - WIDTH) // 2 :][:, :WIDTH])
-            if len(kept) == frames:
-                break
-    return np.stack(kept)
+        for frame in container.decode(video=0):
+            pixels = cv2.resize(np.array(frame.to_image(threads=1)), (covering, HEIGHT), interpolation=cv2.INTER_AREA)
+            frames.append(pixels[:, (covering - WIDTH) // 2 :][:, :WIDTH])
+    return [
+        np.stack(frames[start : start + length]) for start in np.linspace(0, len(frames) - length, WINDOWS, dtype=int)
+    ]
 
 
-def decoding_alone(path: Path) -> None:
+def decoding_alone(path: Path) -> object:
     with av.open(str(path)) as container:
         container.streams.video[0].thread_count = 1
-        for _ in zip(range(WINDOWS * FRAMES), container.decode(video=0), strict=False):
-            pass
+        return sum(1 for _ in container.decode(video=0))
 
 
 def main() -> None:
@@ -78,20 +75,17 @@ def main() -> None:
         clip.parent.mkdir()
         make_input(str(clip), options.footage)
         clip.with_suffix(".txt").write_text("a pan")
-        Path(folder, "recipe.toml").write_text(RECIPE)
-        recipe = load_recipe(Path(folder, "recipe.toml"))
-        family = family_of(recipe)
-        draws = Draws(scan_recipe(recipe, family, Team()), recipe.train, recipe.seed)
-        cache = Cache(family, recipe.cache, torch.device("cpu"))
-        cases = {
-            "kinoloom": lambda: ours(cache, draws),
-            "decoding alone": lambda: decoding_alone(clip),
-            "PyAV and OpenCV, one pass": lambda: from_the_start(clip, 0, WINDOWS * FRAMES),
-            "PyAV and OpenCV, a pass for each window": lambda: [
-                len(from_the_start(clip, place * FRAMES, FRAMES)) for place in range(WINDOWS)
-            ],
-        }
-        compare(f"Caching {WINDOWS} windows of {FRAMES} frames", cases, options.rounds)
+        for length in LENGTHS:
+            Path(folder, "recipe.toml").write_text(f"{RECIPE}frames = [{length}]")
+            recipe = load_recipe(Path(folder, "recipe.toml"))
+            family = family_of(recipe)
+            draws = Draws(scan_recipe(recipe, family, Team()), recipe.train, recipe.seed)
+            cases = {
+                "kinoloom": partial(ours, Cache(family, recipe.cache, torch.device("cpu")), draws),
+                "decoding every frame": partial(decoding_alone, clip),
+                "musubi-tuner's method": partial(from_the_start, clip, length),
+            }
+            compare(f"{WINDOWS} windows of {length} frames, out of {SOURCE_FRAMES}", cases, options.rounds)
 
 
 if __name__ == "__main__":
