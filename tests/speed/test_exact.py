@@ -63,6 +63,15 @@ def test_the_backend_suits_the_gpu(generation, cudnn, flash_3, name):
     assert kernels.fastest(generation, cudnn=cudnn, flash_3=flash_3) == name
 
 
+def test_a_flash_attention_3_that_torch_refuses_is_passed_over(tmp_path, monkeypatch, capsys):
+    (tmp_path / "flash_attn_interface.py").write_text("")  # like early builds, it registers no operators
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(torch.backends.cudnn, "is_available", lambda: True)
+    assert kernels.choose_backend.__wrapped__(torch.device("cuda"), torch.bfloat16) == kernels.CUDNN
+    assert "FlashAttention 3 is installed but not used" in capsys.readouterr().err
+
+
 def test_checkpointing_and_swapping_change_no_gradient(adapted):
     plain = trainer_of(adapted)
     captions = (5, 5) if adapted.family.settings.family == "cosmos" else (5, 9)
@@ -118,12 +127,12 @@ def test_swapping_is_refused_where_it_cannot_work():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("adapted", ["nano"], indirect=True)  # each kind of block takes minutes to compile on a CPU
 def test_compiled_blocks_give_the_same_gradients_and_serve_every_shape(adapted):
     torch.compiler.reset()
     plain, compiled = trainer_of(adapted), trainer_of(adapted, compile=True, checkpointing="attention")
     shapes = [((32, 32), 9, (5, 9)), ((64, 32), 5, (7, 7)), ((48, 80), 13, (11, 3))]
     for place, (size, frames, captions) in enumerate(shapes):
+        captions = captions[:1] * 2 if adapted.family.settings.family == "cosmos" else captions  # it pads them all
         workload = replace(adapted, size=size, frames=frames)
         with torch.compiler.set_stance("fail_on_recompile" if place else "default"):
             ours = gradients(workload, compiled, captions)

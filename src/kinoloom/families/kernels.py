@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
+from kinoloom.console import say
 from kinoloom.families.batch import move
 
 CUDNN, FLASH_2, FLASH_3, DEFAULT = "cuDNN", "FlashAttention 2", "FlashAttention 3", "torch's default"
@@ -41,12 +42,19 @@ def choose_backend(device: torch.device, dtype: torch.dtype) -> str:
     if device.type != "cuda" or dtype == torch.float32 or torch.version.hip:
         return DEFAULT
     generation, _ = torch.cuda.get_device_capability(device)
-    name = fastest(
-        generation, cudnn=torch.backends.cudnn.is_available(), flash_3=bool(find_spec("flash_attn_interface"))
-    )
-    if name == FLASH_3:
-        torch.nn.attention.activate_flash_attention_impl("FA3")  # it takes the place of torch's own flash kernel
-    return name
+    return fastest(generation, cudnn=torch.backends.cudnn.is_available(), flash_3=generation == 9 and _use_flash_3())
+
+
+def _use_flash_3() -> bool:
+    """Have FlashAttention 3 take the place of torch's own flash kernel, if a build that torch accepts is installed."""
+    if not find_spec("flash_attn_interface"):
+        return False
+    try:
+        torch.nn.attention.activate_flash_attention_impl("FA3")
+    except (ImportError, RuntimeError) as error:
+        say(f"FlashAttention 3 is installed but not used ({error}); build a newer one against this torch.")
+        return False
+    return True
 
 
 def run_attention(query: Tensor, key: Tensor, value: Tensor, valid: Sequence[int] | None) -> Tensor:
