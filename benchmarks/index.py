@@ -1,6 +1,6 @@
 """How fast a large index opens, and whether workers share it. Linux only.
 
-python benchmarks/index.py [SAMPLES]
+python -m benchmarks.index [SAMPLES]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Read 93 frames from the middle of a 1080p H.264 file to 848×480 on one thread, beside other readers.
 
-    python benchmarks/read_video.py [FOOTAGE] [--rounds 5]
+    python -m benchmarks.read_video [FOOTAGE] [--rounds 5]
 
 FOOTAGE is any clip, which is scaled to 1080p and looped; without it the input is synthetic. Times are CPU times, and
 each ratio is taken within a round, so a busy machine widens the spread without favouring a reader.

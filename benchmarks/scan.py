@@ -1,4 +1,4 @@
-"""Time a scan and a rescan of many small clips: `python benchmarks/scan.py [COUNT]`.
+"""Time a scan and a rescan of many small clips: `python -m benchmarks.scan [COUNT]`.
 
 The targets are 60 s and 2 s for 10,000 clips on two cores. Run it with ten times as many to see how cost grows.
 """
