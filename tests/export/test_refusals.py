@@ -77,7 +77,7 @@ def test_what_a_program_has_no_place_for_is_named(miniature, out):
     with pytest.raises(InputError, match=r"has head\.head, but .* only blocks\.\*"):
         exporter(wan, "kohya").adapter([adapter(wan, ("proj_out", "to_q"))], out)
     with pytest.raises(InputError, match="no multiview model"):
-        exporter(miniature("cosmos", cameras=2), "diffusers").weights([], out)
+        exporter(miniature("cosmos", camera_count=2), "diffusers").weights([], out)
     with pytest.raises(InputError, match="does not run this model; use one of diffusers, native"):
         exporter(miniature("cosmos"), "kohya")
 

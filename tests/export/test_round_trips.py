@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kinoloom.export.adapters import read_adapter
-from kinoloom.export.pairs import rank_of
+from kinoloom.export.pairs import pairs_of
 from kinoloom.families import family_names
 from kinoloom.families.formats import formats_of
 from kinoloom.weights.layers import stack
@@ -19,7 +19,7 @@ def test_every_format_loads_as_a_starting_adapter(name, miniature, tmp_path):
         export = exporter(family, format).adapter([layer], tmp_path / format)
         read = read_adapter(tmp_path / format, family)
         torch.testing.assert_close(updates(read), updates(layer))
-        assert rank_of(read) == 2
+        assert max(len(down) for down, _ in pairs_of(read).values()) == 2
         assert export.difference < 1e-5
 
 
@@ -64,10 +64,10 @@ def test_only_the_trained_expert_is_written(miniature, tmp_path):
 
 def test_each_control_branch_of_a_multiview_model_has_a_native_file(miniature, tmp_path):
     branches = {"depth": miniature("cosmos").settings.path + "/controlnet"}
-    family = miniature("cosmos", cameras=2, controlnets=branches)
+    family = miniature("cosmos", camera_count=2, controlnets=branches)
     layers = [tuned(family)]
     plain, depth = exporter(family, "native").weights(layers, tmp_path / "whole").paths
-    again = miniature("cosmos", cameras=2, transformer=str(plain), controlnets={"depth": str(depth)})
+    again = miniature("cosmos", camera_count=2, transformer=str(plain), controlnets={"depth": str(depth)})
     torch.testing.assert_close(dict(again.weights()), dict(layers[0].tensors), atol=0, rtol=0)
     layer = adapter(family, ("control_blocks",))
     exporter(family, "native").adapter([layer], tmp_path / "lora")

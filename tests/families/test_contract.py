@@ -2,22 +2,26 @@
 
 from importlib import import_module
 
+import numpy as np
 import pytest
 import torch
 
 import kinoloom
 from kinoloom.cache.cache import Cache, collate
+from kinoloom.cache.encoding import Encoders
 from kinoloom.cache.fetch import fetch
 from kinoloom.commands.common import family_of, scan_recipe
 from kinoloom.commands.runs import Trained
 from kinoloom.data.draws import Draws
 from kinoloom.families import family_names
+from kinoloom.families.base import CODEC, Job
 from kinoloom.recipe import load_recipe
 from kinoloom.tasks import TASKS
 from kinoloom.training.objective import sample_losses
 from kinoloom.weights.layers import stack
-from kinoloom.weights.loading import load_network, named_weights
+from kinoloom.weights.loading import named_weights
 from kinoloom.workers import Team
+from tests.families.support import load_network
 from tests.support import write_manifest, write_recipe
 from tests.training.test_loop import weights
 
@@ -53,7 +57,7 @@ def samples(recipe, family):
 
 @pytest.fixture(scope="module")
 def network(family):
-    return load_network(family, CPU)
+    return load_network(family)
 
 
 @torch.no_grad()
@@ -108,3 +112,11 @@ def test_a_task_that_it_lacks_is_refused_before_anything_loads(recipe, family):
             kinoloom.train(recipe, f"data.tasks={{{task}=1}}")
     with pytest.raises(kinoloom.InputError, match="cannot do the task juggling"):
         family.check("juggling")
+
+
+@torch.no_grad()
+def test_a_batch_of_clips_encodes_as_each_does_alone(family):
+    codec = family.encoder(CODEC).load(CPU, torch.float32)
+    clips = [[np.random.default_rng(seed).integers(0, 256, (5, 32, 32, 3), np.uint8)] for seed in range(2)]
+    together = Encoders(family, CPU, torch.float32).encode_many([Job(CODEC)] * 2, clips)
+    torch.testing.assert_close(together, [codec(Job(CODEC), clip) for clip in clips], atol=1e-4, rtol=1e-4)

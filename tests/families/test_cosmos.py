@@ -32,7 +32,7 @@ from kinoloom.families.cosmos import FAMILY
 from kinoloom.sampling.sampler import Sampler
 from kinoloom.sampling.settings import SamplingSettings
 from kinoloom.weights.building import trainable_network
-from kinoloom.weights.loading import load_network
+from tests.families.support import load_network
 from tests.miniatures import cosmos
 
 CPU = torch.device("cpu")
@@ -45,7 +45,7 @@ def open_model(folder, **settings):
 
 
 def network_of(folder, **settings):
-    return load_network(open_model(folder, **settings), CPU)
+    return load_network(open_model(folder, **settings))
 
 
 def normal(seed, *shape):
@@ -120,7 +120,7 @@ def stock(folder, monkeypatch):
 def sample(family, encoders, noise, *conditions):
     """With the family's default settings, but for the count of steps."""
     settings = SamplingSettings(**FAMILY.defaults["sampling"]).replace(steps=4)
-    sampler = Sampler(family, load_network(family, CPU), encoders, settings)
+    sampler = Sampler(family, load_network(family), encoders, settings)
     prepared = sampler.prepare(Scene("t2v", (48, 32), 9, Fraction(16), (PROMPT,)), seed=0)
     positive, negative = (replace(each, conditions=conditions) for each in (prepared.context, prepared.negative))
     return sampler.denoise([replace(prepared, context=positive, negative=negative, noise=noise)])[0]
@@ -168,8 +168,14 @@ def test_samples_equal_the_predict_pipelines(folder, encoders, stock, tmp_path, 
         **inputs, **REQUEST, num_frames=9, guidance_scale=3.0, latents=noise
     )
     conditions = [encoded(encoders, "frames", video)] if given else []
-    ours = sample(open_model(tmp_path, given_sigma=0.0001), encoders, noise, *conditions)
+    ours = sample(open_model(tmp_path), encoders, noise, *conditions)
     torch.testing.assert_close(ours, theirs.frames, atol=1e-4, rtol=0)
+
+
+def test_a_size_beyond_the_rotary_tables_is_refused(folder):
+    open_model(folder).prompt_jobs(Scene("t2v", (2048, 32), 509, Fraction(16), ("",)), 0)
+    with pytest.raises(InputError, match=r"at most 509 frame\(s\), and sides of at most 2048"):
+        open_model(folder).prompt_jobs(Scene("t2v", (2064, 32), 5, Fraction(16), ("",)), 0)
 
 
 @torch.no_grad()
@@ -240,7 +246,7 @@ def test_a_branch_cannot_train_without_controls(folder):
 
 @pytest.mark.parametrize("conditions", [(control(1),), ()], ids=["given", "dropped"])
 def test_every_block_runs_once_and_every_trainable_weight_is_used(folder, conditions):
-    network, calls = network_of(folder, trains="both", cameras=2), []
+    network, calls = network_of(folder, trains="both", camera_count=2), []
     for module in network.idle(["control"]):
         module.requires_grad_(False)
     for block in network.blocks():
@@ -267,17 +273,17 @@ def test_a_fresh_branch_copies_the_base_changes_nothing_and_learns(folder):
 class TestViews:
     def test_added_cameras_change_nothing_until_they_are_trained(self, folder):
         seen = context(control(1), cameras=(3,))
-        torch.testing.assert_close(predict(network_of(folder, cameras=7), seen), predict(network_of(folder), seen))
+        torch.testing.assert_close(predict(network_of(folder, camera_count=7), seen), predict(network_of(folder), seen))
 
     def test_a_repeated_view_is_the_single_view_again(self, folder):
         """So the rotary angles restart, and the views' tokens are kept apart."""
-        network, once, noisy = network_of(folder, cameras=2), control(1), latents(0)[None]
+        network, once, noisy = network_of(folder, camera_count=2), control(1), latents(0)[None]
         twice = context(replace(once, latents=once.latents.repeat(2, 1, 1, 1, 1)), captions=(0, 0), cameras=(0, 1))
         single = predict(network, context(once), noisy=noisy)
         torch.testing.assert_close(predict(network, twice, noisy=torch.cat([noisy] * 2, 1)), torch.cat([single] * 2, 1))
 
     def test_views_meet_only_in_self_attention(self, folder):
-        network, noisy = network_of(folder, cameras=7), latents(0, views=2)[None]
+        network, noisy = network_of(folder, camera_count=7), latents(0, views=2)[None]
         network.transformer.patch_embed.proj.weight.data[:, -28:] = normal(0, 48, 28)
         seen = context(control(1, views=2), captions=(0, 1), cameras=(0, 5))
         changes = replace(seen, view_ids=(0, 3)), replace(seen, states=context(captions=(0, 2)).states)
@@ -292,8 +298,8 @@ class TestViews:
         assert changed_views() == [[False, True]] * 2
 
     def test_a_camera_without_an_embedding_is_refused(self, folder):
-        with pytest.raises(InputError, match=r"set model\.cameras"):
+        with pytest.raises(InputError, match=r"set model\.camera_count"):
             open_model(folder).check("t2v", views=2)
         scene = Scene("t2v", (32, 32), 5, Fraction(16), ("", ""), view_ids=(0, 5))
         with pytest.raises(InputError, match=r"Camera 5 .* 6 or more"):
-            open_model(folder, cameras=4).prompt_jobs(scene, 1)
+            open_model(folder, camera_count=4).prompt_jobs(scene, 1)

@@ -15,7 +15,7 @@ from kinoloom.cache.encoding import Encoders
 from kinoloom.errors import InputError
 from kinoloom.families.base import CODEC, TEXT, Job
 from kinoloom.families.cosmos.names import CONTROLNET, TRANSFORMER
-from kinoloom.families.wan_codec import vae_names
+from kinoloom.families.wan.names import vae_names
 from tests.families.test_cosmos import CPU, context, control, network_of, open_model, predict, random_video
 from tests.miniatures import cosmos
 
@@ -55,14 +55,14 @@ def test_diffusers_reads_our_native_names(folder):
 
 @pytest.mark.parametrize(("prefix", "cameras"), [("net.", 0), ("model.diffusion_model.", 0), ("", 3)])
 def test_one_native_file_gives_the_base_and_its_branch(folder, tmp_path, prefix, cameras):
-    network = network_of(folder, cameras=cameras)
+    network = network_of(folder, camera_count=cameras)
     for weight in network.parameters():
         weight.data += 0.01
     file = saved(native(network, prefix), tmp_path)
-    loaded = network_of(folder, transformer=file, cameras=cameras)
+    loaded = network_of(folder, transformer=file, camera_count=cameras)
     assert torch.equal(predict(loaded, context(control(1))), predict(network, context(control(1))))
     if cameras:
-        with pytest.raises(InputError, match=r"set model\.cameras = 3"):
+        with pytest.raises(InputError, match=r"set model\.camera_count = 3"):
             network_of(folder, transformer=file)
 
 

@@ -8,10 +8,11 @@ import torch
 from huggingface_hub.utils import filter_repo_objects
 
 from kinoloom.errors import InputError
-from kinoloom.families import family_type, hub
+from kinoloom.families import family_type
 from kinoloom.families.base import CODEC, TEXT, Job
+from kinoloom.families.common import hub
+from kinoloom.families.common.family import VISION
 from kinoloom.families.hunyuan15.family import WITH_EVERY_PART
-from kinoloom.families.released import VISION
 from tests.families.test_wan import encoded, open_model
 from tests.families.test_wan_weights import assert_encode_alike
 from tests.miniatures import cosmos, hunyuan15, omniweaving, wan

@@ -33,13 +33,13 @@ from kinoloom.data.scene import Cut, Given, Scene
 from kinoloom.data.streams import loose_stream
 from kinoloom.errors import InputError
 from kinoloom.families.base import CODEC, TEXT, Job
+from kinoloom.families.common.family import VISION
 from kinoloom.families.hunyuan15 import FAMILY
 from kinoloom.families.hunyuan15.names import TRANSFORMER, VAE
-from kinoloom.families.released import VISION
 from kinoloom.sampling.sampler import Sampler
 from kinoloom.sampling.settings import SamplingSettings
-from kinoloom.weights.loading import load_network
-from tests.miniatures import hunyuan15
+from tests.families.support import load_network
+from tests.miniatures import hunyuan15, qwen
 
 CPU = torch.device("cpu")
 PROMPT = 'A sign reads "OPEN", then “shut”, then "OPEN" again.'
@@ -108,7 +108,7 @@ def test_samples_equal_the_pipelines(encoders, pipelines, tmp_path, monkeypatch,
     noise = torch.randn(1, 4, 3, 2, 2, generator=torch.Generator().manual_seed(0))
 
     family, settings = encoders.family, SamplingSettings(steps=3, negative_prompt="blurred")
-    sampler = Sampler(family, load_network(family, CPU), encoders, settings)
+    sampler = Sampler(family, load_network(family), encoders, settings)
     ours = sampler.denoise([replace(sampler.prepare(scene, seed=0), noise=noise)])[0]
 
     pipeline = pipelines[task]
@@ -218,3 +218,21 @@ def test_a_damaged_encoder_is_refused(folder, tmp_path):
     file.write_bytes(file.read_bytes()[:100])
     with pytest.raises(InputError, match=r"model\.safetensors is not a whole safetensors file"):
         encoders_of(tmp_path)[TEXT]
+
+
+@pytest.mark.parametrize(
+    ("extra", "said"), [("lm_head.weight", False), ("visual.merger.bias", False), ("layers.0.gate.weight", True)]
+)
+def test_an_encoders_unused_tensor_is_pointed_out_unless_it_is_known(folder, tmp_path, capsys, extra, said):
+    file = tmp_path / "qwen.safetensors"
+    save_file(load_file(folder / "text_encoder/model.safetensors") | {extra: torch.ones(1)}, file)
+    open_model(folder, text_encoder=str(file)).encoder(TEXT).load(CPU, torch.float32)
+    assert (f"holds {extra}, which Qwen2_5_VLTextModel does not use" in capsys.readouterr().err) == said
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_an_encoder_with_more_layers_than_its_config_is_refused(folder, tmp_path, whole):
+    (qwen.model if whole else qwen.text_model)(qwen.LAYERS + 1).save_pretrained(tmp_path)
+    family = open_model(folder, text_encoder=str(tmp_path / "model.safetensors"))
+    with pytest.raises(InputError, match=rf"has more layers than .* such as .*layers\.{qwen.LAYERS}\."):
+        family.encoder(TEXT).load(CPU, torch.float32)

@@ -26,9 +26,10 @@ from transformers import AutoTokenizer, CLIPTextModel, Qwen2_5_VLForConditionalG
 
 from kinoloom.errors import InputError
 from kinoloom.families.base import CODEC, TEXT, Job
-from kinoloom.families.hub import read_tensors
+from kinoloom.families.common.files import read_tensors
 from kinoloom.families.kandinsky5 import nabla
-from kinoloom.weights.loading import load_network
+from kinoloom.families.kandinsky5.family import templates
+from tests.families.support import load_network
 from tests.families.test_wan import (
     CPU,
     PROMPT,
@@ -43,7 +44,7 @@ from tests.families.test_wan import (
 from tests.families.test_wan_weights import assert_encode_alike, saved
 from tests.miniatures import kandinsky5
 
-FLUX_NAMES = {
+VAE_NAMES = {
     "down_blocks": "down",
     "mid_block.resnets.0": "mid.block_1",
     "mid_block.resnets.1": "mid.block_2",
@@ -80,6 +81,7 @@ def pipeline_of(kind, table):
         tokenizer_2=AutoTokenizer.from_pretrained(folder / "tokenizer_2"),
         scheduler=FlowMatchEulerDiscreteScheduler.from_pretrained(folder / "scheduler"),
     )
+    pipeline.prompt_template = pipeline.prompt_template.replace("prompt engineer", "promt engineer")  # as trained
     # The pipelines hold the length of the opening in the released tokenizer's tokens.
     opening = pipeline.prompt_template.partition("{}")[0]
     pipeline.prompt_template_encode_start_idx = len(pipeline.tokenizer.tokenizer(opening)["input_ids"])
@@ -133,7 +135,7 @@ def test_samples_equal_the_pipelines(model, tmp_path, monkeypatch, variant, kind
 @pytest.mark.parametrize("size", [(480, 496), (464, 480)])
 @torch.no_grad()
 def test_space_is_squeezed_as_the_pipeline_squeezes_it(model, size):
-    network, grid = load_network(open_model(model("video")), CPU), torch.Size([1, size[1] // 16, size[0] // 16])
+    network, grid = load_network(open_model(model("video"))), torch.Size([1, size[1] // 16, size[0] // 16])
     scale = Kandinsky5T2VPipeline._get_scale_factor(None, size[1], size[0])
     theirs = network.transformer.visual_rope_embeddings((1, *grid), [torch.arange(side) for side in grid], scale)
     torch.testing.assert_close(network._rotation(grid, CPU)[1], theirs[..., 0, :, 1, 0])
@@ -178,7 +180,7 @@ def test_nabla_chooses_the_blocks_that_diffusers_does():
 def test_nabla_trains_and_with_every_block_kept_is_dense(model, tmp_path):
     contexts, results = contexts_of(open_model(model("nabla")), scene_of(tmp_path)[0]), []
     for settings in ({"attention": "dense"}, {"nabla_keep": 1.0}, {}):
-        network = load_network(open_model(model("nabla"), **settings), CPU)
+        network = load_network(open_model(model("nabla"), **settings))
         predicted = network(noise(1, 1, 4, 2, 32, 16), torch.tensor([0.5]), contexts)
         results.append([predicted, *torch.autograd.grad(predicted.square().mean(), list(network.parameters()))])
     torch.testing.assert_close(results[0], results[1], atol=1e-5, rtol=0)
@@ -209,6 +211,10 @@ def test_what_a_model_cannot_make_is_refused(model, tmp_path):
         open_model(model("image")).check("i2v")
 
 
+def test_the_templates_keep_the_misspelling_that_the_weights_were_trained_with():
+    assert all("You are a promt engineer." in template for template in templates().values())
+
+
 def test_every_part_loads_from_a_lone_file(model):
     table = model("video")
     parts = ("transformer", "vae", "text_encoder", "text_encoder_2")
@@ -232,13 +238,14 @@ def test_qwen_loads_from_a_config_of_the_released_flat_form(model, tmp_path):
     assert_encode_alike(open_model(table), open_model(table, text_encoder=str(folder)), job)
 
 
-def test_the_image_model_takes_a_vae_under_flux_s_own_names(model, tmp_path):
-    table, tensors = model("image"), {}
+@pytest.mark.parametrize(("variant", "axes"), [("image", 2), ("video", 3)], ids=["FLUX's", "ComfyUI's"])
+def test_a_vae_loads_under_another_programs_names(model, tmp_path, variant, axes):
+    table, tensors = model(variant), {}
     for name, tensor in read_tensors(Path(table["path"], "vae")):
         name = re.sub(r"up_blocks\.(\d)", lambda level: f"up.{3 - int(level[1])}", name)
-        for ours, theirs in FLUX_NAMES.items():
+        for ours, theirs in VAE_NAMES.items():
             name = name.replace(ours, theirs)
-        tensors[name] = tensor[..., None, None] if tensor.ndim == 2 else tensor
+        tensors[name] = tensor.view(*tensor.shape, *[1] * axes) if tensor.ndim == 2 else tensor
     lone = open_model(table, vae=saved(tensors, tmp_path / "ae.safetensors"))
     assert "decoder.mid.attn_1.proj_out.weight" in tensors
     assert_encode_alike(open_model(table), lone, Job(CODEC))

@@ -23,7 +23,7 @@ from kinoloom.families.omniweaving.templates import MODES, UPSTREAM_FILE
 from kinoloom.media import write_image, write_video
 from kinoloom.sampling.sampler import Sampler
 from kinoloom.sampling.settings import SamplingSettings
-from kinoloom.weights.loading import load_network
+from tests.families.support import load_network
 from tests.miniatures import omniweaving, qwen
 
 CPU = torch.device("cpu")
@@ -56,7 +56,7 @@ def encoders(table):
 
 @pytest.fixture(scope="module")
 def network(encoders):
-    return load_network(encoders.family, CPU)
+    return load_network(encoders.family)
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ from kinoloom.families.base import CODEC, Job
 from kinoloom.families.batch import Context
 from kinoloom.families.hunyuan15.names import TRANSFORMER, VAE
 from kinoloom.families.omniweaving.prompts import deepstack_rows
-from kinoloom.weights.loading import load_network
+from tests.families.support import load_network
 from tests.miniatures.omniweaving import save_part
 
 CPU = torch.device("cpu")
@@ -43,7 +43,7 @@ def open_model(folder, family="omniweaving", **settings):
 
 
 def load(folder, family="omniweaving", **settings):
-    return load_network(open_model(folder, family, **settings), CPU)
+    return load_network(open_model(folder, family, **settings))
 
 
 def without(tensors, prefix):

@@ -16,10 +16,10 @@ from kinoloom.data.streams import loose_stream
 from kinoloom.errors import InputError
 from kinoloom.families import family_type
 from kinoloom.families.base import CODEC, TEXT, Job
-from kinoloom.families.schedulers import unipc
+from kinoloom.families.common.solvers import unipc
 from kinoloom.sampling.sampler import Sampler
 from kinoloom.sampling.settings import SamplingSettings
-from kinoloom.weights.loading import load_network
+from tests.families.support import load_network
 from tests.miniatures import wan
 
 CPU = torch.device("cpu")
@@ -34,7 +34,7 @@ def open_model(table, **settings):
 def sampler_of(family, **settings):
     """With the checkpoint's own defaults, but few steps."""
     values = {**family.defaults["sampling"], **family.sampling_defaults(), "steps": 4, **settings}
-    return Sampler(family, load_network(family, CPU), Encoders(family, CPU, torch.float32), SamplingSettings(**values))
+    return Sampler(family, load_network(family), Encoders(family, CPU, torch.float32), SamplingSettings(**values))
 
 
 def scene_of(folder, task="t2v", size=(48, 32), frames=9, prompt=PROMPT):
@@ -65,7 +65,7 @@ def noise(*shape):
 
 def assert_batches_as_alone(family, scenes):
     """Samples do not depend on their neighbours, and with any of them every weight is used, in bfloat16 too."""
-    network, contexts = load_network(family, CPU), contexts_of(family, *scenes)
+    network, contexts = load_network(family), contexts_of(family, *scenes)
     x, sigma = noise(len(scenes), 1, 4, 3, 4, 6), torch.linspace(0.2, 0.7, len(scenes))
     together = network(x, sigma, contexts)
     for index, context in enumerate(contexts):
@@ -127,7 +127,7 @@ def test_a_batch_may_mix_captions_and_dropped_frames(model, tmp_path, variant):
 def test_the_5b_model_leaves_its_given_frame_out_of_the_loss(model, tmp_path):
     family = open_model(model("2.2-5b"))
     contexts = contexts_of(family, scene_of(tmp_path, "i2v")[0], scene_of(tmp_path)[0])
-    _, mask = load_network(family, CPU).pin(noise(2, 1, 4, 3, 4, 6), contexts)
+    _, mask = load_network(family).pin(noise(2, 1, 4, 3, 4, 6), contexts)
     assert mask.flatten(1).tolist() == [[0, 1, 1], [1, 1, 1]]
 
 
@@ -141,7 +141,7 @@ def test_a_key_frame_in_the_middle_is_refused(model, tmp_path):
 def test_only_the_expert_of_a_noise_level_learns(model, tmp_path, sigma, used):
     family = open_model(model("2.2-t2v", spatial=16))
     assert family.experts == ((0.875, 1.0), (0.0, 0.875))
-    network = load_network(family, CPU)
+    network = load_network(family)
     network(noise(1, 1, 4, 3, 4, 6), torch.tensor([sigma]), contexts_of(family, scene_of(tmp_path)[0])).sum().backward()
     assert all((weight.grad is not None) == name.startswith(f"{used}.") for name, weight in network.named_parameters())
 
@@ -149,11 +149,11 @@ def test_only_the_expert_of_a_noise_level_learns(model, tmp_path, sigma, used):
 def test_one_expert_trains_beside_the_other_or_alone(model):
     table = model("2.2-t2v", spatial=16)
     family = open_model(table, trains="low", expert_boundary=0.8)
-    network = load_network(family, CPU)
+    network = load_network(family)
     assert family.experts == ((0.0, 0.8),)
     assert network.idle(["t2v"]) == [network.transformer]
 
-    alone = load_network(open_model(table, trains="low", load_other_expert=False), CPU).state_dict()
+    alone = load_network(open_model(table, trains="low", load_other_expert=False)).state_dict()
     torch.testing.assert_close(alone, network.transformer_2.state_dict(prefix="transformer_2."), atol=0, rtol=0)
     with pytest.raises(InputError, match="has no experts"):
         open_model(model("2.2-5b"), trains="low")

@@ -12,10 +12,9 @@ from safetensors.torch import save_file
 
 from kinoloom.errors import InputError
 from kinoloom.families.base import CODEC, TEXT, Job
-from kinoloom.families.hub import read_tensors
-from kinoloom.families.released import VISION
-from kinoloom.families.wan.names import IMAGE_ENCODER, TEXT_ENCODER, TRANSFORMER
-from kinoloom.families.wan_codec import vae_names
+from kinoloom.families.common.family import VISION
+from kinoloom.families.common.files import read_tensors
+from kinoloom.families.wan.names import IMAGE_ENCODER, TEXT_ENCODER, TRANSFORMER, vae_names
 from tests.families.test_wan import CPU, encoded, open_model
 from tests.miniatures import kandinsky5, wan
 

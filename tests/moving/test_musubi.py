@@ -18,7 +18,7 @@ from kinoloom.data.corpus import Corpus
 from kinoloom.data.scanner import Scanner
 from kinoloom.data.settings import DataSettings
 from kinoloom.families import family_type
-from kinoloom.families.pixels import to_tensor
+from kinoloom.families.common.codec import to_tensor
 from kinoloom.media import write_video
 from kinoloom.moving.musubi_cache import files_of
 from kinoloom.moving.musubi_tensors import Hunyuan, Kandinsky, Wan

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from kinoloom import InputError, train
 from kinoloom.cli import main
 from kinoloom.families import open_family
-from kinoloom.families.hub import read_tensors
+from kinoloom.families.common.files import read_tensors
 from kinoloom.families.omniweaving.family import OmniWeavingSettings
 from kinoloom.moving.omniweaving_flags import translate
 from kinoloom.recipe import load_recipe

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,9 @@ from kinoloom.errors import InputError
 from kinoloom.export.metadata import PART, PEFT_CONFIG, read_header
 from kinoloom.export.pairs import layer_of
 from kinoloom.families.base import Family
+from kinoloom.families.common.files import read_config, read_tensors
+from kinoloom.families.common.names import Names, Pair, some
 from kinoloom.families.formats import formats_of
-from kinoloom.families.hub import read_config, read_tensors
-from kinoloom.families.names import Names, Pair
 from kinoloom.weights.layers import Layer
 from kinoloom.weights.loading import empty_network
 
@@ -41,10 +41,6 @@ def read_adapter(path: str | Path, family: Family) -> Layer:
             used = up.any(dim=0)
             pairs[name] = down[used], up[:, used]
     return layer_of({name: pair for name, pair in pairs.items() if len(pair[0])})
-
-
-def some(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 class _Layers:

@@ -11,9 +11,9 @@ from kinoloom.errors import KinoloomError
 from kinoloom.export.adapters import read_adapter
 from kinoloom.export.pairs import pairs_of
 from kinoloom.families.base import Family
+from kinoloom.families.common.files import read_tensors
+from kinoloom.families.common.names import Named
 from kinoloom.families.formats import Piece, formats_of
-from kinoloom.families.hub import read_tensors
-from kinoloom.families.names import Named
 from kinoloom.weights.building import load
 from kinoloom.weights.layers import Layer
 from kinoloom.weights.loading import empty_network, named_weights, pour

@@ -16,8 +16,8 @@ from kinoloom.export.pairs import joined, pairs_of
 from kinoloom.export.staging import staged
 from kinoloom.export.writing import SUFFIX, Writer
 from kinoloom.families.base import Family
+from kinoloom.families.common.names import Named, Pair
 from kinoloom.families.formats import FormatName, Piece, formats_of
-from kinoloom.families.names import Named, Pair
 from kinoloom.weights.layers import Layer
 from kinoloom.weights.loading import empty_network, named_weights
 

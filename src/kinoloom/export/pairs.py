@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from kinoloom.families.names import Pair
+from kinoloom.families.common.names import Pair
 from kinoloom.weights.layers import DOWN, UP, Layer
 
 
@@ -18,11 +18,6 @@ def pairs_of(layer: Layer) -> dict[str, Pair]:
 def layer_of(pairs: Mapping[str, Pair], scale: float = 1.0) -> Layer:
     tensors = {name + end: half for name, pair in pairs.items() for end, half in zip((DOWN, UP), pair, strict=True)}
     return Layer(tensors, scale)
-
-
-def rank_of(layer: Layer) -> int:
-    """The highest rank of any of an adapter's layers."""
-    return max((len(layer.tensors[name]) for name in layer.tensors if name.endswith(DOWN)), default=0)
 
 
 def joined(adapters: Sequence[Layer]) -> Layer:

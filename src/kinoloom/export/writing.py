@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from kinoloom.errors import InputError, KinoloomError
-from kinoloom.export.adapters import some
 from kinoloom.export.metadata import PART, PEFT_CONFIG, public
+from kinoloom.families.common.names import Named, Pair, some
 from kinoloom.families.formats import Dialect, FormatName
-from kinoloom.families.names import Named, Pair
-from kinoloom.weights.layers import DOWN, UP
+from kinoloom.weights.layers import DOWN, UP, in_shards
 
 SUFFIX = ".safetensors"
 
@@ -61,7 +60,7 @@ class Writer:
         (folder / "config.json").write_text(json.dumps(public(config), indent=2))
         shards: list[list[str]] = []
         size = 0
-        for shard in _shards((name, self._cast(tensor)) for name, tensor in tensors):
+        for shard in in_shards(((name, self._cast(tensor)) for name, tensor in tensors), _SHARD_BYTES):
             self._save(folder / str(len(shards)), part, shard)
             shards.append(list(shard))
             size += sum(tensor.nbytes for tensor in shard.values())
@@ -113,17 +112,3 @@ class Writer:
 
 def _commonest_rank(pairs: Mapping[str, Pair]) -> int:
     return Counter(len(down) for down, _ in pairs.values()).most_common(1)[0][0]
-
-
-def _shards(tensors: Iterable[Named]) -> Iterator[dict[str, Tensor]]:
-    """The same dict each time, emptied, so that the last shard is freed before the next is gathered."""
-    shard: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in tensors:
-        if shard and size + tensor.nbytes > _SHARD_BYTES:
-            yield shard
-            shard.clear()
-            size = 0
-        shard[name] = tensor
-        size += tensor.nbytes
-    yield shard

@@ -1,4 +1,8 @@
-"""One folder per model. Each exports its `FAMILY`, and nothing outside knows a model's name."""
+"""One folder per model. Each exports its `FAMILY`, and nothing outside knows a model's name.
+
+The rest of the program sees a model through `base`, `batch`, `network` and `formats`. Every network attends through
+`attention`, `kernels` and `rotary`. `common/` is no model: it finds and loads the weights of those that have some.
+"""
 
 import pkgutil
 from functools import cache
@@ -8,7 +12,7 @@ from kinoloom.families.base import Family, ModelSettings
 
 
 def family_names() -> list[str]:
-    return sorted(module.name for module in pkgutil.iter_modules(__path__) if module.ispkg)
+    return sorted(module.name for module in pkgutil.iter_modules(__path__) if module.ispkg and module.name != "common")
 
 
 @cache

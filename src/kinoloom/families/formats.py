@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from kinoloom.errors import InputError
 from kinoloom.families.base import Family
-from kinoloom.families.names import SAME, Names
+from kinoloom.families.common.names import SAME, Names
 
 if TYPE_CHECKING:
     from torch import Tensor

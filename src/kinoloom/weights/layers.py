@@ -10,7 +10,8 @@ from torch import Tensor
 
 from kinoloom.checkpoint.catalogue import Checkpoint
 from kinoloom.errors import InputError
-from kinoloom.families.hub import read_tensors
+from kinoloom.families.common.files import read_tensors
+from kinoloom.families.common.names import Named
 from kinoloom.files import write_text
 from kinoloom.storage.tensors import Stored
 
@@ -38,12 +39,9 @@ class Layer:
 
     def write(self, folder: Path) -> None:
         folder.mkdir(parents=True)
-        shard: dict[str, Tensor] = {}
-        for place, (name, tensor) in enumerate(self.tensors.items(), 1):
-            shard[name] = tensor.contiguous()
-            if place == len(self.tensors) or sum(tensor.nbytes for tensor in shard.values()) > _SHARD_BYTES:
-                save_file(shard, folder / f"{place:05d}.safetensors")
-                shard = {}
+        tensors = ((name, tensor.contiguous()) for name, tensor in self.tensors.items())
+        for place, shard in enumerate(in_shards(tensors, _SHARD_BYTES)):
+            save_file(shard, folder / f"{place:05d}.safetensors")
         write_text(folder / "layer.json", json.dumps({"scale": self.scale}))
 
     @property
@@ -63,7 +61,7 @@ def read_layers(folder: Path) -> list[Layer]:
     return [Layer.read(note.parent) for note in sorted(folder.glob("*/layer.json"))]
 
 
-def stack(base: Iterable[tuple[str, Tensor]], layers: Sequence[Layer]) -> Iterator[tuple[str, Tensor]]:
+def stack(base: Iterable[Named], layers: Sequence[Layer]) -> Iterator[Named]:
     """The base's tensors with the layers applied. A layer's tensor that has no place in the base is an error."""
     unplaced = {name.replace(DOWN, ".weight").replace(UP, ".weight") for layer in layers for name in layer.tensors}
     for name, tensor in base:
@@ -73,3 +71,17 @@ def stack(base: Iterable[tuple[str, Tensor]], layers: Sequence[Layer]) -> Iterat
         yield name, tensor
     if unplaced:
         raise InputError(f"The trained weights hold {min(unplaced)}, which the model lacks; check the [model] table.")
+
+
+def in_shards(tensors: Iterable[Named], most_bytes: int) -> Iterator[dict[str, Tensor]]:
+    """The same dict each time, emptied, so that the last shard is freed before the next is gathered."""
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        if shard and size + tensor.nbytes > most_bytes:
+            yield shard
+            shard.clear()
+            size = 0
+        shard[name] = tensor
+        size += tensor.nbytes
+    yield shard

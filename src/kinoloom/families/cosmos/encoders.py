@@ -3,10 +3,10 @@
 import torch
 
 from kinoloom.data.scene import Pixels
-from kinoloom.families import qwen
 from kinoloom.families.base import Job, Tensors
+from kinoloom.families.common import qwen
+from kinoloom.families.common.parts import Pretrained
 from kinoloom.families.cosmos.family import TEMPLATE, TEXT_TOKENS
-from kinoloom.families.parts import Pretrained
 
 
 class TextEncoder:

@@ -10,18 +10,18 @@ from pydantic import Field, NonNegativeInt
 from kinoloom.data.scene import Scene
 from kinoloom.errors import InputError
 from kinoloom.families.base import TEXT, Encoder, EncoderSpec, Job
+from kinoloom.families.common.family import ReleasedFamily
+from kinoloom.families.common.files import Shapes
+from kinoloom.families.common.hub import find
+from kinoloom.families.common.literals import diffusers_constant
+from kinoloom.families.common.names import Named
+from kinoloom.families.common.parts import PartSettings, check_part, place
+from kinoloom.families.common.solvers import unipc
 from kinoloom.families.cosmos.stored import CAMERAS, VIEW_CHANNELS, Stored, branch_config, view_channels
-from kinoloom.families.hub import find
-from kinoloom.families.names import Named
-from kinoloom.families.parts import PartSettings, check_part, place
-from kinoloom.families.released import ReleasedFamily
-from kinoloom.families.schedulers import unipc
-from kinoloom.families.templates import diffusers_constant
-from kinoloom.families.wan_codec import WAN_VAE, wan_codec
-from kinoloom.families.weight_files import Shapes
+from kinoloom.families.wan.family import WAN_VAE, wan_codec
 from kinoloom.flow import Solver
 from kinoloom.geometry import Geometry
-from kinoloom.settings import LocationOrName, Probability
+from kinoloom.settings import LocationOrName
 
 if TYPE_CHECKING:
     import torch
@@ -35,6 +35,9 @@ TEMPLATE = (
 TEXT_TOKENS = 512
 TOP_NOISE, BOTTOM_NOISE = 200.0, 0.01
 """The ends of the pipeline's schedule, as σ / (1 − σ)."""
+
+_POSITIONS = 128
+"""Tokens along each axis that the rotary tables hold."""
 
 
 class CosmosSettings(PartSettings):
@@ -50,10 +53,8 @@ class CosmosSettings(PartSettings):
     """Start `controlnet` from the base's blocks even where the checkpoint has a branch."""
     trains: Literal["auto", "controlnet", "base", "both"] = "auto"
     """What learns. `auto` is `controlnet` in a run that has the `control` task, and else `base`."""
-    cameras: NonNegativeInt = 0
-    """For multiview, the cameras of the whole rig, such as 7. Each gets a learned embedding."""
-    given_sigma: Probability = 0.1
-    """The noise level that the network is told given frames have. Predict 2.5's pipeline uses 0.0001."""
+    camera_count: NonNegativeInt = 0
+    """For multiview, how many cameras the whole rig has, such as 7. Each gets a learned embedding."""
 
 
 class Cosmos(ReleasedFamily):
@@ -73,7 +74,6 @@ class Cosmos(ReleasedFamily):
             "warmup_steps": 100,
             "timesteps": "lognorm",
             "shift": 5.0,
-            "checkpointing": "full",
         },
         "lora_train": {"learning_rate": 1e-4},
         "sampling": {
@@ -86,7 +86,7 @@ class Cosmos(ReleasedFamily):
 
     def __init__(self, settings: CosmosSettings) -> None:
         super().__init__(settings)
-        self.most_views = settings.cameras or 1
+        self.most_views = settings.camera_count or 1
         for name, location in settings.controlnets.items():
             check_part(f"controlnets.{name}", location)
         if settings.controlnet and settings.fresh_controlnet:
@@ -100,7 +100,7 @@ class Cosmos(ReleasedFamily):
     def check(self, task: str, views: int = 1) -> None:
         if views > self.most_views:
             raise InputError(
-                f"{views} views need an embedding each; set model.cameras to the cameras of the whole rig."
+                f"{views} views need an embedding each; set model.camera_count to the size of the whole rig."
             )
         super().check(task, views)
 
@@ -118,7 +118,7 @@ class Cosmos(ReleasedFamily):
     @cached_property
     def config(self) -> dict[str, Any]:
         """For diffusers' `CosmosTransformer3DModel`."""
-        config, cameras = self.part_config("transformer", self.classes[0]), self.settings.cameras
+        config, cameras = self.part_config("transformer", self.classes[0]), self.settings.camera_count
         if not config.get("use_crossattn_projection") or config.get("extra_pos_embed_type"):
             file = self.parts.config_file("transformer")
             raise InputError(f"{file} is of a Cosmos from before 2.5, which reads T5; use Transfer or Predict 2.5.")
@@ -126,7 +126,7 @@ class Cosmos(ReleasedFamily):
         if self.settings.transformer or view_channels(config):  # otherwise the config says that it has no cameras
             stored, width = self.base.shapes.get(CAMERAS, (stored, width))
         if stored != cameras:
-            raise InputError(f"{self.base.path} is a model of {stored} cameras; set model.cameras = {stored}.")
+            raise InputError(f"{self.base.path} is a model of {stored} cameras; set model.camera_count = {stored}.")
         return config | {"in_channels": config["out_channels"] + 1 + width}
 
     @property
@@ -151,8 +151,9 @@ class Cosmos(ReleasedFamily):
         return EncoderSpec(load, reason.files, {"template": TEMPLATE, "tokens": TEXT_TOKENS})
 
     def prompt_jobs(self, scene: Scene, view: int) -> list[Job]:
-        if 0 < self.settings.cameras <= (camera := scene.view_ids[view]):
-            raise InputError(f"Camera {camera} has no embedding; set model.cameras to {camera + 1} or more.")
+        self.check_reach(scene, _POSITIONS)
+        if 0 < self.settings.camera_count <= (camera := scene.view_ids[view]):
+            raise InputError(f"Camera {camera} has no embedding; set model.camera_count to {camera + 1} or more.")
         if scene.given("reference"):
             raise InputError("The cosmos family has no encoder of an image context; turn control.image_context off.")
         return [Job(TEXT, text=scene.captions[view])]
@@ -164,8 +165,8 @@ class Cosmos(ReleasedFamily):
         return CosmosNetwork(self.config, branches, self.settings)
 
     def weights(self) -> Iterator[Named]:
+        from kinoloom.families.common.modules import blank
         from kinoloom.families.cosmos.starting import starting_weights
-        from kinoloom.families.tensors import blank
 
         return starting_weights(blank(self.network), self.base, self.branches)
 

@@ -38,7 +38,7 @@ def describe(family: Cosmos) -> Formats:
     diffusers = Dialect(
         config=diffusers_config,
         borrowed=dict.fromkeys(controls, copies),
-        lacks=("",) if family.settings.cameras else (),
+        lacks=("",) if family.settings.camera_count else (),
         remedy="diffusers has no multiview model, so use --format native",
     )
     native = Dialect(

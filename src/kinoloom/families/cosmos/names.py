@@ -1,6 +1,6 @@
 """Tensor names in NVIDIA's native checkpoints, which ComfyUI also reads, and in diffusers."""
 
-from kinoloom.families.names import Names, under
+from kinoloom.families.common.names import Names, under
 
 PREFIX = "net."
 """NVIDIA writes this before every native name."""

@@ -16,9 +16,10 @@ from kinoloom.families.cosmos.family import TOP_NOISE, CosmosSettings
 from kinoloom.families.cosmos.names import SHARED
 from kinoloom.families.cosmos.processors import AcrossViews, Layout, ToOwnCaption
 from kinoloom.families.cosmos.stored import view_channels
-from kinoloom.families.network import Network
-from kinoloom.families.pinning import all_free, pin_frames
+from kinoloom.families.network import Network, all_free, pin_frames
 
+_TRANSFER_GIVEN_SIGMA, _PREDICT_GIVEN_SIGMA = 0.1, 0.0001
+"""The noise level that each model's pipeline says given frames have. Only Transfer has an image context."""
 _IMAGE_MATCHING = ("q_img", "k_img", "q_img_norm", "k_img_norm")
 """These have no effect while the image context is blank."""
 
@@ -48,7 +49,8 @@ class CosmosNetwork(Network):
 
     def __init__(self, base: dict[str, Any], branches: Mapping[str, dict[str, Any]], settings: CosmosSettings) -> None:
         super().__init__()
-        self.cameras, self.trains, self.given_sigma = settings.cameras, settings.trains, settings.given_sigma
+        self.cameras, self.trains = settings.camera_count, settings.trains
+        self.given_sigma = _TRANSFER_GIVEN_SIGMA if base.get("img_context_dim_in") else _PREDICT_GIVEN_SIGMA
         self.transformer: Any = CosmosTransformer3DModel.from_config(base)
         if self.cameras:
             self.transformer.view_embeddings = nn.Embedding(self.cameras, view_channels(base))

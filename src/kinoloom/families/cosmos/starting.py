@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kinoloom import rng
+from kinoloom.families.common.modules import matched
+from kinoloom.families.common.names import Named
 from kinoloom.families.cosmos.names import SHARED
 from kinoloom.families.cosmos.network import CosmosNetwork
 from kinoloom.families.cosmos.stored import CAMERAS, Stored
-from kinoloom.families.names import Named
-from kinoloom.families.tensors import matched
 
 _PATCHES = "patch_embed.proj.weight"
 
@@ -28,14 +28,14 @@ def starting_weights(network: CosmosNetwork, base: Stored, branches: Mapping[str
     if network.cameras and CAMERAS not in base.shapes:
         cameras = rng.generator("cosmos", "cameras").standard_normal((network.cameras, added), np.float32)
         tensors = chain(tensors, [(CAMERAS, torch.from_numpy(cameras))])
-    for name, tensor in matched(transformer, tensors, base.path, base.stored_as):
+    for name, tensor in matched(transformer.state_dict(), tensors, base.path, base.stored_as):
         yield f"transformer.{name}", tensor
     for prefix, part in branches.items():
         branch = network.get_submodule(prefix)
         if part is None:
             tensors = _fresh(branch, base)
         else:
-            tensors = matched(branch, _widened(_own(part, base), branch, added), part.path, part.stored_as)
+            tensors = matched(branch.state_dict(), _widened(_own(part, base), branch, added), part.path, part.stored_as)
         yield from ((f"{prefix}.{name}", tensor) for name, tensor in tensors)
 
 

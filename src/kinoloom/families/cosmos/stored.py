@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from kinoloom.errors import InputError
+from kinoloom.families.common.files import read_shapes, read_weights
+from kinoloom.families.common.names import Named, Names
 from kinoloom.families.cosmos.names import BOOKKEEPING, BRANCH, CONTROLNET, PREFIX, TRANSFORMER
-from kinoloom.families.names import Named, Names
-from kinoloom.families.weight_files import stored_shapes, stored_tensors
 
 VIEW_CHANNELS = 7
 """The width of a camera's embedding, where the checkpoint has none."""
@@ -39,9 +39,7 @@ class Stored:
 
     @cached_property
     def native(self) -> bool:
-        return any(
-            name.removeprefix(PREFIX).startswith(("x_embedder.", BRANCH[0])) for name in stored_shapes(self.path)
-        )
+        return any(name.removeprefix(PREFIX).startswith(("x_embedder.", BRANCH[0])) for name in read_shapes(self.path))
 
     def stored_as(self, name: str) -> str:
         return self.names.native(name) if self.native else name
@@ -49,8 +47,8 @@ class Stored:
     def tensors(self) -> Iterator[Named]:
         """Under diffusers' names."""
         if not self.native:
-            return stored_tensors(self.path)
-        bare = ((name.removeprefix(PREFIX), tensor) for name, tensor in stored_tensors(self.path))
+            return read_weights(self.path)
+        bare = ((name.removeprefix(PREFIX), tensor) for name, tensor in read_weights(self.path))
         return self.names.from_native(
             (name, tensor)
             for name, tensor in bare

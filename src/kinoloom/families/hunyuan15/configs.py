@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from kinoloom.errors import InputError
-from kinoloom.families.hub import read_config
+from kinoloom.families.common.files import read_config
 
 _RELEASED_SCALE = 1.03682
 _TRANSFORMER_KEYS = {

@@ -8,12 +8,12 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import ByT5Tokenizer, SiglipImageProcessorPil, SiglipVisionModel, T5EncoderModel
 
 from kinoloom.data.scene import Pixels
-from kinoloom.families import qwen
 from kinoloom.families.base import Job, Tensors
+from kinoloom.families.common import qwen
+from kinoloom.families.common.encoders import load_model, load_processor
+from kinoloom.families.common.parts import Pretrained
 from kinoloom.families.hunyuan15.family import GLYPH_TOKENS, TEXT_LAYER, TEXT_TOKENS
 from kinoloom.families.hunyuan15.names import GLYPH_ENCODER
-from kinoloom.families.parts import Pretrained
-from kinoloom.families.pretrained import load_model, load_processor
 
 _QUOTED = re.compile(r'"(.*?)"|“(.*?)”')
 

@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from kinoloom.console import say
 from kinoloom.data.scene import Scene
 from kinoloom.families.base import TEXT, Encoder, EncoderSpec, Job, ModelSettings
-from kinoloom.families.hub import find, read_config
+from kinoloom.families.common.family import VISION, ReleasedFamily
+from kinoloom.families.common.files import read_config
+from kinoloom.families.common.hub import find
+from kinoloom.families.common.literals import diffusers_constant
+from kinoloom.families.common.names import Named
+from kinoloom.families.common.parts import Parts, PartSettings, Pretrained
 from kinoloom.families.hunyuan15.checkpoints import read_trained, trained_transformer
 from kinoloom.families.hunyuan15.configs import Config, meanflow_error, transformer_config, vae_config
 from kinoloom.families.hunyuan15.names import TRANSFORMER
-from kinoloom.families.names import Named
-from kinoloom.families.parts import Parts, PartSettings, Pretrained
-from kinoloom.families.released import VISION, ReleasedFamily
-from kinoloom.families.templates import diffusers_constant
 from kinoloom.geometry import Geometry
 from kinoloom.settings import LocationOrName
 
@@ -70,7 +71,6 @@ class Hunyuan(ReleasedFamily):
             "warmup_steps": 500,
             "timesteps": "lognorm",
             "shift": 3.0,
-            "checkpointing": "full",
         },
         "lora_train": {"learning_rate": 1e-4, "warmup_steps": 100},
         "sampling": {"steps": 50, "guidance": 6.0, "shift": 7.0},

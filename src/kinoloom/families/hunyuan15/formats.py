@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
+from kinoloom.families.common.names import Names
 from kinoloom.families.formats import Dialect, Formats, Noise
 from kinoloom.families.hunyuan15.family import Hunyuan
 from kinoloom.families.hunyuan15.names import TRANSFORMER
-from kinoloom.families.names import Names
 
 if TYPE_CHECKING:
     from torch import Tensor

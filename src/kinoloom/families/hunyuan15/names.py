@@ -1,6 +1,6 @@
 """Tensor names in Tencent's native checkpoints, and in diffusers."""
 
-from kinoloom.families.names import Names, under
+from kinoloom.families.common.names import Names, under
 
 _EMBEDDERS = {
     "img_in": "x_embedder",

@@ -4,11 +4,11 @@ import torch
 from transformers import CLIPTextModel
 
 from kinoloom.data.scene import Pixels
-from kinoloom.families import qwen
 from kinoloom.families.base import Job, Tensors
+from kinoloom.families.common import qwen
+from kinoloom.families.common.encoders import load_model, load_tokenizer, tidy
+from kinoloom.families.common.parts import Pretrained
 from kinoloom.families.kandinsky5.family import templates
-from kinoloom.families.parts import Pretrained
-from kinoloom.families.pretrained import load_model, load_tokenizer, tidy
 
 TEXT_TOKENS = 512
 CLIP_TOKENS = 77

@@ -9,11 +9,11 @@ from pydantic import Field
 from kinoloom.data.scene import Scene
 from kinoloom.errors import InputError
 from kinoloom.families.base import TEXT, Encoder, EncoderSpec, Job
-from kinoloom.families.parts import PartSettings
-from kinoloom.families.released import ReleasedFamily
-from kinoloom.families.schedulers import Scheduled
-from kinoloom.families.templates import diffusers_constant
-from kinoloom.families.weight_files import Shapes
+from kinoloom.families.common.family import ReleasedFamily
+from kinoloom.families.common.files import Shapes
+from kinoloom.families.common.literals import diffusers_constant
+from kinoloom.families.common.parts import PartSettings
+from kinoloom.families.common.solvers import Scheduled
 from kinoloom.flow import Solver
 from kinoloom.geometry import Geometry
 from kinoloom.settings import LocationOrName
@@ -54,9 +54,15 @@ class KandinskySettings(PartSettings):
 
 
 def templates() -> dict[str, str]:
-    """For `video` and `image`, the text around a prompt, which goes in place of `{}`."""
+    """For `video` and `image`, the text around a prompt, which goes in place of `{}`.
+
+    The weights were trained with a misspelling in it, which diffusers has since corrected.
+    """
     pipelines = {"video": _VIDEO_PIPELINE, "image": _IMAGE_PIPELINE}
-    return {kind: diffusers_constant(pipeline, "self.prompt_template") for kind, pipeline in pipelines.items()}
+    return {
+        kind: diffusers_constant(pipeline, "self.prompt_template").replace("a prompt engineer", "a promt engineer")
+        for kind, pipeline in pipelines.items()
+    }
 
 
 class Kandinsky(ReleasedFamily):
@@ -157,17 +163,8 @@ class Kandinsky(ReleasedFamily):
         return EncoderSpec(load, language.files + clip.files, templates())
 
     def prompt_jobs(self, scene: Scene, view: int) -> list[Job]:
-        self._check_shape(scene)
+        self.check_reach(scene, _POSITIONS, still=self.still)
         return [Job(TEXT, text=scene.captions[view], options={"template": "video" if scene.frames > 1 else "image"})]
-
-    def _check_shape(self, scene: Scene) -> None:
-        side = _POSITIONS * self.geometry.spatial * self.geometry.patch
-        frames = 1 if self.still else self.geometry.round_frames(_POSITIONS * self.geometry.temporal)
-        if max(scene.size) > side or scene.frames > frames:
-            raise InputError(
-                f"{scene.frames} frames of {scene.size[0]}×{scene.size[1]} are beyond the model at {self.parts.path}; "
-                f"ask for at most {frames} frame(s), and sides of at most {side}."
-            )
 
     def network(self) -> "KandinskyNetwork":
         from kinoloom.families.kandinsky5.network import KandinskyNetwork

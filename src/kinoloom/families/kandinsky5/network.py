@@ -12,8 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from kinoloom.families.attention import Kernel, SelfAttention, attend
 from kinoloom.families.batch import Context
 from kinoloom.families.kandinsky5 import nabla
-from kinoloom.families.network import Network
-from kinoloom.families.pinning import pin_frames
+from kinoloom.families.network import Network, pin_frames
 from kinoloom.families.rotary import Rotation, rotate
 
 _OPENING, _LATER = 4, 5

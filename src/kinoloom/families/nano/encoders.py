@@ -11,8 +11,8 @@ from torch import Tensor
 from kinoloom import rng
 from kinoloom.data.scene import Pixels
 from kinoloom.families.base import Job, Tensors
+from kinoloom.families.common.codec import to_pixels, to_tensor
 from kinoloom.families.nano import CHANNELS, TEXT_WIDTH
-from kinoloom.families.pixels import to_pixels, to_tensor
 
 _SPAN, _SIDE = 4, 8
 _MOST_WORDS = 128

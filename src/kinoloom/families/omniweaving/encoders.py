@@ -11,16 +11,16 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 
 from kinoloom.data.scene import Pixels
 from kinoloom.errors import InputError
-from kinoloom.families import qwen
 from kinoloom.families.base import Job, Tensors
-from kinoloom.families.hub import read_config
+from kinoloom.families.common import qwen
+from kinoloom.families.common.encoders import load_model, load_processor
+from kinoloom.families.common.files import read_config
+from kinoloom.families.common.parts import Pretrained
 from kinoloom.families.hunyuan15.encoders import GlyphEncoder
 from kinoloom.families.hunyuan15.family import TEXT_LAYER, TEXT_TOKENS
 from kinoloom.families.omniweaving.family import OmniWeavingSettings
 from kinoloom.families.omniweaving.prompts import SIDE, deepstack_rows
 from kinoloom.families.omniweaving.templates import Templates
-from kinoloom.families.parts import Pretrained
-from kinoloom.families.pretrained import load_model, load_processor
 from kinoloom.geometry import Size
 
 _PICTURE_TOKENS = 400

@@ -11,13 +11,14 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from kinoloom.data.scene import Cut, Given, Pixels, Scene
 from kinoloom.errors import InputError
 from kinoloom.families.base import Encoder, EncoderSpec, Job
-from kinoloom.families.hub import find, read_config
+from kinoloom.families.common.files import read_config
+from kinoloom.families.common.hub import find
+from kinoloom.families.common.names import Named
+from kinoloom.families.common.parts import Pretrained
 from kinoloom.families.hunyuan15.family import Hunyuan, HunyuanParts
-from kinoloom.families.names import Named
 from kinoloom.families.omniweaving import files
 from kinoloom.families.omniweaving.prompts import Deepstack, text_job
 from kinoloom.families.omniweaving.templates import MODES, OWN, UPSTREAM_FILE, Templates, read_templates
-from kinoloom.families.parts import Pretrained
 from kinoloom.settings import LocationOrName
 
 if TYPE_CHECKING:

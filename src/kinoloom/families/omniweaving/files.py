@@ -6,9 +6,9 @@ Whatever has not been fetched comes from the Hub: byT5 and SigLIP are those of H
 
 from pathlib import Path
 
-from kinoloom.families.hub import component, find, repository
+from kinoloom.families.common.hub import component, find, repository
+from kinoloom.families.common.parts import Parts, Pretrained
 from kinoloom.families.hunyuan15.family import WITH_EVERY_PART
-from kinoloom.families.parts import Parts, Pretrained
 
 TUNED = "text_encoder/ckpt/text_encoder_model.safetensors"
 _QWEN = "Qwen/Qwen2.5-VL-7B-Instruct"

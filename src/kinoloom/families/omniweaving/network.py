@@ -9,8 +9,8 @@ from diffusers.models.embeddings import PixArtAlphaTextProjection
 from torch import Tensor, nn
 
 from kinoloom.families.batch import Context
+from kinoloom.families.common.names import Named
 from kinoloom.families.hunyuan15.network import HunyuanNetwork
-from kinoloom.families.names import Named
 
 
 class DeepstackNetwork(HunyuanNetwork):

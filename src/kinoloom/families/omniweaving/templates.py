@@ -8,8 +8,8 @@ from typing import Literal
 from pydantic import ValidationError
 
 from kinoloom.errors import InputError
+from kinoloom.families.common.literals import assigned, parse
 from kinoloom.families.hunyuan15.family import system_message
-from kinoloom.families.templates import assigned, parse
 from kinoloom.settings import Settings
 
 OWN = Path(__file__).with_name("templates.toml")

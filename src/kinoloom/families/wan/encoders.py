@@ -7,9 +7,9 @@ from transformers import CLIPImageProcessorPil, CLIPVisionModel, UMT5EncoderMode
 
 from kinoloom.data.scene import Pixels
 from kinoloom.families.base import Job, Tensors
-from kinoloom.families.names import Named
-from kinoloom.families.parts import Pretrained
-from kinoloom.families.pretrained import load_model, load_processor, load_tokenizer, tidy
+from kinoloom.families.common.encoders import load_model, load_processor, load_tokenizer, tidy
+from kinoloom.families.common.names import Named
+from kinoloom.families.common.parts import Pretrained
 from kinoloom.families.wan.family import TEXT_TOKENS
 from kinoloom.families.wan.names import IMAGE_ENCODER, TEXT_ENCODER
 
@@ -38,9 +38,6 @@ class ImageEncoder:
 
 
 def _vision_tensors(stored: Iterable[Named]) -> Iterator[Named]:
-    """Wan's own CLIP has a text model as well, and gives two of its embeddings a batch axis."""
-    return IMAGE_ENCODER.from_native(
-        (name, tensor.squeeze() if name in ("visual.cls_embedding", "visual.pos_embedding") else tensor)
-        for name, tensor in stored
-        if not name.startswith("textual.")
-    )
+    """Wan's own CLIP gives two of its embeddings a batch axis."""
+    batched = ("visual.cls_embedding", "visual.pos_embedding")
+    return IMAGE_ENCODER.from_native((name, each.squeeze() if name in batched else each) for name, each in stored)

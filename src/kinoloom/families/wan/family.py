@@ -9,13 +9,12 @@ from pydantic import Field
 from kinoloom.data.scene import Given, Scene
 from kinoloom.errors import InputError
 from kinoloom.families.base import CODEC, TEXT, Encoder, EncoderSpec, Job
-from kinoloom.families.names import Named
-from kinoloom.families.parts import PartSettings
-from kinoloom.families.released import VISION, ReleasedFamily
-from kinoloom.families.schedulers import unipc
+from kinoloom.families.common.family import VISION, ReleasedFamily
+from kinoloom.families.common.files import Shapes
+from kinoloom.families.common.names import Named
+from kinoloom.families.common.parts import Parts, PartSettings
+from kinoloom.families.common.solvers import unipc
 from kinoloom.families.wan.names import TRANSFORMER
-from kinoloom.families.wan_codec import WAN_VAE, wan_codec
-from kinoloom.families.weight_files import Shapes
 from kinoloom.flow import Solver
 from kinoloom.geometry import Geometry
 from kinoloom.settings import LocationOrName
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
 
     from kinoloom.families.wan.network import WanNetwork
 
+WAN_VAE = "AutoencoderKLWan"
 TEXT_TOKENS = 512
 HIGH, LOW = "transformer", "transformer_2"
 """The experts for high and for low noise. A model without experts has the first name."""
@@ -45,6 +45,18 @@ class WanSettings(PartSettings):
     """Keep the expert that does not learn, for samples. Without it the other serves at every noise level."""
     expert_boundary: Annotated[float, Field(gt=0, lt=1)] | None = None
     """The noise level at which the experts change over. By default the checkpoint's."""
+
+
+def wan_codec(parts: Parts, config: dict[str, Any]) -> EncoderSpec:
+    """For every family with this VAE."""
+    weights, tile = parts.weights("vae"), parts.settings.vae_tile
+
+    def load(device: "torch.device", dtype: "torch.dtype") -> Encoder:
+        from kinoloom.families.wan.codec import WanCodec
+
+        return WanCodec(weights, config, tile, device, dtype)
+
+    return EncoderSpec(load, (weights,), {"tile": tile, "config": config})
 
 
 class Wan(ReleasedFamily):

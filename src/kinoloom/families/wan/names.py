@@ -1,6 +1,9 @@
 """Tensor names in Wan's own checkpoints, which musubi and ComfyUI keep, and in diffusers and transformers."""
 
-from kinoloom.families.names import Names, under
+from collections.abc import Mapping
+from typing import Any
+
+from kinoloom.families.common.names import Names, under
 
 _EMBEDDERS = {
     "time_embedding.0": "time_embedder.linear_1",
@@ -60,3 +63,37 @@ IMAGE_ENCODER = Names(
     under("visual.", "vision_model.", _IMAGE_EMBEDDERS)
     | under("visual.transformer.#.", "vision_model.encoder.layers.#.", _IMAGE_BLOCK)
 )
+
+_RESIDUAL = {
+    "residual.0": "norm1",
+    "residual.2": "conv1",
+    "residual.3": "norm2",
+    "residual.6": "conv2",
+    "shortcut": "conv_shortcut",
+}
+_HALVES = ("encoder", "decoder")
+_VAE_HALF = {"conv1": "conv_in", "middle.1": "mid_block.attentions.0", "head.0": "norm_out", "head.2": "conv_out"}
+
+
+def vae_names(config: Mapping[str, Any]) -> Names:
+    """Wan numbers residual and resampling layers in one run, so the table depends on the VAE's depth."""
+    depth = config["num_res_blocks"]
+    residual = {f"{half}.middle.{2 * k}": f"{half}.mid_block.resnets.{k}" for half in _HALVES for k in (0, 1)}
+    others = {"conv1": "quant_conv", "conv2": "post_quant_conv"}
+    if config.get("is_residual"):
+        for half, way, last in (("encoder", "down", depth), ("decoder", "up", depth + 1)):
+            native, level = f"{half}.{way}samples.#.{way}samples", f"{half}.{way}_blocks.#"
+            residual[f"{native}.#"] = f"{level}.resnets.#"
+            others[f"{native}.{last}"] = f"{level}.{way}sampler"
+    else:
+        residual["encoder.downsamples.#"] = others["encoder.downsamples.#"] = "encoder.down_blocks.#"
+        for index in range(len(config["dim_mult"]) * (depth + 2)):
+            level_index, place = divmod(index, depth + 2)
+            table, module = (residual, f"resnets.{place}") if place <= depth else (others, "upsamplers.0")
+            table[f"decoder.upsamples.{index}"] = f"decoder.up_blocks.{level_index}.{module}"
+    tables = [
+        *(under(f"{native}.", f"{ours}.", _RESIDUAL) for native, ours in residual.items()),
+        *(under(f"{half}.", f"{half}.", _VAE_HALF) for half in _HALVES),
+        under("", "", others),
+    ]
+    return Names({native: parts for table in tables for native, parts in table.items()})

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from kinoloom.families.attention import SelfAttention, attend
 from kinoloom.families.batch import Context
-from kinoloom.families.network import Network
-from kinoloom.families.pinning import pin_frames
+from kinoloom.families.network import Network, pin_frames
 from kinoloom.families.rotary import Rotation, rotate
 from kinoloom.families.wan.family import HIGH, LOW, TEXT_TOKENS
 

@@ -8,7 +8,8 @@ from pydantic import Field
 
 from kinoloom.errors import InputError
 from kinoloom.families.base import ModelSettings
-from kinoloom.families.hub import PICKLES, component, find, is_hub_id, read_config, repository
+from kinoloom.families.common.files import PICKLES, read_config
+from kinoloom.families.common.hub import component, find, is_hub_id, repository
 from kinoloom.settings import LocationOrName
 
 _WEIGHT_FILES = (".safetensors", *PICKLES)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -107,3 +107,8 @@ def _rename(match: re.Match[str], module: str) -> str:
 def under(native: str, diffusers: str, rows: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
     """Rows below a pair of prefixes. Spaces separate the parts of a fused module."""
     return {native + name: tuple(diffusers + part for part in parts.split()) for name, parts in rows.items()}
+
+
+def some(names: Sequence[str]) -> str:
+    """The first few, for a message."""
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

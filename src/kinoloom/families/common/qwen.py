@@ -7,9 +7,9 @@ import torch
 from transformers import Qwen2_5_VLTextModel, Qwen2Tokenizer
 
 from kinoloom.errors import InputError
-from kinoloom.families.names import Names, under
-from kinoloom.families.parts import Pretrained
-from kinoloom.families.pretrained import load_model, loading
+from kinoloom.families.common.encoders import load_model, load_processor
+from kinoloom.families.common.names import Names, under
+from kinoloom.families.common.parts import Pretrained
 
 _TEXT_MODEL = Names(under("", "", {"model.language_model": "model", "language_model": "model"}))
 """Versions of transformers have stored the language model under each of these."""
@@ -21,8 +21,7 @@ def load_text_model(files: Pretrained, device: torch.device, dtype: torch.dtype)
 
 
 def load_tokenizer(folder: Path) -> Any:
-    with loading(folder):
-        tokenizer = Qwen2Tokenizer.from_pretrained(folder)
+    tokenizer = load_processor(Qwen2Tokenizer, folder)
     if "<|im_start|>" not in tokenizer.get_added_vocab():  # given no files, the library makes an empty one
         raise InputError(f"{folder} holds no Qwen tokenizer; download it again.")
     return tokenizer

@@ -1,17 +1,18 @@
-"""What the families with released weights share: finding those weights, and telling whose they are."""
+"""The base of the families with released weights. It finds those weights, and tells whose they are."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
+from kinoloom.data.scene import Scene
 from kinoloom.errors import InputError
 from kinoloom.families import family_names, family_type
 from kinoloom.families.base import CODEC, TEXT, EncoderSpec, Family
-from kinoloom.families.hub import component, is_hub_id, read_config
-from kinoloom.families.names import SAME, Named, Names
-from kinoloom.families.parts import Parts, PartSettings, check_part, place
-from kinoloom.families.weight_files import Shapes, stored_shapes, stored_tensors
+from kinoloom.families.common.files import Shapes, read_config, read_shapes, read_weights
+from kinoloom.families.common.hub import component, is_hub_id
+from kinoloom.families.common.names import SAME, Named, Names
+from kinoloom.families.common.parts import Parts, PartSettings, check_part, place
 
 VISION = "vision"
 """The encoder of given frames, where a model has one."""
@@ -34,7 +35,7 @@ class ReleasedFamily(Family):
             check_part(name, getattr(settings, name))
         shapes: Shapes = {}
         if settings.transformer and ((own := place(settings.transformer)).is_file() or any(own.glob("*.safetensors"))):
-            shapes = stored_shapes(own)
+            shapes = read_shapes(own)
             self.refuse_other_family(own, {name.partition(".")[0] for name in shapes})
         self.parts = Parts(settings, self._path(shapes))
 
@@ -68,19 +69,29 @@ class ReleasedFamily(Family):
         return config
 
     def weights(self) -> Iterator[Named]:
-        from kinoloom.families.tensors import blank, matched
+        from kinoloom.families.common.modules import blank, matched
 
         for part, module in blank(self.network).named_children():
-            path = self.parts.weights(part)
-            for name, tensor in matched(module, self.stored(part), path, self.names.used_by(self.stored_names(part))):
+            path, stored_as = self.parts.weights(part), self.names.used_by(self.stored_names(part))
+            for name, tensor in matched(module.state_dict(), self.stored(part), path, stored_as):
                 yield f"{part}.{name}", tensor
 
     def stored(self, part: str) -> Iterator[Named]:
         """The tensors of one of the network's parts, under diffusers' names."""
-        return self.names.from_native(stored_tensors(self.parts.weights(part)))
+        return self.names.from_native(read_weights(self.parts.weights(part)))
 
     def stored_names(self, part: str) -> Iterable[str]:
-        return stored_shapes(self.parts.weights(part))
+        return read_shapes(self.parts.weights(part))
+
+    def check_reach(self, scene: Scene, positions: int, *, still: bool = False) -> None:
+        """Refuse a scene that has more tokens along an axis than the rotary tables have `positions`."""
+        side = positions * self.geometry.spatial * self.geometry.patch
+        frames = 1 if still else self.geometry.round_frames(positions * self.geometry.temporal)
+        if max(scene.size) > side or scene.frames > frames:
+            raise InputError(
+                f"{scene.frames} frames of {scene.size[0]}×{scene.size[1]} are beyond the model at {self.parts.path}; "
+                f"ask for at most {frames} frame(s), and sides of at most {side}."
+            )
 
     def refuse_other_family(self, item: Path, signs: set[str]) -> None:
         """Before anything is encoded, and in plainer words than a list of missing tensors."""

@@ -1,0 +1,53 @@
+"""Between uint8 frames and latents, through one of diffusers' VAEs."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kinoloom.data.scene import Pixels
+from kinoloom.families.base import Job, Tensors
+
+
+class VaeCodec:
+    """Latents are (z − shift) × scale. Each of those is a number, or [C, 1, 1, 1] with one for each channel."""
+
+    def __init__(self, vae: Any, shift: float | Tensor, scale: float | Tensor) -> None:
+        self.vae, self.shift, self.scale = vae, shift, scale
+
+    def __call__(self, job: Job, pixels: list[Pixels]) -> Tensors:
+        return self.many([job], [pixels])[0]
+
+    def many(self, jobs: Sequence[Job], pixels: Sequence[list[Pixels]]) -> list[Tensors]:
+        results = []
+        for _, videos in groupby(map(self.video, jobs, pixels), key=lambda video: video.shape):
+            for mean, std in zip(*self.posterior(torch.cat(list(videos))), strict=True):
+                results.append({"mean": (mean.float() - self.shift) * self.scale, "std": std.float() * self.scale})
+        return results
+
+    def decode(self, latents: Tensor) -> Pixels:
+        return to_pixels(self.render((latents / self.scale + self.shift)[None].to(self.vae.dtype)))
+
+    def video(self, job: Job, pixels: list[Pixels]) -> Tensor:
+        """What the VAE is shown of a job, [1, 3, T, H, W]."""
+        return torch.cat([to_tensor(frames, self.vae.device, self.vae.dtype) for frames in pixels], dim=2)
+
+    def posterior(self, videos: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and spread of z."""
+        found = self.vae.encode(videos).latent_dist
+        return found.mean, found.std
+
+    def render(self, z: Tensor) -> Tensor:
+        return self.vae.decode(z).sample
+
+
+def to_tensor(pixels: Pixels, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """[T, H, W, 3] in 0…255 to [1, 3, T, H, W] in −1…1. Bytes travel to the device, not floats."""
+    return (torch.tensor(pixels).to(device).permute(3, 0, 1, 2)[None].float() / 127.5 - 1).to(dtype).contiguous()
+
+
+def to_pixels(video: Tensor) -> Pixels:
+    """The reverse of `to_tensor`."""
+    return ((video[0].float() + 1) * 127.5).round().clamp(0, 255).byte().permute(1, 2, 3, 0).contiguous().cpu().numpy()

@@ -1,0 +1,111 @@
+"""Loading transformers' models and tokenizers, from a folder or from a lone file of weights."""
+
+import html
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import ftfy
+import torch
+from transformers import AutoTokenizer
+from transformers.utils import logging
+
+from kinoloom.console import say
+from kinoloom.errors import InputError
+from kinoloom.families.common.files import read_config, read_weights
+from kinoloom.families.common.names import SAME, Named, some
+
+_SPARE = re.compile(
+    r"(model\.)?(visual|vision_model|text_model|textual|decoder|module)\."  # the other half of a larger model
+    r"|lm_head\.|(text|visual)_projection|logit_(scale|bias)|log_scale"  # its outputs
+    r"|final_layer_norm\."  # OmniWeaving's second name for Qwen's norm
+)
+"""How the names begin of what an encoder's file is known to hold beside the part that we run."""
+
+
+@contextmanager
+def loading(item: Path) -> Iterator[None]:
+    """While transformers reads `item`, its failures are that item's fault.
+
+    It is also kept quiet: we load parts of larger models, and it would list every tensor of the rest.
+    """
+    level = logging.get_verbosity()
+    logging.disable_progress_bar()
+    logging.set_verbosity_error()
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"{item} cannot be loaded ({cause}); download it again.") from error
+    finally:
+        logging.set_verbosity(level)
+
+
+def load_model(
+    model_type: Any,
+    weights: Path,
+    device: torch.device,
+    dtype: torch.dtype,
+    config: Path | None = None,
+    rename: Callable[[Iterable[Named]], Iterable[Named]] = SAME.from_native,
+    **changes: Any,
+) -> Any:
+    """A missing tensor is an error, where the library would fill it with noise.
+
+    `config` is by default the one in the folder `weights`, and `changes` are made to it. `rename` gives the tensors
+    names that transformers knows.
+    """
+    config = config or weights / "config.json"
+    read_config(config)  # or transformers would take a missing file for a Hub id
+    tensors = {name: tensor.to(dtype) for name, tensor in rename(read_weights(weights))}
+    with loading(weights):
+        model, report = model_type.from_pretrained(
+            None,
+            config=model_type.config_class.from_pretrained(config, **changes),
+            state_dict=tensors,
+            dtype=dtype,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    if faults := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
+        raise InputError(
+            f"{weights} lacks {len(faults)} tensor(s) of the {model_type.__name__} in {config}, such as {faults[0]}; "
+            "check that it is the right encoder, and that it is whole."
+        )
+    _check_unused(model, sorted(report["unexpected_keys"]), weights, config)
+    return model.to(device).eval()
+
+
+def _check_unused(model: Any, unused: list[str], weights: Path, config: Path) -> None:
+    """More layers than the config has make it another model. Unknown tensors may only be another program's notes."""
+
+    def kind(name: str) -> str:
+        return re.sub(r"\.\d+\.", ".#.", name.removeprefix(f"{model.base_model_prefix}."))
+
+    kinds = set(map(kind, model.state_dict()))
+    if deeper := [name for name in unused if kind(name) in kinds]:
+        raise InputError(
+            f"{weights} has more layers than the {type(model).__name__} in {config}, such as {deeper[0]}; "
+            "check that it is the right encoder."
+        )
+    if unknown := [name for name in unused if not _SPARE.match(name)]:
+        say(f"{weights} holds {some(unknown)}, which {type(model).__name__} does not use; check that it is that model.")
+
+
+def load_tokenizer(folder: Path) -> Any:
+    if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json")):  # or it makes an empty one
+        raise InputError(f"{folder} holds no tokenizer; download it again.")
+    with loading(folder):
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def load_processor(processor_type: Any, folder: Path) -> Any:
+    with loading(folder):
+        return processor_type.from_pretrained(folder)
+
+
+def tidy(prompt: str) -> str:
+    """A prompt as Wan's and Kandinsky's pipelines encode it: characters mended, and white space collapsed."""
+    return " ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split())

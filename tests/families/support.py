@@ -1,0 +1,11 @@
+import torch
+
+from kinoloom.weights.building import load
+from kinoloom.weights.loading import empty_network
+
+
+def load_network(family):
+    """The family's own weights, whole and in float32."""
+    network = empty_network(family)
+    load(network, family, [], torch.device("cpu"))
+    return network.eval()
