@@ -12,9 +12,10 @@ from kinoloom.demo.shapes import DIRECTIONS, Sighting
 from kinoloom.demo.trials import TRIALS, Case, views_agree
 from kinoloom.media import read_video
 from kinoloom.parallel.world import World
-from kinoloom.sampling.requests import Shape, scene_of
+from kinoloom.sampling.requests import scene_of
 from kinoloom.sampling.sampler import Sampler
 from kinoloom.sampling.settings import Request
+from kinoloom.sampling.shape import Shape
 from kinoloom.sampling.videos import Order, write_inputs, write_videos
 
 Cell = dict[str, Any]
@@ -32,7 +33,7 @@ class Exam:
     def of_task(self, task: str, *, shuffled: bool = False) -> Iterator[Cell]:
         """When `shuffled`, each case is given the next one's inputs, and is still judged against its own."""
         trial = TRIALS[task]
-        pairs = zip(self.cases, self.cases[shuffled:] + self.cases[:shuffled], strict=True)
+        pairs = zip(self.cases, self.cases[1:] + self.cases[:1] if shuffled else self.cases, strict=True)
         orders = self._generate(f"{task}-shuffled" if shuffled else task, [trial.request(*pair) for pair in pairs])
         for order, case in zip(orders, self.cases, strict=True):
             yield self._cell(order, task, shuffled, trial.passes(Sighting.of(read_video(order.path)), case.motion))
@@ -42,9 +43,9 @@ class Exam:
         requests = [Request(prompt=f"it moves {way}") for way in islice(cycle(DIRECTIONS), len(self.cases))]
         orders = self._generate("views", requests, view_ids=(0, 1))
         seen = [list(map(Sighting.of, np.split(read_video(order.path), 2, axis=2))) for order in orders]
-        for shuffled in (False, True):
+        for shuffled, apart in ((False, 0), (True, len(DIRECTIONS))):
             for place, order in enumerate(orders):
-                other = seen[(place + shuffled * len(DIRECTIONS)) % len(seen)]
+                other = seen[(place + apart) % len(seen)]
                 yield self._cell(order, "views", shuffled, views_agree(seen[place][0], other[1]))
 
     def _generate(self, name: str, requests: list[Request], view_ids: tuple[int, ...] = (0,)) -> list[Order]:

@@ -55,8 +55,12 @@ class Case:
 
     def _write(self, suffix: str, pixels: Pixels) -> str:
         path = self.stem.with_name(f"{self.stem.name}{suffix}.{'png' if len(pixels) == 1 else 'mp4'}")
-        if not path.exists():
-            write_image(path, pixels[0]) if len(pixels) == 1 else write_video(path, pixels, FPS)
+        if path.exists():
+            return str(path)
+        if len(pixels) == 1:
+            write_image(path, pixels[0])
+        else:
+            write_video(path, pixels, FPS)
         return str(path)
 
 

@@ -47,9 +47,11 @@ class Check:
         found = read_adapter(path, self.family)
         read, pairs, generator = pairs_of(found), pairs_of(trained), torch.Generator().manual_seed(0)
         for name in sorted(pairs.keys() | read.keys()):
-            down, up = pairs.get(name) or read[name]
+            if name not in pairs:
+                raise self._mismatch(f"it adapts {name}, which was not trained")
+            down, up = pairs[name]
             vectors = torch.randn(down.shape[1], 8, generator=generator)
-            expected = trained.scale * (name in pairs) * up @ (down @ vectors)
+            expected = trained.scale * up @ (down @ vectors)
             error = read[name][1] @ (read[name][0] @ vectors) - expected if name in read else expected
             if not error.norm() <= max(8 * torch.finfo(self.stored).eps, 1e-5) * expected.norm():
                 raise self._mismatch(f"the update of {name} is not the trained one")

@@ -111,8 +111,10 @@ def read_files(files: Collection[File], folder: Path, model: Model, cache: Cache
                 entries = list(_entries(file, folder / file.name, model))
             except FileNotFoundError:
                 outcome.left_out.append(f"{file.name} is not in {folder}.")
-            except (SafetensorError, OSError, KeyError, IndexError, ValueError) as error:
-                outcome.left_out.append(f"{file.name}: {'it lacks ' * isinstance(error, KeyError)}{error}.")
+            except KeyError as error:
+                outcome.left_out.append(f"{file.name}: it lacks {error}.")
+            except (SafetensorError, OSError, IndexError, ValueError) as error:
+                outcome.left_out.append(f"{file.name}: {error}.")
             else:
                 for job, tensors in entries:
                     cache.keep(cache.keys.of(job), job, tensors)
@@ -134,9 +136,7 @@ def _entries(file: File, path: Path, model: Model) -> Entries:
     if file.kind == "text":
         yield model.text_job(file.example), model.read_text(stored)
         return
-    family, scene = model.family, file.example.scene
-    width, height = family.geometry.latent_size(scene.size)
-    shape = [family.channels, family.geometry.latent_frames(scene.frames), height, width]
+    shape = list(model.family.latent_shape(file.example.scene)[1:])
     if list(stored["latents"].shape) != shape:
         raise ValueError(f"its latents are {list(stored['latents'].shape)}, where the recipe's are {shape}")
     yield from model.read_window(file.examples, stored)

@@ -73,7 +73,11 @@ def translate(arguments: Sequence[str], ranks: int | None = None) -> Translation
     if flags["output_dir"]:
         values["output"] = Path(flags["output_dir"])
     values |= {key: flags[flag] for flag, (key, _) in _COUNTED.items()}
-    _weights(given, flags, result)
+    _model(given, flags, result)
+    adapter = Path(flags["pretrained_lora_path"]) if flags["pretrained_lora_path"] else None
+    if flags["resume_from_checkpoint"]:
+        adapter = _resume(Path(flags["resume_from_checkpoint"]), flags, result) or adapter
+    _lora(given, flags, adapter, result)
     values |= {key: -(-values[key] // accumulation) for key, _ in _COUNTED.values()}
     if accumulation > 1:
         result.notes.append(f"Steps and intervals are divided by {accumulation}, as a step here is an optimizer step.")
@@ -151,7 +155,7 @@ def _layout(given: dict[str, Any], flags: dict[str, Any], ranks: int | None, res
         result.notes.append("--dp_replicate has no effect without FSDP: every rank holds all the weights.")
 
 
-def _weights(given: dict[str, Any], flags: dict[str, Any], result: Translation) -> None:
+def _model(given: dict[str, Any], flags: dict[str, Any], result: Translation) -> None:
     values, notes = result.values, result.notes
     if root := flags["pretrained_model_root"]:
         values["model.path"] = root
@@ -165,9 +169,10 @@ def _weights(given: dict[str, Any], flags: dict[str, Any], result: Translation) 
     if "deepstack" in given:
         values |= {"model.deepstack_layers": given["deepstack"]} if given["deepstack"] else {"model.deepstack": "off"}
 
-    adapter = Path(flags["pretrained_lora_path"]) if flags["pretrained_lora_path"] else None
-    if flags["resume_from_checkpoint"]:
-        adapter = _resume(Path(flags["resume_from_checkpoint"]), flags, result) or adapter
+
+def _lora(given: dict[str, Any], flags: dict[str, Any], adapter: Path | None, result: Translation) -> None:
+    """`adapter` is the one to start from."""
+    values, notes = result.values, result.notes
     idle = [*_LORA, "lora_target_modules"]
     if not flags["use_lora"]:
         idle, why = [*idle, "pretrained_lora_path"], "without --use_lora"

@@ -85,7 +85,7 @@ def chart(title: str, curves: Sequence[Curve], note: str = "", *, from_zero: boo
         readings = list(zip(places, map(figure, map(int, steps)), map(figure, curve.means.tolist()), strict=True))
         return Line(curve, points(steps, curve.means), band, len(steps) <= _DOTS, readings)
 
-    note = ", ".join(filter(None, [note, "log scale" * log]))
+    note = ", ".join(filter(None, [note, "log scale" if log else ""]))
     return Chart(title, note, list(map(line, curves)), across.ticks(finest=1), up.ticks())
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from kinoloom.report.charts import Chart, Curve, chart
-from kinoloom.report.galleries import keys_of
+from kinoloom.report.choosing import keys_of
 from kinoloom.report.records import Records
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kinoloom.report.galleries import Cell, Gallery, keys_of, varying
+from kinoloom.report.choosing import keys_of, varying
+from kinoloom.report.galleries import Cell, Gallery
 from kinoloom.report.records import Records
 
 

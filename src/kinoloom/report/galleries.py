@@ -1,17 +1,15 @@
 """Generated videos, laid out as prompts by whatever was varied: checkpoints, runs or the settings of a sweep."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from kinoloom.media import IMAGE_SUFFIXES
+from kinoloom.report.choosing import spread, varying
 from kinoloom.report.page import link
 
-Item = TypeVar("Item")
 Settings = tuple[tuple[str, Any], ...]
 
 _MOST_CELLS = 480
@@ -99,18 +97,3 @@ class Gallery:
         changing = varying([cell.settings for cell in cells])
         shared = tuple(item for cell in cells[:1] for item in cell.settings.items() if item[0] not in changing)
         return cls(columns, rows, shared, len(cells) - sum(len(each) for row in rows for each in row.cells))
-
-
-def varying(tables: Sequence[dict[str, Any]]) -> list[str]:
-    """The keys on which some of the tables differ."""
-    return [name for name in keys_of(tables) if any(table.get(name) != tables[0].get(name) for table in tables)]
-
-
-def keys_of(tables: Iterable[dict[str, Any]]) -> list[str]:
-    return list({name: None for table in tables for name in table})
-
-
-def spread(items: Sequence[Item], most: int) -> list[Item]:
-    """At most so many items, evenly spaced from the first to the last. If only one, the last."""
-    places = np.linspace(len(items) - 1, 0, min(most, len(items))).round().astype(int)
-    return [items[place] for place in places[::-1]]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
+from numpy.lib.stride_tricks import sliding_window_view
 from pyarrow import json as arrow_json
 
 from kinoloom.errors import InputError
@@ -51,10 +51,8 @@ class History:
         for rows in self.tasks.values():
             rows = rows[np.isfinite(losses[rows])]
             if len(rows) >= _NEIGHBOURS:
-                padded = np.pad(losses[rows], _NEIGHBOURS // 2, "edge")
-                usual[rows] = np.sort(np.lib.stride_tricks.sliding_window_view(padded, _NEIGHBOURS))[
-                    :, _NEIGHBOURS // 2
-                ]
+                around = sliding_window_view(np.pad(losses[rows], _NEIGHBOURS // 2, "edge"), _NEIGHBOURS)
+                usual[rows] = np.sort(around)[:, _NEIGHBOURS // 2]
         return usual
 
     def _read(self) -> list[pa.Table]:
@@ -74,9 +72,3 @@ class History:
                 except pa.ArrowInvalid as error:
                     raise InputError(f"{self.path} is damaged ({error}); remove that line.") from None
         return tables
-
-
-def highest(values: Reals, most: int) -> NDArray[np.intp]:
-    """The rows of the largest values, largest first."""
-    rows = np.flatnonzero(np.isfinite(values))
-    return rows[np.argsort(-values[rows], kind="stable")[:most]]

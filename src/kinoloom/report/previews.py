@@ -20,7 +20,7 @@ from kinoloom.data.prompts import with_trigger
 from kinoloom.data.scene import Cut, Pixels
 from kinoloom.data.source import Source
 from kinoloom.data.windows import Window
-from kinoloom.report.galleries import spread
+from kinoloom.report.choosing import spread
 
 _STORED_SECONDS = Fraction(3)
 _STORED_FPS = Fraction(30)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kinoloom.checkpoint.run import Log, Run
-from kinoloom.report.galleries import keys_of
+from kinoloom.report.choosing import keys_of
 from kinoloom.report.history import History
 from kinoloom.storage import redact
 
@@ -23,7 +23,7 @@ class Records:
         self.recipe_text = redact(run.recipe.read_text("utf-8", "replace")) if run.recipe.is_file() else ""
         self.recipe = dict(_flat(self.read(run.recipe, lambda text: tomllib.loads(redact(text)))))
         self.damage = self._log(run.damage)
-        self.held_out = self._log(Log(run.folder / "held_out.jsonl"))
+        self.held_out = self._log(run.held_out)
         self.held_out_steps = [entry["step"] for entry in self.held_out]
         self.held_out_losses: list[Any] = [entry.get("loss") for entry in self.held_out]
 

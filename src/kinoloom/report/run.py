@@ -7,15 +7,15 @@ from collections import Counter
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kinoloom.checkpoint.run import Run
+from kinoloom.report.choosing import highest, spread, varying
 from kinoloom.report.curves import health_charts, loss_charts
 from kinoloom.report.evaluations import evaluations
-from kinoloom.report.galleries import Cell, Gallery, spread, varying
-from kinoloom.report.history import highest
+from kinoloom.report.galleries import Cell, Gallery
 from kinoloom.report.page import figure, write_page
 from kinoloom.report.records import Records
 
@@ -35,7 +35,6 @@ class Step(NamedTuple):
 def write_run_report(runs: Sequence[Run], path: Path) -> None:
     """Videos are linked, not copied, so the page belongs with the runs' folders."""
     found = [Records(run, name) for run, name in zip(runs, _names(runs), strict=True)]
-    recipes = [each.recipe for each in found]
     write_page(
         "run.html",
         path,
@@ -48,14 +47,17 @@ def write_run_report(runs: Sequence[Run], path: Path) -> None:
         losses=loss_charts(found),
         health=health_charts(found),
         steps=[_notable_steps(each) for each in found],
-        differences={
-            key: [
-                json.dumps(recipe[key], default=str, ensure_ascii=False) if key in recipe else "–" for recipe in recipes
-            ]
-            for key in varying(recipes)
-            if key != "output"
-        },
+        differences=_differences([each.recipe for each in found]),
     )
+
+
+def _differences(recipes: list[dict[str, Any]]) -> dict[str, list[str]]:
+    """Each recipe's value of the keys on which they differ."""
+
+    def shown(recipe: dict[str, Any], key: str) -> str:
+        return json.dumps(recipe[key], default=str, ensure_ascii=False) if key in recipe else "–"
+
+    return {key: [shown(recipe, key) for recipe in recipes] for key in varying(recipes) if key != "output"}
 
 
 def _names(runs: Sequence[Run]) -> list[str]:

@@ -92,4 +92,4 @@ def _used(source: Source, rows: Ints, letters: int) -> Iterator[Listed]:
         facts = [f"{width}×{height}", "image" if frames == 1 else f"{length:.1f} s"]
         facts += ["held out"] if source.held_out[row] else []
         facts += [f"not for {task}" for task, serves in source.serves.items() if not serves[row]]
-        yield Listed(redact(entry["id"]), "", text[:letters] + "…" * (len(text) > letters), ", ".join(facts))
+        yield Listed(redact(entry["id"]), "", text if len(text) <= letters else f"{text[:letters]}…", ", ".join(facts))
