@@ -73,10 +73,12 @@ def test_shapes_follow_the_geometry(family, network, samples):
         assert predict(network, step).shape == (3, 1, family.channels, family.geometry.latent_frames(9), height, width)
 
 
-def test_an_output_does_not_depend_on_the_rest_of_the_batch(network, samples):
+def test_an_output_does_not_depend_on_the_rest_of_the_batch(network, samples, monkeypatch):
+    # Kandinsky rounds to bfloat16 in any precision, and sums in another order can land on either side of a step.
+    monkeypatch.setattr("kinoloom.families.kandinsky5.network._round", lambda x, dtype: x)
     for step in samples.values():
         alone = torch.cat([predict(network, [sample]) for sample in step])
-        torch.testing.assert_close(predict(network, step), alone, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(predict(network, step), alone, atol=1e-5, rtol=1e-5)
 
 
 def test_each_trainable_weight_gets_a_gradient_in_every_task_and_learns_in_some(family, network, samples):

@@ -81,7 +81,6 @@ def pipeline_of(kind, table):
         tokenizer_2=AutoTokenizer.from_pretrained(folder / "tokenizer_2"),
         scheduler=FlowMatchEulerDiscreteScheduler.from_pretrained(folder / "scheduler"),
     )
-    pipeline.prompt_template = pipeline.prompt_template.replace("prompt engineer", "promt engineer")  # as trained
     # The pipelines hold the length of the opening in the released tokenizer's tokens.
     opening = pipeline.prompt_template.partition("{}")[0]
     pipeline.prompt_template_encode_start_idx = len(pipeline.tokenizer.tokenizer(opening)["input_ids"])
@@ -113,11 +112,13 @@ def model(tmp_path_factory):
 @torch.no_grad()
 def test_samples_equal_the_pipelines(model, tmp_path, monkeypatch, variant, kind, size, frames):
     scene, images = scene_of(tmp_path, "i2v" if kind is Kandinsky5I2VPipeline else "t2v", size, frames)
+    pipeline = pipeline_of(kind, model(variant))
+    spelled = {"video" if frames > 1 else "image": pipeline.prompt_template}  # ours has a misspelling
+    monkeypatch.setattr("kinoloom.families.kandinsky5.encoders.templates", lambda: spelled)
     sampler = sampler_of(open_model(model(variant)), steps=3)
     prepared = sampler.prepare(scene, seed=0)
     ours = sampler.denoise([prepared])[0]
 
-    pipeline = pipeline_of(kind, model(variant))
     pipeline.resolutions = [size]  # or the image pipeline would make it a megapixel
     monkeypatch.setattr(f"{kind.__module__}.randn_tensor", lambda *_, **__: prepared.noise.movedim(1, -1).clone())
     monkeypatch.setattr(DiagonalGaussianDistribution, "sample", lambda self, generator: self.mode())

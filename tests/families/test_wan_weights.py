@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 from kinoloom.errors import InputError
 from kinoloom.families.base import CODEC, TEXT, Job
+from kinoloom.families.common.encoders import load_tokenizer
 from kinoloom.families.common.family import VISION
 from kinoloom.families.common.files import read_tensors
 from kinoloom.families.wan.names import IMAGE_ENCODER, TEXT_ENCODER, TRANSFORMER, vae_names
@@ -188,3 +189,10 @@ for table in {[table | lone, kandinsky5.make(tmp_path)]}:
 assert "torch" not in sys.modules
 """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_a_tokenizer_loads_though_its_class_needs_sentencepiece(tmp_path):
+    wan.tokenizer().save_pretrained(tmp_path)
+    config = tmp_path / "tokenizer_config.json"
+    config.write_text(config.read_text().replace("T5Tokenizer", "SiglipTokenizer"))
+    assert load_tokenizer(tmp_path)("a cat")["input_ids"] == wan.tokenizer()("a cat")["input_ids"]

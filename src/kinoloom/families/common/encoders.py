@@ -9,7 +9,7 @@ from typing import Any
 
 import ftfy
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.utils import logging
 
 from kinoloom.console import say
@@ -98,7 +98,10 @@ def load_tokenizer(folder: Path) -> Any:
     if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json")):  # or it makes an empty one
         raise InputError(f"{folder} holds no tokenizer; download it again.")
     with loading(folder):
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        try:
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except ImportError:  # SigLIP's own class needs sentencepiece, and its tokenizer.json does not
+            return PreTrainedTokenizerFast.from_pretrained(folder)
 
 
 def load_processor(processor_type: Any, folder: Path) -> Any:

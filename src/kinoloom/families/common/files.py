@@ -30,16 +30,17 @@ def read_config(file: Path) -> dict[str, Any]:
 
 
 def read_tensors(path: Path) -> Iterator[Named]:
-    """All the tensors of a file or a folder of shards, just as they are, mapped from disk one shard at a time."""
-    return _unpickle(path) if path.suffix in PICKLES else _read(path, "pt", lambda file, name: file.get_tensor(name))
+    """The tensors of a safetensors file or a folder of shards, just as they are, mapped one shard at a time."""
+    return _read(path, "pt", lambda file, name: file.get_tensor(name))
 
 
 def read_weights(path: Path) -> Iterator[Named]:
-    """A model's tensors, without ComfyUI's prefix and extras. Those in fp8 are multiplied by their scales."""
-    scales = {f"{name.rpartition('.')[0]}.weight": each for name, each in read_tensors(path) if name.endswith(_SCALES)}
+    """A model's tensors, pickled or not, without ComfyUI's prefix and extras. Scaled fp8 is multiplied out."""
+    read = _unpickle if path.suffix in PICKLES else read_tensors
+    scales = {f"{name.rpartition('.')[0]}.weight": scale for name, scale in read(path) if name.endswith(_SCALES)}
     if blockwise := [name for name, scale in scales.items() if scale.numel() != 1]:
         raise InputError(f"{path} has several scales for {blockwise[0]}; use weights in 16 bits, or in plain fp8.")
-    for name, tensor in read_tensors(path):
+    for name, tensor in read(path):
         if not name.endswith(_EXTRAS):
             yield name.removeprefix(_PREFIX), tensor.float() * scales[name].float() if name in scales else tensor
 
