@@ -19,8 +19,8 @@ _NAME = "shard-{:06d}.tar"
 
 
 def pack(
-    source: str,
-    dest: str,
+    source: str | Path,
+    dest: str | Path,
     *,
     shard_mb: float = 1000,
     shard_clips: int = 10_000,
@@ -40,7 +40,7 @@ def pack(
     if not (shard_mb > 0 and shard_clips > 0):
         raise InputError(f"--shard-mb is {shard_mb} and --shard-clips is {shard_clips}; make both positive.")
     access = storage.Access(credentials, endpoint)
-    dest = storage.register(locate(dest).rstrip("/"), access)
+    dest = storage.register(locate(str(dest)).rstrip("/"), access)
     _check_free(dest, access)
     indexes = [each.index for each in open_corpus(source).sources]
     left_out: Counter[str] = Counter()
@@ -64,7 +64,7 @@ def pack(
             publish(_NAME.format(shards))
             packed, shards = packed + writer.clips, shards + 1
         if not packed:
-            raise InputError(f"{storage.redact(source)} has no usable clip to pack; `kinoloom scan` says why.")
+            raise InputError(f"{storage.redact(str(source))} has no usable clip to pack; `kinoloom scan` says why.")
 
     say(f"Packed {count(packed, 'clip')} into {count(shards, 'shard')}.")
     for fault, number in left_out.most_common():

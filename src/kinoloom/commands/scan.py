@@ -70,9 +70,11 @@ def scan(
     if first and show:
         show_previews(choose(corpus, _PREVIEWS_IN_TERMINAL if count is None else count, windows=windows), width)
     corpus.check_tasks()
-    return (_listing(corpus, windows) if full else {}) | {
-        "summary": "\n".join(summary(each, windows=windows) for each in corpus.sources)
-    }
+    for each in corpus.sources if windows else ():
+        if not each.used.any():
+            say(f"No clip of {each.settings.source} can be used, so `kinoloom train` will refuse it.")
+    summaries = "\n".join(summary(each, windows=windows) for each in corpus.sources)
+    return (_listing(corpus, windows) if full else {}) | {"summary": summaries}
 
 
 def show(result: dict[str, Any]) -> str:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from kinoloom.data.layouts.settings import LayoutSettings
 from kinoloom.data.layouts.sizes import Aspect, SizeTable
@@ -10,8 +10,11 @@ from kinoloom.data.scene import Fit
 from kinoloom.data.shards.settings import ShardSettings
 from kinoloom.data.sources.settings import SourceSettings
 from kinoloom.geometry import Geometry
+from kinoloom.settings import Count
 from kinoloom.tasks import TaskName
 
+Offset = Annotated[int, Field(ge=0, le=1_000_000)]
+Rate = Annotated[float, Field(ge=0.001, le=1_000_000)]
 WindowMode = Literal[
     "head",
     "chunk",
@@ -36,7 +39,7 @@ class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
     tasks: dict[TaskName, NonNegativeFloat] = Field(default_factory=lambda: {"t2v": 1.0})  # type: ignore[arg-type]
     """The share of this source's steps that each task gets."""
 
-    resolution: tuple[PositiveInt, PositiveInt] | None = None
+    resolution: tuple[Count, Count] | None = None
     """A pixel area, as [width, height]: a clip gets the bucket nearest its shape. By default the family's."""
     buckets: bool = True
     """If false, every clip gets exactly `resolution`."""
@@ -49,32 +52,32 @@ class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
     fit: Fit = "crop"
     """How a clip takes its bucket's shape. Padding mirrors the picture, and the loss ignores it."""
 
-    frames: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] | None = None
+    frames: Annotated[tuple[Count, ...], Field(min_length=1)] | None = None
     """Window lengths: a clip gives windows of each that fits, and an image one frame. By default the family's."""
-    fps: PositiveFloat | Literal["source"] | None = None
+    fps: Rate | Literal["source"] | None = None
     """The rate that clips are resampled to, or "source" to keep each clip's own. By default the family's."""
-    fps_limits: tuple[PositiveFloat, PositiveFloat] | None = None
+    fps_limits: tuple[Rate, Rate] | None = None
     """Videos whose own rate is outside [low, high] are left out."""
-    frame_stride: PositiveInt = 1
+    frame_stride: Count = 1
     """Keep every nth frame, which divides the rate."""
-    offset_frames: tuple[NonNegativeInt, NonNegativeInt] = (0, 0)
+    offset_frames: tuple[Offset, Offset] = (0, 0)
     """The frames to skip before a window, drawn from [least, most] as far as the window still fits."""
     windows: WindowMode = "chunk"
     """Where windows start. The `caption` and `section` modes are Cosmos's, and by default keep each clip's rate."""
-    section_frames: NonNegativeInt = 256
+    section_frames: Offset = 256
     """The length of the sections that the `section` modes divide a clip into. With 0 it is one section."""
     min_window_seconds: NonNegativeFloat = 4.0
     """The shortest caption window or section that `caption`, `caption_whole` and `section_whole` use."""
-    window_stride: PositiveInt = 1
+    window_stride: Count = 1
     """The frames between the starts of `slide` windows."""
-    window_count: PositiveInt = 1
+    window_count: Count = 1
     """How many `uniform` windows a clip gives of each length."""
-    repeats: PositiveInt = 1
+    repeats: Count = 1
     """How often a pass shows each window."""
 
     key_frames: Annotated[tuple[int, ...], Field(min_length=1)] | None = None
     """The latent frames that `key_frames_to_v` is given, where a row names none. By default [0, -1]."""
-    context_frames: PositiveInt | None = None
+    context_frames: Count | None = None
     """How many opening frames `extend` is given. By default 5."""
     caption_styles: dict[str, NonNegativeFloat] | None = None
     """The weight of each style of caption, such as `{ long = 7, short = 1 }`. By default the source's own."""
@@ -104,6 +107,8 @@ class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
         for name, bounds in (("offset_frames", self.offset_frames), ("fps_limits", self.fps_limits)):
             if bounds and bounds[0] > bounds[1]:
                 raise ValueError(f"{name} is {list(bounds)}, a reversed range; put the lower bound first")
+        if not any(self.tasks.values()):
+            raise ValueError("tasks gives no task a weight above 0; give one, such as t2v = 1")
         if self.aspect and not self.size_table:
             raise ValueError("aspect picks a column of a size table; set size_table too")
         if self.controls and "control" not in self.tasks:

@@ -2,11 +2,22 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    ValidationError,
+    ValidationInfo,
+)
 
 from kinoloom.settings.faults import refusal
 
@@ -55,22 +66,30 @@ def locate(location: str, folder: Path | None = None) -> str:
     """A URL as it is, or a path made absolute without following links."""
     if is_url(location):
         return location
-    return os.path.normpath(((folder or Path()) / Path(location).expanduser()).absolute())
+    return os.path.normpath(((folder or Path()) / os.path.expanduser(location)).absolute())  # noqa: PTH111 (it never raises)
 
 
 def _locate(location: str, info: ValidationInfo) -> str:
+    if "\0" in location:
+        raise ValueError("a path cannot hold a null character")
     return locate(location, info.context)
 
 
 def _locate_if_present(location: str, info: ValidationInfo) -> str:
-    path = locate(location, info.context)
-    return path if Path(path).exists() or location.startswith((".", "~")) else location
+    path = _locate(location, info)
+    return path if os.path.exists(path) or location.startswith((".", "~")) else location  # noqa: PTH110 (likewise)
 
 
 def _on_disk(location: str) -> str:
     if is_url(location):
         raise ValueError("it should be a folder on disk; only sources and train.checkpoints may be URLs")
     return location
+
+
+def _ratio(value: object) -> Fraction:
+    if not re.fullmatch(r"[0-9]{1,18}(/[1-9][0-9]{0,17})?", str(value)):  # `Fraction` would work out 1e999999999
+        raise ValueError('it should be a fraction such as "30000/1001"')
+    return Fraction(str(value))
 
 
 Location = Annotated[str, Field(min_length=1), AfterValidator(_locate)]
@@ -81,5 +100,11 @@ Folder = Annotated[Location, AfterValidator(_on_disk)]
 
 LocationOrName = Annotated[str, Field(min_length=1), AfterValidator(_locate_if_present)]
 """A path or a URL, or else a name that means something elsewhere, such as a Hub id."""
+
+Count = Annotated[int, Field(gt=0, le=1_000_000)]
+"""A number of frames, pixels or repeats. The bound keeps products of them within an array's 64 bits."""
+
+Ratio = Annotated[Fraction, PlainValidator(_ratio), PlainSerializer(str, when_used="json")]
+"""An exact time or rate, 0 or more."""
 
 Probability = Annotated[float, Field(ge=0, le=1)]

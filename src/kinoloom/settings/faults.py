@@ -11,6 +11,9 @@ from kinoloom.errors import InputError
 
 Table = type[BaseModel]
 
+_MOST_FAULTS = 40
+_LONGEST_NAME = 100
+
 
 def refusal(error: ValidationError, item: str, root: Table, **tables: Table) -> InputError:
     """`tables` gives the class of any of the root's keys whose annotation is only its base."""
@@ -26,14 +29,16 @@ def nearest(name: str, known: Iterable[str]) -> str:
 def _explain(error: ValidationError, root: Table, tables: dict[str, Table]) -> Iterator[str]:
     """One line for each key at fault. Of the complaints of a union's members, the deepest speaks for all."""
     found: dict[str, list[str]] = {}
-    for fault in error.errors():
+    for fault in error.errors()[:_MOST_FAULTS]:
         key, table = _key(fault["loc"], root, tables)
         if fault["type"] == "extra_forbidden":
-            name = str(fault["loc"][-1])
+            name = str(fault["loc"][-1])[:_LONGEST_NAME]
             remedy = nearest(name, table.model_fields) or _elsewhere(name, root) or "; remove it."
             found[key] = [f"is not a known key{remedy}"]
         elif fault["type"] == "missing":
             found[key] = ["is missing; add it."]
+        elif fault["type"] == "json_invalid":
+            found["a key or value"] = ["is not Unicode text; type it again."]
         else:
             wanted = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should", 1)
             found.setdefault(key, [f"is {reprlib.repr(fault['input'])}"]).append(wanted)
@@ -52,12 +57,12 @@ def _key(location: tuple[int | str, ...], root: Table, tables: dict[str, Table])
         if isinstance(part, int):
             key += f"[{part}]"
         elif table and part != table.__name__ and (part in table.model_fields or part not in ("str", "[key]")):
-            key, holder = f"{key}.{part}", table
+            key, holder = f"{key}.{part[:_LONGEST_NAME]}", table
             field = table.model_fields.get(part)
             inner = tables.get(key[1:]) or (field and field.annotation)
         elif not table and getattr(inner, "__origin__", None) is dict:
-            key, inner = f"{key}.{part}", None
-    return key.removeprefix("."), holder
+            key, inner = f"{key}.{part[:_LONGEST_NAME]}", None
+    return key.removeprefix(".") or "it", holder
 
 
 def _table_in(annotation: Any) -> Table | None:

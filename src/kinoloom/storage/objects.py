@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +19,7 @@ from kinoloom.storage.retries import Result, retry, status_of
 Item = TypeVar("Item")
 
 _CHUNK = 1 << 20
-_REQUESTS_AT_ONCE = 16
+_REQUESTS_AT_ONCE, _REQUESTS_QUEUED = 16, 4096
 _PAST_THE_END = 416
 
 
@@ -61,8 +62,11 @@ def read_bytes(location: str | Path, offset: int = 0, length: int | None = None,
 
 def at_once(request: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """`map` for calls that wait on a store. The first failure cancels those that have not begun."""
+    waiting, results = iter(items), list[Result]()
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
-        return list(threads.map(request, items))
+        while some := list(islice(waiting, _REQUESTS_QUEUED)):
+            results += threads.map(request, some)
+    return results
 
 
 def _version(location: str) -> Version:

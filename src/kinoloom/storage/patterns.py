@@ -12,13 +12,18 @@ from kinoloom.storage.access import Access, filesystem, register
 from kinoloom.storage.redaction import redact, split_secrets
 from kinoloom.storage.retries import retry
 
-_MOST = 5_000_000
+_MOST = 1_000_000
+_LONGEST_PATTERN = 1024
+_INNERMOST = re.compile(r"\{([^{}]*)\}")
+_RANGE = re.compile(r"(-?\d+|[A-Za-z])\.\.(-?\d+|[A-Za-z])(?:\.\.-?(\d+))?")
 _WILD = re.compile(r"[*?\[]")
 
 
 def expand(pattern: str, access: Access) -> list[str]:
     """The locations, each registered with `access`. Braces keep their order and need not exist; globs are sorted."""
     bare, secrets = split_secrets(pattern)
+    if "\0" in bare:
+        raise InputError(f"{bare!r} holds a null character, which no path does; correct it.")
     base, rest = _fixed_part(bare)
     found = []
     for each in _braces(rest, bare):
@@ -48,13 +53,34 @@ def _fixed_part(pattern: str) -> tuple[str, str]:
 def _braces(pattern: str, item: str) -> list[str]:
     from braceexpand import braceexpand
 
-    ranges = re.findall(r"\{-?(\d{1,30})\d*\.\.-?(\d{1,30})", pattern)
-    if math.prod(abs(int(last) - int(first)) + 1 for first, last in ranges) > _MOST:
+    if "{" in pattern and len(pattern) > _LONGEST_PATTERN:
+        raise InputError(
+            f"{item[:200]}… is a pattern of over {_LONGEST_PATTERN:,} characters; list the files in `shards`."
+        )
+    if _count(pattern) > _MOST:
         raise InputError(f"{item} names more than {_MOST:,} files; correct its range.")
     try:
         return list(braceexpand(pattern, escape=False))
-    except ValueError:
+    except (ValueError, RecursionError):
         raise InputError(f"{item} has a brace with no partner; correct the pattern.") from None
+
+
+def _count(pattern: str) -> int:
+    """How many names a pattern's braces give, without listing them. Each group gives way to `<its count>` in turn."""
+
+    def product(text: str) -> int:
+        return math.prod(map(int, re.findall(r"<(\d+)>", text)))
+
+    def of_group(group: re.Match[str]) -> str:
+        if ends := _RANGE.fullmatch(group[1]):
+            first, last = (ord(end) if end.isalpha() else int(end) for end in ends.group(1, 2))
+            return f"<{abs(last - first) // (int(ends[3] or 1) or 1) + 1}>"
+        return f"<{sum(map(product, group[1].split(',')))}>"
+
+    pattern = pattern.replace("<", "_")
+    while _INNERMOST.search(pattern):
+        pattern = _INNERMOST.sub(of_group, pattern)
+    return product(pattern)
 
 
 def _glob_store(pattern: str, folder: str) -> list[str]:

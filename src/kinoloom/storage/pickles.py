@@ -36,7 +36,7 @@ def load(data: bytes, item: str) -> Any:
     try:
         reader = _Reader(len(data))
         return reader.finish(reader.read(data), {})
-    except _Refused as error:
+    except Refused as error:
         raise UnusableError(
             "refused pickle", f"{item} holds {error}, which is not loaded; store only arrays, tensors and containers."
         ) from None
@@ -46,8 +46,30 @@ def load(data: bytes, item: str) -> Any:
         ) from error
 
 
-class _Refused(Exception):
-    pass
+class Refused(Exception):
+    """What a pickle holds that is not loaded."""
+
+
+class Budget:
+    """The bytes and steps that reading a pickle of some size may take."""
+
+    def __init__(self, size: int, most_steps: float = math.inf) -> None:
+        self._bytes = min(_GROWTH * size + _SLACK, MAX_BYTES)
+        self._steps = min(_GROWTH * size + _SLACK // 32, most_steps)
+        self._weights: dict[int, tuple[int, object]] = {}  # each with its tuple, which keeps the id its own
+
+    def spend(self, size: int = 0, steps: int = 0) -> None:
+        self._bytes -= size
+        self._steps -= steps
+        if self._bytes < 0 or self._steps < 0:
+            raise Refused("more data than is safe to unpack")
+
+    def weigh(self, made: tuple[Any, ...]) -> None:
+        self._weights[id(made)] = 1 + sum(map(self.weight, made)), made
+
+    def weight(self, value: object) -> int:
+        """The steps that hashing it takes. Hashing a tuple of shared tuples could overflow the stack, or never end."""
+        return 1 + value.bit_length() // 256 if type(value) is int else self._weights.get(id(value), (1,))[0]
 
 
 class _Later:
@@ -72,11 +94,8 @@ class _Name:
 
     def __call__(self, *arguments: Any) -> Any:
         if self.call is None:
-            raise _Refused(f"a call of {self.name}")
+            raise Refused(f"a call of {self.name}")
         return self.call(*arguments)
-
-    def __setstate__(self, state: Any) -> None:
-        raise _Refused(f"a change to {self.name}")
 
 
 class _Ordered(dict[Any, Any]):
@@ -90,33 +109,59 @@ class _Storage:
     data: bytes | None = None
 
     def __setstate__(self, state: Any) -> None:
-        raise _Refused("a change to a tensor's storage")
+        raise Refused("a change to a tensor's storage")
 
 
-def _weighed(load: Callable[[Any], None]) -> Callable[[Any], None]:
-    """Charge for all that a new tuple holds: hashing a deep one would overflow the stack, or never end."""
+def _charged(dispatch: dict[int, Any], codes: bytes, *, made: bool) -> dict[int, Any]:
+    """The loaders of some opcodes, charging for the value that each has `made`, or else used again."""
 
-    def weigh(self: Any) -> None:
-        load(self)
-        made = self.stack[-1]
-        weight = 1 + sum(self.weights.get(id(each), (1,))[0] for each in made)
-        self.weights[id(made)] = weight, made
-        self.reader.spend(steps=weight)
+    def load(original: Callable[[Any], None], self: "Bounded") -> None:
+        original(self)
+        if made:
+            self.budget.weigh(self.stack[-1])
+        self.budget.spend(steps=self.budget.weight(self.stack[-1]))
 
-    return weigh
+    return {code: partial(load, dispatch[code]) for code in codes}
 
 
-class _Unpickler(pickle._Unpickler):  # the one written in Python, whose steps can be watched
-    dispatch = {  # noqa: RUF012
-        code: _weighed(load) if load.__name__.startswith("load_tuple") else load
-        for code, load in pickle._Unpickler.dispatch.items()
-    }
+class Bounded(pickle._Unpickler):
+    """The unpickler that is written in Python, held to time and memory in proportion to the pickle's size.
 
-    def __init__(self, file: io.BytesIO, reader: "_Reader") -> None:
+    A subclass says which names may be used. None of them can be altered.
+    """
+
+    stack: list[Any]
+    dispatch = dict(pickle._Unpickler.dispatch)  # noqa: RUF012
+
+    def __init__(self, file: io.BytesIO, budget: Budget) -> None:
         super().__init__(file, encoding="latin1")
+        self.budget = budget
+
+    def get_extension(self, code: int) -> None:
+        raise Refused("an extension code")
+
+    def _load_bytearray(self) -> None:
+        """The original allocates whatever a length asks for."""
+        data = self.read(length := int.from_bytes(self.read(8), "little"))  # type: ignore[attr-defined]
+        if len(data) < length:
+            raise EOFError
+        self.stack.append(bytearray(data))
+
+    def _load_state(self) -> None:
+        if callable(target := self.stack[-2]):
+            raise Refused(f"a change to {getattr(target, 'name', 'a class')}")
+        super().load_build()  # type: ignore[misc]
+
+    dispatch[pickle.BYTEARRAY8[0]], dispatch[pickle.BUILD[0]] = _load_bytearray, _load_state
+    dispatch |= _charged(dispatch, pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3, made=True)
+    dispatch |= _charged(dispatch, pickle.GET + pickle.BINGET + pickle.LONG_BINGET + pickle.DUP, made=False)
+
+
+class _Unpickler(Bounded):
+    def __init__(self, file: io.BytesIO, reader: "_Reader") -> None:
+        super().__init__(file, reader.budget)
         self.reader = reader
         self.storages: dict[str, _Storage] = {}
-        self.weights: dict[int, tuple[int, object]] = {}
 
     def find_class(self, module: str, name: str) -> _Name:
         full = f"{module}.{name}".replace("numpy._core.", "numpy.core.").replace("__builtin__.", "builtins.")
@@ -127,7 +172,7 @@ class _Unpickler(pickle._Unpickler):  # the one written in Python, whose steps c
         kind = _STORAGES.get(name.removesuffix("Storage"), name)
         if module == "torch" and kind in _TORCH_TYPES:
             return _Name(kind)
-        raise _Refused(full[:200])
+        raise Refused(full[:200])
 
     def persistent_load(self, identity: Any) -> _Storage:
         return self.storages.setdefault(identity[2], _Storage(identity[1].name))
@@ -137,15 +182,14 @@ class _Reader:
     _PLAIN: ClassVar = (type(None), bool, int, float, complex, str, bytes, bytearray)
 
     def __init__(self, size: int) -> None:
-        self.bytes_left = min(_GROWTH * size + _SLACK, MAX_BYTES)
-        self.steps_left = min(_GROWTH * size + _SLACK // 32, _MAX_STEPS)
+        self.budget = Budget(size, _MAX_STEPS)
         self.calls: dict[str, Callable[..., Any]] = {
             "collections.OrderedDict": lambda: _Ordered(),
-            "builtins.set": lambda items=(): set(self._counted(items)),
-            "builtins.frozenset": lambda items=(): frozenset(self._counted(items)),
+            "builtins.set": lambda items=(): set(self._hashed(items)),
+            "builtins.frozenset": lambda items=(): frozenset(self._hashed(items)),
             "builtins.bytes": lambda: b"",
             "builtins.bytearray": lambda data=b"": bytearray(self._counted(data)),
-            "builtins.complex": complex,
+            "builtins.complex": lambda real, imaginary: complex(real, imaginary),
             "_codecs.encode": lambda text, _: self._counted(text).encode("latin1"),
             "numpy.dtype": partial(_Later, _dtype),
             "numpy.core.multiarray._reconstruct": partial(_Later, lambda state, *_: self._array(*state[-4:])),
@@ -174,7 +218,7 @@ class _Reader:
 
     def _archive(self, data: bytes) -> Any:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            self.spend(sum(entry.file_size for entry in archive.infolist()))
+            self.budget.spend(sum(entry.file_size for entry in archive.infolist()))
             folder = archive.namelist()[0].partition("/")[0]
 
             def entry(name: str) -> bytes:
@@ -187,19 +231,17 @@ class _Reader:
         return value
 
     def _next(self, file: io.BytesIO) -> tuple[Any, dict[str, _Storage]]:
-        """The next pickle in a file. It is walked first, as the unpickler allocates whatever a length asks for."""
+        """The next pickle in a file. It is walked first, to count its steps before any is taken."""
         start = file.tell()
-        for opcode, _, _ in pickletools.genops(file):
-            self.spend(steps=1)
-            if opcode.name.startswith("EXT"):
-                raise _Refused("an extension code")
+        for _ in pickletools.genops(file):
+            self.budget.spend(steps=1)
         file.seek(start)
         unpickler = _Unpickler(file, self)
         return unpickler.load(), unpickler.storages
 
     def finish(self, value: Any, built: dict[int, Any]) -> Any:
         """Plain values in place of the stand-ins. A shared container counts each time, as it would for its user."""
-        self.spend(steps=1)
+        self.budget.spend(steps=1)
         if isinstance(value, _Later):
             if id(value) not in built:
                 parts = self._inner((value.state, *value.arguments), built)
@@ -211,23 +253,21 @@ class _Reader:
             return type(value)(self.finish(each, built) for each in value)
         if type(value) in self._PLAIN:
             return value
-        raise _Refused(getattr(value, "name", type(value).__name__))
+        raise Refused(getattr(value, "name", type(value).__name__))
 
     def _inner(self, value: Any, built: dict[int, Any]) -> Any:
         """The arguments of a stand-in, among which names and storages are in order."""
-        self.spend(steps=1)
+        self.budget.spend(steps=1)
         if type(value) is tuple:
             return tuple(self._inner(each, built) for each in value)
         return value if isinstance(value, _Name | _Storage) else self.finish(value, built)
 
-    def spend(self, size: int = 0, steps: int = 0) -> None:
-        self.bytes_left -= size
-        self.steps_left -= steps
-        if self.bytes_left < 0 or self.steps_left < 0:
-            raise _Refused("more data than is safe to unpack")
+    def _hashed(self, items: Any) -> Any:
+        self.budget.spend(steps=sum(map(self.budget.weight, items)))
+        return items
 
     def _counted(self, value: Any) -> Any:
-        self.spend(len(value))
+        self.budget.spend(len(value))
         return value
 
     def _array(self, shape: tuple[int, ...], kind: np.dtype[Any], fortran: object, data: Any) -> NDArray[Any]:
@@ -246,7 +286,7 @@ class _Reader:
         if storage.data is None or not all(type(each) is int and each >= 0 for each in (offset, *shape, *strides)):
             raise ValueError
         count = math.prod(shape)
-        self.spend(count * raw.itemsize)
+        self.budget.spend(count * raw.itemsize)
         reach = offset + sum((side - 1) * stride for side, stride in zip(shape, strides, strict=True)) + 1
         if count and reach * raw.itemsize > len(storage.data):
             raise ValueError
@@ -257,13 +297,13 @@ class _Reader:
 
 def _dtype(state: Any, code: str, *_: Any) -> np.dtype[Any]:
     if not re.fullmatch(r"[biufcSU]\d{1,6}", code):
-        raise _Refused("an array of objects" if code.startswith("O") else f"an array of type {code[:20]}")
+        raise Refused("an array of objects" if code.startswith("O") else f"an array of type {code[:20]}")
     return np.dtype(code).newbyteorder(">" if state and state[1] == ">" else "<")
 
 
 def _raw_type(kind: str) -> np.dtype[Any]:
     if kind not in _TORCH_TYPES:
-        raise _Refused(f"a tensor of type {kind}")
+        raise Refused(f"a tensor of type {kind}")
     return np.dtype("uint16" if kind == "bfloat16" else "uint8" if kind.startswith("float8") else kind)
 
 

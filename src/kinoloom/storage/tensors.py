@@ -1,8 +1,8 @@
 """Reading and writing torch's distributed checkpoints, with checksums, and with no code run on reading."""
 
 import io
+import math
 import os
-import pickle
 import warnings
 import zlib
 from collections.abc import Iterator, Mapping
@@ -21,7 +21,8 @@ from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from kinoloom import storage
-from kinoloom.errors import InputError
+from kinoloom.errors import InputError, KinoloomError
+from kinoloom.storage.pickles import Bounded, Budget, Refused
 
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)", UserWarning)
 
@@ -84,7 +85,12 @@ class Stored(Mapping[str, Tensor]):
             with _plain_errors():
                 dcp.load(named, storage_reader=self._reader, planner=planner, no_dist=True)
 
-        storage.retry(load, self.location)
+        try:
+            storage.retry(load, self.location)
+        except (KinoloomError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise _damaged(self.location, error) from error
 
 
 @contextmanager
@@ -106,13 +112,46 @@ class _Reader(dcp.FileSystemReader):
         super().__init__(".")
         self.fs = files = _Files(location)
         self.path = files.root
-        self.metadata: Metadata = _MetadataUnpickler(io.BytesIO(storage.read_bytes(f"{location}/.metadata"))).load()
+        self.metadata = _read_metadata(location)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         return self.metadata
 
 
-class _MetadataUnpickler(pickle.Unpickler):
+def _read_metadata(location: str) -> Metadata:
+    data = storage.read_bytes(f"{location}/.metadata")
+    try:
+        metadata = _MetadataUnpickler(io.BytesIO(data), Budget(len(data))).load()
+        for name, entry in metadata.state_dict_metadata.items():
+            if not isinstance(name, str) or (isinstance(entry, TensorStorageMetadata) and not _is_whole(entry)):
+                raise ValueError("a tensor is not listed whole")
+    except Refused as error:
+        name = storage.redact(location)
+        raise InputError(f"The .metadata of {name} holds {error}, which is not data; do not use it.") from None
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise _damaged(location, error) from error
+    return metadata
+
+
+def _is_whole(entry: TensorStorageMetadata) -> bool:
+    """torch would leave any part of a tensor that no chunk covers as it found it in memory."""
+    inside = all(
+        0 <= start <= start + length <= side
+        for chunk in entry.chunks
+        for start, length, side in zip(chunk.offsets, chunk.sizes, entry.size, strict=True)
+    )
+    covered = sum(chunk.sizes.numel() for chunk in entry.chunks)
+    return inside and covered == math.prod(entry.size) and isinstance(entry.properties.dtype, torch.dtype)
+
+
+def _damaged(location: str, error: Exception) -> InputError:
+    fault = f"{type(error).__name__}: {str(error)[:200]}"
+    return InputError(
+        f"The checkpoint {storage.redact(location)} cannot be read ({fault}); copy it again, or use another."
+    )
+
+
+class _MetadataUnpickler(Bounded):
     """torch pickles a checkpoint's table of contents. This admits the plain records that it is made of."""
 
     _RECORDS = frozenset(
@@ -136,7 +175,7 @@ class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) in self._RECORDS or (module == "torch" and isinstance(vars(torch).get(name), torch.dtype)):
             return super().find_class(module, name)
-        raise InputError(f"A checkpoint's .metadata refers to {module}.{name}, which is not data; do not use it.")
+        raise Refused(f"{module}.{name}"[:200])
 
 
 class _Files(FileSystem):

@@ -1,7 +1,7 @@
 """Reading a clip's objects, each a COCO run-length code of its flattened [T, H, W] mask, without expanding them."""
 
 import json
-import math
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 
 from kinoloom.data.scene import Cut, Pixels
 from kinoloom.errors import UnusableError
-from kinoloom.media.limits import MAX_PIXELS
 from kinoloom.media.timeline import Timeline
 from kinoloom.rng import Ints
 from kinoloom.storage import pickles
 
 MOST_OBJECTS = 100
+_LONGEST_SIDE = 1 << 20
+_MOST_COUNTS_PER_BYTE = 8  # a pickle can repeat one code at no cost
 _MOST_DIGITS = 12  # of five bits each, in one count
 
 
@@ -29,12 +30,19 @@ class Volume:
 
     @classmethod
     def parse(cls, coded: dict[str, Any]) -> "Volume":
-        frames, height, width = map(int, coded["mask_shape"])
+        frames, height, width = map(operator.index, coded["mask_shape"])
         counts, size = coded["data"]["counts"], coded["data"].get("size", (1,))
-        runs = run_lengths(counts) if isinstance(counts, str | bytes) else np.array(counts, np.int64, ndmin=1)
-        if min(frames, height, width) < 1 or height * width > MAX_PIXELS or math.prod(size) != max(size):
+        runs = (
+            run_lengths(counts)
+            if isinstance(counts, str | bytes)
+            else np.array([*map(operator.index, counts)], np.int64)
+        )
+        if (
+            not all(0 < side <= _LONGEST_SIDE for side in (frames, height, width))
+            or sum(each != 1 for each in size) > 1
+        ):
             raise ValueError("its size is not that of a flattened [T, H, W] mask")
-        if runs.ndim != 1 or (runs < 0).any() or sum(runs.tolist()) != frames * height * width:
+        if (runs < 0).any() or sum(runs.tolist()) != frames * height * width:
             raise ValueError("its runs do not add up to mask_shape")
         return cls((frames, height, width), np.cumsum(runs))
 
@@ -42,14 +50,12 @@ class Volume:
     def area(self) -> int:
         return int(np.diff(self.ends, prepend=0)[1::2].sum())
 
-    def paint(self, canvas: NDArray[np.uint8], frame: int, label: int) -> None:
-        """Write `label` where the object is in one frame. `canvas` is that frame, flattened."""
-        start = frame * len(canvas)
-        first = int(np.searchsorted(self.ends, start, side="right"))
-        last = int(np.searchsorted(self.ends, start + len(canvas), side="left"))
+    def paint(self, canvas: NDArray[np.uint8], places: Ints, label: int) -> None:
+        """Write `label` where the object is. `places`, which rise, are those of the canvas's pixels in the mask."""
+        first, last = np.searchsorted(self.ends, places[[0, -1]], side="right").tolist()
         first, last = first | 1, (last - 1) | 1  # from the first run inside the object to the last
         if first <= last:
-            bounds = np.clip(self.ends[first - 1 : last + 1] - start, 0, len(canvas))
+            bounds = np.searchsorted(places, self.ends[first - 1 : last + 1])
             inside = np.repeat(np.arange(len(bounds) - 1) % 2 == 0, np.diff(bounds))
             canvas[bounds[0] : bounds[-1]][inside] = label
 
@@ -93,13 +99,15 @@ def read_labels(data: bytes, cut: Cut, frames: list[int]) -> Pixels:
         if cut.fit == "crop":
             kept_width = min(stream.width, max(round(stream.height * width / height), 1))
             kept_height = min(stream.height, max(round(stream.width * height / width), 1))
-        down = _nearest(height, kept_height, stream.height, rows)
-        across = _nearest(width, kept_width, stream.width, columns)
+        # Only the pixels that are shown are painted, each once.
+        down, to_rows = np.unique(_nearest(height, kept_height, stream.height, rows), return_inverse=True)
+        across, to_columns = np.unique(_nearest(width, kept_width, stream.width, columns), return_inverse=True)
         for output, number in zip(labels, numbers, strict=True):
-            canvas = np.zeros(rows * columns, np.uint8)
+            places = ((number * rows + down[:, None]) * columns + across).ravel()
+            canvas = np.zeros(len(places), np.uint8)
             for label, volume in enumerate(volumes, start=1):
-                volume.paint(canvas, number, label)
-            output[..., 0] = canvas.reshape(rows, columns)[down][:, across]
+                volume.paint(canvas, places, label)
+            output[..., 0] = canvas.reshape(len(down), -1)[to_rows][:, to_columns]
     return np.broadcast_to(labels, (len(frames), height, width, 3))
 
 
@@ -113,9 +121,12 @@ def _volumes(data: bytes, item: str) -> list[Volume]:
     try:
         objects = json.loads(data) if data.lstrip()[:1] in (b"[", b"{") else pickles.load(data, item)
         listed = objects.values() if isinstance(objects, dict) else objects
-        return [Volume.parse(each["segmentation_mask_rle"]) for each in listed]
+        codes = [each["segmentation_mask_rle"] for each in listed]
+        if sum(len(each["data"]["counts"]) for each in codes) > _MOST_COUNTS_PER_BYTE * len(data):
+            raise ValueError("it repeats its codes too often")
+        return list(map(Volume.parse, codes))
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
         raise UnusableError(
             "unreadable objects",
-            f"{item} is not a list of objects with a sound segmentation_mask_rle ({error}); write it again.",
+            f"{item} is not a list of objects with a sound segmentation_mask_rle ({str(error)[:200]}); write it again.",
         ) from error

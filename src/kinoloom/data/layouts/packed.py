@@ -3,13 +3,13 @@
 import math
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ValidationError
+from pydantic import Field, model_validator
 
 from kinoloom.data.clip import TARGET, Caption, Clip, Stream
-from kinoloom.errors import UnusableError
-from kinoloom.settings import Settings
+from kinoloom.errors import InputError, UnusableError
+from kinoloom.settings import Ratio, Settings
 
 
 class _Member(Settings):
@@ -21,11 +21,17 @@ class _Member(Settings):
 
 class _Record(Settings):
     kinoloom: Literal[1]
-    id: str
+    id: Annotated[str, Field(min_length=1)]
     captions: tuple[Caption, ...] = ()
-    start: str | None = None
-    end: str | None = None
+    start: Ratio | None = None
+    end: Ratio | None = None
     streams: dict[str, _Member]
+
+    @model_validator(mode="after")
+    def _weights_are_sound(self) -> Self:
+        if not all(0 <= caption.weight < math.inf for caption in self.captions):
+            raise ValueError("the weight of a caption should be 0 or more")
+        return self
 
 
 def record_of(clip: Clip, streams: dict[str, Stream]) -> str:
@@ -34,24 +40,16 @@ def record_of(clip: Clip, streams: dict[str, Stream]) -> str:
         field: _Member(role=each.role, name=each.name, view=each.view, at_seconds=each.at_seconds)
         for field, each in streams.items()
     }
-    start, end = str(clip.start), None if clip.end is None else str(clip.end)
-    return _Record(
-        kinoloom=1, id=clip.id, captions=clip.captions, start=start, end=end, streams=members
-    ).model_dump_json()
+    record = _Record(kinoloom=1, id=clip.id, captions=clip.captions, start=clip.start, end=clip.end, streams=members)
+    return record.model_dump_json()
 
 
 def unpack(sample_id: str, document: dict[str, Any], members: dict[str, Stream], cameras: list[str]) -> Clip:
     """The clip that was packed, with only the views of `cameras` if there are any."""
     try:
-        record = _Record.parse(document)
-        start, end = Fraction(record.start or 0), None if record.end is None else Fraction(record.end)
-        if start < 0 or not all(0 <= caption.weight < math.inf for caption in record.captions):
-            raise ValueError("a negative start or caption weight")
-    except (ValueError, ZeroDivisionError) as error:
-        fault = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
-        raise UnusableError(
-            "unreadable captions", f"The record of {sample_id} is not as this version packs it ({fault}); pack again."
-        ) from error
+        record = _Record.checked(document, f"the record of {sample_id} is not as this version packs it; pack again")
+    except InputError as error:
+        raise UnusableError("unreadable captions", str(error)) from None
     streams = []
     for field, member in record.streams.items():
         if cameras and member.view and member.view not in cameras:
@@ -63,4 +61,4 @@ def unpack(sample_id: str, document: dict[str, Any], members: dict[str, Stream],
     if cameras:
         streams.sort(key=lambda stream: cameras.index(stream.view) if stream.view else 0)
     captions = tuple(each for each in record.captions if not cameras or each.view in ("", *cameras))
-    return Clip(record.id, tuple(streams), captions, start, end)
+    return Clip(record.id, tuple(streams), captions, record.start or Fraction(0), record.end)

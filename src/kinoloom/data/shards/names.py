@@ -35,15 +35,12 @@ def plain_places(names: Sequence[str], known: Collection[str]) -> list[Place]:
         fields[sample].add(field)
 
     def settle(sample: str, field: str) -> Place:
-        own = fields[sample]
-        if own & MEDIA and own & _TEXT:
-            return sample, field
         head, extra = sample, field
-        while "." in head.rpartition("/")[2]:
+        while "." in head.rpartition("/")[2] and not (fields[sample] & MEDIA and fields[sample] & _TEXT):
             head, _, part = head.rpartition(".")
             extra = f"{part.lower()}.{extra}"
             if head in fields:
-                return settle(head, extra)
+                sample, field = head, extra
         return sample, field
 
     return [settle(*place) for place in places]

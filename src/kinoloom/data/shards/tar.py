@@ -5,20 +5,22 @@ import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt
 
 from kinoloom import storage
 from kinoloom.errors import InputError
-from kinoloom.settings import Settings
+from kinoloom.settings import Count, Ratio, Settings
 
 INDEX = "__index__"
 """WebDataset passes over a member with such a name."""
 
 _BLOCK = tarfile.BLOCKSIZE
 _PAGE = 1 << 16
-_LONGEST_HEADER, _LONGEST_INDEX = 1 << 20, 1 << 28
+_LONGEST_HEADER = 1 << 15
+"""Of a long name or other extension. Python's time to parse one can grow with the square of its length."""
+_LONGEST_PADDING, _LONGEST_INDEX = 1 << 20, 1 << 28
 _COMPRESSED = {
     b"\x1f\x8b\x08": "gunzip",
     b"BZh": "bunzip2",
@@ -28,15 +30,21 @@ _COMPRESSED = {
 }
 
 
+def _positive(value: Fraction) -> Fraction:
+    if not value:
+        raise ValueError("it should be above 0")
+    return value
+
+
 class Measures(Settings):
     """What probing a member would find."""
 
-    width: PositiveInt
-    height: PositiveInt
-    frames: PositiveInt
-    fps: Fraction
-    duration: Fraction
-    gap: float
+    width: Count
+    height: Count
+    frames: Annotated[int, Field(gt=0, lt=2**31)]
+    fps: Annotated[Ratio, AfterValidator(_positive)]
+    duration: Annotated[Ratio, AfterValidator(_positive)]
+    gap: NonNegativeFloat
 
 
 @dataclass(frozen=True)
@@ -102,7 +110,7 @@ class Tar(storage.Pages):
                 continue
             # The end, unless more follows the padding: tars get joined with `cat`, and downloads are left with holes.
             rest = self.read(offset, _PAGE)
-            if len(rest) == _PAGE and not any(rest) and self.size - offset > _LONGEST_HEADER:
+            if len(rest) == _PAGE and not any(rest) and self.size - offset > _LONGEST_PADDING:
                 raise _Broken(offset, False)
             while rest and not any(rest):
                 offset += len(rest)
@@ -117,7 +125,7 @@ class Tar(storage.Pages):
         try:
             archive = tarfile.TarFile(fileobj=cursor, encoding="utf-8", errors="backslashreplace")  # type: ignore[arg-type]
             header = archive.next()
-        except (tarfile.TarError, ValueError, IndexError, RecursionError):
+        except (tarfile.TarError, ValueError, IndexError, OverflowError, RecursionError):
             header = None
         if header is None or header.size < 0 or archive.offset <= offset:
             begun = offset + _BLOCK < self.size or self.read(offset + 257, 5) == b"ustar"  # as a long name's header is

@@ -18,7 +18,7 @@ from kinoloom.data.shards.shard import Shard
 from kinoloom.errors import InputError
 from kinoloom.settings import Settings, is_url
 
-_RESOLUTION = re.compile(r"(?:^|/)resolution_(lt_|gt_)?(\d+)")
+_RESOLUTION = re.compile(r"(?:^|/)resolution_(lt_|gt_)?(\d{1,9})(?!\d)")
 _LEAST = {"gt720p": 720, "gt1080p": 1080}
 
 

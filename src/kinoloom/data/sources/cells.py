@@ -19,7 +19,7 @@ from fractions import Fraction
 from typing import Any
 
 from kinoloom.data.clip import Caption
-from kinoloom.data.documents import parse_json
+from kinoloom.data.documents import MAX_NESTING, parse_json
 from kinoloom.data.sources.columns import blank
 from kinoloom.data.text import MAX_CAPTION_BYTES, tidy
 from kinoloom.errors import UnusableError
@@ -27,6 +27,7 @@ from kinoloom.settings import is_url
 
 _CLOCK = re.compile(r"(?:(?:(\d{1,3}):)?(\d{1,4}):)?(\d{1,9}(?:[.,]\d{0,20})?|\.\d{1,20})\s*s?", re.ASCII)
 _LONGEST_SECONDS = 10**6
+_LONGEST_PATH = 8192
 _NOT_IN_PATHS = re.compile("[\0-\x1f\ud800-\udc7f\udd00-\udfff]")
 
 
@@ -41,6 +42,8 @@ def path_in(value: Any, what: str) -> str:
         raise UnusableError("embedded media", f"holds its {what} as bytes; write them to files and list their paths.")
     if not isinstance(value, str) or blank(value):
         raise malformed(what, value, "give a path")
+    if len(value) > _LONGEST_PATH:
+        raise malformed(what, value, f"give a path or URL of at most {_LONGEST_PATH:,} characters")
     if _NOT_IN_PATHS.search(value.strip()):
         raise malformed(what, value, "a path has no control characters, so write / or \\\\ for each backslash")
     return value.strip()
@@ -58,7 +61,7 @@ def resolve(path: str, folders: Sequence[str]) -> str:
     if not path.isascii():  # macOS and other systems store accents differently
         forms += [unicodedata.normalize("NFC", forward), unicodedata.normalize("NFD", forward)]
     if re.match("[A-Za-z]:/", forward):  # copied from a Windows drive, so only the end of the path can still hold
-        forms += [forward[slash.end() :] for slash in re.finditer("/", forward)]
+        forms += [forward[slash.end() :] for slash in re.finditer("/", forward)][-MAX_NESTING:]
     # os.path, as pathlib would double the time of a rescan.
     places = [
         os.path.normpath(os.path.join(folder, os.path.expanduser(form) if form[:2] == "~/" else form))  # noqa: PTH111, PTH118

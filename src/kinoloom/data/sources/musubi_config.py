@@ -4,19 +4,18 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from kinoloom.console import say
 from kinoloom.data.documents import read_json, read_toml
 from kinoloom.data.text import read_text
 from kinoloom.errors import InputError
 from kinoloom.geometry import Geometry
-from kinoloom.settings import Settings
+from kinoloom.settings import Count, Settings
 
 _PLACES = ("video_directory", "image_directory", "video_jsonl_file", "image_jsonl_file")  # a directory wins
 _OTHER_MODELS = re.compile(r"(fp|flux|qwen)_.*|multiple_target|no_resize_control|control_resolution")
 
-_Count = Annotated[int, Field(gt=0, lt=2**20)]
 _Text = Annotated[str, Field(pattern=r"^[^\x00-\x1f]*$")]
 
 
@@ -31,17 +30,17 @@ class DataSet(Settings):
     cache_directory: str = ""
     caption_extension: _Text = ".txt"
 
-    resolution: _Count | tuple[_Count, _Count] = (960, 544)
+    resolution: Count | tuple[Count, Count] = (960, 544)
     enable_bucket: bool | None = None
     bucket_no_upscale: bool = False
     batch_size: PositiveInt | None = None
-    num_repeats: NonNegativeInt = 1
+    num_repeats: Count | Literal[0] = 1
 
-    target_frames: Annotated[tuple[_Count, ...], Field(min_length=1)] = (1,)
+    target_frames: Annotated[tuple[Count, ...], Field(min_length=1)] = (1,)
     frame_extraction: Literal["head", "chunk", "slide", "uniform", "full"] = "head"
-    frame_stride: _Count = 1
-    frame_sample: _Count = 1
-    max_frames: _Count = 129
+    frame_stride: Count = 1
+    frame_sample: Count = 1
+    max_frames: Count = 129
     source_fps: PositiveFloat | None = None
 
     @property
@@ -78,7 +77,9 @@ def is_config(path: Path) -> bool:
     except (InputError, OSError):
         return False
     if suffix == ".toml":
-        return bool(re.search(r"""^\s*(\[\[?\s*["']?(datasets|general)["']?\s*\]|datasets\s*=)""", text, re.MULTILINE))
+        return bool(
+            re.search(r"""^[ \t]*(\[\[?\s*["']?(datasets|general)["']?\s*\]|datasets\s*=)""", text, re.MULTILINE)
+        )
     return bool(re.search(r'"datasets"\s*:', text) and re.search(f'"(general|{"|".join(_PLACES)})"\\s*:', text))
 
 
@@ -89,7 +90,7 @@ def read_config(path: Path) -> list[DataSet]:
     if type(tables) is not list or not tables or any(type(each) is not dict for each in (general, *tables)):
         raise InputError(f"{path} needs a list of `datasets` and at most one `general` table; write [[datasets]].")
     if unknown := config.keys() - {"general", "datasets"}:
-        raise InputError(f"{path} has the unknown key {min(unknown)!r}; move it under `general` or a data set.")
+        raise InputError(f"{path} has the unknown key {min(unknown)[:100]!r}; move it under `general` or a data set.")
     if others := sorted({key for table in (general, *tables) for key in table if _OTHER_MODELS.fullmatch(key)}):
         say(f"{path}: no effect from {', '.join(others)}, which musubi-tuner has for models that Kinoloom lacks.")
     return [_data_set(general | table, f"{path}, data set {n}") for n, table in enumerate(tables, 1)]

@@ -16,6 +16,11 @@ from kinoloom.errors import InputError
 
 TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _MOST_TITLE_LINES = 50
+_MOST_LINES_IN_A_ROW = 500
+_MOST_COLUMNS = 1000
+_GROWTH, _SLACK = 1000, 1 << 24
+"""Parquet may unpack to this many times its size, and this many bytes more. Real manifests grow far less."""
+_BYTES_PER_VALUE = 16
 
 Known = Callable[[str], bool]
 """Whether a column's name means something to the caller. It tells a header from a title above it."""
@@ -134,6 +139,10 @@ def _header(lines: list[str], name: str, known: Known, delimiters: str) -> tuple
         for delimiter in delimiters
     ]
     at, delimiter, header = max(tries, key=lambda each: (sum(map(known, each[2])), sum(map(bool, each[2])) > 1))
+    while header and not header[-1]:
+        header.pop()
+    if len(header) > _MOST_COLUMNS:
+        raise InputError(f"{name} is over the limit of {_MOST_COLUMNS:,} columns; remove those that are not read.")
     names = [column for column in header if known(column)]
     if not names:
         raise InputError(
@@ -142,14 +151,12 @@ def _header(lines: list[str], name: str, known: Known, delimiters: str) -> tuple
         )
     if twice := next((column for column in names if names.count(column) > 1), None):
         raise InputError(f"{name} has two columns called {twice!r}; rename or remove one.")
-    while not header[-1]:
-        header.pop()
     return at, delimiter, header
 
 
 def _record(lines: list[str], at: int, delimiter: str) -> tuple[list[str] | None, int]:
     """The cells that begin on a line, or None, and the lines that they take. An open quote costs only its own."""
-    rest = map(lines.__getitem__, range(at, len(lines)))
+    rest = map(lines.__getitem__, range(at, min(at + _MOST_LINES_IN_A_ROW, len(lines))))
     reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         cells = next(reader)
@@ -179,10 +186,31 @@ def _parquet(data: bytes, name: str, known: Known) -> Iterator[Row]:
         file = pq.ParquetFile(pa.BufferReader(data))
         names = file.schema_arrow.names
         unread = dict.fromkeys(names)  # still named, for messages
-        batches = file.iter_batches(columns=[each for each in names if known(each)] or names[:1], use_threads=False)
-        rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+        rows = _unpack(file, [each for each in names if known(each)] or names[:1], _GROWTH * len(data) + _SLACK)
         for number, row in enumerate(rows, 1):
             if any(value is not None for value in row.values()):
                 yield Row(f"row {number}", unread | row)
+    except _TooLarge:
+        raise InputError(
+            f"{name} unpacks to over {_GROWTH:,} times its size; remove repeats, or save it as JSONL."
+        ) from None
     except (pa.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
-        raise InputError(f"{name} is not a whole Parquet file ({error}); copy or write it again.") from None
+        raise InputError(f"{name} is not a whole Parquet file ({str(error)[:200]}); copy or write it again.") from None
+
+
+class _TooLarge(Exception):
+    pass
+
+
+def _unpack(file: Any, columns: list[str], most_bytes: int) -> Iterator[dict[str, Any]]:
+    """The rows of a Parquet file, in which a few bytes can stand for any number of values, or for one many times."""
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    chunks = [group.column(place) for group in groups for place in range(group.num_columns)]
+    chunks = [chunk for chunk in chunks if chunk.path_in_schema.partition(".")[0] in columns]
+    if sum(chunk.total_uncompressed_size + chunk.num_values * _BYTES_PER_VALUE for chunk in chunks) > most_bytes:
+        raise _TooLarge
+    longest_value = max([1, *(chunk.total_uncompressed_size for chunk in chunks)])
+    for batch in file.iter_batches(min(most_bytes // longest_value, 1024), columns=columns, use_threads=False):
+        if (most_bytes := most_bytes - batch.nbytes) < 0:
+            raise _TooLarge
+        yield from batch.to_pylist(maps_as_pydicts="strict")
