@@ -33,7 +33,7 @@ def test_views_agree_only_with_their_own_partner():
 @pytest.mark.parametrize(("tasks", "tests"), [("t2v", 2), ("all", 17)])
 def test_a_short_demo_leaves_a_run_with_a_report(tmp_path, tasks, tests):
     short = "train.steps=2", "train.batch=2", "sampling.steps=1", "model.blocks=1"
-    result = kinoloom.run_demo(*short, out=tmp_path, tasks=tasks, clips=3, samples=2)
+    result = kinoloom.run_demo(*short, out=tmp_path, tasks=tasks, clips=3, videos=2)
     assert len(result["scores"]) == tests
     assert "eval/demo/t2v-2-00.mp4" in (tmp_path / result["report"]).read_text()
 
@@ -45,3 +45,9 @@ def test_the_demo_learns_and_its_checkpoints_fall_in_order(tmp_path):
     assert untrained < 0.15
     assert early < middle <= late
     assert late >= 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lossy", [["train.optimizer=adamw8bit"], ["lora.rank=32", "train.fp8=true"]], ids=" ".join)
+def test_a_lossy_setting_still_learns_the_demo(tmp_path, lossy):
+    assert kinoloom.run_demo(*lossy, out=tmp_path)["scores"][-1]["share"] >= 0.9

@@ -8,9 +8,9 @@ from safetensors.torch import load_file
 
 from kinoloom import InputError, export_weights, train
 from kinoloom.cli import main
-from kinoloom.commands.runs import Trained
 from kinoloom.export.adapters import read_adapter
 from kinoloom.export.metadata import origin, read_header
+from kinoloom.runs.trained import Trained
 from kinoloom.weights.layers import stack
 from kinoloom.workers import Team
 from tests.export.layers import updates

@@ -11,11 +11,11 @@ from kinoloom.cache.cache import Cache, collate
 from kinoloom.cache.encoding import Encoders
 from kinoloom.cache.fetch import fetch
 from kinoloom.commands.common import family_of, scan_recipe
-from kinoloom.commands.runs import Trained
 from kinoloom.data.draws import Draws
 from kinoloom.families import family_names
 from kinoloom.families.base import CODEC, Job
 from kinoloom.recipe import load_recipe
+from kinoloom.runs.trained import Trained
 from kinoloom.tasks import TASKS
 from kinoloom.training.objective import sample_losses
 from kinoloom.weights.layers import stack

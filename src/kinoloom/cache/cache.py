@@ -15,7 +15,7 @@ from kinoloom.cache.keys import Keys
 from kinoloom.cache.settings import CacheSettings
 from kinoloom.cache.store import Store, tensors
 from kinoloom.data.draws import Draw
-from kinoloom.data.sources.text import legible
+from kinoloom.data.text import legible
 from kinoloom.families.base import Family, Job, Tensors
 from kinoloom.families.batch import Batch, Context
 from kinoloom.storage import redact

@@ -25,7 +25,7 @@ from kinoloom.data.sources.formats import is_musubi
 from kinoloom.errors import InputError
 from kinoloom.families import family_names, family_type, open_family
 from kinoloom.families.base import Family
-from kinoloom.families.hub import HubError, is_hub_id
+from kinoloom.families.common.hub import HubError, is_hub_id
 from kinoloom.files import write_text
 from kinoloom.geometry import Geometry
 from kinoloom.moving.omniweaving_flags import Translation, translate

@@ -30,6 +30,13 @@ class Exam:
     folder: Path
     step: int
 
+    def of_every_task(self) -> Iterator[Cell]:
+        yield from self.of_task("t2v")
+        for task in list(TRIALS)[1:]:
+            yield from self.of_task(task)
+            yield from self.of_task(task, shuffled=True)
+        yield from self._of_views()
+
     def of_task(self, task: str, *, shuffled: bool = False) -> Iterator[Cell]:
         """When `shuffled`, each case is given the next one's inputs, and is still judged against its own."""
         trial = TRIALS[task]
@@ -38,7 +45,7 @@ class Exam:
         for order, case in zip(orders, self.cases, strict=True):
             yield self._cell(order, task, shuffled, trial.passes(Sighting.of(read_video(order.path)), case.motion))
 
-    def of_views(self) -> Iterator[Cell]:
+    def _of_views(self) -> Iterator[Cell]:
         """Do a sample's two views agree? And, for chance, views from two samples of the same prompt?"""
         requests = [Request(prompt=f"it moves {way}") for way in islice(cycle(DIRECTIONS), len(self.cases))]
         orders = self._generate("views", requests, view_ids=(0, 1))

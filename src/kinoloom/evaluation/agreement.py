@@ -9,9 +9,9 @@ from PIL import Image
 from transformers import AutoTokenizer, SiglipModel
 
 from kinoloom.data.scene import Pixels
-from kinoloom.families.hub import is_hub_id, repository
-from kinoloom.families.pixels import to_tensor
-from kinoloom.families.pretrained import load_model, loading
+from kinoloom.families.common.codec import to_tensor
+from kinoloom.families.common.encoders import load_model, loading
+from kinoloom.families.common.hub import is_hub_id, repository
 
 
 class Agreement:

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from kinoloom.data.accounts import Statistics, statistics, summary
+from kinoloom.data.accounts import summary
 from kinoloom.data.corpus import Corpus
 from kinoloom.data.source import Source
+from kinoloom.data.statistics import Statistics, statistics
 from kinoloom.rng import Ints
 from kinoloom.storage import redact
 

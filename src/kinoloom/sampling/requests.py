@@ -10,8 +10,8 @@ from kinoloom.data.clip import CONTROL, TARGET, Clip, Stream
 from kinoloom.data.controls import effect
 from kinoloom.data.givens import across_views, givens_of
 from kinoloom.data.scene import Cut, Example, Given, Scene
-from kinoloom.data.sources.text import read_text
 from kinoloom.data.streams import loose_stream
+from kinoloom.data.text import read_text
 from kinoloom.errors import InputError
 from kinoloom.families.base import Family
 from kinoloom.sampling.settings import Request

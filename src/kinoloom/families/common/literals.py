@@ -9,11 +9,13 @@ from typing import Any
 
 from kinoloom.errors import InputError
 
+_LONGEST_JOINT = 16
+
 
 def parse(file: Path) -> ast.Module:
     try:
         return ast.parse(file.read_bytes())
-    except (OSError, SyntaxError, ValueError) as error:
+    except (OSError, SyntaxError, ValueError, RecursionError, MemoryError) as error:  # the last two: nested too deep
         raise InputError(
             f"{file} cannot be read as Python ({error}); check the path, or get the file again."
         ) from error
@@ -23,8 +25,8 @@ def assigned(tree: ast.AST, target: str) -> list[Any]:
     """The literal values given to a name or attribute, such as `self.system_message`, in the file's order."""
     values = []
     for node in sorted((node for node in ast.walk(tree) if isinstance(node, ast.Assign)), key=lambda node: node.lineno):
-        if ast.unparse(node.targets[0]) == target:
-            with suppress(ValueError, TypeError):  # computed, so no literal
+        with suppress(ValueError, TypeError, RecursionError):  # computed, so no literal
+            if ast.unparse(node.targets[0]) == target:
                 values.append(_literal(node.value))
     return values
 
@@ -32,7 +34,7 @@ def assigned(tree: ast.AST, target: str) -> list[Any]:
 def _literal(node: ast.expr) -> Any:
     """A literal, or literal lines joined."""
     match node:
-        case ast.Call(ast.Attribute(ast.Constant(str(separator)), "join"), [lines]):
+        case ast.Call(ast.Attribute(ast.Constant(str(separator)), "join"), [lines]) if len(separator) <= _LONGEST_JOINT:
             return separator.join(ast.literal_eval(lines))
     return ast.literal_eval(node)
 

@@ -1,12 +1,10 @@
 """The words around a prompt: our own, a user's, or those in a user's copy of OmniWeaving's source."""
 
 import ast
-import tomllib
 from pathlib import Path
 from typing import Literal
 
-from pydantic import ValidationError
-
+from kinoloom.data.documents import read_toml
 from kinoloom.errors import InputError
 from kinoloom.families.common.literals import assigned, parse
 from kinoloom.families.hunyuan15.family import system_message
@@ -36,20 +34,8 @@ class Templates(Settings):
 def read_templates(path: Path) -> Templates:
     """From a TOML file, upstream's Python file or its checkout. Whatever is not found there stays in our words."""
     file = path / UPSTREAM_FILE if path.is_dir() else path
-    own = {"t2v": system_message()} | _from_toml(OWN)
-    try:
-        return Templates.parse(own | (_from_toml(file) if file.suffix == ".toml" else _from_upstream(file)))
-    except ValidationError as error:
-        fault = error.errors()[0]
-        key = ".".join(map(str, fault["loc"]))
-        raise InputError(f"{file} has a bad {key} ({fault['msg']}); write it as {OWN} does.") from error
-
-
-def _from_toml(file: Path) -> dict[str, object]:
-    try:
-        return tomllib.loads(file.read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
-        raise InputError(f"{file} cannot be read as TOML ({error}); correct it, or model.templates.") from error
+    found = read_toml(file) if file.suffix == ".toml" else _from_upstream(file)
+    return Templates.checked({"t2v": system_message()} | read_toml(OWN) | found, f"{file} is not written as {OWN} is")
 
 
 def _from_upstream(file: Path) -> dict[str, object]:

@@ -1,3 +1,0 @@
-from kinoloom.runs.trained import Trained
-
-__all__ = ["Trained"]

@@ -1,3 +1,0 @@
-from kinoloom.families.common.hub import HubError, is_hub_id, repository
-
-__all__ = ["HubError", "is_hub_id", "repository"]
