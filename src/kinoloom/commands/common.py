@@ -53,8 +53,6 @@ def family_of(recipe: Recipe) -> Family:
             family.geometry.check_frames(frames, f"data[{place}].frames")
         if data.resolution and not data.buckets:
             family.geometry.check_size(data.resolution, f"data[{place}].resolution")
-        if not any(data.tasks.values()):
-            raise InputError(f"data[{place}].tasks gives no task a weight above 0; give one, such as t2v = 1.")
         if data.context_frames:
             family.geometry.check_frames(data.context_frames, f"data[{place}].context_frames")
         for task in (task for task, weight in data.tasks.items() if weight):

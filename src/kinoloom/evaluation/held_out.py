@@ -68,6 +68,9 @@ class HeldOutLoss:
         self._best, self.saver.spare = entry, {step}
         return True
 
+    def missed(self, step: int) -> bool:
+        return all(entry["step"] != step for entry in self.log.read())
+
     def _resume(self, done: int) -> dict[str, Any] | None:
         """Forget what came after `done`. Returns the best entry whose checkpoint is still there."""
         if self.log.path.exists():

@@ -145,8 +145,8 @@ class TrainingRun:
             validation(step)
 
         return [
-            Every(held_out.every, lambda step: loop.save(wait=False) if held_out(step) else None),
-            *([Every(recipe.validation.every, validate)] if scenes else []),
+            Every(held_out.every, lambda step: loop.save(wait=False) if held_out(step) else None, held_out.missed),
+            *([Every(recipe.validation.every, validate, validation.missed)] if scenes else []),
             Every(recipe.train.save_every, self._report),
         ]
 

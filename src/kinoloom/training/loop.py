@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,6 +31,8 @@ class Every:
 
     steps: int
     work: Callable[[int], None]
+    missed: Callable[[int], bool] = lambda step: False
+    """Whether a step's work is still to do. A checkpoint is saved first, so a run can stop between the two."""
 
 
 @dataclass
@@ -52,6 +55,7 @@ class Loop:
         settings, world = self.trainer.settings, self.trainer.world
         with _stop_requests() as stop, progress("Training", settings.steps, self.done) as advance:
             try:
+                self._catch_up(hooks)
                 while self.done < settings.steps:
                     began = time.perf_counter()
                     served = next(steps)
@@ -92,6 +96,11 @@ class Loop:
             self._saved = self.done
         if wait:
             self.saver.wait()
+
+    def _catch_up(self, hooks: Sequence[Every]) -> None:
+        for hook in hooks if self.done else ():
+            if self.done % hook.steps == 0 and self.trainer.world.first(partial(hook.missed, self.done)):
+                hook.work(self.done)
 
     def _between_steps(self, hooks: Sequence[Every]) -> None:
         settings = self.trainer.settings

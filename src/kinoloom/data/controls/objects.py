@@ -87,8 +87,9 @@ def read_labels(data: bytes, cut: Cut, frames: list[int]) -> Pixels:
     labels = np.zeros((len(frames), height, width, 1), np.uint8)
     if volumes:
         count, rows, columns = volumes[0].shape
-        timeline = Timeline.steady(stream.frames, stream.fps)
-        numbers = [0] * len(frames) if stream.still else timeline.resample(cut.start, cut.fps, frames)
+        numbers = [0] * len(frames)
+        if not stream.still:
+            numbers = Timeline.steady(stream.frames, stream.fps).resample(cut.start, cut.fps, frames)
         if numbers[-1] >= count or any(volume.shape != volumes[0].shape for volume in volumes):
             raise UnusableError(
                 "misshapen objects",

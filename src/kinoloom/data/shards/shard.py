@@ -70,7 +70,7 @@ class ShardReader:
     def _clips(self, name: str, sample: Sample, cut: bool) -> list[Clip]:
         where = self.shard.location
         if cut:
-            reason = f"{name} may have lost members where {where} breaks off; copy the shard again."
+            reason = f"{name} may have lost members in {where}, which cannot be read whole; copy the shard again."
             return [rejection(name, where, "missing member", reason)]
         if twice := next((held for held in sample.values() if len(held) > 1), None):
             reason = f"{twice[0][0].location} holds {twice[0][1].name} more than once; give each sample its own name."

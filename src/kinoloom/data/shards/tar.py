@@ -70,7 +70,7 @@ class Listing:
     members: list[Member]
     fault: str = ""
     reason: str = ""
-    """Why the tar could not be followed to its end."""
+    """Why some of the tar is not listed."""
 
 
 class Tar(storage.Pages):
@@ -83,18 +83,24 @@ class Tar(storage.Pages):
         """The files in it, in order. Raises `InputError` if it is compressed."""
         members: dict[str, Member] = {}
         found: list[Member] = []
+        sparse = ""
         try:
             for header in self._headers():
                 name = _normal(header.name)
                 if not found and name == INDEX and (indexed := self._from_index(header)):
                     return Listing(indexed)
-                if header.isreg() and not header.issparse():
+                if header.issparse():
+                    sparse = sparse or name
+                elif header.isreg():
                     members[name] = Member(name, header.offset_data, header.size)
                     found.append(members[name])
                 elif linked := members.get(_link_target(header)):
                     found.append(replace(linked, name=name))
         except _Broken as broken:
             return Listing(found, *self._explain(*broken.args))
+        if sparse:
+            reason = f"{self.location} holds {sparse} as a sparse file, which is left out; pack it without --sparse."
+            return Listing(found, "sparse member", reason)
         return Listing(found)
 
     def _headers(self) -> Iterator[tarfile.TarInfo]:

@@ -16,7 +16,7 @@ from kinoloom.errors import InputError
 
 TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _MOST_TITLE_LINES = 50
-_MOST_LINES_IN_A_ROW = 500
+_MOST_LINES_IN_A_ROW = 100
 _MOST_COLUMNS = 1000
 _GROWTH, _SLACK = 1000, 1 << 24
 """Parquet may unpack to this many times its size, and this many bytes more. Real manifests grow far less."""

@@ -14,11 +14,12 @@ _LONGEST_JOINT = 16
 
 def parse(file: Path) -> ast.Module:
     try:
-        return ast.parse(file.read_bytes())
-    except (OSError, SyntaxError, ValueError, RecursionError, MemoryError) as error:  # the last two: nested too deep
-        raise InputError(
-            f"{file} cannot be read as Python ({error}); check the path, or get the file again."
-        ) from error
+        with suppress(RecursionError, MemoryError):  # the parser has a stack of its own, and raises either
+            return ast.parse(file.read_bytes())
+        fault = "it is nested too deep"
+    except (OSError, SyntaxError, ValueError) as error:
+        fault = str(error)
+    raise InputError(f"{file} cannot be read as Python ({fault}); check the path, or get the file again.")
 
 
 def assigned(tree: ast.AST, target: str) -> list[Any]:
