@@ -78,6 +78,17 @@ def test_the_best_checkpoint_is_kept_across_a_resume_until_it_is_beaten(tmp_path
     assert [line["step"] for line in logged(run)] == list(range(1, 9))
 
 
+def test_a_run_stopped_before_it_was_judged_catches_up(tmp_path):
+    recipe, prompts = small_recipe(tmp_path, every=2), ('validation.prompts=["a"]', "validation.every=2")
+    run = train(recipe, *prompts)
+    whole, videos = logged(run), run / "samples" / "step-00000004"
+    (run / "held_out.jsonl").write_text(json.dumps(whole[0]) + "\n")
+    shutil.rmtree(videos)
+    train(recipe, *prompts, "train.steps=5")
+    assert logged(run)[:2] == whole
+    assert (videos / "0000.mp4").exists()
+
+
 def test_a_damaged_held_out_clip_is_reported_once_and_left_out(tmp_path, monkeypatch, capsys):
     recipe, begin = small_recipe(tmp_path, every=1), FixedLoss.__init__
     corpus = open_corpus(recipe)

@@ -96,6 +96,12 @@ def test_a_cut_between_members_is_reported(tmp_path, members, last):
     assert f"{path} is truncated" in index[len(index) - 1].reason
 
 
+def test_a_sparse_member_is_reported_and_never_read_as_it_is_stored(tmp_path):
+    hole = tarfile.TarInfo("hole.mp4")
+    hole.pax_headers = {"GNU.sparse.map": "4096,0", "GNU.sparse.size": "4096"}
+    assert listed(tmp_path, hole.tobuf() + archive([("a.txt", "a")])) == ([("a.txt", b"a")], "sparse member")
+
+
 def test_a_bad_sample_is_rejected_alone(tmp_path):
     members = [("a.txt", "no video"), ("b.mp4", b"not a video"), ("b.txt", "b"), *samples([1, 2, 2])]
     members += [("c.mp4", video()), ("c.json", '{"caption": "\\ud800"}')]
