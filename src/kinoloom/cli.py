@@ -3,11 +3,14 @@
 import inspect
 import json
 import os
+import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import wraps
 from importlib import import_module
 from importlib.metadata import version
+from threading import current_thread, main_thread
 from typing import Annotated, Any
 
 from cyclopts import App, CycloptsError, Parameter
@@ -23,7 +26,8 @@ _JSON = Annotated[bool, Parameter(name="--json", help="Print the result as JSON.
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else list(arguments)
     try:
-        _app(arguments)(arguments, exit_on_error=False, print_error=False)
+        with _interruptible():
+            _app(arguments)(arguments, exit_on_error=False, print_error=False)
     except CycloptsError as error:
         _fail(InputError.exit_code, f"{error} See `kinoloom {' '.join([*_named(arguments), '--help'])}`.")
     except KinoloomError as error:
@@ -36,6 +40,30 @@ def main(arguments: Sequence[str] | None = None) -> None:
         )
     except KeyboardInterrupt:
         _fail(130, "Interrupted. What was stored is intact, and the same command carries on.")
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """Whatever is raised after Ctrl-C counts as Ctrl-C: pydantic and lazy imports turn it into errors of their own."""
+    interrupted = False
+
+    def interrupt(number: int, frame: object) -> None:
+        nonlocal interrupted
+        interrupted = True
+        raise KeyboardInterrupt
+
+    ours = signal.getsignal(signal.SIGINT) is signal.default_int_handler and current_thread() is main_thread()
+    if ours:
+        signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    except Exception:
+        if interrupted:
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        if ours:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _named(arguments: Sequence[str]) -> list[str]:

@@ -22,6 +22,8 @@ Result = TypeVar("Result")
 STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")]
 """Terminals and schedulers send these to a whole process group. Workers ignore them, and their parent decides."""
 
+PROCESSES: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+
 _function: Callable[[Any], Any]
 
 
@@ -72,8 +74,7 @@ def ordered_map(
     if workers == 0:
         yield map(function, items)
         return
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    pool = ProcessPoolExecutor(workers, context, initializer=_start, initargs=(function, os.getpid()))
+    pool = ProcessPoolExecutor(workers, PROCESSES, initializer=_start, initargs=(function, os.getpid()))
     waiting = iter(items)
     pending: deque[Future[Result]] = deque()
 
@@ -92,7 +93,9 @@ def ordered_map(
             ) from None
 
     try:
-        pending.extend(pool.submit(_call, item) for item in islice(waiting, ahead or 2 * workers))
+        first = list(islice(waiting, ahead or 2 * workers))
+        with interrupt_deferred():
+            pending.extend(pool.submit(_call, item) for item in first)
         yield results()
     finally:
         # A worker may be deep in a long read, and holds nothing worth waiting for. Once no one is left to write
@@ -103,11 +106,31 @@ def ordered_map(
         pool.shutdown(cancel_futures=True)
 
 
+@contextmanager
+def interrupt_deferred() -> Iterator[None]:
+    """Put Ctrl-C off until the block ends. Python discards one that arrives during a fork."""
+    arrived: list[int] = []
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGINT, lambda number, frame: arrived.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+        if arrived:
+            signal.raise_signal(signal.SIGINT)
+
+
+def ignore_stop_signals() -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
 def _start(function: Callable[[Any], Any], parent: int) -> None:
     global _function
     _function = function
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+    ignore_stop_signals()
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
 
 

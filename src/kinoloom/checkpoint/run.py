@@ -10,7 +10,7 @@ from typing import Any
 
 from kinoloom.checkpoint.catalogue import MANIFEST, Catalogue, Checkpoint
 from kinoloom.errors import InputError
-from kinoloom.files import check_format, write_text
+from kinoloom.files import check_format, write_text, writing
 from kinoloom.workers import Team
 
 FORMAT = 1
@@ -133,7 +133,7 @@ class Log:
         return [json.loads(line) for line in lines if line.startswith(b"{") and line.endswith(b"}")]
 
     def append(self, entry: dict[str, Any]) -> None:
-        with self.path.open("a", encoding="utf-8") as file:
+        with writing(self.path), self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(entry) + "\n")
 
     def rewind(self, step: int, source: "Log | None" = None) -> None:
@@ -142,5 +142,5 @@ class Log:
         write_text(self.path, "".join(json.dumps(entry) + "\n" for entry in entries))
 
     def sync(self) -> None:
-        with self.path.open("a") as file:
+        with writing(self.path), self.path.open("a") as file:
             os.fsync(file.fileno())

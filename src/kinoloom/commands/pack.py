@@ -13,6 +13,7 @@ from kinoloom.console import count, progress, say
 from kinoloom.data.clip import Clip
 from kinoloom.data.shards.writer import ShardWriter
 from kinoloom.errors import InputError, UnusableError
+from kinoloom.files import writing
 from kinoloom.settings import is_url, locate
 
 _NAME = "shard-{:06d}.tar"
@@ -50,7 +51,7 @@ def pack(
     packed = shards = 0
     with _staging(dest) as (folder, publish), progress("Packing", total) as advance:
         while True:
-            with TemporaryFile(dir=folder) as spool:
+            with writing(folder if is_url(dest) else dest), TemporaryFile(dir=folder) as spool:
                 writer = ShardWriter(spool)
                 while writer.size < shard_mb * 1e6 and writer.clips < shard_clips and (clip := next(clips, None)):
                     try:

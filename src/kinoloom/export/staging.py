@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 
 from kinoloom.errors import InputError
 from kinoloom.export.metadata import VERSION, read_header
-from kinoloom.files import PARTIAL_SUFFIX
+from kinoloom.files import PARTIAL_SUFFIX, writing
 
 
 @contextmanager
@@ -27,7 +27,7 @@ def staged(folder: Path, names: Collection[str], inputs: Collection[Path]) -> It
     nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
     if not nearest.is_dir():
         raise InputError(f"{nearest} is a file, but this export needs a folder there; choose another --out.")
-    with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, ".", nearest) as hidden:
+    with writing(folder), tempfile.TemporaryDirectory(PARTIAL_SUFFIX, ".", nearest) as hidden:
         new = Path(hidden, "new")
         new.mkdir()
         yield new

@@ -195,7 +195,10 @@ class _Files(FileSystem):
             return
         # A stream to a store cannot be taken up again after a fault, but the upload of a file can be repeated.
         with Path(path).open("wb") if self._local else NamedTemporaryFile() as file:
-            yield (measured := _Measured(file))
+            try:
+                yield (measured := _Measured(file))
+            except RuntimeError as error:  # torch's zip writer reports a failed write as an unexpected position
+                raise measured.fault or error from None
             file.flush()
             if self._local:
                 os.fsync(file.fileno())
@@ -223,6 +226,7 @@ class _Files(FileSystem):
 class _Measured(io.RawIOBase):
     def __init__(self, file: Any) -> None:
         self.file, self.size, self.crc = file, 0, 0
+        self.fault: OSError | None = None
 
     def writable(self) -> bool:
         return True
@@ -231,6 +235,10 @@ class _Measured(io.RawIOBase):
         return self.size
 
     def write(self, data: Any) -> int:
-        self.file.write(data)
+        try:
+            self.file.write(data)
+        except OSError as error:
+            self.fault = error
+            raise
         self.size, self.crc = self.size + len(data), zlib.crc32(data, self.crc)
         return len(data)

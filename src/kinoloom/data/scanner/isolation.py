@@ -1,16 +1,14 @@
 """Looking into files in processes of their own, so that a decoder that hangs or crashes costs only that file."""
 
-import multiprocessing
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from kinoloom.workers import Item, Result, cores
+from kinoloom.workers import PROCESSES, Item, Result, cores, ignore_stop_signals, interrupt_deferred
 
 _ALARM = getattr(signal, "SIGALRM", None)
 _timer = threading.Lock()  # a process has only one
@@ -54,8 +52,9 @@ def isolated_map(
 
     def begin(worker: _Worker | None) -> None:
         if (place := next(waiting, None)) is not None:
-            worker = worker or _Worker(function, items)
-            busy[worker.pipe] = worker
+            with nullcontext() if worker else interrupt_deferred():
+                worker = worker or _Worker(function, items)
+                busy[worker.pipe] = worker
             worker.begin(place)
         elif worker:
             worker.end()
@@ -80,9 +79,8 @@ def isolated_map(
 
 class _Worker:
     def __init__(self, function: Callable[[Any], Any], items: Sequence[Any]) -> None:
-        context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-        self.pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(function, items, theirs, self.pipe), daemon=True)
+        self.pipe, theirs = PROCESSES.Pipe()
+        self._process = PROCESSES.Process(target=_serve, args=(function, items, theirs, self.pipe), daemon=True)
         self._process.start()
         theirs.close()
         self.place = 0
@@ -111,9 +109,7 @@ class _Worker:
 
 def _serve(function: Callable[[Any], Any], items: Sequence[Any], pipe: Connection, parents: Connection) -> None:
     parents.close()  # so that the pipe ends when the parent does
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):  # these reach the whole process group, and the parent decides
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    ignore_stop_signals()
     if _ALARM:
         signal.signal(_ALARM, signal.SIG_DFL)
     with suppress(EOFError, OSError):

@@ -12,7 +12,7 @@ from kinoloom import storage
 from kinoloom.data.clip import Stream
 from kinoloom.data.index import FORMAT
 from kinoloom.data.scanner.findings import Finding
-from kinoloom.files import atomic, digest, stamp
+from kinoloom.files import atomic, digest, stamp, writing
 from kinoloom.media import PIXELS_VERSION
 from kinoloom.settings import is_url
 
@@ -41,7 +41,7 @@ class Memory:
     def note(self, location: str, stamp: str, finding: Finding) -> None:
         """Any rank may call this. A line that is torn, or mixed with another's, is passed over when read."""
         self._journal.parent.mkdir(parents=True, exist_ok=True)
-        with self._journal.open("a") as journal:
+        with writing(self._journal), self._journal.open("a") as journal:
             journal.write("\n" + json.dumps({location: (stamp, finding)}))
 
     def findings(self, new: dict[str, Finding]) -> dict[str, Finding]:
