@@ -91,7 +91,7 @@ def test_phone():
         kinoloom.train("walk.toml")
 
 
-def test_lab(monkeypatch):
+def test_lab(monkeypatch, capfd):
     write_manifest(Path(), 12, other=(32, 32))
     with moto() as store:
         for name, value in {**store.env, "BUCKET": f"{store.url}/lab"}.items():
@@ -99,6 +99,7 @@ def test_lab(monkeypatch):
         for words in commands("lab.md"):
             if words[:3] == ["torchrun", "--nproc-per-node", "4"]:
                 assert interrupt(4, words[5:], "runs/lab", signal.SIGKILL) == [1, 1, 1, -9]
+                assert "Another rank has ended" in capfd.readouterr().err
             else:
                 run(words)
     before, after = dict(metrics("runs/lab", "step", "samples")), dict(metrics("runs/clean", "step", "samples"))
@@ -107,6 +108,8 @@ def test_lab(monkeypatch):
     changed = [old for step in range(7, 13) for old, new in zip(before[step], after[step], strict=True) if old != new]
     assert set(changed) == {"3.mp4"}
     assert len(list(Path("runs/clean/eval/held-out").glob("step-*/*.mp4"))) == 3
+    cells = json.loads(Path("runs/clean/eval/held-out/results.json").read_text())["cells"]
+    assert len({cell["item"].split()[0] for cell in cells}) > 1
 
 
 def test_rig():

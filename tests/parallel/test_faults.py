@@ -44,6 +44,8 @@ def assert_same_as_unbroken(recipe, *overrides, tolerance=1e-3):
     unbroken = kinoloom.train(recipe, *overrides, f"train.steps={metrics(run)[-1]['step']}", "output=runs/unbroken")
     assert metrics(run, "step", "task", "samples") == metrics(unbroken, "step", "task", "samples")
     np.testing.assert_allclose(metrics(run, "loss"), metrics(unbroken, "loss"), rtol=tolerance)
+    # The log rounds these to four digits.
+    np.testing.assert_allclose(metrics(run, "sample_losses"), metrics(unbroken, "sample_losses"), rtol=tolerance + 1e-3)
 
 
 def test_a_run_resized_from_two_ranks_to_one_to_four_is_the_same_run(recipe):

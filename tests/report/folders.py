@@ -39,6 +39,7 @@ def write_metrics(run, steps, spike=None):
                 "step": step,
                 "task": "t2v" if step % 3 else "i2v",
                 "samples": [MARKUP, "twice.mp4", "twice.mp4"] if step == spike else [f"{step % 7}.mp4", "other.mp4"],
+                "sample_losses": [0.2, 2.5, 0.3] if step == spike else [0.1, 0.1],
                 "loss": 1.0
                 if step == spike
                 else first * (0.1 + 0.05 * bool(step % 3) + 1.6 * math.exp(-9 * step / steps)),

@@ -41,7 +41,7 @@ def test_a_late_spike_is_listed_with_its_clips_though_early_losses_are_higher(ru
     losses = {entry["step"]: entry["loss"] for entry in run.metrics.read()}
     assert list(map(int, re.findall(r"Step (\d+)", highest))) == sorted(losses, key=losses.get, reverse=True)[:8]
     assert spikes.startswith(" Step 250 ")
-    assert "twice.mp4 ×2" in spikes
+    assert re.search(r"Step 250 \D*[^S]*?twice.mp4 2.5 twice.mp4 0.3 ", spikes)
 
 
 def test_a_run_that_has_only_begun_has_a_page(tmp_path):

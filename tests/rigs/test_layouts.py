@@ -1,8 +1,10 @@
 import shutil
+import tomllib
 
 import pytest
 from pydantic import ValidationError
 
+import kinoloom
 from kinoloom.data.decode import decode
 from kinoloom.data.layouts.rigs import views
 from kinoloom.data.settings import DataSettings
@@ -91,6 +93,22 @@ def test_a_driving_folder_gives_every_view_the_front_cameras_caption(tmp_path):
         scanned(folder, tmp_path, rig="driving4")
     with pytest.raises(InputError, match="set `rig`"):
         scanned(folder, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("cameras", "keys"),
+    [
+        ([f"ftheta_{name}" for name in NAMES], {"rig": "driving7"}),
+        ([NAMES[2], NAMES[0]], {"rig": "driving7", "cameras": [NAMES[0], NAMES[2]]}),
+        (["top", "side"], {"rig": [{"name": "side", "id": 0}, {"name": "top", "id": 1}]}),
+    ],
+)
+def test_scan_and_init_tell_a_rig_from_its_folders(tmp_path, cameras, keys):
+    files = {f"videos/{camera}/a.mp4": video(12) for camera in cameras}
+    folder = write(tmp_path / "set", files | {f"captions/{camera}/a.json": {"caption": "a road"} for camera in cameras})
+    assert [clip["status"] for clip in kinoloom.scan(folder)["clips"]] == ["used"]
+    (table,) = tomllib.loads(kinoloom.init(folder, out=tmp_path / "rig.toml").read_text())["data"]
+    assert table.items() >= keys.items()
 
 
 def test_the_robot_has_two_controls_for_each_view(tmp_path):

@@ -44,7 +44,15 @@ def test_mixed_rates_and_unequal_lengths_are_aligned_by_time(tmp_path):
 
 
 def test_a_window_must_fit_in_the_shortest_view(tmp_path):
-    assert faults(filmed(tmp_path, video(fps=30), video(13, fps=15), frames=[29])) == {"a": "too short"}
+    source = filmed(tmp_path, video(fps=30), video(13, fps=15), frames=[29])
+    assert faults(source) == {"a": "too short"}
+    assert "as side stops at 0.87 of 1.33 s" in summary(source)
+
+
+def test_a_view_that_stops_early_is_named_though_its_clip_is_used(tmp_path):
+    source = filmed(tmp_path / "short", video(fps=30), video(13, fps=15))
+    assert "Cut to their shortest view: a (side stops at 0.87 of 1.33 s)" in summary(source)
+    assert "shortest view" not in summary(filmed(tmp_path / "even", video(fps=30), video(20, fps=15)))
 
 
 @pytest.mark.parametrize(("limit", "fault"), [(0.1, "skewed views"), (0.2, None)])
@@ -54,7 +62,7 @@ def test_dropped_frames_are_held_within_the_tolerance_and_rejected_past_it(tmp_p
     assert faults(source) == {"a": fault}
     assert source.checks.alignment.skew[0] == pytest.approx(0.16, abs=0.005)
     if fault:
-        assert "0.16" in source.refusal(0, source.index[0], "t2v").reason
+        assert "0.160 s apart, as side drops" in source.refusal(0, source.index[0], "t2v").reason
     else:
         assert shown(drawn(source)[0]) == [list(range(9)), [0, 1, 1, 1, 1, 2, 3, 4, 5]]
 

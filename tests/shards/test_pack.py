@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -47,7 +48,7 @@ def test_shards_scan_back_to_the_same_clips(manifest, tmp_path, capsys):
         before = anywhere(open_corpus(source).sources[0].index)
         assert len(before) == 3
         assert anywhere(scan(pack(source, dest, shard_clips=2), tmp_path)) == before
-    assert "Left out 1: unreadable" in capsys.readouterr().err
+    assert re.search(r"Left out 1: unreadable\. .*\.mp4", capsys.readouterr().err)
 
 
 def test_webdataset_reads_them(manifest):
@@ -63,6 +64,11 @@ def test_packing_is_repeatable_and_overwrites_nothing(manifest):
     assert Path(pack(manifest, "one")).read_bytes() == Path(pack(manifest, "two")).read_bytes()
     with pytest.raises(InputError, match="already holds shards"):
         pack(manifest, "one")
+
+
+def test_a_bucket_that_does_not_exist_is_named_as_such(manifest, s3):
+    with pytest.raises(InputError, match=r"The bucket of s3://absent/.* does not exist"):
+        pack(manifest, "s3://absent/shards")
 
 
 def test_an_interrupted_pack_leaves_no_shard(manifest, monkeypatch):

@@ -10,6 +10,7 @@ import pytest
 
 from kinoloom.data.decode import decode
 from kinoloom.data.draws import Draws, DrawSettings
+from kinoloom.data.prompts import with_trigger
 from kinoloom.data.sources.manifest import list_manifest
 from kinoloom.errors import InputError
 from tests.media.clips import numbers
@@ -183,6 +184,14 @@ def test_captions_are_drawn_by_weight_with_the_trigger_and_the_default(root, cor
     assert drawn.keys() == {"ohwx, often", "ohwx seldom", "ohwx, a clip"}
     assert drawn["ohwx, a clip"] == 200
     assert drawn["ohwx, often"] == pytest.approx(150, abs=20)
+
+
+def test_a_trigger_inside_another_word_does_not_count():
+    assert [with_trigger(text, "cat") for text in ("a location", "a cat's", "一只cat在")] == [
+        "cat, a location",
+        "a cat's",
+        "一只cat在",
+    ]
 
 
 def test_the_held_out_split_follows_content(root, corpus):

@@ -2,14 +2,18 @@
 
 import json
 import tomllib
+from dataclasses import replace
+from statistics import fmean
 
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import kinoloom
+from kinoloom.cache.cache import Cache
 from kinoloom.families.nano.encoders import CosineCodec
 from kinoloom.storage.tensors import Stored
+from kinoloom.training.objective import sample_losses
 from tests.support import metrics, write_clip, write_clips, write_manifest, write_recipe
 
 
@@ -115,6 +119,25 @@ def test_a_non_finite_step_names_its_clip_and_changes_nothing(recipe, monkeypatc
     assert f"Step {step} gave a non-finite loss or gradient on 3.mp4;" in capsys.readouterr().err
     assert json.loads((run / "metrics.jsonl").read_text().splitlines()[step - 1])["loss"] is None
     torch.testing.assert_close(weights(run, step, ""), weights(run, step - 1, ""), rtol=0, atol=0)
+
+
+def test_a_spike_is_traced_to_its_clip_whatever_order_the_shapes_run_in(tmp_path, monkeypatch):
+    def louder(cache, draw, fetched):
+        found = sample(cache, draw, fetched)
+        return replace(found, latents=found.latents * 30) if found.clip == "3.mp4" else found
+
+    sample, recipe = Cache.sample, write_recipe(tmp_path, write_manifest(tmp_path), train={"batch": 6, "steps": 2})
+    monkeypatch.setattr(Cache, "sample", louder)
+    for line in metrics(kinoloom.train(recipe)):
+        shown = kinoloom.plan(recipe, step=line["step"])["samples"]
+        assert max(shown, key=lambda each: each["loss"])["id"] == "3.mp4"
+        assert fmean(line["sample_losses"]) == pytest.approx(line["loss"], rel=1e-3)
+
+
+def test_a_task_that_teaches_nothing_is_reported_once(recipe, monkeypatch, capsys):
+    monkeypatch.setattr("kinoloom.training.trainer.sample_losses", lambda *given: 0 * sample_losses(*given))
+    tasks = {task for (task,) in metrics(kinoloom.train(recipe), "task")}
+    assert capsys.readouterr().err.count("learnt nothing") == len(tasks)
 
 
 def test_a_run_that_stays_non_finite_stops_unsaved(recipe, monkeypatch):

@@ -32,6 +32,8 @@ class Sample:
     sigma: float
     context: Context
     loss_mask: Tensor | None
+    slot: int = 0
+    """Its place in its step."""
 
 
 class Cache:

@@ -9,6 +9,7 @@ from typing import Literal
 from kinoloom.checkpoint.run import Run
 from kinoloom.data.corpus import Corpus
 from kinoloom.data.draws import Draws
+from kinoloom.data.layouts.folders import rig_in
 from kinoloom.data.layouts.rigs import views
 from kinoloom.data.scanner import Scanner
 from kinoloom.data.settings import DataSettings
@@ -83,7 +84,8 @@ def open_corpus(
             f"{overrides[0]} overrides a recipe, but {target} is a source; write one with `kinoloom init`."
         )
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kinoloom", "index")
-    settings = DataSettings.parse({"source": locate(str(target))})
+    source = locate(str(target))
+    settings = DataSettings.parse({"source": source, **rig_in(source)})
     return Corpus.scan([settings], Geometry(frames=1), Scanner(folder, team, deep))
 
 

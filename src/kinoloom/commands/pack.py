@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
@@ -17,6 +18,18 @@ from kinoloom.files import writing
 from kinoloom.settings import is_url, locate
 
 _NAME = "shard-{:06d}.tar"
+
+
+@dataclass
+class _LeftOut:
+    """By fault: how many, and the reason of the first."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    reasons: dict[str, str] = field(default_factory=dict)
+
+    def note(self, fault: str, reason: str) -> None:
+        self.counts[fault] += 1
+        self.reasons.setdefault(fault, reason)
 
 
 def pack(
@@ -44,7 +57,7 @@ def pack(
     dest = storage.register(locate(str(dest)).rstrip("/"), access)
     _check_free(dest, access)
     indexes = [each.index for each in open_corpus(source).sources]
-    left_out: Counter[str] = Counter()
+    left_out = _LeftOut()
     clips = _usable((clip for index in indexes for clip in index), left_out)
     total = sum(int(index.column("usable").sum()) for index in indexes)
 
@@ -57,7 +70,7 @@ def pack(
                     try:
                         writer.add(f"{packed + writer.clips:09d}", clip)
                     except UnusableError as error:
-                        left_out[error.kind] += 1
+                        left_out.note(error.kind, error.message)
                     advance()
                 if not writer.clips:
                     break
@@ -68,8 +81,8 @@ def pack(
             raise InputError(f"{storage.redact(str(source))} has no usable clip to pack; `kinoloom scan` says why.")
 
     say(f"Packed {count(packed, 'clip')} into {count(shards, 'shard')}.")
-    for fault, number in left_out.most_common():
-        say(f"Left out {number:,}: {fault}.")
+    for fault, number in left_out.counts.most_common():
+        say(f"Left out {number:,}: {fault}. {'The first: ' * (number > 1)}{left_out.reasons[fault]}")
     return f"{dest}/shard-{{000000..{shards - 1:06d}}}.tar" if shards > 1 else f"{dest}/{_NAME.format(0)}"
 
 
@@ -81,12 +94,13 @@ def _check_free(dest: str, access: storage.Access) -> None:
             raise InputError(f"{dest} already holds shards; remove them, or pack into another folder.")
 
 
-def _usable(clips: Iterator[Clip], left_out: Counter[str]) -> Iterator[Clip]:
+def _usable(clips: Iterator[Clip], left_out: _LeftOut) -> Iterator[Clip]:
     for clip in clips:
         if clip.fault:
-            left_out[clip.fault] += 1
+            left_out.note(clip.fault, clip.reason)
             continue
-        left_out.update(f"unreadable {each.role} of a clip that is kept" for each in clip.streams if each.fault)
+        for stream in (each for each in clip.streams if each.fault):
+            left_out.note(f"unreadable {stream.role} of a clip that is kept", stream.fault)
         yield clip
 
 

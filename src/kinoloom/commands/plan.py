@@ -49,21 +49,28 @@ def plan(
     attempts = replaced_attempts(run.damage.read())
     drawn = [draws.at(step, slot, attempts.get((step, slot), 0)) for slot in range(settings.train.batch)]
     clips = [draw.example.clip for draw in drawn]
-    if any(line["step"] == step and line["samples"] != clips for line in run.metrics.read()):
+    logged = next((line for line in run.metrics.read() if line["step"] == step), {})
+    if logged and logged["samples"] != clips:
         say(f"Step {step} was trained on other clips than these: the data or the recipe has changed since.")
+        logged = {}
+    losses = dict(enumerate(logged.get("sample_losses", ())))
     if out:
         for slot, draw in enumerate(drawn):
             _write(draw, Path(out), f"{slot:04d}")
-    samples = [{"slot": slot, **_describe(draw)} for slot, draw in enumerate(drawn)]
+    samples = [{"slot": slot, **_describe(draw), "loss": losses.get(slot)} for slot, draw in enumerate(drawn)]
     return {"step": step, "task": drawn[0].example.scene.task, "samples": samples}
 
 
 def show(result: dict[str, Any]) -> str:
     if "step" not in result:
         return _show_forecast(result)
-    line = "{slot:>4}  {id}  frames {start}+{frames} at {width}×{height}  sigma {sigma:.3f}  {caption!r}"
-    lines = [line.format(**each) + "  (a substitute)" * each["substitute"] for each in result["samples"]]
-    return "\n".join([f"Step {result['step']}: {result['task']}", *lines])
+    return "\n".join([f"Step {result['step']}: {result['task']}", *map(_show_sample, result["samples"])])
+
+
+def _show_sample(sample: dict[str, Any]) -> str:
+    line = "{slot:>4}  {id}  frames {start}+{frames} at {width}×{height}  sigma {sigma:.3f}".format(**sample)
+    loss = "" if sample["loss"] is None else f"  loss {sample['loss']:.4g}"
+    return f"{line}{loss}  {sample['caption']!r}" + "  (a substitute)" * sample["substitute"]
 
 
 def _check(ranks: int, memory: float | None, step: int | None, out: str | Path | None) -> None:

@@ -6,6 +6,9 @@ from datetime import timedelta
 from typing import Any
 
 from kinoloom.console import count, printable
+from kinoloom.data.alignment import early_end
+from kinoloom.data.clip import TARGET
+from kinoloom.data.layouts.rigs import views
 from kinoloom.data.prompts import with_trigger
 from kinoloom.data.source import Source
 from kinoloom.data.sources.folder import ORPHAN
@@ -35,6 +38,8 @@ def accounts(source: Source, *, windows: bool) -> Iterator[dict[str, Any]]:
         refusals = {task: refusal for task in source.tasks if (refusal := source.refusal(row, clip, task))}
         entry: dict[str, Any] = {"id": clip.id, "path": legible(clip.streams[0].location) if clip.streams else ""}
         not_for = {task: refusal.reason for task, refusal in refusals.items()}
+        if source.settings.rig and not clip.fault and len(clip.having(TARGET)) == views(source.settings):
+            entry |= {"skew_seconds": float(source.checks.alignment.skew[row]), "short_view": early_end(clip) or None}
         if not source.used[row]:
             first = next(iter(refusals.values()))
             yield entry | {"status": "rejected", "reason": first.reason, "fault": first.fault, "not_for": not_for}
@@ -54,8 +59,6 @@ def accounts(source: Source, *, windows: bool) -> Iterator[dict[str, Any]]:
             "not_for": not_for,
             "duplicate_of": source.index[repeats[row]].id if row in repeats else None,
         }
-        if settings.rig:
-            entry["skew_seconds"] = float(source.checks.alignment.skew[row])
         if windows:
             entry["windows"] = [
                 {"start": window.start, "frames": window.frames, "width": window.size[0], "height": window.size[1]}
@@ -143,6 +146,9 @@ def _strays(source: Source, found: Statistics) -> Iterator[str]:
     if pairs := list(found.duplicates.items()):
         shown = [f"{index[row].id} repeats {index[first].id}" for row, first in pairs[:_NAMES_SHOWN]]
         yield f"Exact duplicates, all used: {_some(shown, len(pairs))}"
+    if len(short := found.used[source.checks.alignment.ends_early[found.used]]):
+        shown = [f"{index[row].id} ({early_end(index[row])})" for row in short[:_NAMES_SHOWN].tolist()]
+        yield f"Cut to their shortest view: {_some(shown, len(short))}"
     if len(found.orphans):
         shown = [index[row].id for row in found.orphans[:_NAMES_SHOWN].tolist()]
         yield f"Captions with no clip: {_some(shown, len(found.orphans))}"

@@ -42,14 +42,23 @@ class Alignment:
         if len(names) > 1:
             limit = self.settings.max_skew_seconds
             yield Check("still view", (self._by_view("frames") == 1).any(axis=1) & ~self._all_still, _still_view)
-            yield Check(
-                "skewed views",
-                self.skew > limit + _ROUNDING,
-                lambda clip: (
-                    f"The views of {clip.id} can be {self._skew_of(clip):.3f} s apart, through dropped frames or a "
-                    f"slow camera, and the limit is {limit:g} s; raise max_skew_seconds, or leave that camera out."
-                ),
-            )
+
+            def skewed(clip: Clip) -> str:
+                worst = max(clip.having(TARGET), key=lambda stream: max(stream.gap, 1 / (stream.fps or 1)))
+                return (
+                    f"The views of {clip.id} can be {self._skew_of(clip):.3f} s apart, as {worst.view} drops frames or "
+                    f"is slow, and the limit is {limit:g} s; raise max_skew_seconds, or leave that camera out."
+                )
+
+            yield Check("skewed views", self.skew > limit + _ROUNDING, skewed)
+
+    @cached_property
+    def ends_early(self) -> Mask:
+        """The clips in which one view stops more than a frame before another."""
+        if views(self.settings) == 1:
+            return np.zeros(len(self.index), bool)
+        seconds = self._by_view("duration.n") / np.maximum(self._by_view("duration.d"), 1)
+        return np.ptp(seconds, axis=1) > self._by_view("gap").max(axis=1) + _ROUNDING
 
     @cached_property
     def skew(self) -> NDArray[np.float64]:
@@ -158,7 +167,7 @@ class Alignment:
     def _targets(self) -> tuple[Ints, Ints, pa.Table]:
         rows, streams = self.index.streams(TARGET)
         places = self._places(streams)
-        numbers = streams.select(["width", "height", "frames", "fps.n", "fps.d", "gap"])
+        numbers = streams.select(["width", "height", "frames", "fps.n", "fps.d", "duration.n", "duration.d", "gap"])
         return rows[places >= 0], places[places >= 0], numbers.filter(places >= 0)
 
     def _by_view(self, name: str) -> NDArray[Any]:
@@ -176,6 +185,14 @@ class Alignment:
     def _skew_of(self, clip: Clip) -> float:
         rates, gaps = np.array([[(float(stream.fps), stream.gap) for stream in clip.having(TARGET)]]).transpose(2, 0, 1)
         return float(_skew(rates, gaps, np.array([float(self.timing.base_rate(clip) / self.settings.frame_stride)]))[0])
+
+
+def early_end(clip: Clip) -> str:
+    """Which view of a clip stops first, and when; or nothing if all last alike."""
+    first, longest = clip.shortest_view, max(stream.duration for stream in clip.having(TARGET))
+    if longest - first.duration <= max(stream.gap for stream in clip.having(TARGET)) + _ROUNDING:
+        return ""
+    return f"{first.view} stops at {float(first.duration):.2f} of {float(longest):.2f} s"
 
 
 def _skew(rates: NDArray[Any], gaps: NDArray[Any], output_rates: NDArray[Any]) -> NDArray[np.float64]:

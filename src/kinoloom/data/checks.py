@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from kinoloom.data.alignment import Alignment
+from kinoloom.data.alignment import Alignment, early_end
 from kinoloom.data.clip import CONTROL, MASK, Clip
 from kinoloom.data.givens import given_length
 from kinoloom.data.index import Index
@@ -133,8 +133,9 @@ class Checks:
             frames = math.ceil(clip.duration * rate)
             own = "" if rate == clip.target.fps else f" of {float(clip.target.fps):.5g} fps video"
             offset = f" after skipping {settings.offset_frames[0]}" if settings.offset_frames[0] else ""
+            cause = f", as {end}" if (end := early_end(clip)) else ""
             return (
-                f"{clip.id} has {frames} frames at {float(rate):.5g} fps ({float(clip.duration):.2f} s{own}), "
+                f"{clip.id} has {frames} frames at {float(rate):.5g} fps ({float(clip.duration):.2f} s{own}{cause}), "
                 f"too few for {task} in windows of {asked}{offset}; add a shorter length to `frames`."
             )
 

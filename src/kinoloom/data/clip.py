@@ -97,9 +97,13 @@ class Clip:
         return self.having(TARGET)[0]
 
     @property
+    def shortest_view(self) -> Stream:
+        return min(self.having(TARGET), key=lambda stream: stream.duration)
+
+    @property
     def duration(self) -> Fraction:
         """Seconds that every view of the target covers."""
-        shortest = min(stream.duration for stream in self.having(TARGET))
+        shortest = self.shortest_view.duration
         return max(min(shortest, shortest if self.end is None else self.end) - self.start, Fraction(0))
 
 

@@ -1,5 +1,6 @@
 """Which of a clip's captions an example gets."""
 
+import re
 from collections.abc import Sequence
 
 from kinoloom.data.choices import Choices
@@ -9,7 +10,10 @@ from kinoloom.data.settings import DataSettings
 
 
 def with_trigger(text: str, trigger: str) -> str:
-    return text if trigger in text else f"{trigger}, {text}" if text else trigger
+    """A caption has the trigger only as a word of its own, and in its case, as a text encoder tells those apart."""
+    if not trigger or re.search(rf"(?<![A-Za-z0-9]){re.escape(trigger)}(?![A-Za-z0-9])", text):
+        return text
+    return f"{trigger}, {text}" if text else trigger
 
 
 def draw_prompts(

@@ -1,6 +1,7 @@
 """The ranks that torchrun started: NCCL on GPUs and gloo on CPUs. With no torchrun, a world of one."""
 
 import os
+import re
 import secrets
 import threading
 import time
@@ -22,6 +23,12 @@ from kinoloom.parallel.settings import ParallelSettings
 from kinoloom.workers import Item, Result, Team, ranks
 
 warnings.filterwarnings("ignore", "FSDP2.* returned a view tensor")  # nothing changes a prediction in place
+
+_HUNG_UP = re.compile("Connection (closed|reset) by peer|Broken pipe")
+_LOST = (
+    "Another rank has ended, perhaps killed or out of memory; its own output or torchrun's says which. "
+    "What was stored is intact, and the same command carries on, on any number of ranks."
+)
 
 
 class World(Team):
@@ -109,8 +116,8 @@ def join(settings: ParallelSettings, team: Team | None = None) -> Iterator[World
         world.gather(None)
     except KinoloomError as error:
         alarm.ring(error.exit_code, str(error))
-    except Exception:
-        alarm.ring(1, traceback.format_exc())
+    except Exception as error:
+        alarm.ring(1, _LOST if _HUNG_UP.search(str(error)) and "gloo" in str(error) else traceback.format_exc())
     alarm.over.set()
     dist.destroy_process_group()
 

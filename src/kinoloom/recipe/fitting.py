@@ -10,6 +10,7 @@ import numpy as np
 
 from kinoloom.data import datasets
 from kinoloom.data.corpus import Corpus
+from kinoloom.data.layouts.folders import rig_in
 from kinoloom.data.scanner import Scanner
 from kinoloom.data.settings import DataSettings
 from kinoloom.data.source import Source
@@ -31,6 +32,8 @@ def fit_data(draft: Draft, geometry: Geometry, tasks: tuple[str, ...]) -> Corpus
         recipe = draft.recipe()
         return Corpus.scan(recipe.data, geometry, Scanner(Path(recipe.cache.path, "index")))
 
+    for key, value in rig_in(draft.recipe().data[0].source).items():
+        draft.set(f"data.{key}", value, "from the cameras' folders")
     corpus = scan()
     usable = [source.index.column("usable") for source in corpus.sources]
     if not any(each.any() for each in usable):

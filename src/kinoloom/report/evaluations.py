@@ -37,7 +37,7 @@ class Evaluation:
         self.groups += [Group(run | each["settings"], dict(each["scores"])) for each in results.get("groups", ())]
         name = "held-out loss" if results.get("held_out", True) else "loss on training clips"
         self.losses += [
-            Group(run | {"step": each["step"]}, {name: each | {"mean": each["loss"], "count": each.get("samples")}})
+            Group(run | {"step": each["step"]}, {name: each | {"mean": each["loss"], "count": each.get("clips")}})
             for each in results.get("losses", ())
         ]
         self.left_out += results.get("left_out", ())

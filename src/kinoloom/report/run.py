@@ -3,9 +3,9 @@
 import json
 import math
 import os
-from collections import Counter
 from collections.abc import Sequence
 from datetime import timedelta
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,7 +29,8 @@ class Step(NamedTuple):
     task: str
     loss: float | None
     usual: float | None
-    clips: Counter[str]
+    clips: list[tuple[str, float | None]]
+    """With their own losses, the highest first. One that is not finite has none."""
 
 
 def write_run_report(runs: Sequence[Run], path: Path) -> None:
@@ -107,7 +108,9 @@ def _notable_steps(run: Records) -> dict[str, list[Step]]:
 
     def step(row: int) -> Step:
         entry, level = history.entry(row), float(usual[row]) if np.isfinite(usual[row]) else None
-        return Step(entry["step"], entry.get("task", ""), entry.get("loss"), level, Counter(entry.get("samples", ())))
+        clips = zip_longest(entry.get("samples", ()), entry.get("sample_losses", ()))
+        ranked = sorted(clips, key=lambda each: -math.inf if each[1] is None else -each[1])
+        return Step(entry["step"], entry.get("task", ""), entry.get("loss"), level, ranked)
 
     # The first steps nearly always have the highest loss, and would hide a bad clip met later.
     with np.errstate(divide="ignore", invalid="ignore"):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from kinoloom.data.alignment import early_end
 from kinoloom.data.corpus import Corpus
 from kinoloom.data.prompts import with_trigger
 from kinoloom.data.source import Source
@@ -90,6 +91,7 @@ def _used(source: Source, rows: Ints, letters: int) -> Iterator[Listed]:
         texts = dict.fromkeys(caption["text"] for caption in entry["captions"] if caption["text"])
         text = "\n".join(with_trigger(text, settings.trigger) for text in texts or [settings.default_caption])
         facts = [f"{width}×{height}", "image" if frames == 1 else f"{length:.1f} s"]
+        facts += [early_end(source.index[row])] if source.checks.alignment.ends_early[row] else []
         facts += ["held out"] if source.held_out[row] else []
         facts += [f"not for {task}" for task, serves in source.serves.items() if not serves[row]]
         yield Listed(redact(entry["id"]), "", text if len(text) <= letters else f"{text[:letters]}…", ", ".join(facts))

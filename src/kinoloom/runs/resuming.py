@@ -25,9 +25,10 @@ def newest_checkpoint(recipe: Recipe, catalogue: Catalogue, team: Team) -> Check
     """The checkpoint to resume from. One of another run is refused, and so is a start that would forget this one's."""
     run, found = Run(Path(recipe.output)), catalogue.newest(team)
     if found and found.manifest["run"] != run.record.get("id"):
+        branch = f"; to carry on from these, also set train.branch_from={found.location}"
         raise InputError(
             f"{catalogue.location} holds checkpoints, but not those of {run.folder}. Give each run its own "
-            f"train.checkpoints; to carry on from these, also set train.branch_from={found.location}."
+            f"train.checkpoints{'' if recipe.train.branch_from else branch}."
         )
     if not found and run.checkpoints != catalogue and team.first(run.checkpoints.steps):
         raise InputError(

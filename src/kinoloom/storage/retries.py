@@ -73,6 +73,8 @@ def _refusal(error: BaseException, item: str) -> InputError | None:
         return None
     # fsspec calls any failed HTTP request a missing file, and keeps the truth as the cause.
     root = list(_causes(error))[-1]
+    if code == "NoSuchBucket":
+        return MissingError(f"The bucket of {item} does not exist; check its name and the endpoint, or create it.")
     if status in (404, 410) or isinstance(root, FileNotFoundError | NotADirectoryError):
         return MissingError(f"{item} does not exist; check the path.")
     kinds = {type(each).__name__ for each in _causes(error) if not getattr(each, "retryable", False)}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kinoloom.cache.cache import Cache, Sample, micro_batches
@@ -93,7 +93,7 @@ def feed(
                 if isinstance(result := next(results), KinoloomError):
                     raise result
                 for slot, (draw, fetched, damaged) in zip(chunk, result, strict=True):
-                    loaded.samples[slot] = cache.sample(draw, fetched)
+                    loaded.samples[slot] = replace(cache.sample(draw, fetched), slot=slot)
                     loaded.damage += damaged if own else []
         except KinoloomError as error:
             loaded.fault = str(error)

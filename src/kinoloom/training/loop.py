@@ -1,8 +1,10 @@
 """The training loop. It knows no task and no family."""
 
+import math
 import signal
 import threading
 import time
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -49,6 +51,7 @@ class Loop:
     def __post_init__(self) -> None:
         self._saved = self.done
         self._skipped = 0
+        self._idle: set[str] = set()
         self._damaged = self.trainer.world.first(lambda: len(self.run.damage.read()))
 
     def train(self, steps: Iterator[Served], meter: Meter, hooks: Sequence[Every] = ()) -> None:
@@ -65,10 +68,12 @@ class Loop:
                         outcome = self.trainer.step(self.done + 1, served.share)
                     self.done += 1
                     speed = meter.read(time.perf_counter() - began, waited, served.tokens, served.share.samples)
-                    self._log(served, outcome, speed)
-                    self._note_skip(served, outcome)
+                    stops, shares = zip(*world.gather((stop.is_set(), outcome.by_slot)), strict=True)
+                    losses = [loss for _, loss in sorted(ChainMap(*shares).items())]
+                    self._log(served, outcome, losses, speed)
+                    self._note_skip(served, outcome, losses)
                     advance(f"loss {outcome.loss:.4f}  {meter}")
-                    if any(world.gather(stop.is_set())):
+                    if any(stops):
                         say(f"Stopping after step {self.done}; the same command resumes.")
                         break
                     self._between_steps(hooks)
@@ -112,8 +117,9 @@ class Loop:
             if last or self.done % hook.steps == 0:
                 hook.work(self.done)
 
-    def _log(self, served: Served, outcome: Outcome, speed: dict[str, float]) -> None:
+    def _log(self, served: Served, outcome: Outcome, losses: list[float], speed: dict[str, float]) -> None:
         entry = {"step": self.done, "task": served.task, "samples": served.clips}
+        entry["sample_losses"] = [float(f"{loss:.4g}") if math.isfinite(loss) else None for loss in losses]
         numbers = {"loss": outcome.loss, "grad_norm": outcome.grad_norm, "learning_rate": outcome.learning_rate}
         self.journal.write(entry | numbers | speed | ({} if outcome.finite else {"skipped": True}))
 
@@ -131,12 +137,19 @@ class Loop:
             say(f"Step {entry['step']} draws another clip in place of {entry['clip']}: {entry['reason']}")
             self.run.damage.append(entry)
 
-    def _note_skip(self, served: Served, outcome: Outcome) -> None:
+    def _note_skip(self, served: Served, outcome: Outcome, losses: list[float]) -> None:
         self._skipped = 0 if outcome.finite else self._skipped + 1
+        if outcome.grad_norm == 0 and served.task not in self._idle:
+            self._idle.add(served.task)
+            say(
+                f"Step {self.done} learnt nothing, as its gradient is zero. If every {served.task} step does so, that "
+                "task reaches no weight that trains; drop it, or train more of the model."
+            )
         if outcome.finite:
             return
-        suspects = [clip for each in self.trainer.world.gather(outcome.suspects) for clip in each] or served.clips
-        fault = f"Step {self.done} gave a non-finite loss or gradient on {', '.join(dict.fromkeys(suspects))}"
+        suspects = [clip for clip, loss in zip(served.clips, losses, strict=True) if not math.isfinite(loss)]
+        names = ", ".join(dict.fromkeys(suspects or served.clips))
+        fault = f"Step {self.done} gave a non-finite loss or gradient on {names}"
         if self._skipped == _MOST_SKIPS:
             self.saver.wait()
             raise KinoloomError(

@@ -34,8 +34,8 @@ class Outcome:
     loss: float
     grad_norm: float
     learning_rate: float
-    suspects: list[str]
-    """This rank's clips whose own loss was not finite."""
+    by_slot: dict[int, float]
+    """The losses of this rank's samples."""
 
     @property
     def finite(self) -> bool:
@@ -63,14 +63,14 @@ class Trainer:
 
     def step(self, step: int, share: Share) -> Outcome:
         """Learn from a batch. If the loss or the gradient is not finite, nothing changes."""
-        clips, losses = self.backward(step, share)
+        slots, losses = self.backward(step, share)
         grads = [local(weight.grad) for weight in self.weights.values() if weight.grad is not None]
         replicas = self.world.mesh.size(0) if self.world.mesh else 1
         squares = torch.stack(torch._foreach_norm(grads)).square().sum() / replicas
         totals = self.world.sum(torch.stack([losses.sum() / self.world.sequence.size / self.settings.batch, squares]))
         loss, square, *own = torch.cat([totals, losses]).tolist()  # the step's one wait for the device
-        suspects = [clip for clip, value in zip(clips, own, strict=True) if not math.isfinite(value)]
-        outcome = Outcome(loss, math.sqrt(square), self.settings.learning_rate_at(step), suspects)
+        by_slot = dict(zip(slots, own, strict=True))
+        outcome = Outcome(loss, math.sqrt(square), self.settings.learning_rate_at(step), by_slot)
         if outcome.finite:
             if outcome.grad_norm > self.settings.max_grad_norm > 0:
                 torch._foreach_mul_(grads, self.settings.max_grad_norm / outcome.grad_norm)
@@ -79,8 +79,8 @@ class Trainer:
         self.network.zero_grad()
         return outcome
 
-    def backward(self, step: int, share: Share) -> tuple[list[str], Tensor]:
-        """Accumulate the gradient of the whole batch's mean loss. Returns this rank's clips and their losses."""
+    def backward(self, step: int, share: Share) -> tuple[list[int], Tensor]:
+        """Accumulate the gradient of the whole batch's mean loss. Returns this rank's slots and their losses."""
         world = self.world
         self.network.train()
         groups = list(micro_batches(share.samples, self.settings.micro_batch))
@@ -96,7 +96,7 @@ class Trainer:
             (each.sum() * (real * world.data_size / self.settings.batch)).backward()
             if real:
                 losses.append(each.detach())
-        return [sample.clip for group in groups for sample in group], torch.cat(losses)
+        return [sample.slot for group in groups for sample in group], torch.cat(losses)
 
     def weights_are_finite(self) -> bool:
         tensors = [local(tensor) for tensor in self.state().values()]

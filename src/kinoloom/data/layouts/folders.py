@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from kinoloom.data.clip import CONTROL, Caption, Clip, Stream
 from kinoloom.data.controls.settings import COSMOS_NAMES
@@ -23,6 +24,21 @@ def recognises(settings: DataSettings) -> bool:
         return False
     beside = any((root / name).is_dir() for name in ("captions", "metas"))
     return beside or bool(settings.rig or _control_folders(root, settings))
+
+
+def rig_in(source: str) -> dict[str, Any]:
+    """The keys of `[[data]]` that name the cameras, if a source has a folder for each that holds the same clips."""
+    videos = Path(source, "videos")
+    if not recognises(DataSettings.parse({"source": source})) or _videos(videos):
+        return {}
+    held = {path.name: {*_videos(path)} for path in sorted(videos.iterdir()) if path.is_dir()}
+    if not held or not set.intersection(*held.values()):
+        return {}
+    names = {name.removeprefix("ftheta_") for name in held}
+    for rig in sorted(RIGS, key=lambda rig: len(RIGS[rig])):
+        if len(cameras := [camera.name for camera in RIGS[rig] if camera.name in names]) == len(names):
+            return {"rig": rig} | ({"cameras": cameras} if len(cameras) < len(RIGS[rig]) else {})
+    return {"rig": [{"name": name, "id": place} for place, name in enumerate(held)]}
 
 
 def list_clips(settings: DataSettings) -> Iterable[Clip]:
