@@ -131,7 +131,7 @@ class Bounded(pickle._Unpickler):
     """
 
     stack: list[Any]
-    dispatch: dict[int, Any] = dict(pickle._Unpickler.dispatch)  # noqa: RUF012
+    dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
 
     def __init__(self, file: io.BytesIO, budget: Budget) -> None:
         super().__init__(file, encoding="latin1")
