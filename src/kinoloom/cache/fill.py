@@ -1,21 +1,18 @@
 """Filling the cache ahead of training, and deciding whether to."""
 
-import shutil
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
-
-import numpy as np
 
 from kinoloom.cache.cache import Cache
 from kinoloom.cache.encoding import batch_kind
 from kinoloom.cache.fetch import Input, decode_jobs, repeats, scene_jobs
-from kinoloom.cache.settings import Mode
-from kinoloom.console import byte_size, count, progress, say
-from kinoloom.data.draws import Draws
+from kinoloom.console import progress, say
+from kinoloom.data.draws import Draws, DrawSettings
 from kinoloom.data.examples import every_example
+from kinoloom.data.source import Source
+from kinoloom.data.windows import Window
 from kinoloom.errors import UnusableError
 from kinoloom.families.base import TEXT, Family, Job
 from kinoloom.workers import Team, ordered_map
@@ -23,10 +20,6 @@ from kinoloom.workers import Team, ordered_map
 KINDS = ("latents", "text", "auxiliary")
 Inputs = dict[str, list[Input]]
 
-_ALWAYS_AHEAD = 10_000
-"""So few windows are encoded ahead even for a short run."""
-_NEVER_AHEAD = 200_000
-"""Merely listing the jobs of more windows than this would delay every restart by minutes."""
 _PASS_BYTES = 1 << 30
 """The most pixels that one pass over a clip hands back."""
 
@@ -52,41 +45,26 @@ def needs(draws: Draws, family: Family) -> Iterator[Need]:
         seen = set()
         for task in source.tasks:
             for window in (window for clip in source.windows(task, source.used).by_clip() for window in clip):
-                for example in every_example(source, window, task):
-                    jobs = [] if window in seen else [(family.latent_job(cut), "latents") for cut in example.targets]
-                    seen.add(window)
-                    for place, scene in enumerate(draws.settings.variants(example.scene)):
-                        for job in scene_jobs(family, scene):
-                            jobs.append((job, "text" if job.encoder == TEXT and place == 0 else "auxiliary"))
-                    yield from (Need(job, kind, (number, window.row)) for job, kind in jobs if repeats(job, example))
+                known = window in seen
+                for job, kind in window_jobs(family, draws.settings, source, window, task):
+                    if kind == "latents":  # a task with random controls gives none
+                        seen.add(window)
+                    if not (known and kind == "latents"):
+                        yield Need(job, kind, (number, window.row))
 
 
-def choose_mode(cache: Cache, draws: Draws, steps: int) -> Mode:
-    """Print a forecast of the cache's size, and settle `auto` by it."""
-    family, geometry = cache.family, cache.family.geometry
-    token_bytes = 2 * family.channels * geometry.patch**2 * cache.encoders.dtype.itemsize
-    sizes: dict[int, tuple[int, int]] = {}
-    for pool in draws.plan.pools:  # the tasks of a source share its windows
-        counts = (np.diff(pool.windows.shape_bounds) // pool.windows.settings.repeats).tolist()
-        tokens = sum(geometry.tokens(*shape) * n for shape, n in zip(pool.windows.shapes, counts, strict=True))
-        sizes[pool.source] = max(sizes.get(pool.source, (0, 0)), (sum(counts), tokens * token_bytes))
-    windows, size = map(sum, zip(*sizes.values(), strict=True))
-    size += family.prompt_bytes * sum(int(source.used.sum()) for source in draws.sources)
-    free = shutil.disk_usage(next(path for path in Path(cache.settings.path, "_").parents if path.exists())).free
-
-    mode, drawn = cache.settings.mode, steps * draws.settings.batch
-    if mode == "auto":
-        fits = size * min(drawn / windows, 1) < free / 2
-        mode = (
-            "ahead"
-            if windows <= min(max(drawn, _ALWAYS_AHEAD), _NEVER_AHEAD) and size < free / 2
-            else "lazy"
-            if fits
-            else "off"
-        )
-    how = {"ahead": "filling it now", "lazy": "filling it as training goes", "off": "encoding what it lacks live"}[mode]
-    say(f"Cache: about {byte_size(size)} for {count(windows, 'window')}, with {byte_size(free)} free; {how}")
-    return mode
+def window_jobs(
+    family: Family, settings: DrawSettings, source: Source, window: Window, task: str
+) -> Iterator[tuple[Job, str]]:
+    """The jobs that a window will repeat for a task, each with its kind."""
+    seen = set()
+    for example in every_example(source, window, task):  # each of a clip's captioned stretches has its own targets
+        jobs = [(family.latent_job(cut), "latents") for cut in example.targets if example.targets not in seen]
+        seen.add(example.targets)
+        for place, scene in enumerate(settings.variants(example.scene)):
+            for job in scene_jobs(family, scene):
+                jobs.append((job, "text" if job.encoder == TEXT and place == 0 else "auxiliary"))
+        yield from ((job, kind) for job, kind in jobs if repeats(job, example))
 
 
 def fill(cache: Cache, draws: Draws, team: Team, kinds: Collection[str] = KINDS, batch: int = 1) -> Tally:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from kinoloom.checkpoint.run import Run
+from kinoloom.console import say
 from kinoloom.data.corpus import Corpus
 from kinoloom.data.draws import Draws
 from kinoloom.data.layouts.folders import rig_in
@@ -69,6 +70,11 @@ def draws_of(recipe: Recipe, family: Family, team: Team) -> Draws:
     """What a recipe's steps draw from."""
     corpus = as_trained(scan_recipe(recipe, family, team), recipe)
     return Draws(corpus, recipe.train, recipe.seed, family.experts)
+
+
+def note_unknown_exclusions(draws: Draws) -> None:
+    for name in draws.unknown_exclusions():
+        say(f"train.exclude names {name}, but no clip has that id; `kinoloom scan --json` lists them.")
 
 
 def open_corpus(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kinoloom.checkpoint.run import Run
-from kinoloom.commands.common import draws_of, family_of
+from kinoloom.commands.common import draws_of, family_of, note_unknown_exclusions
 from kinoloom.console import byte_size, count, say
 from kinoloom.data.decode import decode
 from kinoloom.data.draws import Draw, Draws, replaced_attempts
@@ -46,6 +46,7 @@ def plan(
     if step is None:
         return _forecast(settings, family, draws, ranks, memory)
     run = Run(Path(settings.output))
+    note_unknown_exclusions(draws)
     attempts = replaced_attempts(run.damage.read())
     drawn = [draws.at(step, slot, attempts.get((step, slot), 0)) for slot in range(settings.train.batch)]
     clips = [draw.example.clip for draw in drawn]

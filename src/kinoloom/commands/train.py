@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from kinoloom.checkpoint.run import Run
-from kinoloom.commands.common import draws_of, family_of, team_of
+from kinoloom.commands.common import draws_of, family_of, note_unknown_exclusions, team_of
 from kinoloom.console import say
 from kinoloom.data.accounts import summary
 from kinoloom.errors import InputError
@@ -44,8 +44,7 @@ def train(recipe: str | Path, *overrides: str) -> Path:
         team.first(lambda: remember(settings))
         for source in draws.sources:
             say(summary(source))
-        for name in draws.unknown_exclusions():
-            say(f"train.exclude names {name}, but no clip has that id; `kinoloom scan --json` lists them.")
+        note_unknown_exclusions(draws)
 
         from kinoloom.parallel.world import join
         from kinoloom.runs.training import TrainingRun

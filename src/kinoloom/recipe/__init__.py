@@ -68,6 +68,8 @@ class Recipe(Settings):
 def load_recipe(path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     """Read a recipe. Each override is `key=value`, such as `train.steps=50` or `data.0.frames=[9]`."""
     path = Path(path)
+    if (path / "recipe.toml").is_file():
+        raise InputError(f"The recipe {path} is a folder; name {path / 'recipe.toml'}.")
     if not path.is_file():
         raise InputError(f"The recipe {path} is not a file; correct the path, or write one with `kinoloom init`.")
     values = read_toml(path)

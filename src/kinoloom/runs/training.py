@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from kinoloom.cache.cache import Cache
-from kinoloom.cache.fill import choose_mode, fill
+from kinoloom.cache.fill import fill
+from kinoloom.cache.sizing import choose_mode
 from kinoloom.checkpoint.catalogue import Catalogue, Checkpoint
 from kinoloom.checkpoint.run import Run
 from kinoloom.checkpoint.saver import Saver

@@ -1,0 +1,72 @@
+"""How large a cache will grow, and so when to fill it."""
+
+import shutil
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from kinoloom.cache.cache import Cache
+from kinoloom.cache.fill import window_jobs
+from kinoloom.cache.settings import Mode
+from kinoloom.console import byte_size, say
+from kinoloom.data.draws import Draws, DrawSettings
+from kinoloom.data.source import Source
+from kinoloom.families.base import CODEC, TEXT, Job
+
+_ALWAYS_AHEAD = 10_000
+"""So few windows are encoded ahead even for a short run."""
+_NEVER_AHEAD = 200_000
+"""Merely listing the jobs of more windows than this would delay every restart by minutes."""
+_CLIPS_TRIED, _WINDOWS_TRIED = 16, 4
+
+
+def choose_mode(cache: Cache, draws: Draws, steps: int) -> Mode:
+    """Print a forecast of the cache's size, and settle `auto` by it."""
+    counts: dict[int, int] = defaultdict(int)
+    for pool in draws.plan.pools:  # the tasks of a source share its windows
+        counts[pool.source] = max(counts[pool.source], len(pool.windows) // pool.windows.settings.repeats)
+    windows, size = sum(counts.values()), sum(forecast_bytes(cache, draws.settings, each) for each in draws.sources)
+    free = shutil.disk_usage(next(path for path in Path(cache.settings.path, "_").parents if path.exists())).free
+
+    mode, drawn = cache.settings.mode, steps * draws.settings.batch
+    if mode == "auto":
+        mode = "lazy" if size * min(drawn / windows, 1) < free / 2 else "off"
+        if windows <= min(max(drawn, _ALWAYS_AHEAD), _NEVER_AHEAD) and size < free / 2:
+            mode = "ahead"
+    how = {"ahead": "filling it now", "lazy": "filling it as training goes", "off": "encoding what it lacks live"}[mode]
+    say(f"Cache: about {byte_size(size)}, with {byte_size(free)} free; {how}")
+    return mode
+
+
+def forecast_bytes(cache: Cache, settings: DrawSettings, source: Source) -> float:
+    """From a few windows of a few clips, spread from the shortest to the longest. What clips share counts once."""
+    used = np.flatnonzero(source.used)
+    ranked = used[np.argsort(source.checks.available()[used], kind="stable")]
+    tried = np.zeros_like(source.used)
+    tried[ranked[_spread(len(ranked), _CLIPS_TRIED)]] = True
+    sizes: dict[str, float] = {}
+    users: dict[str, set[int]] = defaultdict(set)
+    for task in source.tasks:
+        for windows in source.windows(task, tried).by_clip():
+            places = _spread(len(windows), _WINDOWS_TRIED)
+            for window in (windows[place] for place in places):
+                for job, _ in window_jobs(cache.family, settings, source, window, task):
+                    key, each_window = cache.keys.of(job), not all(cut.stream.still for cut in job.cuts)
+                    sizes[key] = _bytes(cache, job) * (len(windows) / len(places) if each_window else 1)
+                    users[key].add(window.row)
+    return sum(size * (1 if len(users[key]) > 1 else len(used) / int(tried.sum())) for key, size in sizes.items())
+
+
+def _spread(total: int, most: int) -> list[int]:
+    """The middles of equal parts."""
+    parts = min(total, most)
+    return [(2 * part + 1) * total // (2 * parts) for part in range(parts)]
+
+
+def _bytes(cache: Cache, job: Job) -> int:
+    family = cache.family
+    if job.encoder != CODEC:
+        return family.prompt_bytes * (job.encoder == TEXT)
+    tokens = sum(family.geometry.tokens(cut.size, len(cut.frames)) for cut in job.cuts)
+    return tokens * 2 * family.channels * family.geometry.patch**2 * cache.encoders.dtype.itemsize
