@@ -1,4 +1,4 @@
-"""Tensor names in NVIDIA's native checkpoints, which ComfyUI also reads, and in diffusers."""
+"""Tensor names in NVIDIA's native checkpoints, and in diffusers."""
 
 from kinoloom.families.common.names import Names, under
 
