@@ -48,6 +48,13 @@ def test_the_demo_learns_and_its_checkpoints_fall_in_order(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lossy", [["train.optimizer=adamw8bit"], ["lora.rank=32", "train.fp8=true"]], ids=" ".join)
-def test_a_lossy_setting_still_learns_the_demo(tmp_path, lossy):
-    assert kinoloom.run_demo(*lossy, out=tmp_path)["scores"][-1]["share"] >= 0.9
+def test_the_8_bit_optimizer_still_learns_the_demo(tmp_path):
+    assert kinoloom.run_demo("train.optimizer=adamw8bit", out=tmp_path)["scores"][-1]["share"] >= 0.9
+
+
+@pytest.mark.slow
+def test_a_lora_over_fp8_weights_learns_what_they_did_not_know(tmp_path):
+    base = kinoloom.run_demo("train.steps=100", out=tmp_path / "base")["run"]
+    scores = kinoloom.run_demo(f"model.path={base}", "lora.rank=32", "train.fp8=true", out=tmp_path / "lora")["scores"]
+    assert scores[0]["share"] < 0.15
+    assert scores[-1]["share"] >= 0.9
