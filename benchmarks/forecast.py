@@ -1,7 +1,7 @@
 """The memory forecast beside the peak that torch's allocator reports: `python -m benchmarks.forecast`.
 
-The model is HunyuanVideo-1.5 at width 256 with 6 blocks, in float32. Neither figure varies from run to run. Under
-`torchrun --nproc-per-node 2` it gives the first rank's peak, with the weights sharded.
+The model is HunyuanVideo-1.5 at width 256 with 6 blocks, in float32. Under `torchrun --nproc-per-node 2` it gives
+the first rank's peak, with the weights sharded.
 """
 
 import tempfile
