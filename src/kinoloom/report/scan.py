@@ -57,7 +57,7 @@ def write_scan_report(
         write_page(
             "scan.html",
             path,
-            names=dict.fromkeys(Path(source["source"]).name for source in sources),
+            names=dict.fromkeys(_name(source["source"]) for source in sources),
             sources=sources,
             as_trained=windows,
             previews=PreviewFiles(Path(folder), width, _WIDEST).write(previews),
@@ -67,6 +67,12 @@ def write_scan_report(
             clips=sorted(clips, key=lambda clip: not clip.fault),
             partial=share < 1,
         )
+
+
+def _name(source: str) -> str:
+    """A pattern says little alone, so it keeps its folder."""
+    path = Path(source)
+    return f"{path.parent.name}/{path.name}" if {*path.name} & {*"*?{"} else path.name
 
 
 def _listed(source: Source, most: int, letters: int) -> Iterator[Listed]:

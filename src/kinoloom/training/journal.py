@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from kinoloom.checkpoint.run import Run
+from kinoloom.files import writing
 
 Plotter = Callable[[int, dict[str, float]], None]
 
@@ -52,13 +53,18 @@ def _tensorboard(run: Run, step: int) -> Iterator[Plotter]:
     from torch.utils.tensorboard import SummaryWriter
 
     def plot(step: int, numbers: dict[str, float]) -> None:
-        for name, value in numbers.items():
-            board.add_scalar(name, value, step)
+        with writing(folder):
+            for name, value in numbers.items():
+                board.add_scalar(name, value, step)
 
-    with closing(
-        SummaryWriter(run.folder / "tensorboard", purge_step=step + 1, max_queue=1000, flush_secs=20)
-    ) as board:
+    folder = run.folder / "tensorboard"
+    with writing(folder):
+        board = SummaryWriter(folder, purge_step=step + 1, max_queue=1000, flush_secs=20)
+    try:
         yield plot
+    finally:
+        with writing(folder):
+            board.close()
 
 
 @contextmanager
