@@ -91,7 +91,7 @@ def test_phone():
         kinoloom.train("walk.toml")
 
 
-def test_lab(monkeypatch, capfd):
+def test_lab(monkeypatch):
     write_manifest(Path(), 12, other=(32, 32))
     with moto() as store:
         for name, value in {**store.env, "BUCKET": f"{store.url}/lab"}.items():
@@ -99,7 +99,6 @@ def test_lab(monkeypatch, capfd):
         for words in commands("lab.md"):
             if words[:3] == ["torchrun", "--nproc-per-node", "4"]:
                 assert interrupt(4, words[5:], "runs/lab", signal.SIGKILL) == [1, 1, 1, -9]
-                assert "Another rank has ended" in capfd.readouterr().err
             else:
                 run(words)
     before, after = dict(metrics("runs/lab", "step", "samples")), dict(metrics("runs/clean", "step", "samples"))

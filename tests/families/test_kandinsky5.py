@@ -70,7 +70,7 @@ class Processor:
         return self.tokenizer(**arguments)
 
 
-def pipeline_of(kind, table):
+def pipeline_of(kind, table, spelling="prompt"):
     folder = Path(table["path"])
     pipeline = kind(
         transformer=Kandinsky5Transformer3DModel.from_pretrained(folder / "transformer"),
@@ -81,6 +81,7 @@ def pipeline_of(kind, table):
         tokenizer_2=AutoTokenizer.from_pretrained(folder / "tokenizer_2"),
         scheduler=FlowMatchEulerDiscreteScheduler.from_pretrained(folder / "scheduler"),
     )
+    pipeline.prompt_template = pipeline.prompt_template.replace("a prompt engineer", f"a {spelling} engineer")
     # The pipelines hold the length of the opening in the released tokenizer's tokens.
     opening = pipeline.prompt_template.partition("{}")[0]
     pipeline.prompt_template_encode_start_idx = len(pipeline.tokenizer.tokenizer(opening)["input_ids"])
@@ -147,7 +148,7 @@ def test_space_is_squeezed_as_the_pipeline_squeezes_it(model, size):
 def test_videos_and_images_get_their_own_template(model, tmp_path, frames, kind):
     prompt = "long " * 150
     (context,) = contexts_of(open_model(model("video")), scene_of(tmp_path, frames=frames, prompt=prompt)[0])
-    pipeline = pipeline_of(kind, model("video"))
+    pipeline = pipeline_of(kind, model("video"), spelling="promt")  # as the weights were trained
     text, pooled, _ = pipeline.encode_prompt(prompt, max_sequence_length=512)
     torch.testing.assert_close(context.states[0], {"text": text[0], "pooled": pooled[0]}, atol=1e-4, rtol=0)
 

@@ -252,7 +252,7 @@ def test_the_cache_key_covers_all_that_shapes_the_states(table, tmp_path):
     assert files >= {"text_encoder_model.safetensors", "byt5_model.pt", "tokenizer.json", "preprocessor_config.json"}
 
     file.write_text('v3v = "Edit it."')
-    with pytest.raises(InputError, match="bad v3v"):
+    with pytest.raises(InputError, match="v3v is not a known key; did you mean v2v"):
         open_model(table, templates=str(file)).encoder(TEXT)
 
 

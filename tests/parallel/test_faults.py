@@ -129,11 +129,13 @@ def test_sigterm_to_one_rank_saves_and_ends_them_all(recipe):
     assert run_of(recipe).checkpoints.steps() == [len(run_of(recipe).metrics.read())]
 
 
-def train_failing_on_rank_1(recipe):
+def train_failing_on_rank_1(recipe, killed=False):
     step = Trainer.step
 
     def failing(self, number, share):
         if (self.world.rank, number) == (1, 2):
+            if killed:
+                os.kill(os.getpid(), signal.SIGKILL)
             raise RuntimeError("the card fell out")
         return step(self, number, share)
 
@@ -147,6 +149,13 @@ def test_an_error_on_one_rank_ends_all_with_its_message(recipe):
     said = (recipe.parent / "stderr-0").read_text()
     assert "Error on rank 1" in said
     assert "the card fell out" in said
+
+
+def test_a_killed_rank_ends_the_others_with_a_remedy(recipe):
+    assert finish(start(2, train_failing_on_rank_1, recipe, True, joined=False), 60) == [1, -9]
+    said = (recipe.parent / "stderr-0").read_text()
+    assert "Another rank has ended" in said
+    assert "Traceback" not in said
 
 
 def test_an_impossible_layout_lists_those_that_work():

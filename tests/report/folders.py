@@ -107,7 +107,7 @@ def write_run(folder, recipe, *, steps=300, learning_rate=0.002):
         }
         for guidance in (1.5, 4.5)
     ]
-    losses = [{"step": steps, "loss": 0.321, "samples": 1, "low": None, "high": None}]
+    losses = [{"step": steps, "loss": 0.321, "samples": 3, "clips": 1, "low": None, "high": None}]
     results = {"title": "A sweep", "cells": cells, "groups": groups, "losses": losses, "left_out": ["gone.mp4 is gone"]}
     (place / "results.json").write_text(json.dumps(results))
     return run
