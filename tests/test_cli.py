@@ -1,6 +1,7 @@
 """The command line's contract: quick, and plain about bad input before any model loads."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ import pytest
 
 from kinoloom.cli import main
 from kinoloom.commands import COMMANDS
-from tests.support import write_clip, write_clips, write_recipe
+from tests.support import run_command, write_clip, write_clips, write_recipe
 
 LIGHT = """
 import sys
@@ -33,6 +34,12 @@ def test_help_lists_the_commands():
     result = run_without_torch("--help")
     assert result.returncode == 0
     assert all(name.split()[0] in result.stdout for name in COMMANDS)
+
+
+def test_a_locale_without_unicode_can_print_a_result(recipe):
+    done = run_command("scan", recipe, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert done.returncode == 0
+    assert "2 clips used" in done.stdout
 
 
 @pytest.mark.parametrize("name", COMMANDS)

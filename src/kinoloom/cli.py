@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from functools import wraps
 from importlib import import_module
 from importlib.metadata import version
+from io import TextIOWrapper
 from threading import current_thread, main_thread
 from typing import Annotated, Any
 
@@ -25,6 +26,8 @@ _JSON = Annotated[bool, Parameter(name="--json", help="Print the result as JSON.
 
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else list(arguments)
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does, for a locale that lacks a character
     try:
         with _interruptible():
             _app(arguments)(arguments, exit_on_error=False, print_error=False)

@@ -88,6 +88,12 @@ def test_parquet_manifests(fuzz):
     fuzz(case)
 
 
+def test_a_footer_that_aborts_arrow_is_refused(refusal):
+    data = parquet(pa.table({"video": ["a.mp4"]}), store_schema=False)
+    required = data.replace(b"\x25\x02\x18\x05video", b"\x25\x00\x18\x05video")  # its statistics still count nulls
+    assert "m.parquet is not a whole Parquet file" in refusal(read, "parquet", required)
+
+
 def repeated(value, rows):
     return pa.DictionaryArray.from_arrays(pa.repeat(0, rows).cast(pa.int8()), [value])
 

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
-import pyarrow as pa
-
 from kinoloom.data.documents import Repeats, parse_json, remedy
+from kinoloom.data.sources.parquet import read_parquet
 from kinoloom.data.text import read_bytes, read_text
 from kinoloom.errors import InputError
 
@@ -18,9 +17,6 @@ TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _MOST_TITLE_LINES = 50
 _MOST_LINES_IN_A_ROW = 100
 _MOST_COLUMNS = 1000
-_GROWTH, _SLACK = 1000, 1 << 24
-"""Parquet may unpack to this many times its size, and this many bytes more. Real manifests grow far less."""
-_BYTES_PER_VALUE = 16
 
 Known = Callable[[str], bool]
 """Whether a column's name means something to the caller. It tells a header from a title above it."""
@@ -43,7 +39,7 @@ def read_table(source: str | Path | bytes, known: Known, name: str = "") -> Iter
         raise InputError(f"{name} is not a table that can be read; save it as one of {', '.join(TABLE_SUFFIXES)}.")
     data = source if isinstance(source, bytes) else read_bytes(source)
     if suffix == ".parquet":
-        return _parquet(data, name, known)
+        return (Row(f"row {number}", values) for number, values in read_parquet(data, name, known))
     text = read_text(data, name)
     if text.startswith("```"):  # pasted from a chat, fences and all
         text = re.sub("(?m)^```.*", "", text)
@@ -177,40 +173,3 @@ def _loose_cells(line: str, delimiter: str) -> list[str] | None:
         cell.strip() for cell in re.findall(f'((?:"[^"]*"|[^"{delimiter}])*){re.escape(delimiter)}', line + delimiter)
     )
     return [cell[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*"', cell) else cell for cell in cells]
-
-
-def _parquet(data: bytes, name: str, known: Known) -> Iterator[Row]:
-    import pyarrow.parquet as pq  # slow to import
-
-    try:
-        file = pq.ParquetFile(pa.BufferReader(data))
-        names = file.schema_arrow.names
-        unread = dict.fromkeys(names)  # still named, for messages
-        rows = _unpack(file, [each for each in names if known(each)] or names[:1], _GROWTH * len(data) + _SLACK)
-        for number, row in enumerate(rows, 1):
-            if any(value is not None for value in row.values()):
-                yield Row(f"row {number}", unread | row)
-    except _TooLarge:
-        raise InputError(
-            f"{name} unpacks to over {_GROWTH:,} times its size; remove repeats, or save it as JSONL."
-        ) from None
-    except (pa.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
-        raise InputError(f"{name} is not a whole Parquet file ({str(error)[:200]}); copy or write it again.") from None
-
-
-class _TooLarge(Exception):
-    pass
-
-
-def _unpack(file: Any, columns: list[str], most_bytes: int) -> Iterator[dict[str, Any]]:
-    """The rows of a Parquet file, in which a few bytes can stand for any number of values, or for one many times."""
-    groups = map(file.metadata.row_group, range(file.num_row_groups))
-    chunks = [group.column(place) for group in groups for place in range(group.num_columns)]
-    chunks = [chunk for chunk in chunks if chunk.path_in_schema.partition(".")[0] in columns]
-    if sum(chunk.total_uncompressed_size + chunk.num_values * _BYTES_PER_VALUE for chunk in chunks) > most_bytes:
-        raise _TooLarge
-    longest_value = max([1, *(chunk.total_uncompressed_size for chunk in chunks)])
-    for batch in file.iter_batches(min(most_bytes // longest_value, 1024), columns=columns, use_threads=False):
-        if (most_bytes := most_bytes - batch.nbytes) < 0:
-            raise _TooLarge
-        yield from batch.to_pylist(maps_as_pydicts="strict")
