@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from kinoloom.errors import InputError, KinoloomError
+from kinoloom.errors import InputError, KinoloomError, UnusableError
 from kinoloom.memory.quiet import silence_torchao
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 __all__ = [
     "InputError",
     "KinoloomError",
+    "UnusableError",
     "as_source",
     "decode_entry",
     "evaluate",

@@ -22,6 +22,12 @@ def uneven_clips(folder):
     return folder / "clips", {}
 
 
+def one_long_clip(folder):
+    for number in range(41):
+        write_clip(folder / f"clips/{number}.mp4", number, f"{number}{WORDS}", frames=9 if number else 400)
+    return folder / "clips", {"windows": "slide", "window_stride": 1}
+
+
 def rig(folder):
     cameras = [{"name": name, "id": place} for place, name in enumerate("abc")]
     for number in range(9):
@@ -36,7 +42,7 @@ def edits(folder):
     return write_manifest(folder), {"tasks": {"t2v": 1, "tiv2v": 1}, "resolution": [128, 128]}
 
 
-@pytest.mark.parametrize("make", [uneven_clips, rig, edits])
+@pytest.mark.parametrize("make", [uneven_clips, one_long_clip, rig, edits])
 def test_the_forecast_counts_views_prompts_and_conditions(tmp_path, make, monkeypatch):
     def with_a_spread(*given):  # as a VAE's latents have
         mean = encode(*given)["mean"]
@@ -53,3 +59,9 @@ def test_the_forecast_counts_views_prompts_and_conditions(tmp_path, make, monkey
     fill_cache(path)
     written = sum(file.stat().st_size for file in Path(recipe.cache.path).rglob("*.safetensors"))
     assert forecast == pytest.approx(written, rel=0.25)
+
+
+@pytest.mark.parametrize("controls", [["edge", "depth"], ["depth", "edge"]])
+def test_a_random_control_does_not_keep_the_windows_out_of_the_cache(tmp_path, controls):
+    data = {"tasks": {"control": 1}, "controls": controls, "control": {"active": [1]}}
+    assert fill_cache(write_recipe(tmp_path, write_manifest(tmp_path, 4), data=data))["encoded"]["latents"] == 4

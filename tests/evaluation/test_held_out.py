@@ -29,7 +29,7 @@ def small_recipe(folder, **settings):
 
 def test_training_logs_the_loss_by_task_and_noise_level(run):
     first, last = logged(run)
-    assert (first["step"], last["step"], last["samples"]) == (2, 4, 5)
+    assert (first["step"], last["step"], last["windows"]) == (2, 4, 5)
     assert last["tasks"].keys() == {"t2v", "i2v", "control", "extend"}
     assert list(last["sigmas"]) == ["0.1", "0.3", "0.5", "0.7", "0.9"]
     assert last["loss"] == pytest.approx(fmean(last["sigmas"].values()))
@@ -78,15 +78,23 @@ def test_the_best_checkpoint_is_kept_across_a_resume_until_it_is_beaten(tmp_path
     assert [line["step"] for line in logged(run)] == list(range(1, 9))
 
 
-def test_a_run_stopped_before_it_was_judged_catches_up(tmp_path):
+@pytest.mark.parametrize("steps", [4, 5], ids=["at its end", "on its way"])
+def test_a_run_stopped_before_it_was_judged_catches_up(tmp_path, steps):
     recipe, prompts = small_recipe(tmp_path, every=2), ('validation.prompts=["a"]', "validation.every=2")
     run = train(recipe, *prompts)
     whole, videos = logged(run), run / "samples" / "step-00000004"
     (run / "held_out.jsonl").write_text(json.dumps(whole[0]) + "\n")
     shutil.rmtree(videos)
-    train(recipe, *prompts, "train.steps=5")
+    train(recipe, *prompts, f"train.steps={steps}")
     assert logged(run)[:2] == whole
     assert (videos / "0000.mp4").exists()
+
+
+def test_a_branch_does_not_judge_the_step_that_it_has_no_checkpoint_of(tmp_path):
+    recipe = small_recipe(tmp_path, every=2, keep_best=True)
+    (train(recipe) / "held_out.jsonl").unlink()
+    branch = train(recipe, "output=branch", "train.steps=6", "train.branch_from=runs/recipe/checkpoints/step-00000004")
+    assert [line["step"] for line in logged(branch)] == [6]
 
 
 def test_a_damaged_held_out_clip_is_reported_once_and_left_out(tmp_path, monkeypatch, capsys):
@@ -137,7 +145,7 @@ def on_ranks(ranks, *arguments):
 @pytest.mark.slow
 def test_sharded_ranks_measure_the_same_loss_even_with_more_ranks_than_windows(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    recipe, options = small_recipe(tmp_path, windows=2), ['validation.prompts=["a", "b"]']
+    recipe, options = small_recipe(tmp_path, window_count=2), ['validation.prompts=["a", "b"]']
     on_ranks(3, "train", recipe, "output=three", *options)
     for three, one in zip(logged(tmp_path / "three"), logged(train(recipe, *options)), strict=True):
         assert three["sigmas"] == pytest.approx(one["sigmas"], rel=1e-4)

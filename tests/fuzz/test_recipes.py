@@ -106,7 +106,11 @@ def index(tmp_path_factory):
 def test_data_tables(fuzz, index):
     numbers = {"weight": 1, "repeats": 2, "frame_stride": 1, "window_stride": 2, "window_count": 2}
     numbers |= {"offset_frames": [0, 2], "fps_limits": [1, 60], "section_frames": 12, "min_window_seconds": 0.1}
-    numbers |= {"context_frames": 5, "key_frames": [0, -1], "tasks": {"t2v": 1, "extend": 1, "key_frames_to_v": 1}}
+    numbers |= {
+        "context_frames": 5,
+        "key_frame_indices": [0, -1],
+        "tasks": {"t2v": 1, "extend": 1, "key_frames_to_v": 1},
+    }
     modes = DataSettings.model_fields["windows"].annotation.__args__
 
     def case(chance):

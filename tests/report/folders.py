@@ -76,7 +76,7 @@ def write_run(folder, recipe, *, steps=300, learning_rate=0.002):
     for turn, loss in enumerate((0.5, 0.25, 0.3), 1):
         step = turn * steps // 3
         parts = {"tasks": {"t2v": loss, "i2v": loss / 2}, "sigmas": {"0.1": loss * 2, "0.9": loss / 3}}
-        Log(folder / "held_out.jsonl").append({"step": step, "loss": loss, "samples": 8, **parts})
+        Log(folder / "held_out.jsonl").append({"step": step, "loss": loss, "windows": 8, **parts})
         place = run.samples / f"step-{step:08d}"
         inputs = [{"name": "first_frame", "file": "inputs/0001-0.png"}]
         write_clip(place / inputs[0]["file"], 0, frames=1)
@@ -107,7 +107,7 @@ def write_run(folder, recipe, *, steps=300, learning_rate=0.002):
         }
         for guidance in (1.5, 4.5)
     ]
-    losses = [{"step": steps, "loss": 0.321, "samples": 3, "clips": 1, "low": None, "high": None}]
+    losses = [{"step": steps, "loss": 0.321, "windows": 3, "clips": 1, "low": None, "high": None}]
     results = {"title": "A sweep", "cells": cells, "groups": groups, "losses": losses, "left_out": ["gone.mp4 is gone"]}
     (place / "results.json").write_text(json.dumps(results))
     return run

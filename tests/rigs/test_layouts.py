@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 import kinoloom
 from kinoloom.data.decode import decode
-from kinoloom.data.layouts.rigs import views
+from kinoloom.data.layouts.rigs import RIGS, views
 from kinoloom.data.settings import DataSettings
 from kinoloom.errors import InputError
 from tests.cosmos_data.sets import drawn, faults, metas, scanned, video, wdinfo, write
@@ -100,15 +100,29 @@ def test_a_driving_folder_gives_every_view_the_front_cameras_caption(tmp_path):
     [
         ([f"ftheta_{name}" for name in NAMES], {"rig": "driving7"}),
         ([NAMES[2], NAMES[0]], {"rig": "driving7", "cameras": [NAMES[0], NAMES[2]]}),
-        (["top", "side"], {"rig": [{"name": "side", "id": 0}, {"name": "top", "id": 1}]}),
+        (["ftheta_top", "side"], {"rig": [{"name": "side", "id": 0}, {"name": "top", "id": 1}]}),
     ],
 )
 def test_scan_and_init_tell_a_rig_from_its_folders(tmp_path, cameras, keys):
     files = {f"videos/{camera}/a.mp4": video(12) for camera in cameras}
+    files["videos/.ipynb_checkpoints/notes.json"] = {}
     folder = write(tmp_path / "set", files | {f"captions/{camera}/a.json": {"caption": "a road"} for camera in cameras})
     assert [clip["status"] for clip in kinoloom.scan(folder)["clips"]] == ["used"]
     (table,) = tomllib.loads(kinoloom.init(folder, out=tmp_path / "rig.toml").read_text())["data"]
     assert table.items() >= keys.items()
+
+
+@pytest.mark.parametrize("names", [["train/1"], ["cats/1", "cats/2", "dogs/1", "dogs/3"]])
+def test_other_folders_are_not_taken_for_cameras(tmp_path, names):
+    folder = write(tmp_path, {f"videos/{name}.mp4": video(12) for name in names} | {"metas/1.json": {}})
+    with pytest.raises(InputError, match="if each is a camera"):
+        kinoloom.scan(folder)
+
+
+@pytest.mark.parametrize(("family", "line"), [("cosmos", "camera_count = 3"), ("wan", 'cameras = ["head_color"]')])
+def test_init_suits_a_rig_to_the_family(tmp_path, family, line):
+    folder = write(tmp_path / "set", {f"videos/{camera.name}/a.mp4": video(12) for camera in RIGS["robot"]})
+    assert line in kinoloom.init(folder, model=family, out=tmp_path / "rig.toml").read_text()
 
 
 def test_the_robot_has_two_controls_for_each_view(tmp_path):

@@ -24,7 +24,7 @@ def _every_task(base):
     data = {"held_out": 0.4, "tasks": dict.fromkeys(("t2v", "i2v", "control", "extend"), 1), "resolution": [32, 32]}
     source = write_manifest(folder / "clips", 8)
     model = MODEL | {"heads": 4}  # nano's first three heads begin by attending to neighbours, and miss the prompt
-    return kinoloom.train(write_recipe(folder, source, data=data, model=model, train=TRAIN, eval={"windows": 5}))
+    return kinoloom.train(write_recipe(folder, source, data=data, model=model, train=TRAIN, eval={"window_count": 5}))
 
 
 @cache

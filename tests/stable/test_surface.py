@@ -4,7 +4,9 @@ import inspect
 import json
 import re
 import tomllib
+from functools import reduce
 from importlib import import_module
+from operator import getitem
 from pathlib import Path
 
 import jsonschema
@@ -12,23 +14,38 @@ import pytest
 
 import kinoloom
 from kinoloom import reference
+from kinoloom.cli import _app
 from kinoloom.commands import COMMANDS
+from kinoloom.items import _Items
+from kinoloom.loaders.options import Options
 
 ROOT = Path(__file__).parents[2]
 RECORD = Path(__file__).with_name("surface.txt")
 
 
+def arguments(name, function):
+    for place, each in enumerate(inspect.signature(function).parameters.values()):
+        if each.kind is not each.VAR_KEYWORD:
+            placed = each.kind is each.POSITIONAL_OR_KEYWORD and function is not Options
+            yield f"python {name}({each.name}{f' at {place}' * placed})"
+
+
 def surface():
     for name, command in COMMANDS.items():
-        yield f"command {name}: kinoloom.{command.function}"  # its flags are that function's arguments
-    for module in ("kinoloom", "kinoloom.loaders", "kinoloom.items"):
+        yield f"command {name}: kinoloom.{command.function}"
+        app = _app(words := name.split())
+        for argument in reduce(getitem, words, app).assemble_argument_collection(default_parameter=app.default_parameter):
+            for flag in (each for each in argument.names if each.startswith("--")):
+                yield f"flag {name} {flag}"
+                yield from (f"flag {name} {flag} {choice}" for choice in argument.get_choices() or ())
+    for module in ("kinoloom", "kinoloom.loaders", "kinoloom.items", "kinoloom.data.controls"):
         for name in import_module(module).__all__:
             value = getattr(import_module(module), name)
             yield f"python {module}.{name}"
-            if inspect.isfunction(value) or (inspect.isclass(value) and not issubclass(value, Exception)):
-                for place, each in enumerate(inspect.signature(value).parameters.values()):
-                    position = f" at {place}" if each.kind is each.POSITIONAL_OR_KEYWORD else ""
-                    yield f"python {module}.{name}({each.name}{position})"
+            if name != "Loader" and not name.endswith("Error"):
+                yield from arguments(f"{module}.{name}", value)
+    yield from arguments("every loader", Options)
+    yield from arguments("every item set", _Items)
     for name, table in reference.tables(reference.schema()):
         for key, field in table["properties"].items():
             yield f"recipe {name}.{key}".replace(" .", " ")

@@ -227,7 +227,7 @@ def test_redaction(text, shown):
 
 
 def test_the_disk_cache_is_bounded_and_keeps_what_is_used(tmp_path):
-    storage.register("s3://clips", Access(cache_folder=str(tmp_path), cache_bytes=10_000))
+    storage.register("s3://clips", Access(disk_cache=str(tmp_path), disk_cache_gb=1e-5))
     fetched = []
 
     def read(number):

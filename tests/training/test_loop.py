@@ -132,6 +132,7 @@ def test_a_spike_is_traced_to_its_clip_whatever_order_the_shapes_run_in(tmp_path
         shown = kinoloom.plan(recipe, step=line["step"])["samples"]
         assert max(shown, key=lambda each: each["loss"])["id"] == "3.mp4"
         assert fmean(line["sample_losses"]) == pytest.approx(line["loss"], rel=1e-3)
+    assert {each["loss"] for each in kinoloom.plan(recipe, "train.shift=1", step=1)["samples"]} == {None}
 
 
 def test_a_task_that_teaches_nothing_is_reported_once(recipe, monkeypatch, capsys):

@@ -11,6 +11,7 @@ from kinoloom.cache.fetch import Input, decode_jobs, repeats, scene_jobs
 from kinoloom.console import progress, say
 from kinoloom.data.draws import Draws, DrawSettings
 from kinoloom.data.examples import every_example
+from kinoloom.data.scene import Cut
 from kinoloom.data.source import Source
 from kinoloom.data.windows import Window
 from kinoloom.errors import UnusableError
@@ -57,10 +58,11 @@ def window_jobs(
     family: Family, settings: DrawSettings, source: Source, window: Window, task: str
 ) -> Iterator[tuple[Job, str]]:
     """The jobs that a window will repeat for a task, each with its kind."""
-    seen = set()
+    seen: set[tuple[Cut, ...]] = set()
     for example in every_example(source, window, task):  # each of a clip's captioned stretches has its own targets
         jobs = [(family.latent_job(cut), "latents") for cut in example.targets if example.targets not in seen]
-        seen.add(example.targets)
+        if example.repeatable:
+            seen.add(example.targets)
         for place, scene in enumerate(settings.variants(example.scene)):
             for job in scene_jobs(family, scene):
                 jobs.append((job, "text" if job.encoder == TEXT and place == 0 else "auxiliary"))

@@ -11,7 +11,9 @@ from kinoloom.cache.fill import window_jobs
 from kinoloom.cache.settings import Mode
 from kinoloom.console import byte_size, say
 from kinoloom.data.draws import Draws, DrawSettings
+from kinoloom.data.refusals import Mask
 from kinoloom.data.source import Source
+from kinoloom.data.windows import Windows
 from kinoloom.families.base import CODEC, TEXT, Job
 
 _ALWAYS_AHEAD = 10_000
@@ -40,22 +42,41 @@ def choose_mode(cache: Cache, draws: Draws, steps: int) -> Mode:
 
 
 def forecast_bytes(cache: Cache, settings: DrawSettings, source: Source) -> float:
-    """From a few windows of a few clips, spread from the shortest to the longest. What clips share counts once."""
+    """From a few windows of a few clips, the longest among them.
+
+    Latents grow with the tokens of all the windows, and prompts with the clips. What clips share counts once.
+    """
     used = np.flatnonzero(source.used)
     ranked = used[np.argsort(source.checks.available()[used], kind="stable")]
     tried = np.zeros_like(source.used)
-    tried[ranked[_spread(len(ranked), _CLIPS_TRIED)]] = True
-    sizes: dict[str, float] = {}
+    tried[ranked[[*_spread(len(ranked), _CLIPS_TRIED), -1]]] = True
+    of_windows: dict[str, float] = {}
+    of_clips: dict[str, int] = {}
     users: dict[str, set[int]] = defaultdict(set)
     for task in source.tasks:
         for windows in source.windows(task, tried).by_clip():
             places = _spread(len(windows), _WINDOWS_TRIED)
             for window in (windows[place] for place in places):
-                for job, _ in window_jobs(cache.family, settings, source, window, task):
-                    key, each_window = cache.keys.of(job), not all(cut.stream.still for cut in job.cuts)
-                    sizes[key] = _bytes(cache, job) * (len(windows) / len(places) if each_window else 1)
+                for job, kind in window_jobs(cache.family, settings, source, window, task):
+                    key = cache.keys.of(job)
                     users[key].add(window.row)
-    return sum(size * (1 if len(users[key]) > 1 else len(used) / int(tried.sum())) for key, size in sizes.items())
+                    if kind == "latents" or not all(cut.stream.still for cut in job.cuts):
+                        of_windows[key] = _bytes(cache, job) * len(windows) / len(places)
+                    else:
+                        of_clips[key] = _bytes(cache, job)
+    clips = len(used) / int(tried.sum())
+    latents = sum(of_windows.values()) * _tokens(source, source.used) / _tokens(source, tried)
+    return latents + sum(size * (1 if len(users[key]) > 1 else clips) for key, size in of_clips.items())
+
+
+def _tokens(source: Source, among: Mask) -> int:
+    """In the windows of some clips, for the task that has most."""
+
+    def of(windows: Windows) -> int:
+        counts = np.diff(windows.shape_bounds).tolist()
+        return sum(source.geometry.tokens(*shape) * n for shape, n in zip(windows.shapes, counts, strict=True))
+
+    return max(of(source.windows(task, among)) for task in source.tasks)
 
 
 def _spread(total: int, most: int) -> list[int]:

@@ -92,6 +92,8 @@ def open_corpus(
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kinoloom", "index")
     source = locate(str(target))
     settings = DataSettings.parse({"source": source, **rig_in(source)})
+    if settings.rig:
+        say(f"The folders of {target} are taken for a rig: {', '.join(each.name for each in settings.selected)}")
     return Corpus.scan([settings], Geometry(frames=1), Scanner(folder, team, deep))
 
 

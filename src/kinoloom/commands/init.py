@@ -72,6 +72,7 @@ def init(
     draft.set("data.source", draft.relative(source))
 
     corpus = fit_data(draft, *_abilities(draft.recipe(), ask=bool(path) and not moving_from))
+    _fit_rig(draft)
     if moving_from:
         _take(draft, moved, corpus)
     else:
@@ -100,6 +101,16 @@ def _abilities(recipe: Recipe, *, ask: bool) -> tuple[Geometry, tuple[str, ...]]
     except HubError as error:  # a recipe may be written on one machine for another
         say(f"{error}\nThe recipe assumes the usual {model.family} model, so check its tasks, size and frame rate.")
     return family.geometry, family.tasks
+
+
+def _fit_rig(draft: Draft) -> None:
+    recipe = draft.recipe()
+    family, cameras = family_type(recipe.model.family), recipe.data[0].whole_rig
+    if cameras and "camera_count" in family.settings_type.model_fields:
+        draft.set("model.camera_count", max(camera.id for camera in cameras) + 1, "an embedding for each camera")
+    elif len(selected := recipe.data[0].selected) > family.most_views:
+        names = [camera.name for camera in selected[: family.most_views]]
+        draft.set("data.cameras", names, f"{recipe.model.family} takes no more views")
 
 
 def _take(draft: Draft, moved: Translation, corpus: Corpus) -> None:

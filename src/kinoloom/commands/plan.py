@@ -11,7 +11,7 @@ from kinoloom.checkpoint.run import Run
 from kinoloom.commands.common import draws_of, family_of, note_unknown_exclusions
 from kinoloom.console import byte_size, count, say
 from kinoloom.data.decode import decode
-from kinoloom.data.draws import Draw, Draws, replaced_attempts
+from kinoloom.data.draws import Draw, Draws, DrawSettings, replaced_attempts
 from kinoloom.errors import InputError
 from kinoloom.families.base import Family
 from kinoloom.media import write_video
@@ -54,7 +54,7 @@ def plan(
     if logged and logged["samples"] != clips:
         say(f"Step {step} was trained on other clips than these: the data or the recipe has changed since.")
         logged = {}
-    losses = dict(enumerate(logged.get("sample_losses", ())))
+    losses = dict(enumerate(logged.get("sample_losses", ()) if _draws_alike(settings, run) else ()))
     if out:
         for slot, draw in enumerate(drawn):
             _write(draw, Path(out), f"{slot:04d}")
@@ -72,6 +72,16 @@ def _show_sample(sample: dict[str, Any]) -> str:
     line = "{slot:>4}  {id}  frames {start}+{frames} at {width}×{height}  sigma {sigma:.3f}".format(**sample)
     loss = "" if sample["loss"] is None else f"  loss {sample['loss']:.4g}"
     return f"{line}{loss}  {sample['caption']!r}" + "  (a substitute)" * sample["substitute"]
+
+
+def _draws_alike(recipe: Recipe, run: Run) -> bool:
+    """Whether the run drew its windows and noise as this recipe does."""
+
+    def deciding(each: Recipe) -> list[Any]:
+        train = each.train.model_dump(include={*DrawSettings.model_fields} - {"exclude"})
+        return [each.seed, train, *(table.model_dump(exclude={"source"}) for table in each.data)]
+
+    return run.recipe.exists() and deciding(load_recipe(run.recipe)) == deciding(recipe)
 
 
 def _check(ranks: int, memory: float | None, step: int | None, out: str | Path | None) -> None:

@@ -39,7 +39,8 @@ def accounts(source: Source, *, windows: bool) -> Iterator[dict[str, Any]]:
         entry: dict[str, Any] = {"id": clip.id, "path": legible(clip.streams[0].location) if clip.streams else ""}
         not_for = {task: refusal.reason for task, refusal in refusals.items()}
         if source.settings.rig and not clip.fault and len(clip.having(TARGET)) == views(source.settings):
-            entry |= {"skew_seconds": float(source.checks.alignment.skew[row]), "short_view": early_end(clip) or None}
+            entry["skew_seconds"] = float(source.checks.alignment.skew[row])
+            entry["view_seconds"] = {stream.view: float(stream.duration) for stream in clip.having(TARGET)}
         if not source.used[row]:
             first = next(iter(refusals.values()))
             yield entry | {"status": "rejected", "reason": first.reason, "fault": first.fault, "not_for": not_for}

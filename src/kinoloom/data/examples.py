@@ -39,7 +39,7 @@ def _example(source: Source, clip: Clip, window: Window, task: str, choices: Cho
 
     givens = across_views(
         [
-            list(givens_of(view, task, target, source.geometry, settings.key_frames, settings.context_frames))
+            list(givens_of(view, task, target, source.geometry, settings.key_frame_indices, settings.context_frames))
             for view, target in zip(views, targets, strict=True)
         ]
     )

@@ -14,15 +14,15 @@ def givens_of(
     task: str,
     target: Cut,
     geometry: Geometry,
-    key_frames: tuple[int, ...] | None = None,
+    key_frame_indices: tuple[int, ...] | None = None,
     context_frames: int | None = None,
 ) -> Iterator[Given]:
-    """The inputs of one view. `key_frames` and `context_frames` are as in a `[[data]]` table."""
+    """The inputs of one view. `key_frame_indices` and `context_frames` are as in a `[[data]]` table."""
     for condition in TASKS[task].conditions:
         streams = clip.having(condition.role)
         match condition:
             case Frames():
-                at = key_frames if key_frames and len(condition.at) > 1 else condition.at
+                at = key_frame_indices if key_frame_indices and len(condition.at) > 1 else condition.at
                 condition = replace(condition, at=at, length=given_length(condition, context_frames))
                 yield from _shown(clip, condition, target, geometry) or _own(condition, target, geometry)
             case Reference():

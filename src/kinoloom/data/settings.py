@@ -37,7 +37,7 @@ class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
     weight: PositiveFloat = 1.0
     """This source's share of the steps, against the other sources."""
     tasks: dict[TaskName, NonNegativeFloat] = Field(default_factory=lambda: {"t2v": 1.0})  # type: ignore[arg-type]
-    """The share of this source's steps that each task gets."""
+    """The share of this source's steps that each task gets. By default `{ t2v = 1 }`."""
 
     resolution: tuple[Count, Count] | None = None
     """A pixel area, as [width, height]: a clip gets the bucket nearest its shape. By default the family's."""
@@ -75,7 +75,7 @@ class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
     repeats: Count = 1
     """How often a pass shows each window."""
 
-    key_frames: Annotated[tuple[int, ...], Field(min_length=1)] | None = None
+    key_frame_indices: Annotated[tuple[int, ...], Field(min_length=1)] | None = None
     """The latent frames that `key_frames_to_v` is given, where a row names none. By default [0, -1]."""
     context_frames: Count | None = None
     """How many opening frames `extend` is given. By default 5."""

@@ -32,7 +32,7 @@ class HeldOutLoss:
     ) -> None:
         self.trainer, self.cache, self.journal, self.saver, self.settings = trainer, cache, journal, saver, settings
         self.every = settings.every or trainer.settings.save_every
-        self.examples = fixed_examples(draws.corpus, draws.corpus.held_out(), settings.windows, settings.seed)
+        self.examples = fixed_examples(draws.corpus, draws.corpus.held_out(), settings.window_count, settings.seed)
         self.log = run.held_out
         self._loss: FixedLoss | None = None
         self._best = trainer.world.first(lambda: self._resume(done))
@@ -54,7 +54,7 @@ class HeldOutLoss:
         with trainer.evaluating(ema=self.settings.ema) as network:
             losses = self._loss.measure(network, trainer.dtype, trainer.settings.micro_batch)
         entry: dict[str, Any] = {"step": step} | self._loss.summary(losses)
-        say(f"Step {step:,}: held-out loss {entry['loss']:.4f} on {count(entry['samples'], 'window')}")
+        say(f"Step {step:,}: held-out loss {entry['loss']:.4f} on {count(entry['windows'], 'window')}")
         if not math.isfinite(entry["loss"]):
             return False
         if trainer.world.rank == 0:
@@ -67,9 +67,6 @@ class HeldOutLoss:
         self.saver.wait()  # or a save in flight could prune the last best before this one is stored
         self._best, self.saver.spare = entry, {step}
         return True
-
-    def missed(self, step: int) -> bool:
-        return all(entry["step"] != step for entry in self.log.read())
 
     def _resume(self, done: int) -> dict[str, Any] | None:
         """Forget what came after `done`. Returns the best entry whose checkpoint is still there."""

@@ -79,7 +79,7 @@ class FixedLoss:
         columns = zip(*losses.values(), strict=True)
         return {
             "loss": fmean(map(fmean, losses.values())),
-            "samples": len(losses),
+            "windows": len(losses),
             "tasks": {task: fmean(values) for task, values in tasks.items()},
             "sigmas": {f"{sigma:g}": fmean(column) for sigma, column in zip(self.sigmas, columns, strict=True)},
             "fingerprint": self.fingerprint,

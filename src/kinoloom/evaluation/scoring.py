@@ -10,7 +10,7 @@ from statistics import fmean
 import numpy as np
 
 from kinoloom.data.clip import TARGET
-from kinoloom.data.controls import effect
+from kinoloom.data.controls.effects import effect
 from kinoloom.data.scene import Cut, Example, Given, Pixels
 from kinoloom.data.streams import loose_stream
 from kinoloom.evaluation import scores

@@ -14,7 +14,7 @@ class EvalSettings(Settings):
 
     every: PositiveInt | None = None
     """Steps between measurements, by default `train.save_every`. The last step always has one."""
-    windows: PositiveInt = 32
+    window_count: PositiveInt = 32
     """How many windows to measure, shared among the sources and tasks. Each of those gets at least one."""
     sigmas: Annotated[tuple[Sigma, ...], Field(min_length=1)] = (0.1, 0.3, 0.5, 0.7, 0.9)
     """The noise levels at which each window is measured."""

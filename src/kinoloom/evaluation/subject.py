@@ -122,7 +122,7 @@ class Subject:
         self.held_out = bool(corpus.held_out())
         if not self.held_out:
             say("No clip is held out, so training clips stand in, and cannot show overfitting; set data.held_out.")
-        self.examples = fixed_examples(corpus, self._pools(corpus), settings.windows, settings.seed)
+        self.examples = fixed_examples(corpus, self._pools(corpus), settings.window_count, settings.seed)
         if (shaped := list(map(self._shaped, self.tables))) != list(self.tables):
             corpus = Corpus.scan(shaped, self.family.geometry, scanner)
         pools, count = [pool for pool in self._pools(corpus) if task in (None, pool.task)], self.choice.videos

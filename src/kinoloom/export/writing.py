@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from kinoloom.errors import InputError, KinoloomError
+from kinoloom.errors import InputError
 from kinoloom.export.metadata import PART, PEFT_CONFIG, public
 from kinoloom.families.common.names import Named, Pair, some
 from kinoloom.families.formats import Dialect, FormatName
@@ -106,7 +106,10 @@ class Writer:
         try:
             save_file(tensors, file, {**self.header, **header, PART: part})
         except SafetensorError as error:
-            raise KinoloomError(f"The export could not be written ({error}); check the free space.") from error
+            number = re.search(r"os error (\d+)", str(error))  # it keeps the system's error only in its text
+            if number is None:
+                raise
+            raise OSError(int(number[1]), str(error)) from error
         file.chmod(mode)
 
 

@@ -41,7 +41,7 @@ from kinoloom.training.journal import open_journal
 from kinoloom.training.loop import Every, Loop
 from kinoloom.training.meter import Meter
 from kinoloom.training.trainer import Trainer
-from kinoloom.training.validation import Validation
+from kinoloom.training.validation import Validation, listing
 from kinoloom.weights.building import compute_dtype, for_training, load, start_adapter
 from kinoloom.weights.layers import Layer, read_layers
 
@@ -64,7 +64,7 @@ class TrainingRun:
         self._check_past()
         start, adapter = (self.resumed, None) if self.resumed else self.lineage.begin(world)
         done = start.step if start else 0
-        if done >= settings.steps:
+        if done >= settings.steps and not (done == settings.steps and self._unjudged(scenes)):
             if not self.resumed:
                 raise InputError(f"train.branch_from is at step {done} already; raise train.steps above that.")
             self._report()
@@ -90,6 +90,21 @@ class TrainingRun:
                 loop.train(served, meter, self._hooks(loop, scenes))
         self._report()
         say(f"Saved step {loop.done}; see {run.report}")
+
+    def _unjudged(self, scenes: Sequence[Scene]) -> bool:
+        """Whether the run stopped between its newest checkpoint and that step's loss or videos."""
+        if not self.resumed:
+            return False
+        step, held_out = self.resumed.step, bool(self.draws.corpus.held_out())
+        return self.world.first(
+            lambda: (held_out and self._lacks_loss(step)) or (bool(scenes) and self._lacks_videos(step))
+        )
+
+    def _lacks_loss(self, step: int) -> bool:
+        return bool(self.resumed) and all(entry["step"] != step for entry in self.run.held_out.read())
+
+    def _lacks_videos(self, step: int) -> bool:
+        return bool(self.resumed) and not listing(self.run.samples, step).exists()
 
     def _fill_cache(self) -> None:
         mode = self.world.first(lambda: choose_mode(self.cache, self.draws, self.recipe.train.steps))
@@ -146,8 +161,8 @@ class TrainingRun:
             validation(step)
 
         return [
-            Every(held_out.every, lambda step: loop.save(wait=False) if held_out(step) else None, held_out.missed),
-            *([Every(recipe.validation.every, validate, validation.missed)] if scenes else []),
+            Every(held_out.every, lambda step: loop.save(wait=False) if held_out(step) else None, self._lacks_loss),
+            *([Every(recipe.validation.every, validate, self._lacks_videos)] if scenes else []),
             Every(recipe.train.save_every, self._report),
         ]
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from kinoloom import storage
 from kinoloom.data.clip import CONTROL, TARGET, Clip, Stream
-from kinoloom.data.controls import effect
+from kinoloom.data.controls.effects import effect
 from kinoloom.data.givens import across_views, givens_of
 from kinoloom.data.scene import Cut, Example, Given, Scene
 from kinoloom.data.streams import loose_stream

@@ -26,8 +26,8 @@ class Access:
     anonymous: bool = False
     timeout_seconds: float = 30.0
     retries: int = 8
-    cache_folder: str | None = None
-    cache_bytes: int = 0
+    disk_cache: str | None = None
+    disk_cache_gb: float = 50
 
 
 Table = dict[str, tuple[Access, Secrets]]

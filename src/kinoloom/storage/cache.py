@@ -16,9 +16,9 @@ _AFTER_EVICTION = 0.8  # Making room lists the folder, so make plenty.
 def cached(location: str, identity: object, fetch: Callable[[], bytes]) -> bytes:
     """What `fetch` returns, from the location's disk cache if it has one. A cache that fails is only slower."""
     access = lookup(location)[0]
-    if access.cache_folder is None:
+    if access.disk_cache is None:
         return fetch()
-    path = Path(access.cache_folder, digest(location, identity) + _SUFFIX)
+    path = Path(access.disk_cache, digest(location, identity) + _SUFFIX)
     with suppress(OSError), path.open("rb") as file:
         checksum, data = file.read(4), file.read()
         if checksum == _checksum(data):
@@ -26,7 +26,7 @@ def cached(location: str, identity: object, fetch: Callable[[], bytes]) -> bytes
             return data
     data = fetch()
     with suppress(OSError):
-        _keep(path, _checksum(data) + data, access.cache_bytes)
+        _keep(path, _checksum(data) + data, int(access.disk_cache_gb * 1e9))
     return data
 
 

@@ -104,7 +104,8 @@ class Loop:
 
     def _catch_up(self, hooks: Sequence[Every]) -> None:
         for hook in hooks if self.done else ():
-            if self.done % hook.steps == 0 and self.trainer.world.first(partial(hook.missed, self.done)):
+            due = self.done % hook.steps == 0 or self.done == self.trainer.settings.steps
+            if due and self.trainer.world.first(partial(hook.missed, self.done)):
                 hook.work(self.done)
 
     def _between_steps(self, hooks: Sequence[Every]) -> None:

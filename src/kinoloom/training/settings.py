@@ -35,7 +35,7 @@ class TrainSettings(DrawSettings):
     """The rate after warm-up."""
     decay_steps: PositiveInt | None = None
     """The step at which a cosine schedule ends. By default, `steps` as it was when the run began."""
-    final_rate: Probability = 0.1
+    final_rate_share: Probability = 0.1
     """Where a cosine schedule ends, as a share of `learning_rate`."""
     weight_decay: NonNegativeFloat = 0.01
     """Decoupled weight decay."""
@@ -89,7 +89,9 @@ class TrainSettings(DrawSettings):
         if self.schedule == "constant":
             return self.learning_rate
         done = min((step - self.warmup_steps) / max((self.decay_steps or self.steps) - self.warmup_steps, 1), 1)
-        return self.learning_rate * (self.final_rate + (1 - self.final_rate) * (1 + math.cos(math.pi * done)) / 2)
+        return self.learning_rate * (
+            self.final_rate_share + (1 - self.final_rate_share) * (1 + math.cos(math.pi * done)) / 2
+        )
 
     def past(self, step: int) -> dict[str, Any]:
         """The values that the steps up to `step` depend on."""

@@ -27,7 +27,7 @@ class Validation:
     folder: Path
 
     def __call__(self, step: int) -> None:
-        trainer, folder = self.trainer, self._listing(step).parent
+        trainer, folder = self.trainer, listing(self.folder, step).parent
         orders = [
             Order(scene, self.settings.seed + place, folder / f"{place:04d}.mp4")
             for place, scene in enumerate(self.scenes)
@@ -38,18 +38,17 @@ class Validation:
                 sampler = Sampler(self.encoders.family, network, self.encoders, settings, trainer.dtype)
                 write_videos(sampler, orders, trainer.world)
             if trainer.world.rank == 0:
-                write_text(self._listing(step), json.dumps(list(map(_describe, orders)), indent=1))
+                write_text(listing(self.folder, step), json.dumps(list(map(_describe, orders)), indent=1))
         except Exception as error:
             if trainer.world.size > 1 and not isinstance(error, SamplingError | OSError):
                 raise  # it struck in the middle of a collective, which the other ranks cannot leave
             say(f"Validation failed at step {step}, and training goes on: {error}")
             self.encoders.release()
 
-    def missed(self, step: int) -> bool:
-        return not self._listing(step).exists()
 
-    def _listing(self, step: int) -> Path:
-        return self.folder / f"step-{step:08d}" / "samples.json"
+def listing(folder: Path, step: int) -> Path:
+    """The file that describes a step's videos. It is written last."""
+    return folder / f"step-{step:08d}" / "samples.json"
 
 
 def _describe(order: Order) -> dict[str, object]:

@@ -1,5 +1,5 @@
 """Control signals: videos that steer a model, computed from the target or stored beside it."""
 
-from kinoloom.data.controls.effects import blur, edges, effect
+from kinoloom.data.controls.effects import blur, edges
 
-__all__ = ["blur", "edges", "effect"]
+__all__ = ["blur", "edges"]

@@ -1,5 +1,6 @@
 """Cosmos's local folders: `videos/`, with captions and each control in a folder of its own beside it."""
 
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -16,29 +17,38 @@ from kinoloom.media import VIDEO_SUFFIXES
 
 _USUAL_CONTROLS = ("depth", "seg", "hdmap")
 _UNCAPTIONED = "a video"
+_ALIKE = 0.8
+"""The share of the clips that every folder must hold, to be taken for a camera."""
 
 
 def recognises(settings: DataSettings) -> bool:
     root = Path(settings.source)
-    if not (root / "videos").is_dir():
+    if not os.path.isdir(root / "videos"):  # noqa: PTH112 (pathlib raises for a folder that may not be read)
         return False
     beside = any((root / name).is_dir() for name in ("captions", "metas"))
     return beside or bool(settings.rig or _control_folders(root, settings))
 
 
 def rig_in(source: str) -> dict[str, Any]:
-    """The keys of `[[data]]` that name the cameras, if a source has a folder for each that holds the same clips."""
-    videos = Path(source, "videos")
-    if not recognises(DataSettings.parse({"source": source})) or _videos(videos):
+    """The keys of `[[data]]` that name the cameras, if a source has a folder for each.
+
+    Names that no built-in rig has could be any folders, so those must be in Cosmos's layout and hold the same clips.
+    """
+    try:
+        entries = sorted(path for path in Path(source, "videos").iterdir() if not path.name.startswith("."))
+    except (OSError, ValueError):
         return {}
-    held = {path.name: {*_videos(path)} for path in sorted(videos.iterdir()) if path.is_dir()}
-    if not held or not set.intersection(*held.values()):
+    readable = (path for path in entries if path.is_dir() and os.access(path, os.R_OK))
+    held = {path.name.removeprefix("ftheta_"): {*names} for path in readable if (names := _videos(path))}
+    if len(held) < 2 or _videos(Path(source, "videos")):
         return {}
-    names = {name.removeprefix("ftheta_") for name in held}
     for rig in sorted(RIGS, key=lambda rig: len(RIGS[rig])):
-        if len(cameras := [camera.name for camera in RIGS[rig] if camera.name in names]) == len(names):
+        if len(cameras := [camera.name for camera in RIGS[rig] if camera.name in held]) == len(held):
             return {"rig": rig} | ({"cameras": cameras} if len(cameras) < len(RIGS[rig]) else {})
-    return {"rig": [{"name": name, "id": place} for place, name in enumerate(held)]}
+    alike = len(set.intersection(*held.values())) >= _ALIKE * len(set.union(*held.values()))
+    if alike and recognises(DataSettings.parse({"source": source})):
+        return {"rig": [{"name": name, "id": place} for place, name in enumerate(held)]}
+    return {}
 
 
 def list_clips(settings: DataSettings) -> Iterable[Clip]:

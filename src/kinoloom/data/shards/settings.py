@@ -46,6 +46,6 @@ class ShardSettings(Settings):
             anonymous=self.anonymous,
             timeout_seconds=self.timeout_seconds,
             retries=self.retries,
-            cache_folder=self.disk_cache,
-            cache_bytes=int(self.disk_cache_gb * 1e9),
+            disk_cache=self.disk_cache,
+            disk_cache_gb=self.disk_cache_gb,
         )

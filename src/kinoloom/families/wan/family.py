@@ -197,7 +197,8 @@ class Wan(ReleasedFamily):
             if given.at not in (0, last):
                 raise InputError(
                     f"A key frame falls at frame {given.at * self.geometry.temporal} of {scene.frames}, but Wan takes "
-                    "only the first and the last; give just those, and leave key_frames or key_times at their defaults."
+                    "only the first and the last; give just those, and leave "
+                    "key_frame_indices or key_times at their defaults."
                 )
         return {"last" if given.at else "first": given for given in scene.givens}
 
