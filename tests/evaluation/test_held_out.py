@@ -107,7 +107,7 @@ def test_a_damaged_held_out_clip_is_reported_once_and_left_out(tmp_path, monkeyp
         begin(*args)
 
     monkeypatch.setattr(FixedLoss, "__init__", after_damage)
-    assert [line["samples"] for line in logged(train(recipe, "cache.mode=off"))] == [len(rest)] * 4
+    assert [line["windows"] for line in logged(train(recipe, "cache.mode=off"))] == [len(rest)] * 4
     assert capsys.readouterr().err.count(f"The loss leaves out {damaged.clip}") == 1
 
 

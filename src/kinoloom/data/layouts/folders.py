@@ -47,7 +47,7 @@ def rig_in(source: str) -> dict[str, Any]:
             return {"rig": rig} | ({"cameras": cameras} if len(cameras) < len(RIGS[rig]) else {})
     alike = len(set.intersection(*held.values())) >= _ALIKE * len(set.union(*held.values()))
     if alike and recognises(DataSettings.parse({"source": source})):
-        return {"rig": [{"name": name, "id": place} for place, name in enumerate(held)]}
+        return {"rig": [{"name": name, "id": place} for place, name in enumerate(sorted(held))]}
     return {}
 
 
