@@ -134,7 +134,7 @@ def test_musubi_configs(fuzz, tmp_path):
             path = write(tmp_path / "a.json", damaged(data, chance) if chance.random() < 0.3 else data)
         is_musubi(path)
         data_sets = read_config(path)
-        for each in data_sets:
+        for each in (each for each in data_sets if each.num_repeats):  # the others are left out
             DataSettings.parse({"source": "a"} | each.recipe_keys(GEOMETRY))
             assert all(frames % 4 == 1 for frames in each.recipe_keys(GEOMETRY)["frames"])
         try:

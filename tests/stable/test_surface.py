@@ -34,7 +34,8 @@ def surface():
     for name, command in COMMANDS.items():
         yield f"command {name}: kinoloom.{command.function}"
         app = _app(words := name.split())
-        for argument in reduce(getitem, words, app).assemble_argument_collection(default_parameter=app.default_parameter):
+        parser = reduce(getitem, words, app)
+        for argument in parser.assemble_argument_collection(default_parameter=app.default_parameter):
             for flag in (each for each in argument.names if each.startswith("--")):
                 yield f"flag {name} {flag}"
                 yield from (f"flag {name} {flag} {choice}" for choice in argument.get_choices() or ())

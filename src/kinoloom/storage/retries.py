@@ -19,7 +19,10 @@ _NO_CREDENTIALS = ("NoCredentialsError", "DefaultCredentialsError")
 _EXPIRED = ("RefreshError", "SSOTokenLoadError", "TokenRetrievalError", "UnauthorizedSSOTokenError")
 _INVALID = ("ParamValidationError", "InvalidURL", "InvalidUrlClientError", "SSLCertVerificationError")
 _BUSY = ("RequestTimeout", "SlowDown", "Throttling", "ThrottlingException", "IncompleteBody")
-_LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP)
+_LASTING = (
+    *(errno.ENOSPC, errno.EDQUOT, errno.EROFS),
+    *(errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL),
+)
 _jitter = random.SystemRandom()  # forked workers would share any other generator's state, and retry in step
 
 
@@ -36,6 +39,8 @@ def retry(work: Callable[[], Result], item: str | Path) -> Result:
 
     Errors are raised without their causes, whose text may hold a signed URL.
     """
+    if "\0" in str(item):
+        raise InputError(f"{redact(str(item))!r} has a null character, which no name may; remove it.")
     retries = lookup(str(item))[0].retries
     attempt = 0
     while True:

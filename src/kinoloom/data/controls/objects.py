@@ -32,11 +32,12 @@ class Volume:
     def parse(cls, coded: dict[str, Any]) -> "Volume":
         frames, height, width = map(operator.index, coded["mask_shape"])
         counts, size = coded["data"]["counts"], coded["data"].get("size", (1,))
-        runs = (
-            run_lengths(counts)
-            if isinstance(counts, str | bytes)
-            else np.array([*map(operator.index, counts)], np.int64)
-        )
+        if isinstance(counts, str | bytes):
+            runs = run_lengths(counts)
+        elif any(isinstance(count, bool) for count in counts):
+            raise ValueError("its counts are not numbers")
+        else:
+            runs = np.array([*map(operator.index, counts)], np.int64)
         if (
             not all(0 < side <= _LONGEST_SIDE for side in (frames, height, width))
             or sum(each != 1 for each in size) > 1

@@ -87,7 +87,11 @@ class ShardReader:
             if "fault" in finding and stream.role == TARGET:
                 return [replace(clip, fault=finding["kind"], reason=finding["fault"])]
             found.append(filled(stream, finding))
-        return [replace(clip, streams=tuple(found)), *self._strays(clip, sample)]
+        clip = replace(clip, streams=tuple(found))
+        if not clip.duration and not clip.target.still:
+            reason = f"{name} in {where} has no frame between its start and its end; correct them, and pack it again."
+            return [replace(clip, fault="empty span", reason=reason)]
+        return [clip, *self._strays(clip, sample)]
 
     def _inspect(self, role: str, tar: Tar, member: Member) -> Finding:
         """A member is read only to hash it, if it is local, or to decode it, if no index gives its measures."""
