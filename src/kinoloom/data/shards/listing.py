@@ -105,4 +105,4 @@ def _names_files(location: str) -> bool:
 
 def _is_file(location: str) -> bool:
     named = _names_files(location) or location.lower().endswith(".json")
-    return named and (is_url(location) or not Path(location).is_dir())
+    return named and (is_url(location) or not os.path.isdir(location))  # noqa: PTH112 (it never raises)

@@ -1,9 +1,9 @@
 """Cosmos's `wdinfo.json`, which lists the shards of one set, and catalogues, which name lists of sets."""
 
+import os
 import posixpath
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, ConfigDict, Field
@@ -119,5 +119,5 @@ def _candidates(location: str, root: str) -> Iterator[str]:
     yield from (folder for folder in folders if root and folder.endswith(f"/{root}"))
     above = folders[::-1] if is_url(location) else folders
     below = [posixpath.join(folder or "/", root).rstrip("/") for folder in above]
-    yield from (place for place in below if is_url(place) or Path(place).is_dir())
+    yield from (place for place in below if is_url(place) or os.path.isdir(place))  # noqa: PTH112 (it never raises)
     yield folders[0]
