@@ -1,4 +1,4 @@
-"""Filling the cache ahead of training, and deciding whether to."""
+"""Filling the cache ahead of training."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator
@@ -61,7 +61,7 @@ def window_jobs(
     seen: set[tuple[Cut, ...]] = set()
     for example in every_example(source, window, task):  # each of a clip's captioned stretches has its own targets
         jobs = [(family.latent_job(cut), "latents") for cut in example.targets if example.targets not in seen]
-        if example.repeatable:
+        if all(repeats(job, example) for job, _ in jobs):
             seen.add(example.targets)
         for place, scene in enumerate(settings.variants(example.scene)):
             for job in scene_jobs(family, scene):
