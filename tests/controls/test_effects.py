@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from kinoloom.data import controls
-from kinoloom.data.controls.effects import Blur, Edges
+from kinoloom.data.controls.effects import Blur, Edges, effect
 from kinoloom.errors import InputError
 
 _COARSE = np.random.default_rng(0).integers(0, 256, (2, 12, 16, 3), np.uint8)
@@ -72,7 +72,7 @@ def test_training_draws_cover_cosmoss_ranges():
 @pytest.mark.parametrize(("name", "preset", "remedy"), [("depth", "low", "edge or blur"), ("blur", "max", "very_high")])
 def test_an_unknown_effect_is_refused(name, preset, remedy):
     with pytest.raises(InputError, match=remedy):
-        controls.effect(name, preset)
+        effect(name, preset)
 
 
 def test_a_forked_worker_finds_edges_after_its_parent_has_used_opencvs_threads():

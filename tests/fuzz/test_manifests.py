@@ -13,6 +13,7 @@ from kinoloom.data.index import tabulate
 from kinoloom.data.sources.manifest import list_manifest
 from kinoloom.data.sources.settings import Column
 from tests.fuzz.mutation import changed, damaged
+from tests.support import run_command
 
 KEYS = [*get_args(Column), "caption_weights", "text", "weight", "time", "path", "control_path_1", "Video Path"]
 ROW = {
@@ -88,10 +89,13 @@ def test_parquet_manifests(fuzz):
     fuzz(case)
 
 
-def test_a_footer_that_aborts_arrow_is_refused(refusal):
+def test_a_footer_that_aborts_arrow_is_refused(tmp_path):
     data = parquet(pa.table({"video": ["a.mp4"]}), store_schema=False)
     required = data.replace(b"\x25\x02\x18\x05video", b"\x25\x00\x18\x05video")  # its statistics still count nulls
-    assert "m.parquet is not a whole Parquet file" in refusal(read, "parquet", required)
+    (tmp_path / "m.parquet").write_bytes(required)
+    done = run_command("scan", tmp_path / "m.parquet")
+    assert done.returncode == 2
+    assert "m.parquet is not a whole Parquet file" in done.stderr
 
 
 def repeated(value, rows):
