@@ -10,7 +10,7 @@ from kinoloom.errors import InputError
 from kinoloom.settings import is_url
 from kinoloom.storage.access import Access, filesystem, register
 from kinoloom.storage.redaction import redact, split_secrets
-from kinoloom.storage.retries import retry
+from kinoloom.storage.retries import check_name, retry
 
 _MOST = 1_000_000
 _LONGEST_PATTERN = 1024
@@ -22,8 +22,7 @@ _WILD = re.compile(r"[*?\[]")
 def expand(pattern: str, access: Access) -> list[str]:
     """The locations, each registered with `access`. Braces keep their order and need not exist; globs are sorted."""
     bare, secrets = split_secrets(pattern)
-    if "\0" in bare:
-        raise InputError(f"{bare!r} holds a null character, which no path does; correct it.")
+    check_name(bare)
     base, rest = _fixed_part(bare)
     found = []
     for each in _braces(rest, bare):

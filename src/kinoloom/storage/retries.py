@@ -39,8 +39,7 @@ def retry(work: Callable[[], Result], item: str | Path) -> Result:
 
     Errors are raised without their causes, whose text may hold a signed URL.
     """
-    if "\0" in str(item):
-        raise InputError(f"{redact(str(item))!r} has a null character, which no name may; remove it.")
+    check_name(str(item))
     retries = lookup(str(item))[0].retries
     attempt = 0
     while True:
@@ -60,6 +59,11 @@ def retry(work: Callable[[], Result], item: str | Path) -> Result:
                 ) from None
         time.sleep(min(_FIRST_WAIT_SECONDS * 2**attempt, _LONGEST_WAIT_SECONDS) * _jitter.uniform(0.5, 1))
         attempt += 1
+
+
+def check_name(location: str) -> None:
+    if "\0" in location:
+        raise InputError(f"{redact(location)!r} holds a null character, which no path does; correct it.")
 
 
 def status_of(error: BaseException) -> int:

@@ -71,6 +71,7 @@ class Loop:
                     stops, shares = zip(*world.gather((stop.is_set(), outcome.by_slot)), strict=True)
                     losses = [loss for _, loss in sorted(ChainMap(*shares).items())]
                     self._log(served, outcome, losses, speed)
+                    self._note_idle(served, outcome)
                     self._note_skip(served, outcome, losses)
                     advance(f"loss {outcome.loss:.4f}  {meter}")
                     if any(stops):
@@ -104,19 +105,19 @@ class Loop:
 
     def _catch_up(self, hooks: Sequence[Every]) -> None:
         for hook in hooks if self.done else ():
-            due = self.done % hook.steps == 0 or self.done == self.trainer.settings.steps
-            if due and self.trainer.world.first(partial(hook.missed, self.done)):
+            if self._due(hook.steps) and self.trainer.world.first(partial(hook.missed, self.done)):
                 hook.work(self.done)
 
     def _between_steps(self, hooks: Sequence[Every]) -> None:
-        settings = self.trainer.settings
         self.saver.check()
-        last = self.done == settings.steps
-        if last or self.done % settings.save_every == 0:
+        if self._due(self.trainer.settings.save_every):
             self.save(wait=False)
         for hook in hooks:
-            if last or self.done % hook.steps == 0:
+            if self._due(hook.steps):
                 hook.work(self.done)
+
+    def _due(self, every: int) -> bool:
+        return self.done % every == 0 or self.done == self.trainer.settings.steps
 
     def _log(self, served: Served, outcome: Outcome, losses: list[float], speed: dict[str, float]) -> None:
         entry = {"step": self.done, "task": served.task, "samples": served.clips}
@@ -138,14 +139,16 @@ class Loop:
             say(f"Step {entry['step']} draws another clip in place of {entry['clip']}: {entry['reason']}")
             self.run.damage.append(entry)
 
-    def _note_skip(self, served: Served, outcome: Outcome, losses: list[float]) -> None:
-        self._skipped = 0 if outcome.finite else self._skipped + 1
+    def _note_idle(self, served: Served, outcome: Outcome) -> None:
         if outcome.grad_norm == 0 and served.task not in self._idle:
             self._idle.add(served.task)
             say(
                 f"Step {self.done} learnt nothing, as its gradient is zero. If every {served.task} step does so, that "
                 "task reaches no weight that trains; drop it, or train more of the model."
             )
+
+    def _note_skip(self, served: Served, outcome: Outcome, losses: list[float]) -> None:
+        self._skipped = 0 if outcome.finite else self._skipped + 1
         if outcome.finite:
             return
         suspects = [clip for clip, loss in zip(served.clips, losses, strict=True) if not math.isfinite(loss)]

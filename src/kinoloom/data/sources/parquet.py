@@ -21,9 +21,10 @@ class _TooLarge(Exception):
 def read_parquet(data: bytes, name: str, wanted: Callable[[str], bool]) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each row that is not blank, with its number. A column that is not wanted is still named, and holds None."""
     try:
-        names = _open(data).schema_arrow.names
+        file = _open(data)
+        names = file.schema_arrow.names
         unread = dict.fromkeys(names)
-        for number, row in enumerate(_unpack(data, list(filter(wanted, names)) or names[:1]), 1):
+        for number, row in enumerate(_unpack(file, data, list(filter(wanted, names)) or names[:1]), 1):
             if any(value is not None for value in row.values()):
                 yield number, unread | row
     except _TooLarge:
@@ -40,7 +41,7 @@ def _open(data: bytes) -> Any:
     return pq.ParquetFile(pa.BufferReader(data))
 
 
-def _unpack(data: bytes, columns: list[str]) -> Iterator[dict[str, Any]]:
+def _unpack(file: Any, data: bytes, columns: list[str]) -> Iterator[dict[str, Any]]:
     most_bytes = _GROWTH * len(data) + _SLACK
     (chunks,) = isolated_map(partial(_chunks, data), [columns])  # Arrow aborts its process on some damaged footers
     if isinstance(chunks, Lost):
@@ -48,7 +49,7 @@ def _unpack(data: bytes, columns: list[str]) -> Iterator[dict[str, Any]]:
     if sum(size + values * _BYTES_PER_VALUE for size, values in chunks) > most_bytes:
         raise _TooLarge
     longest_value = max([1, *(size for size, _ in chunks)])
-    for batch in _open(data).iter_batches(min(most_bytes // longest_value, 1024), columns=columns, use_threads=False):
+    for batch in file.iter_batches(min(most_bytes // longest_value, 1024), columns=columns, use_threads=False):
         if (most_bytes := most_bytes - batch.nbytes) < 0:
             raise _TooLarge
         yield from batch.to_pylist(maps_as_pydicts="strict")
