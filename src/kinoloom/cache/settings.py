@@ -20,5 +20,7 @@ class CacheSettings(Settings):
     """What encoders compute in: by default bfloat16 on a GPU and float32 on a CPU."""
     imported: bool = False
     """Use the entries that `kinoloom cache import` has read, though nothing proves what encoded them."""
+    stream_encoders: bool | None = None
+    """Stream the prompt encoders' layers from their files. By default, where they would crowd the GPU."""
     workers: NonNegativeInt | None = None
     """Processes on each rank that decode clips and read the cache. By default half the cores, up to 8."""

@@ -81,6 +81,10 @@ class Family(ABC):
     """About what one prompt's states take, for the cache's forecast."""
     experts: tuple[tuple[float, float], ...] = ((0.0, 1.0),)
     """The range of sigma that each expert serves. A batch stays within one."""
+    boundary: float | None = None
+    """For a model with two experts, the sigma from which the one for high noise serves."""
+    weights_on_disk: bool = False
+    """Whether `weights` reads files that are here already, so that looking through it downloads nothing."""
 
     def __init__(self, settings: Any) -> None:
         self.settings = settings

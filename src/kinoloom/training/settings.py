@@ -52,8 +52,10 @@ class TrainSettings(DrawSettings):
     """Compile the blocks. It takes minutes at the start, and then serves every bucket."""
     fp8: bool = False
     """Store the blocks' frozen weights in 8 bits. This rounds them by about 2.6%."""
+    nf4: bool = False
+    """Store the blocks' frozen weights in 4 bits. This rounds them by about 9%, and needs the `4bit` extra."""
     swap_blocks: NonNegativeInt = 0
-    """Keep the frozen weights of so many blocks in host memory. It needs a single rank."""
+    """Keep the frozen weights of so many blocks off the GPU, and stream them in. Training so needs a single rank."""
     profile: PositiveInt | None = None
     """Write a profiler trace of this step to the run's `profile` folder."""
 
@@ -70,7 +72,19 @@ class TrainSettings(DrawSettings):
     wandb_project: str | None = None
     """Also log to this Weights & Biases project. It needs the `wandb` extra."""
 
+    @property
+    def quantization(self) -> Literal["fp8", "nf4"] | None:
+        """What the blocks' frozen weights are rounded to as they load."""
+        return "nf4" if self.nf4 else "fp8" if self.fp8 else None
+
+    def check_quantization(self) -> None:
+        if self.fp8 and self.nf4:
+            raise InputError("train.fp8 and train.nf4 are both set; leave one out.")
+        if self.nf4 and not find_spec("bitsandbytes"):
+            raise InputError("train.nf4 needs bitsandbytes; install Kinoloom with its `4bit` extra.")
+
     def check(self, ranks: int) -> None:
+        self.check_quantization()
         if self.swap_blocks and ranks > 1:
             raise InputError(
                 f"train.swap_blocks needs a single rank, not {ranks}; leave it out, as the ranks share the weights."
