@@ -165,7 +165,7 @@ def test_a_checkpoint_of_another_family_is_named(table, native, tmp_path):
 @pytest.mark.parametrize(
     ("key", "name", "fault"),
     [
-        ("vae", "vae.gguf", "is in no format that can be read"),
+        ("vae", "vae.onnx", "is in no format that can be read"),
         ("transformer", "cut.pth", "is damaged"),
         ("transformer", "cut.safetensors", "is not a whole safetensors file"),
         ("path", "dit.safetensors", "give it as model.transformer"),

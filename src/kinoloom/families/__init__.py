@@ -8,7 +8,7 @@ import pkgutil
 from functools import cache
 from importlib import import_module
 
-from kinoloom.families.base import Family, ModelSettings
+from kinoloom.families.base import Family, ModelSettings, Sources
 
 
 def family_names() -> list[str]:
@@ -20,5 +20,6 @@ def family_type(name: str) -> type[Family]:
     return import_module(f"{__name__}.{name}").FAMILY
 
 
-def open_family(settings: ModelSettings) -> Family:
-    return family_type(settings.family)(settings)
+def open_family(settings: ModelSettings, sources: Sources | None = None) -> Family:
+    """The family that `settings` name. For a run that has begun, give the `sources` that it recorded."""
+    return family_type(settings.family)(settings, sources)

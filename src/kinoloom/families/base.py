@@ -23,6 +23,12 @@ TEXT = "text"
 """The encoder of prompts, which every family has."""
 
 Tensors = dict[str, "torch.Tensor"]
+Sources = Mapping[str, Any]
+"""How a family resolved its files, as JSON values, such as the commit of each Hub id.
+
+A family that is opened with them resolves its files in the same way. They are None for a new run, and empty for one
+that began before runs recorded them.
+"""
 
 
 class ModelSettings(Settings):
@@ -83,11 +89,26 @@ class Family(ABC):
     """The range of sigma that each expert serves. A batch stays within one."""
     boundary: float | None = None
     """For a model with two experts, the sigma from which the one for high noise serves."""
-    weights_on_disk: bool = False
-    """Whether `weights` reads files that are here already, so that looking through it downloads nothing."""
 
-    def __init__(self, settings: Any) -> None:
+    def __init__(self, settings: Any, sources: Sources | None = None) -> None:
         self.settings = settings
+
+    @property
+    def sources(self) -> Sources:
+        """What has been resolved so far, for a run to record."""
+        return {}
+
+    @property
+    def weights_on_disk(self) -> bool:
+        """Whether `weights` reads files that are here already, so that looking through it downloads nothing."""
+        return False
+
+    def encoder_sizes(self) -> dict[str, int]:
+        """The parameters of each encoder that has weights, by its name. Nothing is loaded, nor weights downloaded."""
+        return {}
+
+    def check_weights(self) -> None:  # noqa: B027 (a family without files has nothing to check)
+        """Fetch the files, and refuse any that is missing or misshapen, before time is spent on caching."""
 
     def check(self, task: str, views: int = 1) -> None:
         name = self.settings.family

@@ -73,6 +73,7 @@ class TrainingRun:
         dtype = compute_dtype(settings.precision, world.device)
         tasks = {pool.task for pool in self.draws.plan.pools}
         network = for_training(self.family, tasks, recipe.lora, world, dtype, settings)  # it takes no memory yet
+        world.first(self.family.check_weights)
         self._fill_cache()
         if not self.resumed:
             world.first(lambda: run.damage.rewind(0))

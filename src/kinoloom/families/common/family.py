@@ -1,14 +1,17 @@
 """The base of the families with released weights. It finds those weights, and tells whose they are."""
 
+import math
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import starmap
 from pathlib import Path
 from typing import Any, ClassVar
 
 from kinoloom.data.scene import Scene
 from kinoloom.errors import InputError
 from kinoloom.families import family_names, family_type
-from kinoloom.families.base import CODEC, TEXT, EncoderSpec, Family
+from kinoloom.families.base import CODEC, TEXT, EncoderSpec, Family, Sources
 from kinoloom.families.common.files import Shapes, read_config, read_shapes, read_weights
 from kinoloom.families.common.hub import component, is_hub_id
 from kinoloom.families.common.names import SAME, Named, Names
@@ -16,6 +19,8 @@ from kinoloom.families.common.parts import Parts, PartSettings, check_part, plac
 
 VISION = "vision"
 """The encoder of given frames, where a model has one."""
+QWEN_PARAMETERS = 7_070_619_136
+"""Of Qwen2.5-VL-7B's language model, which several families share."""
 
 
 class ReleasedFamily(Family):
@@ -28,9 +33,11 @@ class ReleasedFamily(Family):
     """Modules at the top of its transformer, under either naming, that no other family's has."""
     names: ClassVar[Names] = SAME
     """Of its transformer's tensors."""
+    network_parts: tuple[str, ...] = ("transformer",)
+    """The parts that `weights` reads."""
 
-    def __init__(self, settings: PartSettings) -> None:
-        super().__init__(settings)
+    def __init__(self, settings: PartSettings, sources: Sources | None = None) -> None:
+        super().__init__(settings, sources)
         for name in self.part_names:
             check_part(name, getattr(settings, name))
         shapes: Shapes = {}
@@ -42,6 +49,27 @@ class ReleasedFamily(Family):
     def release_like(self, shapes: Shapes) -> str:
         """The Hub id of the model that has such a transformer. It gives the rest where `model.path` is not set."""
         return self.usual_weights
+
+    @property
+    def weights_on_disk(self) -> bool:
+        return all(map(self.parts.on_disk, self.network_parts))
+
+    @abstractmethod
+    def encoder_parts(self) -> dict[str, dict[str, int]]:
+        """The parts of each encoder, with the parameters that are run of the released ones."""
+
+    def encoder_sizes(self) -> dict[str, int]:
+        def size(part: str, released: int) -> int:
+            path = self.parts.on_disk(part)
+            stored = sum(map(math.prod, read_shapes(path).values())) if path else released
+            return stored if part == "vae" else min(stored, released)  # a file may hold a larger model's other half
+
+        return {name: sum(starmap(size, parts.items())) for name, parts in self.encoder_parts().items()}
+
+    def check_weights(self) -> None:
+        self.codec()
+        self.text_encoder()
+        deque(self.weights(), maxlen=0)  # the tensors are mapped, so only their names and shapes are read
 
     def encoder(self, name: str) -> EncoderSpec:
         return {CODEC: self.codec, TEXT: self.text_encoder, VISION: self.image_encoder}[name]()

@@ -12,7 +12,7 @@ from kinoloom.families.common.files import PICKLES, read_config
 from kinoloom.families.common.hub import component, find, is_hub_id, repository
 from kinoloom.settings import LocationOrName
 
-_WEIGHT_FILES = (".safetensors", *PICKLES)
+_WEIGHT_FILES = (".safetensors", ".gguf", *PICKLES)
 
 
 class PartSettings(ModelSettings):
@@ -24,8 +24,8 @@ class PartSettings(ModelSettings):
     """The VAE, in place of that under `path`: a file, a folder or a Hub id."""
     text_encoder: LocationOrName | None = None
     """The language model, in place of that under `path`: a file, a folder or a Hub id."""
-    vae_tile: Annotated[int, Field(gt=0, multiple_of=64)] | None = None
-    """Run the VAE on overlapping squares of this side in pixels, such as 256, to save memory."""
+    vae_tile: Annotated[int, Field(ge=0, multiple_of=64)] | None = None
+    """Run the VAE on overlapping squares of this side in pixels, such as 256, to save memory. 0 is untiled."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,13 @@ class Parts:
 
     def weights(self, name: str) -> Path:
         return self.given(name) or component(self.path, name)
+
+    def on_disk(self, name: str) -> Path | None:
+        """A part's weights, if reading them would download nothing."""
+        location = getattr(self.settings, name, None)
+        found = Path(location) if location else Path(self.path, name)
+        whole = found.is_file() or any(found.glob("*.safetensors"))
+        return found if whole else None
 
     def own_config(self, name: str) -> Path | None:
         """A folder that replaces a part may bring its own config. A file never does."""

@@ -9,8 +9,8 @@ from pydantic import Field, NonNegativeInt
 
 from kinoloom.data.scene import Scene
 from kinoloom.errors import InputError
-from kinoloom.families.base import TEXT, Encoder, EncoderSpec, Job
-from kinoloom.families.common.family import ReleasedFamily
+from kinoloom.families.base import CODEC, TEXT, Encoder, EncoderSpec, Job, Sources
+from kinoloom.families.common.family import QWEN_PARAMETERS, ReleasedFamily
 from kinoloom.families.common.files import Shapes
 from kinoloom.families.common.hub import find
 from kinoloom.families.common.literals import diffusers_constant
@@ -18,7 +18,7 @@ from kinoloom.families.common.names import Named
 from kinoloom.families.common.parts import PartSettings, check_part, place
 from kinoloom.families.common.solvers import unipc
 from kinoloom.families.cosmos.stored import CAMERAS, VIEW_CHANNELS, Stored, branch_config, view_channels
-from kinoloom.families.wan.family import WAN_VAE, wan_codec
+from kinoloom.families.wan.family import WAN_VAE, WAN_VAE_PARAMETERS, wan_codec
 from kinoloom.flow import Solver
 from kinoloom.geometry import Geometry
 from kinoloom.settings import LocationOrName
@@ -84,8 +84,8 @@ class Cosmos(ReleasedFamily):
         },
     }
 
-    def __init__(self, settings: CosmosSettings) -> None:
-        super().__init__(settings)
+    def __init__(self, settings: CosmosSettings, sources: Sources | None = None) -> None:
+        super().__init__(settings, sources)
         self.most_views = settings.camera_count or 1
         for name, location in settings.controlnets.items():
             check_part(f"controlnets.{name}", location)
@@ -136,6 +136,9 @@ class Cosmos(ReleasedFamily):
     @property
     def channels(self) -> int:
         return self.config["out_channels"]
+
+    def encoder_parts(self) -> dict[str, dict[str, int]]:
+        return {CODEC: {"vae": WAN_VAE_PARAMETERS}, TEXT: {"text_encoder": QWEN_PARAMETERS}}
 
     def codec(self) -> EncoderSpec:
         return wan_codec(self.parts, self.part_config("vae", WAN_VAE))

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from kinoloom.console import say
 from kinoloom.data.scene import Scene
-from kinoloom.families.base import TEXT, Encoder, EncoderSpec, Job, ModelSettings
-from kinoloom.families.common.family import VISION, ReleasedFamily
+from kinoloom.families.base import CODEC, TEXT, Encoder, EncoderSpec, Job, ModelSettings
+from kinoloom.families.common.family import QWEN_PARAMETERS, VISION, ReleasedFamily
 from kinoloom.families.common.files import read_config
 from kinoloom.families.common.hub import find
 from kinoloom.families.common.literals import diffusers_constant
@@ -63,6 +63,7 @@ class Hunyuan(ReleasedFamily):
     names = TRANSFORMER
     tasks: tuple[str, ...] = ("t2v", "i2v")
     geometry = Geometry()
+    language_parameters = QWEN_PARAMETERS
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "train": {
             "learning_rate": 1e-5,
@@ -101,8 +102,12 @@ class Hunyuan(ReleasedFamily):
         found = {"shift": scheduler.get("shift"), "guidance": guider.get("guidance_scale")}
         return {key: value for key, value in found.items() if value is not None}
 
+    def encoder_parts(self) -> dict[str, dict[str, int]]:
+        text = {"text_encoder": self.language_parameters, "text_encoder_2": 219_314_944}
+        return {CODEC: {"vae": 1_260_634_115}, TEXT: text, VISION: {"image_encoder": 428_225_600}}
+
     def codec(self) -> EncoderSpec:
-        weights, config, tile = self.parts.weights("vae"), self.vae_config, self.settings.vae_tile
+        weights, config, tile = self.parts.weights("vae"), self.vae_config, self.settings.vae_tile or None
 
         def load(device: "torch.device", dtype: "torch.dtype") -> Encoder:
             from kinoloom.families.hunyuan15.codec import HunyuanCodec

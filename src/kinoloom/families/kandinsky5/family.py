@@ -8,8 +8,8 @@ from pydantic import Field
 
 from kinoloom.data.scene import Scene
 from kinoloom.errors import InputError
-from kinoloom.families.base import TEXT, Encoder, EncoderSpec, Job
-from kinoloom.families.common.family import ReleasedFamily
+from kinoloom.families.base import CODEC, TEXT, Encoder, EncoderSpec, Job, Sources
+from kinoloom.families.common.family import QWEN_PARAMETERS, ReleasedFamily
 from kinoloom.families.common.files import Shapes
 from kinoloom.families.common.literals import diffusers_constant
 from kinoloom.families.common.parts import PartSettings
@@ -85,8 +85,8 @@ class Kandinsky(ReleasedFamily):
         "sampling": {"steps": 50, "guidance": 5.0, "shift": 5.0},
     }
 
-    def __init__(self, settings: KandinskySettings) -> None:
-        super().__init__(settings)
+    def __init__(self, settings: KandinskySettings, sources: Sources | None = None) -> None:
+        super().__init__(settings, sources)
         self.config = self.part_config("transformer", self.classes[0])
         self.vae_config = self.part_config("vae", VIDEO_VAE, IMAGE_VAE)
         self.still = self.vae_config["_class_name"] == IMAGE_VAE
@@ -140,9 +140,13 @@ class Kandinsky(ReleasedFamily):
 
         return Scheduled(FlowMatchEulerDiscreteScheduler.from_config({"shift": shift}), steps, start, shift)
 
+    def encoder_parts(self) -> dict[str, dict[str, int]]:
+        text = {"text_encoder": QWEN_PARAMETERS, "text_encoder_2": 123_060_480}
+        return {CODEC: {"vae": 83_819_683 if self.still else 246_478_803}, TEXT: text}
+
     def codec(self) -> EncoderSpec:
         weights, config = self.parts.weights("vae"), self.vae_config
-        tile, stretch = self.settings.vae_tile, self.geometry.stretch
+        tile, stretch = self.settings.vae_tile or None, self.geometry.stretch
 
         def load(device: "torch.device", dtype: "torch.dtype") -> Encoder:
             from kinoloom.families.kandinsky5.codec import KandinskyCodec

@@ -7,7 +7,7 @@ from pydantic import PositiveInt
 
 from kinoloom.data.scene import Scene
 from kinoloom.errors import InputError
-from kinoloom.families.base import CODEC, TEXT, EncoderSpec, Family, Job, ModelSettings
+from kinoloom.families.base import CODEC, TEXT, EncoderSpec, Family, Job, ModelSettings, Sources
 from kinoloom.geometry import Geometry
 from kinoloom.tasks import TASKS
 
@@ -50,10 +50,10 @@ class Nano(Family):
         "sampling": {"steps": 20, "guidance": 2.0, "shift": 3.0},
     }
 
-    def __init__(self, settings: NanoSettings) -> None:
+    def __init__(self, settings: NanoSettings, sources: Sources | None = None) -> None:
         if settings.path is not None:
             raise InputError(f"model.path {settings.path} is not an earlier run; correct it, or leave it out for nano.")
-        super().__init__(settings)
+        super().__init__(settings, sources)
 
     @property
     def heads(self) -> int:

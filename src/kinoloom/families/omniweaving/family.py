@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from kinoloom.data.scene import Cut, Given, Pixels, Scene
 from kinoloom.errors import InputError
-from kinoloom.families.base import Encoder, EncoderSpec, Job
+from kinoloom.families.base import Encoder, EncoderSpec, Job, Sources
 from kinoloom.families.common.files import read_config
 from kinoloom.families.common.hub import find
 from kinoloom.families.common.names import Named
@@ -49,9 +49,11 @@ class OmniWeaving(Hunyuan):
     settings_type = OmniWeavingSettings
     usual_weights = "tencent/HY-OmniWeaving"
     tasks = MODES
+    language_parameters = 8_292_166_656
+    """The whole of Qwen, with its vision tower and its output layer."""
 
-    def __init__(self, settings: OmniWeavingSettings) -> None:
-        super().__init__(settings)
+    def __init__(self, settings: OmniWeavingSettings, sources: Sources | None = None) -> None:
+        super().__init__(settings, sources)
         if settings.templates not in (None, "own") and not Path(str(settings.templates)).exists():
             raise InputError(f'model.templates {settings.templates} does not exist; correct the path, or use "own".')
 

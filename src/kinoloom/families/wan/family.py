@@ -8,7 +8,7 @@ from pydantic import Field
 
 from kinoloom.data.scene import Given, Scene
 from kinoloom.errors import InputError
-from kinoloom.families.base import CODEC, TEXT, Encoder, EncoderSpec, Job
+from kinoloom.families.base import CODEC, TEXT, Encoder, EncoderSpec, Job, Sources
 from kinoloom.families.common.family import VISION, ReleasedFamily
 from kinoloom.families.common.files import Shapes
 from kinoloom.families.common.names import Named
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from kinoloom.families.wan.network import WanNetwork
 
 WAN_VAE = "AutoencoderKLWan"
+WAN_VAE_PARAMETERS = 126_892_531
 TEXT_TOKENS = 512
 HIGH, LOW = "transformer", "transformer_2"
 """The experts for high and for low noise. A model without experts has the first name."""
@@ -49,7 +50,7 @@ class WanSettings(PartSettings):
 
 def wan_codec(parts: Parts, config: dict[str, Any]) -> EncoderSpec:
     """For every family with this VAE."""
-    weights, tile = parts.weights("vae"), parts.settings.vae_tile
+    weights, tile = parts.weights("vae"), parts.settings.vae_tile or None
 
     def load(device: "torch.device", dtype: "torch.dtype") -> Encoder:
         from kinoloom.families.wan.codec import WanCodec
@@ -80,11 +81,12 @@ class Wan(ReleasedFamily):
         "sampling": {"steps": 50, "guidance": 5.0, "shift": 3.0},
     }
 
-    def __init__(self, settings: WanSettings) -> None:
-        super().__init__(settings)
+    def __init__(self, settings: WanSettings, sources: Sources | None = None) -> None:
+        super().__init__(settings, sources)
         pipeline = self.parts.optional_config("model_index.json")
         self.boundary: float | None = settings.expert_boundary or pipeline.get("boundary_ratio")
         self.trained, loaded = self._choose_experts()
+        self.network_parts = loaded
         self.configs = {name: self.part_config(name, self.classes[0]) for name in loaded}
         self.config = self.configs[self.trained[0]]
         self.vae_config = self.part_config("vae", WAN_VAE)
@@ -153,6 +155,11 @@ class Wan(ReleasedFamily):
 
     def solver(self, steps: int, shift: float, start: float = 1.0) -> Solver:
         return unipc(steps, shift, start)
+
+    def encoder_parts(self) -> dict[str, dict[str, int]]:
+        vision = {VISION: {"image_encoder": 630_766_080}} if self.config.get("image_dim") else {}
+        vae = 704_688_668 if self.pins else WAN_VAE_PARAMETERS
+        return {CODEC: {"vae": vae}, TEXT: {"text_encoder": 5_680_910_336}} | vision
 
     def codec(self) -> EncoderSpec:
         return wan_codec(self.parts, self.vae_config)
