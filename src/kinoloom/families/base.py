@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from kinoloom.data.scene import Cut, Given, Pixels, Scene
 from kinoloom.errors import InputError
+from kinoloom.families.tiling import CodecCost
 from kinoloom.flow import Euler, Solver
 from kinoloom.geometry import Geometry
 from kinoloom.settings import LocationOrName, Settings
@@ -139,6 +140,10 @@ class Family(ABC):
         """[V, C, F, H, W]"""
         width, height = self.geometry.latent_size(scene.size)
         return len(scene.captions), self.channels, self.geometry.latent_frames(scene.frames), height, width
+
+    def codec_cost(self) -> CodecCost:
+        """What the codec holds in memory, and the precision that its owner runs it in."""
+        return CodecCost()
 
     def latent_job(self, cut: Cut) -> Job:
         return Job(CODEC, (cut,))

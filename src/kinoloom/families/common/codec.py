@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kinoloom.data.scene import Pixels
@@ -43,11 +44,26 @@ class VaeCodec:
         return self.vae.decode(z).sample
 
 
+def attend_to_past(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Attention of one head, in which a frame sees itself and those before it. All are [B, frames, tokens, C].
+
+    It goes a frame at a time, because a mask would grow with the square of the tokens.
+    """
+    tokens = query.shape[2]
+    query, key, value = (each.flatten(1, 2)[:, None].contiguous() for each in (query, key, value))
+    frames = [
+        F.scaled_dot_product_attention(query[:, :, end - tokens : end], key[:, :, :end], value[:, :, :end])
+        for end in range(tokens, query.shape[2] + 1, tokens)
+    ]
+    return torch.cat(frames, dim=1)
+
+
 def to_tensor(pixels: Pixels, device: torch.device, dtype: torch.dtype) -> Tensor:
     """[T, H, W, 3] in 0…255 to [1, 3, T, H, W] in −1…1. Bytes travel to the device, not floats."""
-    return (torch.tensor(pixels).to(device).permute(3, 0, 1, 2)[None].float() / 127.5 - 1).to(dtype).contiguous()
+    return torch.tensor(pixels).to(device).permute(3, 0, 1, 2)[None].contiguous().float().div_(127.5).sub_(1).to(dtype)
 
 
 def to_pixels(video: Tensor) -> Pixels:
     """The reverse of `to_tensor`."""
-    return ((video[0].float() + 1) * 127.5).round().clamp(0, 255).byte().permute(1, 2, 3, 0).contiguous().cpu().numpy()
+    levels = video[0].to(torch.float32, copy=True).add_(1).mul_(127.5).round_().clamp_(0, 255).byte()
+    return levels.permute(1, 2, 3, 0).contiguous().cpu().numpy()

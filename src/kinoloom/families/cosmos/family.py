@@ -1,6 +1,7 @@
 """Cosmos's settings, files, prompts and solver."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
@@ -18,6 +19,8 @@ from kinoloom.families.common.names import Named
 from kinoloom.families.common.parts import PartSettings, check_part, place
 from kinoloom.families.common.solvers import unipc
 from kinoloom.families.cosmos.stored import CAMERAS, VIEW_CHANNELS, Stored, branch_config, view_channels
+from kinoloom.families.tiling import CodecCost
+from kinoloom.families.wan.costs import vae_cost
 from kinoloom.families.wan.family import WAN_VAE, WAN_VAE_PARAMETERS, wan_codec
 from kinoloom.flow import Solver
 from kinoloom.geometry import Geometry
@@ -142,6 +145,9 @@ class Cosmos(ReleasedFamily):
 
     def codec(self) -> EncoderSpec:
         return wan_codec(self.parts, self.part_config("vae", WAN_VAE))
+
+    def codec_cost(self) -> CodecCost:
+        return replace(vae_cost(self.part_config("vae", WAN_VAE)), dtype="bfloat16")
 
     def text_encoder(self) -> EncoderSpec:
         reason = self.parts.pretrained("text_encoder", "tokenizer")

@@ -16,7 +16,9 @@ from kinoloom.families.common.names import Named
 from kinoloom.families.common.parts import Parts, PartSettings, Pretrained
 from kinoloom.families.hunyuan15.checkpoints import read_trained, trained_transformer
 from kinoloom.families.hunyuan15.configs import Config, meanflow_error, transformer_config, vae_config
+from kinoloom.families.hunyuan15.costs import vae_cost
 from kinoloom.families.hunyuan15.names import TRANSFORMER
+from kinoloom.families.tiling import CodecCost
 from kinoloom.geometry import Geometry
 from kinoloom.settings import LocationOrName
 
@@ -115,6 +117,9 @@ class Hunyuan(ReleasedFamily):
             return HunyuanCodec(weights, config, tile, device, dtype)
 
         return EncoderSpec(load, (weights,), {"tile": tile, "config": config.native or config.values})
+
+    def codec_cost(self) -> CodecCost:
+        return vae_cost(self.vae_config.values)
 
     def text_encoder(self) -> EncoderSpec:
         language, system = self.parts.pretrained("text_encoder", "tokenizer"), system_message()

@@ -6,11 +6,11 @@ from typing import Any
 import diffusers
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from kinoloom.data.scene import Pixels
 from kinoloom.families.base import Job
-from kinoloom.families.common.codec import VaeCodec
+from kinoloom.families.common.codec import VaeCodec, attend_to_past
 from kinoloom.families.common.modules import load_vae
 from kinoloom.families.kandinsky5.family import IMAGE_VAE
 from kinoloom.families.kandinsky5.names import vae_names
@@ -31,6 +31,9 @@ class KandinskyCodec(VaeCodec):
         self.stretch, self.still = stretch, config["_class_name"] == IMAGE_VAE
         names = vae_names(len(config["block_out_channels"]))
         vae = load_vae(getattr(diffusers, config["_class_name"]), config, weights, names, device, dtype)
+        if not self.still:
+            for half in (vae.encoder, vae.decoder):
+                half.mid_block = _Middle(half.mid_block)
         if tile and self.still:
             vae.enable_tiling()
             vae.tile_sample_min_size, vae.tile_latent_min_size = tile, tile // 8
@@ -51,3 +54,21 @@ class KandinskyCodec(VaeCodec):
 
     def render(self, z: Tensor) -> Tensor:
         return super().render(z[:, :, 0])[:, :, None] if self.still else super().render(z)
+
+
+class _Middle(nn.Module):
+    """The video VAE's block at the lowest resolution, without diffusers' mask of every token against every other."""
+
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        self.block = block
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.block.resnets[0](x)
+        for attention, resnet in zip(self.block.attentions, self.block.resnets[1:], strict=True):
+            if attention is not None:
+                normed = attention.group_norm(x).flatten(3).movedim(1, 3)
+                seen = attend_to_past(attention.to_q(normed), attention.to_k(normed), attention.to_v(normed))
+                x = x + attention.to_out[0](seen).movedim(3, 1).reshape(x.shape)
+            x = resnet(x)
+        return x

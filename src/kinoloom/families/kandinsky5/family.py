@@ -14,6 +14,8 @@ from kinoloom.families.common.files import Shapes
 from kinoloom.families.common.literals import diffusers_constant
 from kinoloom.families.common.parts import PartSettings
 from kinoloom.families.common.solvers import Scheduled
+from kinoloom.families.kandinsky5.costs import vae_cost
+from kinoloom.families.tiling import CodecCost
 from kinoloom.flow import Solver
 from kinoloom.geometry import Geometry
 from kinoloom.settings import LocationOrName
@@ -154,6 +156,9 @@ class Kandinsky(ReleasedFamily):
             return KandinskyCodec(weights, config, tile, stretch, device, dtype)
 
         return EncoderSpec(load, (weights,), {"config": config, "tile": tile, "stretch": stretch})
+
+    def codec_cost(self) -> CodecCost:
+        return vae_cost(self.vae_config, still=self.still)
 
     def text_encoder(self) -> EncoderSpec:
         language = self.parts.pretrained("text_encoder", "tokenizer")

@@ -14,6 +14,8 @@ from kinoloom.families.common.files import Shapes
 from kinoloom.families.common.names import Named
 from kinoloom.families.common.parts import Parts, PartSettings
 from kinoloom.families.common.solvers import unipc
+from kinoloom.families.tiling import CodecCost
+from kinoloom.families.wan.costs import vae_cost
 from kinoloom.families.wan.names import TRANSFORMER
 from kinoloom.flow import Solver
 from kinoloom.geometry import Geometry
@@ -163,6 +165,9 @@ class Wan(ReleasedFamily):
 
     def codec(self) -> EncoderSpec:
         return wan_codec(self.parts, self.vae_config)
+
+    def codec_cost(self) -> CodecCost:
+        return vae_cost(self.vae_config)
 
     def text_encoder(self) -> EncoderSpec:
         umt5 = self.parts.pretrained("text_encoder", "tokenizer")

@@ -1,0 +1,88 @@
+"""The memory that a VAE takes, and so the tile and the precision that it runs with. Nothing here loads torch."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal
+
+from kinoloom.geometry import Size
+from kinoloom.machine import Machine
+
+if TYPE_CHECKING:
+    import torch
+
+    from kinoloom.families.base import Family
+
+Precision = Literal["float32", "bfloat16", "float16"]
+
+_TILE_STEP, _SMALLEST_TILE = 64, 128
+_DEVICE_SHARE = 0.5
+"""The VAE's part of the device. It decodes validation videos beside the network and its optimizer."""
+_WORKSPACE = 1.15
+"""Convolution kernels copy their operands into layouts of their own, which no trace shows."""
+_VIDEO_COPIES = 3
+"""Of the whole video, while it is converted, or joined from its tiles."""
+
+
+@dataclass(frozen=True)
+class CodecCost:
+    """What a VAE holds in memory. The default is for a codec too small to count.
+
+    `encoding` and `decoding` are the values held at the peak for each pixel of a tile: for one frame, and for `span`
+    frames. A longer video is worked through in parts, and takes no more.
+    """
+
+    parameters: int = 0
+    encoding: tuple[float, float] = (0, 0)
+    decoding: tuple[float, float] = (0, 0)
+    span: int = 5
+    encoding_tiles: int = 1
+    """The side of the encoder's tile, as a multiple of `model.vae_tile`."""
+    dtype: Precision = "float32"
+    """What the model's owner computes in."""
+
+    def widened(self, ratio: float) -> "CodecCost":
+        """The cost of the same architecture with `ratio` times the channels."""
+        return replace(
+            self,
+            parameters=round(self.parameters * ratio**2),
+            encoding=(self.encoding[0] * ratio, self.encoding[1] * ratio),
+            decoding=(self.decoding[0] * ratio, self.decoding[1] * ratio),
+        )
+
+
+def owner_dtype(family: "Family", machine: Machine | None = None) -> Precision:
+    """The precision in which the model's owner runs its VAE. On a `machine` without a GPU it is float32."""
+    return "float32" if machine and not machine.gpu_bytes else family.codec_cost().dtype
+
+
+def codec_bytes(
+    family: "Family", size: Size, frames: int, tile: int | None, dtype: "torch.dtype | str", decode: bool
+) -> int:
+    """The VAE's peak memory, with its weights, as it encodes or decodes one video. A `tile` of 0 or None is none."""
+    cost = family.codec_cost()
+    width, height = (side * family.geometry.spatial for side in family.geometry.latent_size(size))
+    side = (tile or max(width, height)) * (1 if decode else cost.encoding_tiles)
+    still, moving = cost.decoding if decode else cost.encoding
+    per_pixel = still + (moving - still) * min((frames - 1) / (cost.span - 1), 1)
+    activations = _WORKSPACE * per_pixel * min(width, side) * min(height, side)
+    videos = _VIDEO_COPIES * 3 * frames * width * height
+    return round((cost.parameters + activations + videos) * (4 if str(dtype).endswith("float32") else 2))
+
+
+def choose_tile(
+    family: "Family", shapes: Iterable[tuple[Size, int]], machine: Machine, dtype: "torch.dtype | str | None" = None
+) -> int:
+    """The largest tile with which every (size, frames) of `shapes` is encoded and decoded in half of the device.
+
+    It is 0 where none is needed, and the smallest where none is enough. `dtype` is by default the owner's.
+    """
+    shapes, precision = set(shapes), dtype or owner_dtype(family, machine)
+
+    def fits(tile: int) -> bool:
+        needs = (codec_bytes(family, *shape, tile, precision, decode) for shape in shapes for decode in (False, True))
+        return max(needs, default=0) <= _DEVICE_SHARE * machine.device_bytes
+
+    if fits(0) or not family.codec_cost().parameters:
+        return 0
+    tiles = range(_SMALLEST_TILE, max(max(size) for size, _ in shapes), _TILE_STEP)
+    return max(filter(fits, tiles), default=_SMALLEST_TILE)
