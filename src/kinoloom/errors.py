@@ -28,5 +28,9 @@ class UnusableError(InputError):
         return self.message
 
 
+class ExhaustedError(KinoloomError):
+    """The GPU or the host ran out of memory."""
+
+
 class OutageError(KinoloomError):
     """Storage did not answer. The data may be fine, so nothing is rejected or replaced for it."""

@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from kinoloom.errors import InputError, KinoloomError
-from kinoloom.export import checking
-from kinoloom.export.writing import Writer
+from kinoloom.export import checking, writing
 from kinoloom.weights.layers import Layer
 from tests.export.layers import adapter, exporter, tuned
 
@@ -19,10 +18,14 @@ def out(tmp_path):
 
 
 def tamper(monkeypatch, change):
-    save = Writer._save
-    monkeypatch.setattr(
-        Writer, "_save", lambda self, file, part, tensors, *rest: save(self, file, part, change(tensors), *rest)
-    )
+    """Change the tensors of a single file just before they are written."""
+
+    def save(layouts, tensors, metadata):
+        ((path, layout),) = layouts.items()
+        stored = {name: each.to(layout[name].dtype).contiguous().clone() for name, each in tensors}
+        save_file(change(stored), path, metadata)
+
+    monkeypatch.setattr(writing, "write_tensor_files", save)
 
 
 @pytest.mark.parametrize(
@@ -93,6 +96,17 @@ def test_one_file_cannot_take_what_needs_a_folder(miniature, out):
 def test_a_base_that_changed_since_training_is_refused(miniature, out):
     with pytest.raises(InputError, match="not those that the run was trained on"):
         exporter(miniature("wan"), "native", base="another").weights([], out)
+    with pytest.raises(InputError, match="not those that the run was trained on"):
+        exporter(miniature("nano"), "native", base="another").adapter([adapter(miniature("nano"))], out)
+
+
+def test_an_update_where_nothing_was_trained_is_caught(miniature, out, monkeypatch):
+    family = miniature("hunyuan15")
+    tamper(
+        monkeypatch, lambda tensors: {name: each + ("lora_up" in name) * (each == 0) for name, each in tensors.items()}
+    )
+    with pytest.raises(KinoloomError, match=r"it adapts .*to_k, which was not trained"):
+        exporter(family, "comfyui").adapter([adapter(family, ("0.attn.to_q",))], out)
 
 
 def test_only_an_earlier_export_is_replaced(miniature, tmp_path):
@@ -110,11 +124,3 @@ def test_only_an_earlier_export_is_replaced(miniature, tmp_path):
     assert {tensor.dtype for tensor in stored.values()} == {torch.float16}
     assert sorted(path.name for path in tmp_path.iterdir()) == ["mine.safetensors", "transformer"]
     assert (tmp_path / "mine.safetensors").read_text() == "mine"
-
-
-def test_a_model_that_would_crowd_the_host_is_compared_in_bfloat16(miniature, tmp_path, monkeypatch):
-    monkeypatch.setattr(checking, "_memory_bytes", lambda: 0)
-    for name in "wan", "kandinsky5", "cosmos", "nano":
-        family = miniature(name)
-        export = exporter(family, "native").adapter([adapter(family, "blocks")], tmp_path / name)
-        assert export.difference <= export.tolerance == checking.TOLERANCES[torch.bfloat16]

@@ -20,7 +20,7 @@ def test_every_format_loads_as_a_starting_adapter(name, miniature, tmp_path):
         read = read_adapter(tmp_path / format, family)
         torch.testing.assert_close(updates(read), updates(layer))
         assert max(len(down) for down, _ in pairs_of(read).values()) == 2
-        assert export.difference < 1e-5
+        assert export.comparison.difference < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,16 @@ from pathlib import Path
 from typing import Any, get_args
 
 from kinoloom.commands.common import Dtype
+from kinoloom.console import say
 from kinoloom.errors import InputError
+from kinoloom.exhaustion import naming_exhaustion
 from kinoloom.families.formats import FormatName, formats_of
 from kinoloom.runs.trained import Trained
 from kinoloom.settings import is_url
 from kinoloom.workers import Team, ranks
 
 
+@naming_exhaustion("export")
 def export_weights(
     run: str | Path,
     *overrides: str,
@@ -24,7 +27,7 @@ def export_weights(
     step: int | None = None,
     strength: float = 1.0,
 ) -> dict[str, Any]:
-    """Write a run's LoRA or whole weights for another program, then read them back and compare their predictions.
+    """Write a run's LoRA or whole weights for another program, then read them back and compare them with the run.
 
     Args:
         run: A run folder, or one of its checkpoints.
@@ -60,7 +63,7 @@ def export_weights(
     if not is_lora:
         export = exporter.weights(layers, Path(out))
     elif alone:
-        export = exporter.adapter(layers[-1:], Path(out), below=layers[:-1])
+        export = exporter.adapter(layers[-1:], Path(out))
     elif all(layer.is_adapter for layer in layers):
         export = exporter.adapter(layers, Path(out))
     else:
@@ -68,14 +71,20 @@ def export_weights(
             f"The LoRA of {run} was trained over an earlier run's whole weights, so it does not fit the base model. "
             "Add --merge to export both as one. Or add --alone, and export those weights with --step 0 --merge."
         )
+    comparison = export.comparison
+    for warning in export.warnings:
+        say(f"Warning: {warning}")
     return {
         "paths": [str(path) for path in export.paths],
         "kind": "lora" if is_lora else "weights",
         "format": format,
         "dtype": dtype,
         "step": manifest["step"],
-        "difference": export.difference,
-        "tolerance": export.tolerance,
+        "checked": comparison is not None,
+        "compared": comparison and comparison.of,
+        "difference": comparison and comparison.difference,
+        "tolerance": comparison and comparison.tolerance,
+        "warnings": export.warnings,
     }
 
 
@@ -84,7 +93,16 @@ def show(result: dict[str, Any]) -> str:
     return (
         f"Wrote {what} of step {result['step']} for {result['format']}, in {result['dtype']}:\n"
         + "".join(f"  {path}\n" for path in result["paths"])
-        + f"Read back and compared: the predictions' relative difference is {result['difference']:.1e} "
+        + verdict(result)
+    )
+
+
+def verdict(result: dict[str, Any]) -> str:
+    """What the check of an export found."""
+    if not result["checked"]:
+        return "The export is unchecked: it was not compared with what was trained."
+    return (
+        f"Read back and compared: the {result['compared']}' relative difference is {result['difference']:.1e} "
         f"(at most {result['tolerance']:.0e} is allowed)."
     )
 

@@ -32,15 +32,22 @@ def read_adapter(path: str | Path, family: Family) -> Layer:
 
     Ranks that add nothing are dropped, which undoes the padding of a fused layer. So layers may differ in rank.
     """
-    layers = _Layers(family)
     pairs: dict[str, Pair] = {}
-    for file in _files(Path(path)):
-        for name, (down, up) in layers.read(file):
-            if name in pairs:
-                raise InputError(f"{path} holds two adapters for {name}; name the one file to start from.")
-            used = up.any(dim=0)
+    for name, (down, up) in read_pairs(path, family):
+        if (used := up.any(dim=0)).any():
             pairs[name] = down[used], up[:, used]
-    return layer_of({name: pair for name, pair in pairs.items() if len(pair[0])})
+    return layer_of(pairs)
+
+
+def read_pairs(path: str | Path, family: Family) -> Iterator[tuple[str, Pair]]:
+    """An adapter's pairs one at a time, under our names and with alpha folded in."""
+    layers, seen = _Layers(family), set()
+    for file in _files(Path(path)):
+        for name, pair in layers.read(file):
+            if name in seen:
+                raise InputError(f"{path} holds two adapters for {name}; name the one file to start from.")
+            seen.add(name)
+            yield name, pair
 
 
 class _Layers:

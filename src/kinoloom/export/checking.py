@@ -1,112 +1,140 @@
-"""Comparing an export with the trained model, tensor by tensor and by what the two predict."""
+"""Reading an export back and comparing it with what was trained, one tensor at a time."""
 
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from kinoloom.errors import KinoloomError
-from kinoloom.export.adapters import read_adapter
-from kinoloom.export.pairs import pairs_of
+from kinoloom.export.adapters import read_pairs
+from kinoloom.export.pairs import modules_of, pair_of
 from kinoloom.families.base import Family
 from kinoloom.families.common.files import read_tensors
+from kinoloom.families.common.modules import matched
 from kinoloom.families.common.names import Named
 from kinoloom.families.formats import Piece, formats_of
-from kinoloom.weights.building import load
-from kinoloom.weights.layers import Layer
-from kinoloom.weights.loading import empty_network, named_weights, pour
+from kinoloom.machine import Machine
+from kinoloom.weights.layers import Layer, stack
+from kinoloom.weights.loading import allocate, empty_network, named_weights, pour
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 """Of a prediction's relative error. Rounding adds up through a deep network, so tensors are held to much less."""
 
+_HOST_SHARE = 1 / 3
+_CHUNK = 1 << 22
+"""Numbers that are compared at once."""
 _CPU = torch.device("cpu")
 
 
+@dataclass(frozen=True)
+class Comparison:
+    """The largest relative difference that a check found, and the most that it allows."""
+
+    of: Literal["updates", "tensors", "predictions"]
+    difference: float
+    tolerance: float
+
+
+def predicts(parameters: int, machine: Machine) -> bool:
+    """Whether whole weights are also compared by their predictions, which needs the network in float32 in memory."""
+    return 4 * parameters <= _HOST_SHARE * machine.host_bytes
+
+
 class Check:
-    """One network, which holds the trained weights and then the exported ones."""
+    """Each method raises `KinoloomError` on a mismatch. `stored` is the type of the export's numbers."""
 
-    def __init__(self, family: Family, layers: Sequence[Layer], stored: torch.dtype) -> None:
+    def __init__(self, family: Family, stored: torch.dtype) -> None:
         self.family, self.stored = family, stored
-        self.network = empty_network(family).requires_grad_(False).eval()
-        # A model that would crowd the host in float32 is compared in the precision that it runs in.
-        size = sum(weight.nbytes for weight in self.network.parameters())
-        self.dtype = torch.float32 if size < _memory_bytes() / 2 else torch.bfloat16
-        for weight in (weight for block in self.network.blocks() for weight in block.parameters() if weight.ndim == 2):
-            weight.data = weight.data.to(self.dtype)
-        self.tolerance = max(TOLERANCES[stored], TOLERANCES[self.dtype])
-        self.base = load(self.network, family, layers, _CPU)
-        """The fingerprint of the family's own weights."""
-        self._expected = self._predict()
-        if not self._expected.isfinite().all():
-            raise KinoloomError("The trained model's predictions are not finite; export an earlier --step.")
 
-    def adapter(self, path: Path, trained: Layer, below: Sequence[Layer]) -> float:
-        """Each layer's update is compared through a few random vectors, as it is too large to multiply out."""
-        found = read_adapter(path, self.family)
-        read, pairs, generator = pairs_of(found), pairs_of(trained), torch.Generator().manual_seed(0)
-        for name in sorted(pairs.keys() | read.keys()):
-            if name not in pairs:
+    def adapter(self, path: Path, trained: Sequence[Layer]) -> Comparison:
+        """Compare each layer's update with the sum of the trained ones. This reads none of the base model's weights.
+
+        An update is as large as its layer, so both are applied to a few random vectors, and never multiplied out.
+        """
+        unread, generator = set(modules_of(trained)), torch.Generator().manual_seed(0)
+        worst, tolerance = 0.0, max(8 * torch.finfo(self.stored).eps, 1e-5)
+        for name, (down, up) in read_pairs(path, self.family):
+            if name not in unread and up.any():  # a fused layer is padded with zeros for its parts that did not train
                 raise self._mismatch(f"it adapts {name}, which was not trained")
-            down, up = pairs[name]
+            unread.discard(name)
             vectors = torch.randn(down.shape[1], 8, generator=generator)
-            expected = trained.scale * up @ (down @ vectors)
-            error = read[name][1] @ (read[name][0] @ vectors) - expected if name in read else expected
-            if not error.norm() <= max(8 * torch.finfo(self.stored).eps, 1e-5) * expected.norm():
+            expected = torch.zeros(len(up), 8)
+            for layer in trained:
+                if pair := pair_of(layer, name):
+                    expected += layer.scale * (pair[1] @ (pair[0] @ vectors))
+            if not (difference := _relative(up @ (down @ vectors), expected)) <= tolerance:
                 raise self._mismatch(f"the update of {name} is not the trained one")
-        load(self.network, self.family, [*below, found], _CPU)
-        return self._difference()
+            worst = max(worst, difference)
+        if unread:
+            raise self._mismatch(f"the update of {min(unread)} is not the trained one, but missing")
+        return Comparison("updates", worst, tolerance)
 
-    def weights(self, files: Mapping[Path, Sequence[Piece]]) -> float:
+    def tensors(self, files: Mapping[Path, Sequence[Piece]], trained: Callable[[Piece], Iterable[Named]]) -> Comparison:
+        """Each stored number may differ by rounding alone from that in `trained`, which gives a piece's tensors."""
+        worst, limits = 0.0, torch.finfo(self.stored)
+        for piece, stored in self._read(files):
+            for name, expected in trained(piece):
+                for found, wanted in zip(_chunks(stored.pop(name)), _chunks(expected), strict=True):
+                    if not torch.allclose(found, wanted, 2 * limits.eps, limits.eps * limits.tiny):
+                        raise self._mismatch(f"its {name} is not the trained one")
+                    worst = max(worst, float((found - wanted).abs_().div_(wanted.abs().add_(limits.tiny)).max()))
+        return Comparison("tensors", worst, 2 * limits.eps)
+
+    @torch.no_grad()
+    def predictions(self, files: Mapping[Path, Sequence[Piece]], layers: Sequence[Layer]) -> Comparison:
+        """One network holds the trained weights and then the exported ones, and predicts with each."""
+        network = empty_network(self.family).requires_grad_(False).eval()
+        allocate(network, _CPU)
+        pour(named_weights(network), stack(self.family.weights(), layers), "The trained model")
+        predict = self._probe(network)
+        if not (expected := predict()).isfinite().all():
+            raise KinoloomError("The trained model's predictions are not finite; export an earlier --step.")
+        for piece, stored in self._read(files):
+            pour(named_weights(network.get_submodule(piece.module)), stored.items(), f"The exported {piece.module}")
+        difference, tolerance = _relative(predict(), expected), TOLERANCES[self.stored]
+        if not difference <= tolerance:
+            raise self._mismatch(f"its predictions differ by {difference:.1e}, where {tolerance:.0e} is allowed")
+        return Comparison("predictions", difference, tolerance)
+
+    def _read(self, files: Mapping[Path, Sequence[Piece]]) -> Iterator[tuple[Piece, dict[str, Tensor]]]:
+        """Each piece's tensors under our names, as views of the mapped file. They must fit it one to one."""
+        network = empty_network(self.family)
         for path, pieces in files.items():
-            unread = {name for name, _ in read_tensors(path)}
+            stored = dict(read_tensors(path))
+            unread = set(stored)
             for piece in pieces:
-                weights = named_weights(self.network.get_submodule(piece.module))
+                weights = named_weights(network.get_submodule(piece.module))
                 wanted = {piece.prefix + piece.names.native(name) for name in weights}
-                stored = ((name[len(piece.prefix) :], each) for name, each in read_tensors(path) if name in wanted)
-                pour(weights, self._compared(piece.names.from_native(stored), weights), f"The exported {piece.module}")
+                own = ((name.removeprefix(piece.prefix), each) for name, each in stored.items() if name in wanted)
+                yield piece, dict(matched(weights, piece.names.from_native(own), f"The exported {piece.module}"))
                 unread -= wanted
             if unread:
                 raise self._mismatch(f"its {min(unread)} has no place in the model")
-        return self._difference()
 
-    def _compared(self, tensors: Iterable[Named], weights: Mapping[str, Tensor]) -> Iterator[Named]:
-        """Pass tensors on, each of which may differ from its weight by rounding alone. `pour` checks the rest."""
-        stored = torch.finfo(self.stored)
-        for name, tensor in tensors:
-            if (weight := weights.get(name)) is not None and weight.shape == tensor.shape:
-                share = 2 * max(stored.eps, torch.finfo(weight.dtype).eps)
-                if not torch.allclose(tensor.float(), weight.float(), share, stored.eps * stored.tiny):
-                    raise self._mismatch(f"its {name} is not the trained one")
-            yield name, tensor
-
-    def _difference(self) -> float:
-        error = (self._predict() - self._expected).norm()
-        difference = float(error / self._expected.norm()) if error else 0.0
-        if not difference <= self.tolerance:
-            raise self._mismatch(f"its predictions differ by {difference:.1e}, where {self.tolerance:.0e} is allowed")
-        return difference
-
-    @torch.no_grad()
-    def _predict(self) -> Tensor:
-        """For a tiny random video, in the middle of each expert's range."""
-        family, generator = self.family, torch.Generator().manual_seed(0)
+    def _probe(self, network: torch.nn.Module) -> Callable[[], Tensor]:
+        """A call of the network on a tiny random video, in the middle of each expert's range."""
+        formats, generator = formats_of(self.family), torch.Generator().manual_seed(0)
 
         def noise(*shape: int) -> Tensor:
             return torch.randn(shape, generator=generator)
 
-        formats = formats_of(family)
-        noisy = noise(1, 1, family.channels, 2, formats.probe_side, formats.probe_side)
-        contexts = [formats.probe(self.network, noisy[0], noise)]
-        with torch.autocast("cpu", torch.bfloat16, enabled=self.dtype != torch.float32):
-            sigmas = (torch.tensor([sum(ends) / 2]) for ends in family.experts)
-            return torch.cat([self.network(noisy, sigma, contexts).float() for sigma in sigmas])
+        noisy = noise(1, 1, self.family.channels, 2, formats.probe_side, formats.probe_side)
+        contexts = [formats.probe(network, noisy[0], noise)]
+        sigmas = [torch.tensor([sum(ends) / 2]) for ends in self.family.experts]
+        return lambda: torch.cat([network(noisy, sigma, contexts) for sigma in sigmas])
 
     def _mismatch(self, fault: str) -> KinoloomError:
         remedy = "please report this" if self.stored == torch.float32 else "use --dtype float32"
         return KinoloomError(f"The export was read back, and {fault}. Nothing was written; {remedy}.")
 
 
-def _memory_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+def _chunks(tensor: Tensor) -> Iterator[Tensor]:
+    return (chunk.float() for chunk in tensor.flatten().split(_CHUNK) if len(chunk))
+
+
+def _relative(found: Tensor, expected: Tensor) -> float:
+    error = (found - expected).norm()
+    return float(error / expected.norm()) if error else 0.0

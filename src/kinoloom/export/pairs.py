@@ -1,6 +1,5 @@
 """An adapter as a pair of matrices for each layer, the form in which it is renamed, fused and stacked."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -9,10 +8,22 @@ from kinoloom.families.common.names import Pair
 from kinoloom.weights.layers import DOWN, UP, Layer
 
 
+def modules_of(layers: Sequence[Layer]) -> list[str]:
+    """The modules that any of these adapts. No tensor is read."""
+    names = (name for layer in layers for name in layer.tensors if name.endswith(DOWN))
+    return list(dict.fromkeys(name.removesuffix(DOWN) for name in names))
+
+
+def pair_of(layer: Layer, module: str) -> Pair | None:
+    """One module's pair without the layer's scale, if it has one."""
+    if module + DOWN not in layer.tensors:
+        return None
+    return layer.tensors[module + DOWN].float(), layer.tensors[module + UP].float()
+
+
 def pairs_of(layer: Layer) -> dict[str, Pair]:
-    """Without the layer's scale."""
-    modules = [name.removesuffix(DOWN) for name in layer.tensors if name.endswith(DOWN)]
-    return {name: (layer.tensors[name + DOWN].float(), layer.tensors[name + UP].float()) for name in modules}
+    """All of a layer's pairs, without its scale."""
+    return {module: pair for module in modules_of([layer]) if (pair := pair_of(layer, module))}
 
 
 def layer_of(pairs: Mapping[str, Pair], scale: float = 1.0) -> Layer:
@@ -20,15 +31,7 @@ def layer_of(pairs: Mapping[str, Pair], scale: float = 1.0) -> Layer:
     return Layer(tensors, scale)
 
 
-def joined(adapters: Sequence[Layer]) -> Layer:
-    """One adapter whose update is the sum of theirs, as its rank is. It has the scale of the last."""
-    scale = adapters[-1].scale or 1.0
-    found: dict[str, list[Pair]] = defaultdict(list)
-    for adapter in adapters:
-        for name, (down, up) in pairs_of(adapter).items():
-            found[name].append((down, up * (adapter.scale / scale)))
-    pairs = {
-        name: (torch.cat([down for down, _ in each]), torch.cat([up for _, up in each], dim=1))
-        for name, each in found.items()
-    }
-    return layer_of(pairs, scale)
+def joined(adapters: Sequence[Layer], module: str, scale: float) -> Pair:
+    """One pair whose update, times `scale`, is the sum of the adapters' in a module. Its rank is the sum of theirs."""
+    found = [(pair, adapter.scale / scale) for adapter in adapters if (pair := pair_of(adapter, module))]
+    return torch.cat([down for (down, _), _ in found]), torch.cat([up * gain for (_, up), gain in found], dim=1)

@@ -65,6 +65,14 @@ def load(network: Network, family: Family, layers: Sequence[Layer], device: torc
     return hashlib.sha256(b"".join(sorted(hashes))).hexdigest()[:32]
 
 
+def base_fingerprint(family: Family) -> str:
+    """What `load` returns, from the start of each tensor alone."""
+    hashes: list[bytes] = []
+    for _ in _sampled(family.weights(), hashes):
+        pass
+    return hashlib.sha256(b"".join(sorted(hashes))).hexdigest()[:32]
+
+
 def start_adapter(network: Network, lora: LoraSettings, seed: int, start: Layer | None) -> None:
     adapter = {name: weight for name, weight in named_weights(network).items() if name.endswith((DOWN, UP))}
     pour(adapter, initial_adapter(adapter, lora, seed, start), "The adapter")
