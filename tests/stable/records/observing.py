@@ -1,0 +1,66 @@
+"""What is observed of a recipe and its run. Only this file knows Kinoloom's insides, and it may follow them."""
+
+import json
+from pathlib import Path
+
+import torch
+
+import kinoloom
+from kinoloom.cache.cache import Cache
+from kinoloom.cache.fetch import example_jobs
+from kinoloom.commands.common import draws_of, family_of
+from kinoloom.evaluation.examples import identity
+from kinoloom.files import digest
+from kinoloom.recipe import load_recipe
+from kinoloom.runs.resuming import past
+from kinoloom.workers import Team
+from tests.support import metrics
+
+STEPS = (1, 2, 3, 4, 5, 200_000)
+
+
+def observe(path):
+    """The draws of some steps with their cache keys, and the resume fingerprint of step 1 but for the weights."""
+    recipe = load_recipe(path)
+    family = family_of(recipe)
+    draws = draws_of(recipe, family, Team())
+    keys = Cache(family, recipe.cache, torch.device("cpu")).keys
+    encoders = {name: keys.encoder(name) for name in ("vae", "text")}
+    found = {
+        "draws": [{"step": step, **_draw(draws.at(step, slot), family, keys)} for step in STEPS for slot in (0, 1)],
+        "tasks": " ".join(draws.plan.at(step)[0].task for step in range(1, 25)),
+        "fingerprint": past(recipe, family, draws.corpus, 1, encoders=encoders),
+    }
+    return json.loads(json.dumps(found))
+
+
+def _draw(draw, family, keys):
+    example, target = draw.example, draw.example.targets[0]
+    return {
+        "clip": example.clip,
+        "window": f"{target.frames[0]}-{target.frames[-1]} from {target.start} at {target.fps}",
+        "captions": example.scene.captions,
+        "conditions": [given.name for given in example.scene.givens],
+        "sigma": f"{draw.sigma:.6f}",
+        "seed": draw.key,
+        "example": digest(identity(example), [mask.identity() for mask in example.masks])[:12],
+        "keys": " ".join(keys.of(job)[:12] for job in example_jobs(family, example)),
+    }
+
+
+def outcome(run):
+    """A finished run's losses, and the names of what its last checkpoint holds."""
+    from torch.distributed.checkpoint import FileSystemReader
+
+    last = max(Path(run).glob("checkpoints/step-*"))
+    held_out = [json.loads(line) for log in Path(run).glob("held_out.jsonl") for line in log.read_text().splitlines()]
+    return {
+        "losses": [loss for (loss,) in metrics(run, "loss")] + [entry["loss"] for entry in held_out[-1:]],
+        "tensors": digest(sorted(FileSystemReader(last).read_metadata().state_dict_metadata)),
+    }
+
+
+def picture(run):
+    """The mean brightness of each 8×8 square of a sampled image."""
+    (file,) = kinoloom.sample(run, prompt="red", frames=1, size=(32, 32), out=Path(run, "picture.png"))
+    return kinoloom.read_video(file).reshape(4, 8, 4, 8, 3).mean((1, 3, 4)).round(1).ravel().tolist()

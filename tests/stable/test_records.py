@@ -1,0 +1,50 @@
+"""Runs that the first release began keep their draws, cache keys and resume fingerprints.
+
+The records were made by the code of c1a719a. They are never made again: a test that fails here has found a fault.
+"""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+
+import kinoloom
+from tests.stable.records.observing import observe, outcome, picture
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*was made for another base")  # true of the repeating weights
+
+FOLDER = Path(__file__).with_name("records")
+RECORDS = json.loads((FOLDER / "c1a719a.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("records")
+    with tarfile.open(FOLDER / "c1a719a.tar.xz") as tar:
+        tar.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.mark.parametrize("case", RECORDS)
+def test_a_run_keeps_its_draws_keys_and_fingerprint(project, case):
+    found, record = observe(project / f"{case}.toml"), RECORDS[case]
+    assert found["tasks"] == record["tasks"]
+    assert found["draws"] == record["draws"]
+    assert found["fingerprint"] == {key: value for key, value in record["fingerprint"].items() if key != "weights"}
+
+
+@pytest.mark.parametrize("case", [case for case, record in RECORDS.items() if "outcome" in record])
+def test_a_run_of_each_model_resumes_to_the_same_losses(project, case):
+    """Resuming also compares the weights' fingerprint, and needs every parameter under its stored name."""
+    _assert_outcome(kinoloom.train(project / f"{case}.toml"), RECORDS[case]["outcome"])
+
+
+def test_a_seed_gives_the_same_new_adapter_and_the_same_sample(project):
+    run = kinoloom.train(project / "nano.toml", "output=unbroken")
+    _assert_outcome(run, RECORDS["nano"]["outcome"])
+    assert picture(run) == pytest.approx(RECORDS["nano"]["picture"], abs=1)
+
+
+def _assert_outcome(run, record):
+    assert outcome(run) == record | {"losses": pytest.approx(record["losses"], rel=1e-4)}
