@@ -19,6 +19,7 @@ from cyclopts import App, CycloptsError, Parameter
 from kinoloom.commands import COMMANDS, Command
 from kinoloom.console import is_first_rank, printable, say
 from kinoloom.errors import InputError, KinoloomError
+from kinoloom.exhaustion import naming_exhaustion
 from kinoloom.storage.redaction import redact
 
 _JSON = Annotated[bool, Parameter(name="--json", help="Print the result as JSON.")]
@@ -29,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does, for a locale that lacks a character
     try:
-        with _interruptible():
+        with _interruptible(), naming_exhaustion("other"):
             _app(arguments)(arguments, exit_on_error=False, print_error=False)
     except CycloptsError as error:
         _fail(InputError.exit_code, f"{error} See `kinoloom {' '.join([*_named(arguments), '--help'])}`.")

@@ -17,6 +17,7 @@ from kinoloom.console import say
 from kinoloom.families.batch import move
 
 CUDNN, FLASH_2, FLASH_3, DEFAULT = "cuDNN", "FlashAttention 2", "FlashAttention 3", "torch's default"
+EFFICIENT = "torch's memory-efficient kernel"
 
 around_attention: ContextVar[Callable[[], AbstractContextManager[object]]] = ContextVar("around", default=nullcontext)
 """Entered for each call. Activation checkpointing keeps the results through it."""
@@ -26,6 +27,10 @@ _MASK_UP_TO = 1024
 _CUDNN_FROM = 8192
 """cuDNN builds a plan for every new length, which shorter sequences do not repay."""
 _FALLBACKS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_ORDERS = {CUDNN: [SDPBackend.CUDNN_ATTENTION, *_FALLBACKS], EFFICIENT: _FALLBACKS[1:]}
+_SLOWER = {FLASH_3: FLASH_2, CUDNN: FLASH_2, FLASH_2: EFFICIENT, DEFAULT: EFFICIENT}
+_failed: set[str] = set()
+"""The kernels that failed their trial on this rank's GPU."""
 
 
 def fastest(generation: int, *, cudnn: bool, flash_3: bool) -> str:
@@ -39,10 +44,28 @@ def fastest(generation: int, *, cudnn: bool, flash_3: bool) -> str:
 
 @cache
 def choose_backend(device: torch.device, dtype: torch.dtype) -> str:
-    if device.type != "cuda" or dtype == torch.float32 or torch.version.hip:
+    """The fastest kernel that has not been passed over."""
+    if device.type != "cuda":
         return DEFAULT
-    generation, _ = torch.cuda.get_device_capability(device)
-    return fastest(generation, cudnn=torch.backends.cudnn.is_available(), flash_3=generation == 9 and _use_flash_3())
+    backend = DEFAULT
+    if dtype != torch.float32 and not torch.version.hip:
+        generation, _ = torch.cuda.get_device_capability(device)
+        flash_3 = generation == 9 and FLASH_3 not in _failed and _use_flash_3()
+        backend = fastest(generation, cudnn=torch.backends.cudnn.is_available(), flash_3=flash_3)
+    while backend in _failed:
+        backend = _SLOWER[backend]
+    return backend
+
+
+def pass_over(backend: str) -> bool:
+    """Stop using a kernel that does not work on the GPU. False if there is none slower to turn to."""
+    if backend not in _SLOWER:
+        return False
+    if backend == FLASH_3:
+        torch.nn.attention.restore_flash_attention_impl()
+    _failed.add(backend)
+    choose_backend.cache_clear()
+    return True
 
 
 def _use_flash_3() -> bool:
@@ -57,21 +80,29 @@ def _use_flash_3() -> bool:
     return True
 
 
+def for_length(backend: str, tokens: int) -> str:
+    """The kernel that serves so many queries, where `backend` was chosen."""
+    return FLASH_2 if backend == CUDNN and tokens < _CUDNN_FROM else backend
+
+
 def run_attention(query: Tensor, key: Tensor, value: Tensor, valid: Sequence[int] | None) -> Tensor:
     query, key = query.to(value.dtype), key.to(value.dtype)
-    backend = choose_backend(value.device, value.dtype)
-    if backend == CUDNN and query.shape[1] < _CUDNN_FROM:
-        backend = FLASH_2
+    backend = for_length(choose_backend(value.device, value.dtype), query.shape[1])
     with around_attention.get()():
-        if valid is None or min(valid) == key.shape[1]:
-            return _dense(backend, query, key, value)
-        if backend in (FLASH_2, FLASH_3) and query.shape[3] % 8 == 0:
-            return packed(varlen_attn, query, key, value, valid)
-        if key.is_cpu and key.shape[1] <= _MASK_UP_TO:
-            keep = torch.arange(key.shape[1]) < torch.tensor(valid)[:, None]
-            return _dense(backend, query, key, value, keep[:, None, None])
-        samples = zip(query.split(1), key.split(1), value.split(1), valid, strict=True)
-        return torch.cat([_dense(backend, q, k[:, :n], v[:, :n]) for q, k, v, n in samples])
+        return attend_by(backend, query, key, value, valid)
+
+
+def attend_by(backend: str, query: Tensor, key: Tensor, value: Tensor, valid: Sequence[int] | None) -> Tensor:
+    """Attention by one kernel. Sample b has `valid[b]` keys, and padding after them."""
+    if valid is None or min(valid) == key.shape[1]:
+        return _dense(backend, query, key, value)
+    if backend in (FLASH_2, FLASH_3) and query.shape[3] % 8 == 0:
+        return packed(varlen_attn, query, key, value, valid)
+    if key.is_cpu and key.shape[1] <= _MASK_UP_TO:
+        keep = torch.arange(key.shape[1]) < torch.tensor(valid)[:, None]
+        return _dense(backend, query, key, value, keep[:, None, None])
+    samples = zip(query.split(1), key.split(1), value.split(1), valid, strict=True)
+    return torch.cat([_dense(backend, q, k[:, :n], v[:, :n]) for q, k, v, n in samples])
 
 
 def packed(kernel: Callable[..., object], query: Tensor, key: Tensor, value: Tensor, valid: Sequence[int]) -> Tensor:
@@ -86,7 +117,7 @@ def packed(kernel: Callable[..., object], query: Tensor, key: Tensor, value: Ten
 
 
 def _dense(backend: str, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
-    order = [SDPBackend.CUDNN_ATTENTION, *_FALLBACKS] if backend == CUDNN else _FALLBACKS
+    order = _ORDERS.get(backend, _FALLBACKS)
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     with nullcontext() if backend == DEFAULT else sdpa_kernel(order, set_priority=True):
         return F.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2)

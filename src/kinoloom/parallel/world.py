@@ -20,6 +20,7 @@ from kinoloom.console import say
 from kinoloom.errors import KinoloomError
 from kinoloom.families.attention import SequenceGroup
 from kinoloom.parallel.settings import ParallelSettings
+from kinoloom.parallel.unused_gpu import warn_of_unused_gpu
 from kinoloom.workers import Item, Result, Team, ranks
 
 warnings.filterwarnings("ignore", "FSDP2.* returned a view tensor")  # nothing changes a prediction in place
@@ -89,6 +90,7 @@ def _gather(value: Any, group: Any) -> list[Any]:
 
 
 def default_device() -> torch.device:
+    warn_of_unused_gpu()
     return torch.device(f"cuda:{os.environ.get('LOCAL_RANK', '0')}" if torch.cuda.is_available() else "cpu")
 
 

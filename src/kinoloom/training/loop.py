@@ -11,12 +11,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
-
 from kinoloom.checkpoint.run import Run
 from kinoloom.checkpoint.saver import Saver
 from kinoloom.console import count, progress, say
-from kinoloom.errors import KinoloomError
+from kinoloom.errors import ExhaustedError, KinoloomError
+from kinoloom.exhaustion import exhausted, naming_exhaustion
 from kinoloom.training.feed import HaltError, Served
 from kinoloom.training.journal import Journal
 from kinoloom.training.meter import Meter
@@ -54,6 +53,7 @@ class Loop:
         self._idle: set[str] = set()
         self._damaged = self.trainer.world.first(lambda: len(self.run.damage.read()))
 
+    @naming_exhaustion("step")
     def train(self, steps: Iterator[Served], meter: Meter, hooks: Sequence[Every] = ()) -> None:
         settings, world = self.trainer.settings, self.trainer.world
         with _stop_requests() as stop, progress("Training", settings.steps, self.done) as advance:
@@ -81,12 +81,10 @@ class Loop:
             except HaltError as halt:
                 self.save()
                 raise KinoloomError(f"{halt} The run is saved at step {self.done}.") from None
-            except torch.OutOfMemoryError:
-                self.saver.wait()
-                raise KinoloomError(
-                    f"The GPU ran out of memory after step {self.done}. If encoders share it with the model, set "
-                    'cache.mode = "ahead"; `kinoloom plan RECIPE --memory GB` proposes other settings.'
-                ) from None
+            except Exception as error:
+                if isinstance(error, ExhaustedError) or exhausted(error):
+                    self.saver.wait()  # the checkpoint that is being written is sound
+                raise
             self.save()
 
     def save(self, *, wait: bool = True) -> None:
