@@ -14,6 +14,7 @@ from kinoloom.evaluation.examples import identity
 from kinoloom.files import digest
 from kinoloom.sampling.chunks import Chunks
 from kinoloom.sampling.requests import start_of, steer
+from kinoloom.sampling.settings import Guidance
 from kinoloom.settings import Settings
 
 
@@ -21,7 +22,7 @@ class Sweep(Settings):
     """The values of each setting. A control or a weight of None is the item's own."""
 
     step: tuple[NonNegativeInt, ...]
-    guidance: tuple[NonNegativeFloat, ...]
+    guidance: tuple[Guidance, ...]
     strength: tuple[float, ...] = (1.0,)
     control: tuple[str | None, ...] = (None,)
     """Each is one control or several joined by `+`, such as `edge:high+depth`."""
@@ -65,7 +66,7 @@ class Cell:
         """The same whatever else the sweep holds. It leaves out settings that change nothing at 1."""
         values = {name: value for name, value in self.settings.items() if name != "step"}
         shown = [
-            f"{name}-{value:g}" if isinstance(value, float) else f"{name}-{value}"
+            f"{name}-{_text(value)}"
             for name, value in values.items()
             if value != 1 or name not in ("strength", "sigma_max")
         ]
@@ -82,3 +83,9 @@ class Cell:
         """Where its video goes. The name covers all that decides the content, so a file that exists is up to date."""
         chunks = self.chunks and (self.chunks.frames, self.chunks.overlap)
         return f"{self.name}_{digest(self.context, self.settings, self.inputs, chunks)[:10]}.mp4"
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, tuple):
+        return "+".join(map(_text, value))
+    return f"{value:g}" if isinstance(value, float) else str(value)

@@ -70,7 +70,7 @@ class Sampler:
 
         noise = torch.from_numpy(rng.normal(self.family.latent_shape(scene), seed, "sample"))
         context = negative = assemble(self.family, scene, encode)
-        if self.settings.guidance != 1:
+        if self.settings.guided:
             opposite = replace(scene, captions=(self.settings.negative_prompt,) * len(scene.captions))
             negative = assemble(self.family, opposite, encode)
         return Prepared(context, negative, noise, latents(start), latents(held))
@@ -78,7 +78,7 @@ class Sampler:
     @torch.no_grad()
     def denoise(self, batch: Sequence[Prepared], sigma_max: float = 1.0) -> Tensor:
         """Latents [B, V, C, F, H, W] for scenes of one shape."""
-        device, guidance = next(self.network.parameters()).device, self.settings.guidance
+        device = next(self.network.parameters()).device
         contexts = [each.context.to(device) for each in batch]
         negatives = [each.negative.to(device) for each in batch]
         solver = self.family.solver(self.settings.steps, self.settings.shift, sigma_max)
@@ -92,7 +92,7 @@ class Sampler:
             sigma = torch.full((len(batch),), level, device=device)
             with torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32):
                 velocity = self.network(x, sigma, contexts).float()
-                if guidance != 1:
+                if (guidance := self.settings.guidance_at(level, self.family.boundary)) != 1:
                     velocity = self.network(x, sigma, negatives).float().lerp(velocity, guidance)
             x = solver.step(index, x, velocity)
         return self.network.finish(_hold(x, batch, 0.0), contexts)

@@ -11,6 +11,9 @@ from kinoloom.tasks import TaskName
 
 Table = TypeVar("Table", bound=Settings)
 
+Guidance = NonNegativeFloat | tuple[NonNegativeFloat, NonNegativeFloat]
+"""One scale, or [low, high]: one for the expert for low noise, and one for that for high noise."""
+
 
 def checked(table: type[Table], **values: Any) -> Table:
     """Settings from a command's arguments or a file's row. Those that are None keep their defaults."""
@@ -26,12 +29,31 @@ class SamplingSettings(Settings):
 
     steps: PositiveInt = 50
     """Steps of the solver."""
-    guidance: NonNegativeFloat = 6.0
-    """Classifier-free guidance. At 1 the negative prompt is not run."""
+    guidance: Guidance = 6.0
+    """Classifier-free guidance, or [low, high] for two experts. At 1 the negative prompt is not run."""
     shift: PositiveFloat = 7.0
     """Timestep shift."""
     negative_prompt: str = ""
     """What guidance moves away from."""
+
+    @property
+    def guided(self) -> bool:
+        """Whether any step runs the negative prompt."""
+        return self.guidance not in (1, (1, 1))
+
+    def guidance_at(self, sigma: float, boundary: float | None) -> float:
+        """The guidance at a noise level. The expert for high noise serves from `boundary` up."""
+        if not isinstance(self.guidance, tuple):
+            return self.guidance
+        low, high = self.guidance
+        return high if boundary is None or sigma >= boundary else low
+
+    def check(self, boundary: float | None, table: str = "sampling") -> None:
+        if isinstance(self.guidance, tuple) and boundary is None:
+            raise InputError(
+                f"{table}.guidance is {list(self.guidance)}, one for each of two experts, but this model has no "
+                "experts; give one number."
+            )
 
 
 class Request(Settings):
@@ -87,8 +109,8 @@ class ValidationSettings(Settings):
     """By default, the size most trained on."""
     steps: PositiveInt | None = None
     """Steps of the solver."""
-    guidance: NonNegativeFloat | None = None
-    """Classifier-free guidance."""
+    guidance: Guidance | None = None
+    """Classifier-free guidance, or [low, high] for two experts."""
     shift: PositiveFloat | None = None
     """Timestep shift."""
     seed: NonNegativeInt = 0
@@ -97,4 +119,5 @@ class ValidationSettings(Settings):
     """Use the averaged weights, where `train.ema` keeps them."""
 
     def over(self, sampling: SamplingSettings) -> SamplingSettings:
-        return sampling.replace(**{k: v for k, v in self.plain().items() if k in SamplingSettings.model_fields})
+        shared = SamplingSettings.model_fields
+        return sampling.replace(**{name: value for name, value in self if name in shared and value is not None})
