@@ -49,11 +49,11 @@ def loaded_once(monkeypatch):
     """Loading a network takes most of a test's time, so each is kept for the next test."""
     load = Trained.sampler
 
-    def sampler(trained, world, settings, **options):
+    def sampler(trained, world, settings, encoders, **options):
         key = (trained.run, trained.step, *options.items())
         if key not in _SAMPLERS:
-            _SAMPLERS[key] = load(trained, world, settings, **options)
-        return replace(_SAMPLERS[key], settings=settings)
+            _SAMPLERS[key] = load(trained, world, settings, encoders, **options)
+        return replace(_SAMPLERS[key], settings=settings, encoders=encoders)
 
     monkeypatch.setattr(Trained, "sampler", sampler)
 

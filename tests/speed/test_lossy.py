@@ -11,7 +11,7 @@ import torch
 import kinoloom
 from kinoloom.errors import InputError
 from kinoloom.memory import adamw8bit
-from kinoloom.memory.fp8 import Fp8Linear
+from kinoloom.memory.quantization import QuantizedLinear
 from kinoloom.storage.tensors import Stored
 from kinoloom.training import settings
 from kinoloom.training.settings import TrainSettings
@@ -29,7 +29,7 @@ def test_fp8_equals_ordinary_layers_that_hold_the_rounded_weights():
     assert loss < 0.01 and 0 < gradient < 0.1
 
     pairs = zip(narrow.network.modules(), plain.network.modules(), strict=True)
-    layers = [(stored, wide) for stored, wide in pairs if isinstance(stored, Fp8Linear)]
+    layers = [(stored, wide) for stored, wide in pairs if isinstance(stored, QuantizedLinear)]
     assert len(layers) == 4 * 14
     for stored, wide in layers:
         rounded = stored.weight.float() * stored.scale

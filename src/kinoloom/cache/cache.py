@@ -43,7 +43,7 @@ class Cache:
         dtype = settings.dtype if settings.dtype != "auto" else "float32" if device.type == "cpu" else "bfloat16"
         self.family, self.settings = family, settings
         self.keys = Keys.under(settings, family, dtype)
-        self.encoders = Encoders(family, device, getattr(torch, dtype))
+        self.encoders = Encoders(family, device, getattr(torch, dtype), settings.stream_encoders)
         self.store = None if settings.mode == "off" else Store.under(settings.path)
         self.writes = True
         """Turned off where the cache would not fit. What it already holds is still used."""

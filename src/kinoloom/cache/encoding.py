@@ -1,7 +1,7 @@
 """Running a family's encoders, and putting their results together. Training and sampling share this."""
 
 import gc
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Protocol, cast, runtime_checkable
 
 import torch
@@ -14,6 +14,7 @@ from kinoloom.data.scene import Cut, Pixels, Scene
 from kinoloom.errors import InputError
 from kinoloom.families.base import CODEC, Codec, Encoder, Family, Job, Tensors
 from kinoloom.families.batch import Condition, Context
+from kinoloom.families.common.streaming import streaming
 from kinoloom.media import Fit, resize
 
 _WORTH_COLLECTING = 64 << 20
@@ -36,17 +37,32 @@ def batch_kind(job: Job) -> Hashable:
 class Encoders:
     """A family's encoders, each loaded when first needed."""
 
-    def __init__(self, family: Family, device: torch.device, dtype: torch.dtype) -> None:
-        self.family, self.device, self.dtype = family, device, dtype
+    def __init__(
+        self,
+        family: Family,
+        device: torch.device,
+        dtypes: torch.dtype | Mapping[str, torch.dtype],
+        stream: bool | None = None,
+    ) -> None:
+        """`dtypes` is one for all, or one for each encoder's name. `stream` is as `cache.stream_encoders`."""
+        self.family, self.device, self._dtypes, self._stream = family, device, dtypes, stream
         self.loaded: dict[str, Encoder] = {}
+        self.remembered: dict[str, Tensors] = {}
+        """Results by their job's `repr`, kept so that their encoder need not be loaded beside the network."""
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self._dtypes if isinstance(self._dtypes, torch.dtype) else self._dtypes[name]
 
     def __getitem__(self, name: str) -> Encoder:
         if name not in self.loaded:
-            self.loaded[name] = self.family.encoder(name).load(self.device, self.dtype)
+            with streaming(self._stream):
+                self.loaded[name] = self.family.encoder(name).load(self.device, self.dtype(name))
         return self.loaded[name]
 
     def encode(self, job: Job, pixels: Sequence[Input] | None = None) -> Tensors:
         """The job's result, on the CPU. It is encoded alone, so not even its rounding depends on its neighbours."""
+        if self.remembered and repr(job) in self.remembered:
+            return self.remembered[repr(job)]
         return self.encode_many([job], [decode_jobs({"": job})[""] if pixels is None else pixels])[0]
 
     @torch.no_grad()

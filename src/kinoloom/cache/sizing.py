@@ -90,4 +90,4 @@ def _bytes(cache: Cache, job: Job) -> int:
     if job.encoder != CODEC:
         return family.prompt_bytes * (job.encoder == TEXT)
     tokens = sum(family.geometry.tokens(cut.size, len(cut.frames)) for cut in job.cuts)
-    return tokens * 2 * family.channels * family.geometry.patch**2 * cache.encoders.dtype.itemsize
+    return tokens * 2 * family.channels * family.geometry.patch**2 * cache.encoders.dtype(CODEC).itemsize

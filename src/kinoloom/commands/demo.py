@@ -44,7 +44,9 @@ def run_demo(
     with join(trained.recipe.parallel) as world:
         for step in saved[-1:] if every_task else sorted({0, saved[0], saved[(len(saved) - 1) // 2], saved[-1]}):
             say(f"Judging step {step}")
-            sampler = Trained.open(run.folder, step=step).sampler(world, trained.recipe.sampling)
+            sampler = Trained.open(run.folder, step=step).sampler(
+                world, trained.recipe.sampling, trained.encoders(world)
+            )
             exam = Exam(sampler, world, shape, cases, place, step)
             cells += exam.of_every_task() if every_task else exam.of_task("t2v")
     groups = write_results(place, "Unseen cases, judged from pixels", cells)["groups"]

@@ -124,14 +124,17 @@ def sample(
     scenes = [replace(example.scene, captions=shape.captions(text, request.view_prompts)) for text in texts.values()]
 
     from kinoloom.parallel.world import join
-    from kinoloom.sampling.videos import Order, write_videos
+    from kinoloom.sampling.videos import Order, encode_ahead, write_videos
 
     orders = [
         Order(scene, seed + place, path, think, sigma_max, start, chunks)
         for place, (scene, path) in enumerate(zip(scenes, texts, strict=True))
     ]
     with join(parallel) as world:
-        write_videos(trained.sampler(world, settings, ema=ema, strength=strength), orders, world)
+        trained.checkpoint(world)  # a missing one is refused before any encoder loads
+        encoders = trained.encoders(world)
+        orders = encode_ahead(encoders, orders, settings, world)
+        write_videos(trained.sampler(world, settings, encoders, ema=ema, strength=strength), orders, world)
     return list(texts)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from kinoloom.cache.encoding import Encoders
 from kinoloom.console import count, progress, say
 from kinoloom.data.scene import Example, Given
 from kinoloom.errors import UnusableError
@@ -17,7 +18,8 @@ from kinoloom.evaluation.sweep import Cell
 from kinoloom.geometry import Geometry
 from kinoloom.parallel.world import World
 from kinoloom.sampling.sampler import Sampler
-from kinoloom.sampling.videos import Order, write_inputs, write_videos
+from kinoloom.sampling.settings import SamplingSettings
+from kinoloom.sampling.videos import Order, encode_ahead, write_inputs, write_videos
 
 
 class Session:
@@ -36,19 +38,22 @@ class Session:
         if done := len(self.cells) - len(self.missing):
             say(f"{done:,} of {count(len(self.cells), 'video')} already made")
 
+    def encode_ahead(self, weights: Mapping[str, Any], encoders: Encoders, settings: SamplingSettings) -> None:
+        """Encode the prompts that `run` will need, while no network is loaded."""
+        for guidance, orders in self._waiting(weights):
+            encode_ahead(encoders, orders, settings.replace(guidance=guidance), self.world)
+
     def run(
         self, weights: Mapping[str, Any], load: Callable[[], Sampler], loss: FixedLoss | None, micro_batch: int
     ) -> dict[str, Any] | None:
         """Make the missing videos whose settings include `weights`, and return the loss of those weights."""
-        waiting = [
-            cell for cell in self.cells if cell.file in self.missing and weights.items() <= cell.settings.items()
-        ]
+        waiting = self._waiting(weights)
         if not waiting and not loss:
             return None
         sampler = load()
-        for guidance, cells in groupby(waiting, key=lambda cell: cell.settings["guidance"]):
+        for guidance, orders in waiting:
             guided = replace(sampler, settings=sampler.settings.replace(guidance=guidance))
-            write_videos(guided, list(map(self._order, cells)), self.world)
+            write_videos(guided, orders, self.world)
         if not loss:
             return None
         losses = loss.measure(sampler.network, sampler.dtype, micro_batch)
@@ -72,6 +77,12 @@ class Session:
             self._describe(cell) | {"scores": each}
             for cell, each in zip(self.cells, self.world.collect(scores), strict=True)
         ]
+
+    def _waiting(self, weights: Mapping[str, Any]) -> list[tuple[Any, list[Order]]]:
+        """The missing videos whose settings include `weights`, by guidance."""
+        cells = (cell for cell in self.cells if cell.file in self.missing and weights.items() <= cell.settings.items())
+        groups = groupby(cells, key=lambda cell: cell.settings["guidance"])
+        return [(guidance, list(map(self._order, group))) for guidance, group in groups]
 
     def _write_inputs(self, example: Example, stem: str) -> list[dict[str, str]] | str:
         target = [Given("aligned", "target", example.targets)] if example.targets else []

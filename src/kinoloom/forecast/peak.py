@@ -56,7 +56,9 @@ class Forecaster:
 
     def _network(self, fp8: bool) -> Network:
         workload = self.workload
-        return trainable_network(workload.family, workload.tasks, workload.lora, self.dtype, fp8=fp8)
+        return trainable_network(
+            workload.family, workload.tasks, workload.lora, self.dtype, quantization="fp8" if fp8 else None
+        )
 
     def _fixed(self, train: TrainSettings, shards: int) -> tuple[int, int, int, int]:
         """Weights, optimizer state, gradients and the optimizer's working memory."""

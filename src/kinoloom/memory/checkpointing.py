@@ -12,7 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
 from kinoloom.families.kernels import around_attention
-from kinoloom.memory.link import Link
+from kinoloom.memory.link import Link, pages_of
 
 Level = Literal["none", "attention", "full", "offload"]
 Manager = AbstractContextManager[Any]
@@ -41,17 +41,25 @@ class Checkpointer:
         def pack(tensor: Tensor) -> Tensor | list[Tensor]:
             if tensor.shape != shape:
                 return tensor.detach()
-            host = link.host_like(tensor)
-            copies.append(link.copy([host], [tensor.detach()]))
-            return [host]
+            pages = pages_of(tensor.detach())
+            homes = list(map(link.host_like, pages))
+            copies.append((link.copy(homes, pages), pages))
+            return homes
 
         def unpack(kept: Tensor | list[Tensor]) -> Tensor:
-            return kept[0].to(self.device, non_blocking=True) if isinstance(kept, list) else kept
+            if not isinstance(kept, list):
+                return kept
+            if len(kept) == 1:
+                return kept[0].to(self.device, non_blocking=True)
+            tokens = torch.empty(shape, dtype=kept[0].dtype, device=self.device)
+            for page, home in zip(pages_of(tokens), kept, strict=True):
+                page.copy_(home, non_blocking=True)
+            return tokens
 
         with saved_tensors_hooks(pack, unpack):
             result = run()
-        for wait in copies:  # before the tokens' memory can be used again
-            wait()
+        while copies:  # before the tokens' memory can be used again
+            copies.pop()[0].wait()
         return result
 
 

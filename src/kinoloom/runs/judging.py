@@ -44,8 +44,10 @@ def judge(
     loss = FixedLoss(subject.examples, recipe.eval, cache, world) if subject.examples else None
     losses = []
     for step, strength in product(sweep.step, dict.fromkeys(sweep.strength)):
-        load = partial(trained.at(step).sampler, world, recipe.sampling, ema=ema, strength=strength)
-        if measured := session.run({"step": step, "strength": strength}, load, loss, recipe.train.micro_batch):
+        load = partial(trained.at(step).sampler, world, recipe.sampling, cache.encoders, ema=ema, strength=strength)
+        weights = {"step": step, "strength": strength}
+        session.encode_ahead(weights, cache.encoders, recipe.sampling)
+        if measured := session.run(weights, load, loss, recipe.train.micro_batch):
             losses.append(measured)
     scored = session.score(trained.family.geometry, agreement)
 

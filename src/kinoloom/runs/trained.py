@@ -17,6 +17,7 @@ from kinoloom.sampling.shape import Shape
 from kinoloom.workers import Team, ranks
 
 if TYPE_CHECKING:
+    from kinoloom.cache.encoding import Encoders
     from kinoloom.parallel.world import World
     from kinoloom.sampling.sampler import Sampler
     from kinoloom.weights.layers import Layer
@@ -91,15 +92,25 @@ class Trained:
         own = [Layer.of(checkpoint, ema=ema, strength=strength)] if checkpoint else []
         return [*read_layers(self.run.inherited), *own]
 
-    def sampler(
-        self, world: "World", settings: SamplingSettings, *, ema: bool = False, strength: float = 1.0
-    ) -> "Sampler":
+    def encoders(self, world: "World") -> "Encoders":
         from kinoloom.cache.cache import Cache
+
+        return Cache(self.family, self.recipe.cache, world.device).encoders
+
+    def sampler(
+        self,
+        world: "World",
+        settings: SamplingSettings,
+        encoders: "Encoders",
+        *,
+        ema: bool = False,
+        strength: float = 1.0,
+    ) -> "Sampler":
+        """Loads the network, so let `encoders` do their work first."""
         from kinoloom.sampling.sampler import Sampler
         from kinoloom.weights.building import compute_dtype, for_inference
 
-        layers = self.layers(world, ema=ema, strength=strength)
-        dtype = compute_dtype(self.recipe.train.precision, world.device)
-        network = for_inference(self.family, layers, world, dtype)
-        encoders = Cache(self.family, self.recipe.cache, world.device).encoders
+        layers, train = self.layers(world, ema=ema, strength=strength), self.recipe.train
+        dtype = compute_dtype(train.precision, world.device)
+        network = for_inference(self.family, layers, world, dtype, train, Path(self.recipe.cache.path))
         return Sampler(self.family, network, encoders, settings, dtype)

@@ -27,6 +27,7 @@ from kinoloom.files import atomic, write_text
 from kinoloom.forecast.arithmetic import Arithmetic
 from kinoloom.forecast.rehearsal import rehearse
 from kinoloom.forecast.workload import Workload
+from kinoloom.memory.quantization import weight_count
 from kinoloom.parallel.world import World
 from kinoloom.recipe import Recipe
 from kinoloom.report.data import describe
@@ -72,15 +73,18 @@ class TrainingRun:
             return
         dtype = compute_dtype(settings.precision, world.device)
         tasks = {pool.task for pool in self.draws.plan.pools}
-        network = for_training(self.family, tasks, recipe.lora, world, dtype, settings)  # it takes no memory yet
+        inherited = read_layers(run.inherited)
+        network = for_training(self.family, tasks, recipe.lora, world, dtype, settings, inherited)
         world.first(self.family.check_weights)
         self._fill_cache()
+        validation = Validation(self.cache, scenes, recipe.validation, recipe.sampling, run.samples, world)
+        validation.encode()
         if not self.resumed:
             world.first(lambda: run.damage.rewind(0))
         damage = world.first(run.damage.read)
         steps = range(done + 1, settings.steps + 1)
         with feed(self.draws, self.cache, world, steps, settings.micro_batch, damage) as served:
-            trainer = self._trainer(network, dtype, start, adapter)
+            trainer = self._trainer(network, inherited, dtype, start, adapter)
             workload = Workload.of(self.draws, self.family, recipe.lora)
             rehearse(trainer, workload)
             world.first(lambda: self._write_folder(done))
@@ -88,7 +92,7 @@ class TrainingRun:
             with open_journal(run, done, world.rank, settings.wandb_project) as journal:
                 loop = Loop(trainer, run, Saver(self.catalogue, world, settings.keep), journal, self._notes, done)
                 meter = Meter(world, settings.profile, run.folder, Arithmetic(workload).of)
-                loop.train(served, meter, self._hooks(loop, scenes))
+                loop.train(served, meter, self._hooks(loop, validation))
         self._report()
         say(f"Saved step {loop.done}; see {run.report}")
 
@@ -133,12 +137,16 @@ class TrainingRun:
             say(f"The report could not be refreshed: {error}")
 
     def _trainer(
-        self, network: Network, dtype: torch.dtype, start: Checkpoint | None, adapter: Layer | None
+        self,
+        network: Network,
+        inherited: list[Layer],
+        dtype: torch.dtype,
+        start: Checkpoint | None,
+        adapter: Layer | None,
     ) -> Trainer:
         recipe, world = self.recipe, self.world
-        self.weights = load(
-            network, self.family, read_layers(self.run.inherited), world.device, recipe.train.swap_blocks
-        )
+        swap, scratch = recipe.train.swap_blocks, Path(recipe.cache.path)
+        self.weights = load(network, self.family, inherited, world.device, swap, scratch)
         self._check_past()
         if start and start.manifest["past"]["weights"] != self.weights:
             raise InputError(
@@ -151,19 +159,18 @@ class TrainingRun:
             trainer.restore(Stored(start.location))
         return trainer
 
-    def _hooks(self, loop: Loop, scenes: Sequence[Scene]) -> list[Every]:
+    def _hooks(self, loop: Loop, validation: Validation) -> list[Every]:
         recipe, run, cache, trainer = self.recipe, self.run, self.cache, loop.trainer
         held_out = HeldOutLoss(trainer, cache, self.draws, run, loop.journal, loop.saver, recipe.eval, loop.done)
-        validation = Validation(trainer, cache.encoders, scenes, recipe.validation, recipe.sampling, run.samples)
 
         def validate(step: int) -> None:
             if self.world.size > 1:  # a failure inside a collective ends the run, and must not cost the checkpoint
                 loop.saver.wait()
-            validation(step)
+            validation(trainer, step)
 
         return [
             Every(held_out.every, lambda step: loop.save(wait=False) if held_out(step) else None, self._lacks_loss),
-            *([Every(recipe.validation.every, validate, self._lacks_videos)] if scenes else []),
+            *([Every(recipe.validation.every, validate, self._lacks_videos)] if validation.scenes else []),
             Every(recipe.train.save_every, self._report),
         ]
 
@@ -189,7 +196,7 @@ class TrainingRun:
 
     def _introduce(self, trainer: Trainer, done: int) -> None:
         settings, world, pools = self.recipe.train, self.world, self.draws.plan.pools
-        total = sum(weight.numel() for weight in trainer.network.parameters())
+        total = weight_count(trainer.network)
         trained = sum(weight.numel() for weight in trainer.weights.values())
         shares = {pool.task: sum(each.weight for each in pools if each.task == pool.task) for pool in pools}
         mix = ", ".join(f"{task} {share / sum(shares.values()):.0%}" for task, share in shares.items())

@@ -69,11 +69,8 @@ class Sampler:
             return torch.stack([encode(self.family.latent_job(cut))["mean"] for cut in cuts]).float() if cuts else None
 
         noise = torch.from_numpy(rng.normal(self.family.latent_shape(scene), seed, "sample"))
-        context = negative = assemble(self.family, scene, encode)
-        if self.settings.guided:
-            opposite = replace(scene, captions=(self.settings.negative_prompt,) * len(scene.captions))
-            negative = assemble(self.family, opposite, encode)
-        return Prepared(context, negative, noise, latents(start), latents(held))
+        contexts = [assemble(self.family, each, encode) for each in guiding_scenes(scene, self.settings)]
+        return Prepared(contexts[0], contexts[-1], noise, latents(start), latents(held))
 
     @torch.no_grad()
     def denoise(self, batch: Sequence[Prepared], sigma_max: float = 1.0) -> Tensor:
@@ -102,6 +99,12 @@ class Sampler:
         """The frames of each view of one sample."""
         codec = cast(Codec, self.encoders[CODEC])
         return [codec.decode(view.to(self.encoders.device)) for view in latents]
+
+
+def guiding_scenes(scene: Scene, settings: SamplingSettings) -> list[Scene]:
+    """A scene, and where there is guidance, the same inputs under the negative prompt."""
+    opposite = replace(scene, captions=(settings.negative_prompt,) * len(scene.captions))
+    return [scene, opposite] if settings.guided else [scene]
 
 
 def _hold(x: Tensor, batch: Sequence[Prepared], sigma: float) -> Tensor:

@@ -1,7 +1,7 @@
 """Generating many videos, with the work shared among ranks. `sample`, `eval` and validation all come here."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import groupby
@@ -11,22 +11,27 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from kinoloom import rng
+from kinoloom.cache.encoding import Encoders
+from kinoloom.cache.fetch import scene_jobs
 from kinoloom.console import progress
 from kinoloom.data.decode import decode
 from kinoloom.data.scene import Cut, Pixels, Scene
 from kinoloom.data.streams import loose_stream
 from kinoloom.errors import KinoloomError
-from kinoloom.families.base import CODEC, TEXT, Tensors
+from kinoloom.families.base import CODEC, TEXT, Job, Tensors
 from kinoloom.media import IMAGE_SUFFIXES, write_image, write_video
 from kinoloom.parallel.world import World
 from kinoloom.sampling.chunks import Chunks
-from kinoloom.sampling.sampler import Prepared, Sampler
+from kinoloom.sampling.sampler import Prepared, Sampler, guiding_scenes
+from kinoloom.sampling.settings import SamplingSettings
 
 _TOKENS_AT_ONCE = 2048
 """Samples this small are denoised together."""
 _ORDERS_AT_ONCE = 64
 """How many orders a rank encodes while it has the encoders loaded."""
 _FRAMES_AT_ONCE = 32
+_REMEMBERED_BYTES = 2 << 30
+"""Of prompts encoded ahead. Any more are encoded in their turn, by an encoder that is streamed if it must be."""
 
 
 @dataclass(frozen=True)
@@ -41,9 +46,44 @@ class Order:
     chunks: Chunks | None = None
     """For a long video, which needs a whole copy of the network on each rank."""
 
+    @property
+    def first_scene(self) -> Scene:
+        """What is sampled first: the whole, or its opening chunk."""
+        return self.chunks.scene(self.scene, 0) if self.chunks else self.scene
+
 
 class SamplingError(KinoloomError):
     """Raised on every rank together, so that a caller may go on."""
+
+
+def encode_ahead(
+    encoders: Encoders,
+    orders: Sequence[Order],
+    settings: SamplingSettings,
+    world: World,
+    result: Callable[[Job], Tensors] | None = None,
+) -> list[Order]:
+    """Run the prompt encoders for this rank's orders, one at a time, and release them before a network is loaded.
+
+    `encoders` remembers the results, which `result` may fetch from a cache. Returns the orders with any thinking done.
+    """
+    done, family = list(orders), encoders.family
+    places = ([at for at, order in enumerate(orders) if bool(order.chunks) == long] for long in (False, True))
+    own = [at for each in places for at in each[world.data_rank :: world.data_size]] or [0][: len(orders)]
+    with _Agreement(world):
+        jobs: dict[str, Job] = {}
+        for at in own if world.sequence.rank == 0 else []:
+            order = done[at] = _thought(encoders, orders[at])
+            for scene in guiding_scenes(order.first_scene, settings):
+                jobs |= {repr(job): job for job in scene_jobs(family, scene) if job.encoder != CODEC}
+        held = sum(tensor.nbytes for each in encoders.remembered.values() for tensor in each.values())
+        for name in sorted({job.encoder for job in jobs.values()}):
+            for key, job in jobs.items():
+                if job.encoder == name and key not in encoders.remembered and held < _REMEMBERED_BYTES:
+                    encoders.remembered[key] = (result or encoders.encode)(job)
+                    held += sum(tensor.nbytes for tensor in encoders.remembered[key].values())
+            encoders.release()
+    return done
 
 
 def write_videos(sampler: Sampler, orders: Sequence[Order], world: World) -> None:
@@ -65,8 +105,8 @@ def long_video(sampler: Sampler, order: Order, world: World) -> Iterator[Pixels]
     whole, chunks, leads = order.scene, order.chunks, world.sequence.rank == 0
     assert chunks
     prompts: dict[str, Tensors] = {}
-    if leads and order.think:
-        whole = replace(whole, captions=_thought(sampler, chunks.scene(whole, 0)).captions)
+    if leads:
+        whole = _thought(sampler.encoders, order).scene
     opening: list[Cut] = []
     starts = chunks.starts(whole.frames)
     with TemporaryDirectory() as folder, progress(f"Sampling {order.path.name}", len(starts)) as advance:
@@ -120,7 +160,7 @@ def _write_short(sampler: Sampler, orders: Sequence[Order], world: World) -> Non
     prepared: list[Prepared] = []
     with _Agreement(world):
         for order in taken if leads else ():
-            scene = _thought(sampler, order.scene) if order.think else order.scene
+            scene = _thought(sampler.encoders, order).scene
             prepared.append(sampler.prepare(scene, order.seed, start=order.start, prompts=prompts))
         sampler.encoders.release()
     groups = list(_groups(zip(taken, world.gather_in_sequence(prepared)[0], strict=True)))
@@ -145,9 +185,12 @@ def _groups(pairs: Iterable[tuple[Order, Prepared]]) -> Iterator[list[tuple[Orde
         yield from (alike[start : start + most] for start in range(0, len(alike), most))
 
 
-def _thought(sampler: Sampler, scene: Scene) -> Scene:
-    thought = sampler.family.think(scene, lambda cut: decode([cut])[0], sampler.encoders[TEXT])
-    return replace(scene, captions=(thought,))
+def _thought(encoders: Encoders, order: Order) -> Order:
+    """The order with its prompt expanded, if it asks for that."""
+    if not order.think:
+        return order
+    thought = encoders.family.think(order.first_scene, lambda cut: decode([cut])[0], encoders[TEXT])
+    return replace(order, scene=replace(order.scene, captions=(thought,)), think=False)
 
 
 def _kept(frames: Pixels, folder: Path) -> Cut:

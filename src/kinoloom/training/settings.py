@@ -53,7 +53,7 @@ class TrainSettings(DrawSettings):
     fp8: bool = False
     """Store the blocks' frozen weights in 8 bits. This rounds them by about 2.6%."""
     nf4: bool = False
-    """Store the blocks' frozen weights in 4 bits. This rounds them by about 9%, and needs the `4bit` extra."""
+    """Store the blocks' frozen weights in 4 bits. This rounds them by about 9%."""
     swap_blocks: NonNegativeInt = 0
     """Keep the frozen weights of so many blocks off the GPU, and stream them in. Training so needs a single rank."""
     profile: PositiveInt | None = None
@@ -80,8 +80,6 @@ class TrainSettings(DrawSettings):
     def check_quantization(self) -> None:
         if self.fp8 and self.nf4:
             raise InputError("train.fp8 and train.nf4 are both set; leave one out.")
-        if self.nf4 and not find_spec("bitsandbytes"):
-            raise InputError("train.nf4 needs bitsandbytes; install Kinoloom with its `4bit` extra.")
 
     def check(self, ranks: int) -> None:
         self.check_quantization()

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
+from functools import partial
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kinoloom import rng
@@ -29,6 +31,15 @@ def add_adapter(network: Network, settings: LoraSettings) -> None:
         target_modules=targets,
     )
     inject_adapter_in_model(config, network, low_cpu_mem_usage=True)
+
+
+def run_beside(layer: nn.Linear, down: Tensor, up: Tensor) -> None:
+    """Add a fixed adapter's update to a layer's output, where merging would round it away or copy a weight."""
+    layer.register_forward_hook(partial(_add_update, down, up))
+
+
+def _add_update(down: Tensor, up: Tensor, layer: nn.Linear, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    return output + F.linear(F.linear(inputs[0].to(down.dtype), down), up).to(output.dtype)
 
 
 def _chosen(network: Network, settings: LoraSettings) -> dict[str, nn.Linear]:

@@ -1,22 +1,27 @@
 """A family's network, ready to train or to sample."""
 
 import hashlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kinoloom.errors import InputError
 from kinoloom.families.base import Family
+from kinoloom.families.common.modules import matched
 from kinoloom.families.network import Network
-from kinoloom.memory.fp8 import Fp8Linear, scaled
-from kinoloom.memory.swapping import frozen_layers, swap_blocks, swapped
+from kinoloom.memory.quantization import SCHEMES, Quantization, QuantizedLinear
+from kinoloom.memory.swapping import Swapper, frozen_layers, swapped
 from kinoloom.parallel.apply import parallelize
 from kinoloom.parallel.world import World
-from kinoloom.weights.adapter import add_adapter, initial_adapter
+from kinoloom.storage.quantized import Quantized, Scheme
+from kinoloom.weights.adapter import add_adapter, initial_adapter, run_beside
 from kinoloom.weights.layers import DOWN, UP, Layer, stack
-from kinoloom.weights.loading import allocate, empty_network, named_weights, pour
+from kinoloom.weights.loading import allocate, empty_network, fill, named_linears, named_weights, pour
 from kinoloom.weights.settings import LoraSettings
 
 if TYPE_CHECKING:
@@ -30,9 +35,18 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 
 def trainable_network(
-    family: Family, tasks: Collection[str], lora: LoraSettings | None, dtype: torch.dtype, *, fp8: bool = False
+    family: Family,
+    tasks: Collection[str],
+    lora: LoraSettings | None,
+    dtype: torch.dtype,
+    *,
+    quantization: Quantization | None = None,
+    stored: Mapping[str, Scheme] | None = None,
 ) -> Network:
-    """The network with no storage yet, and with all frozen that is not to be trained."""
+    """The network with no storage yet, and with all frozen that is not to be trained.
+
+    `stored` gives the weights that come quantized. By default it is read from the files, if they are here already.
+    """
     network = empty_network(family)
     for module in network.idle(tasks):
         module.requires_grad_(False)
@@ -41,36 +55,65 @@ def trainable_network(
         for module in network.modules():
             if hasattr(module, "cast_input_dtype_enabled"):  # peft would widen each input, for autocast to narrow again
                 module.cast_input_dtype_enabled = False  # type: ignore[assignment]
-    _narrow_frozen(network, dtype, fp8=fp8)
+    _narrow_frozen(network, family, dtype, quantization, stored)
     return network
 
 
-def load(network: Network, family: Family, layers: Sequence[Layer], device: torch.device, swap: int = 0) -> str:
-    """Give a network storage and fill all but its adapter. Returns a fingerprint of the family's own weights.
+def inference_network(
+    family: Family,
+    dtype: torch.dtype,
+    *,
+    quantization: Quantization | None = None,
+    stored: Mapping[str, Scheme] | None = None,
+) -> Network:
+    """The network with no storage yet, and all frozen."""
+    network = empty_network(family).requires_grad_(False)
+    _narrow_frozen(network, family, dtype, quantization, stored)
+    return network.eval()
 
-    The frozen weights of `swap` blocks stay on the host.
+
+def load(
+    network: Network,
+    family: Family,
+    layers: Sequence[Layer],
+    device: torch.device,
+    swap: int = 0,
+    scratch: Path | None = None,
+    *,
+    merge: bool = True,
+) -> str:
+    """Give a network storage and fill all but the adapter that it trains. Returns the base weights' fingerprint.
+
+    The frozen weights of `swap` blocks stay off the device; `scratch` is a folder for any that the host cannot hold.
+    Adapters among `layers` run beside a weight that keeps its file's codes, and without `merge`, beside every weight.
     """
-    away = swapped(network.blocks(), swap)
-    allocate(network, torch.device("cpu") if away else device)
-    hashes: list[bytes] = []
-    base = {name: weight for name, weight in named_weights(network).items() if not name.endswith((DOWN, UP))}
-    owners = {id(each.weight): each for each in network.modules() if isinstance(each, Fp8Linear)}
-    narrow = {name: owners[id(weight)] for name, weight in base.items() if id(weight) in owners}
-    tensors = scaled(stack(_sampled(family.weights(), hashes), layers), narrow)
-    pour(base, tensors, family.settings.path or family.settings.family)
-    if away:
-        base.clear()  # so that each weight is freed as soon as it has been pinned
-        swap_blocks(away, device)
-        network.to(device)
-    return hashlib.sha256(b"".join(sorted(hashes))).hexdigest()[:32]
+    linears = named_linears(network)
+    quantized = {name: layer for name, layer in linears.items() if isinstance(layer, QuantizedLinear)}
+    shapes: dict[str, Tensor] = {name: x for name, x in named_weights(network).items() if not name.endswith((DOWN, UP))}
+    shapes |= {name: torch.empty(x.out_features, x.in_features, device="meta") for name, x in quantized.items()}
+    unmerged = {name for name, layer in quantized.items() if layer.as_stored} if merge else set(linears)
+    _adapt_beside({name: linears[name] for name in unmerged}, layers, device)
+
+    swapper = Swapper(swapped(network.blocks(), swap), device, scratch)
+    allocate(network, device)
+    weights, hashes = named_weights(network), list[bytes]()
+    tensors = stack(_sampled(family.weights(), hashes), layers, unmerged)
+    for name, tensor in matched(shapes, tensors, family.settings.path or family.settings.family):
+        if name in quantized:
+            tensor = quantized[name].take(tensor, device)
+        if linears.get(name) in swapper:
+            swapper.keep(linears[name], tensor)
+        else:
+            fill(weights[name], tensor)
+    swapper.start()
+    return _joined(hashes)
 
 
 def base_fingerprint(family: Family) -> str:
-    """What `load` returns, from the start of each tensor alone."""
+    """What `load` returns, without loading anything."""
     hashes: list[bytes] = []
-    for _ in _sampled(family.weights(), hashes):
-        pass
-    return hashlib.sha256(b"".join(sorted(hashes))).hexdigest()[:32]
+    deque(_sampled(family.weights(), hashes), maxlen=0)
+    return _joined(hashes)
 
 
 def start_adapter(network: Network, lora: LoraSettings, seed: int, start: Layer | None) -> None:
@@ -78,13 +121,20 @@ def start_adapter(network: Network, lora: LoraSettings, seed: int, start: Layer 
     pour(adapter, initial_adapter(adapter, lora, seed, start), "The adapter")
 
 
-def for_inference(family: Family, layers: Sequence[Layer], world: World, dtype: torch.dtype) -> Network:
-    """With adapters merged, and a whole copy on each rank."""
-    network = empty_network(family).requires_grad_(False)
+def for_inference(
+    family: Family,
+    layers: Sequence[Layer],
+    world: World,
+    dtype: torch.dtype,
+    settings: "TrainSettings",
+    scratch: Path | None = None,
+) -> Network:
+    """A whole copy on each rank, quantized and swapped as in training, so the GPU that trained it can run it."""
+    settings.check_quantization()
+    network = inference_network(family, dtype, quantization=settings.quantization, stored=_kept(family, layers))
     network.sequence = world.sequence
-    _narrow_frozen(network, dtype)
-    load(network, family, layers, world.device)
-    return network.eval()
+    load(network, family, layers, world.device, settings.swap_blocks, scratch, merge=False)
+    return network
 
 
 def for_training(
@@ -94,17 +144,20 @@ def for_training(
     world: World,
     dtype: torch.dtype,
     settings: "TrainSettings",
+    layers: Sequence[Layer] = (),
 ) -> Network:
-    network = trainable_network(family, tasks, lora, dtype, fp8=settings.fp8)
+    """The network with no storage yet, checkpointed and sharded, ready to `load` with `layers`."""
+    stored = _kept(family, layers)
+    network = trainable_network(family, tasks, lora, dtype, quantization=settings.quantization, stored=stored)
     check_savings(network, settings)
     parallelize(network, world, dtype, settings.checkpointing, compile=settings.compile)
     return network
 
 
 def check_savings(network: Network, settings: "TrainSettings") -> None:
-    if (settings.fp8 or settings.swap_blocks) and not has_frozen_blocks(network):
+    if (settings.quantization or settings.swap_blocks) and not has_frozen_blocks(network):
         raise InputError(
-            "train.fp8 and train.swap_blocks act on frozen weights, but this run trains the model's own; "
+            "train.fp8, train.nf4 and train.swap_blocks act on frozen weights, but this run trains the model's own; "
             "leave them out, or add a [lora] table."
         )
 
@@ -115,12 +168,50 @@ def has_frozen_blocks(network: Network) -> bool:
     return any(not any(weight.requires_grad for weight in weights) for weights in own)
 
 
-def _narrow_frozen(network: Network, dtype: torch.dtype, *, fp8: bool = False) -> None:
-    """Frozen linear layers in the blocks are kept in the type that autocast would give them anyway, or in fp8."""
-    for layer in (layer for block in network.blocks() for layer in frozen_layers(block)):
-        layer.to(dtype)
-        if fp8:
-            Fp8Linear.adopt(layer)
+@lru_cache(maxsize=2)
+def stored_schemes(family: Family) -> dict[str, Scheme]:
+    """The weights that the family's files hold quantized. Only the files' headers are read."""
+    return {name: tensor.scheme for name, tensor in family.weights() if isinstance(tensor, Quantized)}
+
+
+def _kept(family: Family, layers: Sequence[Layer]) -> dict[str, Scheme]:
+    """The `stored_schemes` of the weights that no trained layer replaces."""
+    return {name: x for name, x in stored_schemes(family).items() if not any(name in each.tensors for each in layers)}
+
+
+def _narrow_frozen(
+    network: Network,
+    family: Family,
+    dtype: torch.dtype,
+    quantization: Quantization | None,
+    stored: Mapping[str, Scheme] | None,
+) -> None:
+    """Frozen linear layers in the blocks are kept quantized, or in the type that autocast would give them anyway."""
+    if stored is None:
+        stored = stored_schemes(family) if family.weights_on_disk else {}
+    frozen = {layer for block in network.blocks() for layer in frozen_layers(block)}
+    for name, layer in named_linears(network).items():
+        if layer in frozen:
+            layer.to(dtype)
+            if name in stored:
+                QuantizedLinear.adopt(layer, stored[name], as_stored=True)
+            elif quantization and layer.in_features % SCHEMES[quantization].block == 0:
+                QuantizedLinear.adopt(layer, SCHEMES[quantization], as_stored=False)
+
+
+def _adapt_beside(linears: Mapping[str, nn.Linear], layers: Sequence[Layer], device: torch.device) -> None:
+    for name, linear in linears.items():
+        dtype = linear.compute_dtype if isinstance(linear, QuantizedLinear) else linear.weight.dtype
+        for layer in reversed(layers):
+            if name in layer.tensors:  # it was trained with the adapters below merged in
+                break
+            if layer.adapts(name):
+                down, up = layer.pair(name)
+                run_beside(linear, down.to(device, dtype), (up * layer.scale).to(device, dtype))
+
+
+def _joined(hashes: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(sorted(hashes))).hexdigest()[:32]
 
 
 def _sampled(tensors: Iterable[tuple[str, Tensor]], hashes: list[bytes]) -> Iterator[tuple[str, Tensor]]:

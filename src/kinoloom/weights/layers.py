@@ -1,7 +1,7 @@
 """Trained weights as layers over a base model: each replaces some tensors, or adds an adapter's update to them."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,10 +48,17 @@ class Layer:
     def is_adapter(self) -> bool:
         return any(name.endswith(DOWN) for name in self.tensors)
 
-    def over(self, name: str, tensor: Tensor) -> Tensor:
+    def adapts(self, name: str) -> bool:
+        return name.removesuffix(".weight") + DOWN in self.tensors
+
+    def pair(self, name: str) -> tuple[Tensor, Tensor]:
+        """The adapter of a weight, in float32: `down` [rank, in] and `up` [out, rank]."""
         stem = name.removesuffix(".weight")
-        if stem + DOWN in self.tensors:
-            up, down = self.tensors[stem + UP].float(), self.tensors[stem + DOWN].float()
+        return self.tensors[stem + DOWN].float(), self.tensors[stem + UP].float()
+
+    def over(self, name: str, tensor: Tensor) -> Tensor:
+        if self.adapts(name):
+            down, up = self.pair(name)
             return tensor.float().addmm(up, down, alpha=self.scale)
         return self.tensors.get(name, tensor)
 
@@ -61,13 +68,17 @@ def read_layers(folder: Path) -> list[Layer]:
     return [Layer.read(note.parent) for note in sorted(folder.glob("*/layer.json"))]
 
 
-def stack(base: Iterable[Named], layers: Sequence[Layer]) -> Iterator[Named]:
-    """The base's tensors with the layers applied. A layer's tensor that has no place in the base is an error."""
+def stack(base: Iterable[Named], layers: Sequence[Layer], unmerged: Container[str] = ()) -> Iterator[Named]:
+    """The base's tensors with the layers applied, but for the adapters of those named in `unmerged`.
+
+    A layer's tensor that has no place in the base is an error.
+    """
     unplaced = {name.replace(DOWN, ".weight").replace(UP, ".weight") for layer in layers for name in layer.tensors}
     for name, tensor in base:
         unplaced.discard(name)
         for layer in layers:
-            tensor = layer.over(name, tensor)
+            if not (name in unmerged and layer.adapts(name)):
+                tensor = layer.over(name, tensor)
         yield name, tensor
     if unplaced:
         raise InputError(f"The trained weights hold {min(unplaced)}, which the model lacks; check the [model] table.")

@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from kinoloom.families.base import Family
 from kinoloom.families.common.modules import blank, matched
 from kinoloom.families.network import Network
+from kinoloom.storage.quantized import Quantized, values_on
 
 
 def empty_network(family: Family) -> Network:
@@ -17,10 +18,18 @@ def empty_network(family: Family) -> Network:
 
 def named_weights(network: nn.Module) -> dict[str, nn.Parameter]:
     """Parameters under the names that we store, which do not depend on whether a layer has an adapter."""
+    return {_stored_name(name): weight for name, weight in network.named_parameters()}
+
+
+def named_linears(network: nn.Module) -> dict[str, nn.Linear]:
+    """Linear layers, under the stored names of their weights."""
     return {
-        name.replace(".base_layer.", ".").replace(".default.", "."): weight
-        for name, weight in network.named_parameters()
+        _stored_name(f"{name}.weight"): layer for name, layer in network.named_modules() if isinstance(layer, nn.Linear)
     }
+
+
+def _stored_name(name: str) -> str:
+    return name.replace(".base_layer.", ".").replace(".default.", ".")
 
 
 def allocate(network: Network, device: torch.device) -> None:
@@ -36,10 +45,17 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-@torch.no_grad()
 def pour(weights: Mapping[str, Tensor], tensors: Iterable[tuple[str, Tensor]], item: str) -> None:
-    """Fill each of `weights`, or this rank's shard of it, from the tensor of its name. They must match one to one."""
+    """Fill each of `weights` from the tensor of its name. They must match one to one."""
     for name, tensor in matched(weights, tensors, item):
-        if isinstance(weight := weights[name], DTensor):
-            tensor = distribute_tensor(tensor, weight.device_mesh, weight.placements, src_data_rank=None)
-        local(weight).copy_(local(tensor))
+        fill(weights[name], tensor)
+
+
+@torch.no_grad()
+def fill(weight: Tensor, values: Tensor) -> None:
+    """Copy values into a weight, or this rank's share of them into its shard."""
+    if isinstance(values, Quantized):
+        values = values_on(values, weight.device, weight.dtype)
+    if isinstance(weight, DTensor):
+        values = distribute_tensor(values, weight.device_mesh, weight.placements, src_data_rank=None)
+    local(weight).copy_(local(values))

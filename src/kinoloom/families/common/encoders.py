@@ -1,5 +1,6 @@
 """Loading transformers' models and tokenizers, from a folder or from a lone file of weights."""
 
+import copy
 import html
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +17,7 @@ from kinoloom.console import say
 from kinoloom.errors import InputError
 from kinoloom.families.common.files import read_config, read_weights
 from kinoloom.families.common.names import SAME, Named, some
+from kinoloom.families.common.streaming import Placeholders
 
 _SPARE = re.compile(
     r"(model\.)?(visual|vision_model|text_model|textual|decoder|module)\."  # the other half of a larger model
@@ -48,7 +50,7 @@ def load_model(
     weights: Path,
     device: torch.device,
     dtype: torch.dtype,
-    config: Path | None = None,
+    config: Path | dict[str, Any] | None = None,
     rename: Callable[[Iterable[Named]], Iterable[Named]] = SAME.from_native,
     **changes: Any,
 ) -> Any:
@@ -58,27 +60,31 @@ def load_model(
     names that transformers knows.
     """
     config = config or weights / "config.json"
-    read_config(config)  # or transformers would take a missing file for a Hub id
-    tensors = {name: tensor.to(dtype) for name, tensor in rename(read_weights(weights))}
+    described, read = f"the {model_type.__name__}", model_type.config_class.from_dict
+    if isinstance(config, Path):
+        read_config(config)  # or transformers would take a missing file for a Hub id
+        described, read = f"{described} in {config}", model_type.config_class.from_pretrained
+    always_float32 = (model_type._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
+    tensors = Placeholders(rename(read_weights(weights)), dtype, always_float32)
     with loading(weights):
         model, report = model_type.from_pretrained(
             None,
-            config=model_type.config_class.from_pretrained(config, **changes),
-            state_dict=tensors,
+            config=read(copy.deepcopy(config), **changes),
+            state_dict=tensors.state,
             dtype=dtype,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
     if faults := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
         raise InputError(
-            f"{weights} lacks {len(faults)} tensor(s) of the {model_type.__name__} in {config}, such as {faults[0]}; "
+            f"{weights} lacks {len(faults)} tensor(s) of {described}, such as {faults[0]}; "
             "check that it is the right encoder, and that it is whole."
         )
-    _check_unused(model, sorted(report["unexpected_keys"]), weights, config)
-    return model.to(device).eval()
+    _check_unused(model, sorted(report["unexpected_keys"]), weights, described)
+    return tensors.fill(model, device).eval()
 
 
-def _check_unused(model: Any, unused: list[str], weights: Path, config: Path) -> None:
+def _check_unused(model: Any, unused: list[str], weights: Path, described: str) -> None:
     """More layers than the config has make it another model. Unknown tensors may only be another program's notes."""
 
     def kind(name: str) -> str:
@@ -87,8 +93,7 @@ def _check_unused(model: Any, unused: list[str], weights: Path, config: Path) ->
     kinds = set(map(kind, model.state_dict()))
     if deeper := [name for name in unused if kind(name) in kinds]:
         raise InputError(
-            f"{weights} has more layers than the {type(model).__name__} in {config}, such as {deeper[0]}; "
-            "check that it is the right encoder."
+            f"{weights} has more layers than {described}, such as {deeper[0]}; check that it is the right encoder."
         )
     if unknown := [name for name in unused if not _SPARE.match(name)]:
         say(f"{weights} holds {some(unknown)}, which {type(model).__name__} does not use; check that it is that model.")
@@ -100,7 +105,7 @@ def load_tokenizer(folder: Path) -> Any:
     with loading(folder):
         try:
             return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except ImportError:  # SigLIP's own class needs sentencepiece, and its tokenizer.json does not
+        except (ImportError, ValueError):  # SigLIP's own class needs sentencepiece's model, and tokenizer.json does not
             return PreTrainedTokenizerFast.from_pretrained(folder)
 
 

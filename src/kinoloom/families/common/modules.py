@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from kinoloom.errors import InputError
 from kinoloom.families.common.files import read_weights
 from kinoloom.families.common.names import Named, Names, some
+from kinoloom.storage.quantized import values_on
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -46,5 +47,5 @@ def load_vae(
     linear = {f"{name}.weight" for name, module in vae.named_modules() if isinstance(module, nn.Linear)}
     renamed = ((name, each.flatten(1) if name in linear else each) for name, each in names.from_native(stored.items()))
     tensors = matched(vae.state_dict(), renamed, file, names.used_by(stored))
-    vae.load_state_dict({name: tensor.to(device, dtype) for name, tensor in tensors}, assign=True)
+    vae.load_state_dict({name: values_on(tensor, device, dtype) for name, tensor in tensors}, assign=True)
     return vae.to(device).eval()
