@@ -21,7 +21,7 @@ from kinoloom.workers import Team, ordered_map
 KINDS = ("latents", "text", "auxiliary")
 Inputs = dict[str, list[Input]]
 
-_PASS_BYTES = 1 << 30
+PASS_BYTES = 1 << 30
 """The most pixels that one pass over a clip hands back."""
 
 
@@ -109,7 +109,7 @@ def _batches(
             kind = batch_kind(missing[key].job)
             waiting[kind][key] = pixels
             held = sum(_bytes(missing[each].job) for batch in waiting.values() for each in batch)
-            if len(waiting[kind]) == most or held > most * _PASS_BYTES // 4:
+            if len(waiting[kind]) == most or held > most * PASS_BYTES // 4:
                 yield waiting.pop(kind)
     yield from waiting.values()
 
@@ -143,7 +143,7 @@ def _passes(missing: dict[str, Need]) -> Iterator[dict[str, Job]]:
         size = 0
         for key, job in sorted(jobs, key=lambda item: [cut.frames[0] for cut in item[1].cuts]):
             own = _bytes(job)
-            if group and size + own > _PASS_BYTES:
+            if group and size + own > PASS_BYTES:
                 yield group
                 group, size = {}, 0
             group[key] = job

@@ -34,11 +34,16 @@ def choose_mode(cache: Cache, draws: Draws, steps: int) -> Mode:
     mode, drawn = cache.settings.mode, steps * draws.settings.batch
     if mode == "auto":
         mode = "lazy" if size * min(drawn / windows, 1) < free / 2 else "off"
-        if windows <= min(max(drawn, _ALWAYS_AHEAD), _NEVER_AHEAD) and size < free / 2:
+        if worth_filling(windows, drawn) and size < free / 2:
             mode = "ahead"
     how = {"ahead": "filling it now", "lazy": "filling it as training goes", "off": "encoding what it lacks live"}[mode]
     say(f"Cache: about {byte_size(size)}, with {byte_size(free)} free; {how}")
     return mode
+
+
+def worth_filling(windows: int, drawn: int) -> bool:
+    """Whether a run that draws `drawn` samples from so many windows encodes them ahead, given room on the disk."""
+    return windows <= min(max(drawn, _ALWAYS_AHEAD), _NEVER_AHEAD)
 
 
 def forecast_bytes(cache: Cache, settings: DrawSettings, source: Source) -> float:

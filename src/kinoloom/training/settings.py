@@ -12,7 +12,7 @@ from kinoloom.settings import Location, Probability
 
 _FREE = {
     *("steps", "micro_batch", "precision", "checkpointing", "save_every", "keep", "checkpoints", "branch_from"),
-    *("damage_limit", "exclude", "wandb_project", "compile", "swap_blocks", "profile"),
+    *("damage_limit", "exclude", "wandb_project", "compile", "swap_blocks", "profile", "check_memory"),
 }
 """Keys that change only how a run is computed or stored, or only its future."""
 
@@ -56,6 +56,8 @@ class TrainSettings(DrawSettings):
     """Store the blocks' frozen weights in 4 bits. This rounds them by about 9%."""
     swap_blocks: NonNegativeInt = 0
     """Keep the frozen weights of so many blocks off the GPU, and stream them in. Training so needs a single rank."""
+    check_memory: bool = True
+    """Refuse to cache, train, sample or evaluate where the forecast says that memory would run out."""
     profile: PositiveInt | None = None
     """Write a profiler trace of this step to the run's `profile` folder."""
 
