@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: install browser demo lint test test-store test-slow test-gpu bench bench-gpu docs
+.PHONY: install browser demo lint test test-store test-slow test-real-size test-gpu bench bench-gpu docs
 
 install: .venv/installed
 
@@ -33,6 +33,9 @@ test-store: install
 
 test-slow: install
 	$(PYTEST) -m slow
+
+test-real-size: install
+	$(PYTEST) -m real_size --capture no tests/real_size
 
 test-gpu: install
 	$(PYTEST) -m gpu tests/gpu

@@ -115,10 +115,14 @@ QWEN = Part(
 SIGLIP = Part("SiglipVisionModel", _layers(1152, 4304, 27, 16) | {"image_size": 384, "patch_size": 14})
 CLIP_TEXT = Part("CLIPTextModel", _layers(768, 3072, 12, 12))
 
-KANDINSKY_LITE = Part(
-    "Kandinsky5Transformer3DModel",
-    {"in_visual_dim": 16, "out_visual_dim": 16, "model_dim": 1792, "ff_dim": 7168, "visual_cond": True},
-)
+
+def _kandinsky(width: int, **more: Any) -> Part:
+    sizes = {"in_visual_dim": 16, "out_visual_dim": 16, "model_dim": width, "ff_dim": 4 * width}
+    return Part("Kandinsky5Transformer3DModel", sizes | more)
+
+
+KANDINSKY_LITE = _kandinsky(1792, visual_cond=True)
+KANDINSKY_IMAGE = _kandinsky(2560, num_visual_blocks=50, axes_dims=(32, 48, 48))
 KANDINSKY_VAE = Part("AutoencoderKLHunyuanVideo")
 FLUX_VAE = Part(
     "AutoencoderKL",

@@ -118,10 +118,10 @@ def _with_qwen(folder: Path, family: str, transformer: Part, vae: Part) -> Model
     return {"family": family, "path": str(folder)}
 
 
-def _kandinsky5(folder: Path) -> Model:
+def _kandinsky5(folder: Path, transformer: Part, vae: Part) -> Model:
     parts.CLIP_TEXT.write(folder / "text_encoder_2")
     kandinsky5.clip()[1].save_pretrained(folder / "tokenizer_2")
-    return _with_qwen(folder, "kandinsky5", parts.KANDINSKY_LITE, parts.KANDINSKY_VAE)
+    return _with_qwen(folder, "kandinsky5", transformer, vae)
 
 
 RELEASES: dict[str, Callable[[Path], Model]] = {
@@ -135,7 +135,8 @@ RELEASES: dict[str, Callable[[Path], Model]] = {
     "wan-a14b-owner": partial(_wan_owner, experts=True),
     "hunyuan15": _hunyuan15,
     "omniweaving": _omniweaving,
-    "kandinsky5": _kandinsky5,
+    "kandinsky5": partial(_kandinsky5, transformer=parts.KANDINSKY_LITE, vae=parts.KANDINSKY_VAE),
+    "kandinsky5-image": partial(_kandinsky5, transformer=parts.KANDINSKY_IMAGE, vae=parts.FLUX_VAE),
     "cosmos": partial(_with_qwen, family="cosmos", transformer=parts.COSMOS_PREDICT, vae=parts.WAN_VAE),
 }
 
