@@ -97,6 +97,10 @@ def test_samples_equal_the_pipelines(model, tmp_path, variant):
         pipeline.set_progress_bar_config(disable=True)
         inputs = dict(zip(("image", "last_image"), images, strict=False))
         inputs |= {"prompt": PROMPT, "negative_prompt": "blurred", "width": width, "height": height, "num_frames": 9}
+        settings, boundary = sampler.settings, sampler.family.boundary
+        pipeline.scheduler.register_to_config(flow_shift=settings.shift)
+        inputs["guidance_scale"] = settings.guidance_at(1.0, boundary)
+        inputs["guidance_scale_2"] = settings.guidance_at(0.0, boundary) if boundary else None
         theirs = pipeline(**inputs, num_inference_steps=4, latents=prepared.noise, output_type="latent").frames
         torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
     video = pipeline(**inputs, num_inference_steps=4, latents=prepared.noise).frames[0]

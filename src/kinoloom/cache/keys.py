@@ -33,9 +33,9 @@ class Keys:
         pixels = [PIXELS_VERSION, *(cut.identity() for cut in job.cuts)] if job.cuts else []
         if any(datasets.lacks_pixels(cut.stream) for cut in job.cuts):  # the codec makes them
             pixels.append(self.encoder(CODEC))
-        return digest(
-            self.encoder(job.encoder), None if self.imported else self.dtype, pixels, job.text, dict(job.options)
-        )
+        amendment = None if self.imported else self.family.amendment(job)
+        options = dict(job.options) | ({"amendment": amendment} if amendment else {})
+        return digest(self.encoder(job.encoder), None if self.imported else self.dtype, pixels, job.text, options)
 
     def encoder(self, name: str) -> str:
         """The fingerprint of an encoder's weights and templates, wherever they are stored."""

@@ -136,6 +136,10 @@ class Family(ABC):
     def prompt_jobs(self, scene: Scene, view: int) -> list[Job]:
         """What the encoders see for one view. The tensors of all results together become its `Context.states`."""
 
+    def amendment(self, job: Job) -> str | None:
+        """The name of a fix to the encoder that changed this job's result. Only such jobs have it in their keys."""
+        return None
+
     def latent_shape(self, scene: Scene) -> tuple[int, ...]:
         """[V, C, F, H, W]"""
         width, height = self.geometry.latent_size(scene.size)

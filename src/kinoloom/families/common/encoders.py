@@ -1,14 +1,12 @@
 """Loading transformers' models and tokenizers, from a folder or from a lone file of weights."""
 
 import copy
-import html
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import ftfy
 import torch
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.utils import logging
@@ -112,8 +110,3 @@ def load_tokenizer(folder: Path) -> Any:
 def load_processor(processor_type: Any, folder: Path) -> Any:
     with loading(folder):
         return processor_type.from_pretrained(folder)
-
-
-def tidy(prompt: str) -> str:
-    """A prompt as Wan's and Kandinsky's pipelines encode it: characters mended, and white space collapsed."""
-    return " ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split())

@@ -3,7 +3,8 @@
 import math
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import starmap
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,42 +14,70 @@ from kinoloom.errors import InputError
 from kinoloom.families import family_names, family_type
 from kinoloom.families.base import CODEC, TEXT, EncoderSpec, Family, Sources
 from kinoloom.families.common.files import Shapes, read_config, read_shapes, read_weights
-from kinoloom.families.common.hub import component, is_hub_id
+from kinoloom.families.common.hub import HubError, is_hub_id
 from kinoloom.families.common.names import SAME, Named, Names
-from kinoloom.families.common.parts import Parts, PartSettings, check_part, place
+from kinoloom.families.common.parts import Layout, Parts, PartSettings, Pretrained, check_part
 
 VISION = "vision"
 """The encoder of given frames, where a model has one."""
 QWEN_PARAMETERS = 7_070_619_136
 """Of Qwen2.5-VL-7B's language model, which several families share."""
 
+Derive = Callable[[Shapes], dict[str, Any]]
+"""Gives the config that a part with such tensors has. Raises `KeyError` if they do not tell."""
+
 
 class ReleasedFamily(Family):
     usual_weights: ClassVar[str]
     part_names: ClassVar[tuple[str, ...]] = ("transformer", "vae", "text_encoder")
-    """The parts that a key can replace."""
+    """The parts with weights that a key can replace."""
+    tokenizer_names: ClassVar[tuple[str, ...]] = ("tokenizer",)
+    """The tokenizers that a key can replace."""
     classes: ClassVar[tuple[str, ...]]
     """What a config calls its transformer: in diffusers, and then in its own program."""
     marks: ClassVar[tuple[str, ...]]
     """Modules at the top of its transformer, under either naming, that no other family's has."""
     names: ClassVar[Names] = SAME
     """Of its transformer's tensors."""
+    derivations: ClassVar[Mapping[str, Derive]] = {}
+    """For each part that may come with no config."""
     network_parts: tuple[str, ...] = ("transformer",)
     """The parts that `weights` reads."""
 
     def __init__(self, settings: PartSettings, sources: Sources | None = None) -> None:
         super().__init__(settings, sources)
-        for name in self.part_names:
+        for name in (*self.part_names, *self.tokenizer_names):
             check_part(name, getattr(settings, name))
-        shapes: Shapes = {}
-        if settings.transformer and ((own := place(settings.transformer)).is_file() or any(own.glob("*.safetensors"))):
-            shapes = read_shapes(own)
-            self.refuse_other_family(own, {name.partition(".")[0] for name in shapes})
-        self.parts = Parts(settings, self._path(shapes))
+        self.early_run = sources is not None and not sources
+        """Whether this is for a run that began before runs recorded their sources. It keeps the rules of that time."""
+        commits = dict((sources or {}).get("commits", {}))
+        self.parts = Parts(settings, self._path(), self.layout(), commits, self.classes[1:])
+        shapes = self._given_shapes()
+        if settings.path is None:
+            self.parts = replace(self.parts, path=self.release_like(shapes))
+        self.derives = self._can_derive(shapes) if sources is None else bool(sources.get("derived"))
+        """Whether configs come from the shapes of the user's files, and not from the model at `parts.path`."""
+
+    @property
+    def sources(self) -> Sources:
+        return {} if self.early_run else {"commits": dict(self.parts.commits), "derived": self.derives}
+
+    def layout(self) -> Layout:
+        """Where its owner keeps each part, beside where diffusers does."""
+        return {}
+
+    @property
+    def main_part(self) -> str:
+        """The part whose key says which model this is, where `model.path` is not set."""
+        return "transformer"
 
     def release_like(self, shapes: Shapes) -> str:
         """The Hub id of the model that has such a transformer. It gives the rest where `model.path` is not set."""
         return self.usual_weights
+
+    def outline(self, config: Mapping[str, Any]) -> Shapes:
+        """The shapes that `release_like` looks at, for a transformer that has not been downloaded."""
+        return {}
 
     @property
     def weights_on_disk(self) -> bool:
@@ -60,15 +89,25 @@ class ReleasedFamily(Family):
 
     def encoder_sizes(self) -> dict[str, int]:
         def size(part: str, released: int) -> int:
-            path = self.parts.on_disk(part)
+            path = None if self.derives and not self.parts.location(part) else self.parts.on_disk(part)
             stored = sum(map(math.prod, read_shapes(path).values())) if path else released
             return stored if part == "vae" else min(stored, released)  # a file may hold a larger model's other half
 
         return {name: sum(starmap(size, parts.items())) for name, parts in self.encoder_parts().items()}
 
+    @property
+    def always_sees(self) -> bool:
+        """Whether the image encoder is known to be needed, whatever the tasks."""
+        return bool(self.parts.location("image_encoder"))
+
     def check_weights(self) -> None:
-        self.codec()
-        self.text_encoder()
+        import torch
+
+        from kinoloom.families.common.streaming import streaming
+
+        with streaming(True):
+            for name in (CODEC, TEXT, VISION) if self.always_sees else (CODEC, TEXT):
+                self.encoder(name).load(torch.device("meta"), torch.float32)
         deque(self.weights(), maxlen=0)  # the tensors are mapped, so only their names and shapes are read
 
     def encoder(self, name: str) -> EncoderSpec:
@@ -83,11 +122,30 @@ class ReleasedFamily(Family):
     def image_encoder(self) -> EncoderSpec:
         raise InputError(f"The {self.settings.family} family has no image encoder; give it no image context.")
 
+    def find_config(self, name: str) -> Path | dict[str, Any]:
+        """A part's own config, or else the model's, or else the values that its tensors give."""
+        parts = self.parts
+        if file := parts.own_config(name):
+            return file
+        if not (self.derives and parts.location(name)) and (file := parts.model_config(name)):
+            return file
+        if name not in self.derivations:
+            return parts.config_file(name)
+        weights = parts.weights(name)
+        try:
+            return self.derivations[name](read_shapes(weights))
+        except (KeyError, ValueError) as error:
+            raise InputError(
+                f"{weights} has no config, and its tensors are not those of a released {name} of "
+                f"{self.settings.family} ({error}); check the file, or give a folder that also has its config.json."
+            ) from error
+
     def part_config(self, name: str, *classes: str) -> dict[str, Any]:
         """The config of a part that must be one of diffusers' `classes`."""
-        file = self.parts.config_file(name)
-        if read_config(file).get("_class_name") in self.classes[1:]:  # a native folder's, which diffusers cannot read
-            file = component(self.parts.path, f"{name}/config.json")
+        found = self.find_config(name)
+        return self.checked_config(found, name, *classes) if isinstance(found, Path) else found
+
+    def checked_config(self, file: Path, name: str, *classes: str) -> dict[str, Any]:
         config = read_config(file)
         if (found := config.get("_class_name", "no class of diffusers")) not in classes:
             self.refuse_other_family(file, {found})
@@ -95,6 +153,30 @@ class ReleasedFamily(Family):
                 f"{file} describes {found}, but {self.settings.family} needs {classes[0]}; use another {name}."
             )
         return config
+
+    def pipeline_config(self, name: str) -> dict[str, Any]:
+        """A config that a model may go without, such as the scheduler's."""
+        return read_config(file) if not self.derives and (file := self.parts.model.find(name)) else {}
+
+    def pretrained(self, name: str, processor: str, nearby: Callable[[Path], Path | None]) -> Pretrained:
+        """An encoder. `nearby` finds, from its weights, a `Pretrained.processor` that needs no download."""
+        weights, config, parts = self.parts.weights(name), self.find_config(name), self.parts
+        if self.derives and parts.location(name) and not parts.location(processor) and (folder := nearby(weights)):
+            return Pretrained(weights, config, folder)
+        try:
+            folder = parts.processor(processor) or nearby(weights) or parts.model.lacks(*parts.places(processor))
+        except HubError as error:
+            if processor not in self.tokenizer_names or parts.location(processor):
+                raise
+            raise HubError(
+                f"{weights} comes with no tokenizer; to need no network, set model.{processor} to a folder that has "
+                f"it. {error}"
+            ) from error
+        return Pretrained(weights, config, folder)
+
+    def qwen(self) -> Pretrained:
+        """Qwen2.5-VL's language model, as the part `text_encoder`."""
+        return self.pretrained("text_encoder", "tokenizer", in_comfyui("text_encoders/qwen25_tokenizer"))
 
     def weights(self) -> Iterator[Named]:
         from kinoloom.families.common.modules import blank, matched
@@ -131,10 +213,10 @@ class ReleasedFamily(Family):
                     f'{item} is of a {name} model, not {self.settings.family}; set model.family = "{name}".'
                 )
 
-    def _path(self, shapes: Shapes) -> str:
+    def _path(self) -> str:
         path = self.settings.path
-        if path is None and self.settings.transformer:
-            return self.release_like(shapes)
+        if path is None and getattr(self.settings, self.main_part):
+            return self.usual_weights
         if path is None:
             raise InputError(
                 f"model.path is not set, and {self.settings.family} has no weights of its own; give a folder or a "
@@ -145,3 +227,56 @@ class ReleasedFamily(Family):
         if not Path(path).exists() and not is_hub_id(path):
             raise InputError(f"model.path {path} does not exist; give a folder, a Hub id or an earlier run.")
         return path
+
+    def _given_shapes(self) -> Shapes:
+        """The shapes of the transformer that its key names, as far as they can be told without downloading it."""
+        name, parts = self.main_part, self.parts
+        if not (location := parts.location(name)):
+            return {}
+        if is_hub_id(location) and not self.early_run:
+            if config := parts.own_config(name):
+                return self.outline(read_config(config))
+            if self.settings.path is None:
+                raise InputError(
+                    f"model.{name} {location} has no config.json to say which model it is; set model.path."
+                )
+            return {}
+        own = parts.weights(name)
+        shapes = read_shapes(own) if own.is_file() or any(own.glob("*.safetensors")) else {}
+        self.refuse_other_family(own, {tensor.partition(".")[0] for tensor in shapes})
+        return shapes
+
+    def _can_derive(self, shapes: Shapes) -> bool:
+        """Whether the user's files are all that is needed.
+
+        Where the Hub's configs for them are on disk they are used instead, as a cache may be keyed by them.
+        """
+        parts, encoders = self.parts, ("vae", "text_encoder")
+        locations = [parts.location(name) for name in (self.main_part, *encoders)]
+        if (
+            self.settings.path
+            or not self.derivations
+            or not all(location and Path(location).exists() for location in locations)
+        ):
+            return False
+        borrowed = [parts.model.on_disk(f"{name}/config.json") for name in encoders if not parts.own_config(name)]
+        if all(borrowed):
+            return False
+        try:
+            return bool(parts.own_config(self.main_part) or self.derivations["transformer"](shapes))
+        except (KeyError, ValueError):
+            return False
+
+
+def in_comfyui(folder: str) -> Callable[[Path], Path | None]:
+    """Finds the tokenizer that ComfyUI ships in `folder` of its package, from weights that lie in its installation."""
+
+    def nearby(weights: Path) -> Path | None:
+        return next((found for above in weights.parents if (found := above / "comfy" / folder).is_dir()), None)
+
+    return nearby
+
+
+def needs_no_files(weights: Path) -> Path:
+    """For `pretrained`, where the processor follows from the config."""
+    return weights

@@ -1,6 +1,7 @@
 """A model's parts, such as `transformer` and `vae`: each is under `model.path`, or where a key of its name says."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,10 +10,13 @@ from pydantic import Field
 from kinoloom.errors import InputError
 from kinoloom.families.base import ModelSettings
 from kinoloom.families.common.files import PICKLES, read_config
-from kinoloom.families.common.hub import component, find, is_hub_id, repository
+from kinoloom.families.common.hub import SMALL_FILES, TOP, Repository, is_hub_id
 from kinoloom.settings import LocationOrName
 
 _WEIGHT_FILES = (".safetensors", ".gguf", *PICKLES)
+
+Layout = Mapping[str, tuple[str, ...]]
+"""For each part, the folders and files in which a model may keep it. By default that is a folder of its name."""
 
 
 class PartSettings(ModelSettings):
@@ -24,6 +28,8 @@ class PartSettings(ModelSettings):
     """The VAE, in place of that under `path`: a file, a folder or a Hub id."""
     text_encoder: LocationOrName | None = None
     """The language model, in place of that under `path`: a file, a folder or a Hub id."""
+    tokenizer: LocationOrName | None = None
+    """The language model's tokenizer, in place of that under `path`: a folder or a Hub id."""
     vae_tile: Annotated[int, Field(ge=0, multiple_of=64)] | None = None
     """Run the VAE on overlapping squares of this side in pixels, such as 256, to save memory. 0 is untiled."""
 
@@ -33,56 +39,137 @@ class Pretrained:
     """The files of one of transformers' models."""
 
     weights: Path
-    config: Path
+    config: Path | dict[str, Any]
+    """Its config's file, or the values that were derived from the weights."""
     processor: Path
-    """The folder of its tokenizer or image processor."""
+    """The folder of its tokenizer or image processor, or `weights` where that file is all there is."""
+
+    @property
+    def alone(self) -> bool:
+        """Whether it has no folder with a tokenizer or image processor."""
+        return not self.processor.is_dir()
 
     @property
     def files(self) -> tuple[Path, ...]:
         """For a cache key. Other weights beside the processor are not used, and would take minutes to hash."""
-        beside = (file for file in sorted(self.processor.iterdir()) if file.suffix in (".json", ".txt", ".model"))
-        return self.weights, self.config, *beside
+        config = [self.config] if isinstance(self.config, Path) else []
+        beside = [] if self.alone else sorted(self.processor.iterdir())
+        return self.weights, *config, *(file for file in beside if file.suffix in SMALL_FILES)
 
 
 @dataclass(frozen=True)
 class Parts:
+    """Finds each part. Only `given`, `weights` and `pretrained` download weights."""
+
     settings: PartSettings
     path: str
     """The model that gives whatever the settings do not: a folder or a Hub id."""
+    layout: Layout = field(default_factory=dict)
+    commits: dict[str, str] = field(default_factory=dict)
+    whole_models: tuple[str, ...] = ()
+    """Classes whose config lies at the top of a whole model, beside the files of its other parts."""
+
+    @property
+    def model(self) -> Repository:
+        return self.repository(self.path)
+
+    def repository(self, location: str) -> Repository:
+        return Repository(location, self.commits)
+
+    def location(self, name: str) -> str | None:
+        """What the part's own key says."""
+        return getattr(self.settings, name, None)
+
+    def places(self, name: str) -> tuple[str, ...]:
+        return self.layout.get(name, (name,))
 
     def given(self, name: str) -> Path | None:
-        location = getattr(self.settings, name)
-        return place(location) if location else None
+        """The weights that a part's key names."""
+        return self.at(location, name) if (location := self.location(name)) else None
+
+    def at(self, location: str, name: str) -> Path:
+        """The part `name` of a whole model, or else all of a file, folder or repository that is only that part."""
+        if Path(location).is_file():
+            return Path(location)
+        source = self.repository(location)
+        return self._weights_in(source, name) or source.top()
 
     def weights(self, name: str) -> Path:
-        return self.given(name) or component(self.path, name)
+        found = self.given(name) or self._weights_in(self.model, name)
+        if not found and _is_whole(folder := Path(self.path, name)):  # it lacks only its config
+            return folder
+        return found or self.model.lacks(*(place for place in self.places(name) if place != TOP))
 
     def on_disk(self, name: str) -> Path | None:
-        """A part's weights, if reading them would download nothing."""
-        location = getattr(self.settings, name, None)
-        found = Path(location) if location else Path(self.path, name)
-        whole = found.is_file() or any(found.glob("*.safetensors"))
-        return found if whole else None
+        """What `weights` gives, if that would download nothing."""
+        location = self.location(name)
+        if location and Path(location).exists():
+            found: Path | None = self.at(location, name)
+        elif config := self.own_config(name) if location else self.model_config(name):
+            found = config.parent
+        else:
+            found = next(filter(None, map(self.repository(location or self.path).on_disk, self._files(name))), None)
+        return found if found and _is_whole(found) else None
+
+    def config_at(self, location: str, name: str) -> Path | None:
+        """The config of what `at` gives. A lone file has none."""
+        if Path(location).is_file():
+            return None
+        source = self.repository(location)
+        if config := self._config_in(source, name):
+            return config
+        top = source.find("config.json")
+        of_whole_model = top and self._files(name) and read_config(top).get("_class_name") in self.whole_models
+        return None if of_whole_model else top
 
     def own_config(self, name: str) -> Path | None:
-        """A folder that replaces a part may bring its own config. A file never does."""
-        folder = self.given(name)
-        return folder / "config.json" if folder and (folder / "config.json").exists() else None
+        """A folder that replaces a part may bring its own config."""
+        return self.config_at(location, name) if (location := self.location(name)) else None
+
+    def model_config(self, name: str) -> Path | None:
+        """The config of the part under `path`."""
+        return self._config_in(self.model, name)
 
     def config_file(self, name: str) -> Path:
-        return self.own_config(name) or component(self.path, f"{name}/config.json")
+        return self.own_config(name) or self.model_config(name) or self.model.lacks(f"{name}/config.json")
+
+    def processor(self, name: str) -> Path | None:
+        """The folder of a tokenizer or image processor."""
+        if not (location := self.location(name)):
+            return self.model.find(*self.places(name))
+        source = self.repository(location)
+        return source.find(*self.places(name)) or source.top(weights=False)
 
     def pretrained(self, name: str, processor: str) -> Pretrained:
-        return Pretrained(self.weights(name), self.config_file(name), component(self.path, processor))
+        folder = self.processor(processor) or self.model.lacks(processor)
+        return Pretrained(self.weights(name), self.config_file(name), folder)
 
-    def optional_config(self, name: str) -> dict[str, Any]:
-        """A config that a model may go without, such as the scheduler's."""
-        return read_config(file) if (file := find(self.path, name)) else {}
+    def _files(self, name: str) -> list[str]:
+        return [place for place in self.places(name) if place.endswith(_WEIGHT_FILES)]
+
+    def _folders(self, name: str) -> list[str]:
+        return [place for place in self.places(name) if not place.endswith(_WEIGHT_FILES)]
+
+    def _config_in(self, source: Repository, name: str) -> Path | None:
+        return source.find(*map(_config_of, self._folders(name)))
+
+    def _weights_in(self, source: Repository, name: str) -> Path | None:
+        """A folder is told by its config, so that no other is downloaded."""
+        if self._config_in(source, name):
+            folder = next(folder for folder in self._folders(name) if source.find(_config_of(folder)))
+            return source.top() if folder == TOP else source.need(folder)
+        return source.find(*files) if (files := self._files(name)) else None
 
 
-def place(location: str) -> Path:
-    """A part that `check_part` has passed, downloaded if it is a Hub id."""
-    return Path(location) if Path(location).exists() else repository(location)
+def _config_of(folder: str) -> str:
+    return "config.json" if folder == TOP else f"{folder}/config.json"
+
+
+def _is_whole(weights: Path) -> bool:
+    """Whether these are weights, with no shard missing."""
+    if indexes := sorted(weights.glob("*.safetensors.index.json")):
+        return all((weights / shard).exists() for shard in set(read_config(indexes[0]).get("weight_map", {}).values()))
+    return weights.is_file() or any(weights.glob("*.safetensors"))
 
 
 def check_part(key: str, location: str | None) -> None:
@@ -91,5 +178,7 @@ def check_part(key: str, location: str | None) -> None:
         return
     if not Path(location).exists():
         raise InputError(f"model.{key} {location} does not exist; give a file, a folder or a Hub id.")
+    if Path(location).is_file() and key.startswith("tokenizer"):
+        raise InputError(f"model.{key} {location} is a file; give the folder that holds it.")
     if Path(location).is_file() and not location.endswith(_WEIGHT_FILES):
         raise InputError(f"model.{key} {location} is in no format that can be read; use {', '.join(_WEIGHT_FILES)}.")

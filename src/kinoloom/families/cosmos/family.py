@@ -11,15 +11,24 @@ from pydantic import Field, NonNegativeInt
 from kinoloom.data.scene import Scene
 from kinoloom.errors import InputError
 from kinoloom.families.base import CODEC, TEXT, Encoder, EncoderSpec, Job, Sources
-from kinoloom.families.common.family import QWEN_PARAMETERS, ReleasedFamily
-from kinoloom.families.common.files import Shapes
-from kinoloom.families.common.hub import find
+from kinoloom.families.common.family import QWEN_PARAMETERS, Derive, ReleasedFamily
+from kinoloom.families.common.files import Shapes, read_config
+from kinoloom.families.common.hub import is_hub_id
 from kinoloom.families.common.literals import diffusers_constant
 from kinoloom.families.common.names import Named
-from kinoloom.families.common.parts import PartSettings, check_part, place
+from kinoloom.families.common.parts import PartSettings, check_part
+from kinoloom.families.common.shapes import qwen_config
 from kinoloom.families.common.solvers import unipc
-from kinoloom.families.cosmos.stored import CAMERAS, VIEW_CHANNELS, Stored, branch_config, view_channels
+from kinoloom.families.cosmos.stored import (
+    CAMERAS,
+    VIEW_CHANNELS,
+    Stored,
+    branch_config,
+    transformer_config,
+    view_channels,
+)
 from kinoloom.families.tiling import CodecCost
+from kinoloom.families.wan.configs import vae_config
 from kinoloom.families.wan.costs import vae_cost
 from kinoloom.families.wan.family import WAN_VAE, WAN_VAE_PARAMETERS, wan_codec
 from kinoloom.flow import Solver
@@ -66,6 +75,11 @@ class Cosmos(ReleasedFamily):
     part_names = (*ReleasedFamily.part_names, "controlnet")
     classes = ("CosmosTransformer3DModel",)
     marks = ("patch_embed", "net", "t_embedding_norm")
+    derivations: ClassVar[Mapping[str, Derive]] = {
+        "transformer": transformer_config,
+        "vae": vae_config,
+        "text_encoder": qwen_config,
+    }
     tasks = ("t2v", "i2v", "control", "extend")
     geometry = Geometry(spatial=8, patch=2, fps=16, resolution=(1280, 704), frames=93)
     prompt_bytes = TEXT_TOKENS * 28 * 3584 * 2
@@ -100,6 +114,13 @@ class Cosmos(ReleasedFamily):
         predict = shapes and not any("img_context_proj" in name for name in shapes)
         return "nvidia/Cosmos-Predict2.5-2B@diffusers/base/post-trained" if predict else self.usual_weights
 
+    def outline(self, config: Mapping[str, Any]) -> Shapes:
+        return {"img_context_proj" if config.get("img_context_dim_in") else "patch_embed": ()}
+
+    @property
+    def weights_on_disk(self) -> bool:
+        return super().weights_on_disk and not any(map(self._remote_branch, self._branch_locations))
+
     def check(self, task: str, views: int = 1) -> None:
         if views > self.most_views:
             raise InputError(
@@ -114,9 +135,7 @@ class Cosmos(ReleasedFamily):
     @cached_property
     def branches(self) -> dict[str, Stored | None]:
         """Each branch's weights, by its module's name. A fresh branch has none."""
-        named = {f"controlnet_{name}": place(path) for name, path in sorted(self.settings.controlnets.items())}
-        paths = {"controlnet": self._controlnet(), **named}
-        return {name: Stored(path, branch=True) if path else None for name, path in paths.items()}
+        return {name: self._branch(name) for name in self._branch_locations}
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -125,8 +144,8 @@ class Cosmos(ReleasedFamily):
         if not config.get("use_crossattn_projection") or config.get("extra_pos_embed_type"):
             file = self.parts.config_file("transformer")
             raise InputError(f"{file} is of a Cosmos from before 2.5, which reads T5; use Transfer or Predict 2.5.")
-        stored, width = cameras, VIEW_CHANNELS if cameras else 0
-        if self.settings.transformer or view_channels(config):  # otherwise the config says that it has no cameras
+        stored, width = cameras, view_channels(config) or (VIEW_CHANNELS if cameras else 0)
+        if (self.settings.transformer or view_channels(config)) and self.parts.on_disk("transformer"):
             stored, width = self.base.shapes.get(CAMERAS, (stored, width))
         if stored != cameras:
             raise InputError(f"{self.base.path} is a model of {stored} cameras; set model.camera_count = {stored}.")
@@ -150,7 +169,7 @@ class Cosmos(ReleasedFamily):
         return replace(vae_cost(self.part_config("vae", WAN_VAE)), dtype="bfloat16")
 
     def text_encoder(self) -> EncoderSpec:
-        reason = self.parts.pretrained("text_encoder", "tokenizer")
+        reason = self.qwen()
 
         def load(device: "torch.device", dtype: "torch.dtype") -> Encoder:
             from kinoloom.families.cosmos.encoders import TextEncoder
@@ -170,7 +189,7 @@ class Cosmos(ReleasedFamily):
     def network(self) -> "CosmosNetwork":
         from kinoloom.families.cosmos.network import CosmosNetwork
 
-        branches = {name: branch_config(self.config, part) for name, part in self.branches.items()}
+        branches = {name: self._branch_config(name) for name in self._branch_locations}
         return CosmosNetwork(self.config, branches, self.settings)
 
     def weights(self) -> Iterator[Named]:
@@ -179,17 +198,53 @@ class Cosmos(ReleasedFamily):
 
         return starting_weights(blank(self.network), self.base, self.branches)
 
+    def sampling_defaults(self) -> dict[str, Any]:
+        """NVIDIA's own, where `defaults` are those of diffusers' pipeline."""
+        return {} if self.early_run else {"steps": 35, "shift": 5.0}
+
     def solver(self, steps: int, shift: float, start: float = 1.0) -> Solver:
-        """UniPC over Karras's levels of σ / (1 − σ), which a shift multiplies."""
+        """UniPC over shifted levels, as NVIDIA samples, or with no shift over Karras's, as diffusers does.
+
+        An early run has Karras's at any shift, which multiplies their σ / (1 − σ).
+        """
+        if shift != 1 and not self.early_run:
+            return unipc(steps, shift, start)
         top = TOP_NOISE * shift if start == 1 else min(TOP_NOISE * shift, start / (1 - start))
         solver = unipc(steps, 1.0, use_karras_sigmas=True, sigma_max=top, sigma_min=min(BOTTOM_NOISE * shift, top / 2))
         solver.sigmas = solver.scheduler.sigmas[:-1].tolist()  # this pipeline does not round them
         return solver
 
-    def _controlnet(self) -> Path | None:
-        settings = self.settings
-        if settings.controlnet or settings.fresh_controlnet:
-            return self.parts.given("controlnet")
-        if settings.transformer and Stored(self.base.path, branch=True).count("control_blocks"):
-            return self.base.path
-        return find(self.parts.path, "controlnet")
+    @property
+    def _branch_locations(self) -> dict[str, str | None]:
+        """What the recipe says of each branch, by its module's name."""
+        named = {f"controlnet_{name}": location for name, location in sorted(self.settings.controlnets.items())}
+        return {"controlnet": self.settings.controlnet, **named}
+
+    def _branch(self, name: str) -> Stored | None:
+        location = self._branch_locations[name]
+        path = self.parts.at(location, "controlnet") if location else self._in_base() or self._under_path("controlnet")
+        return Stored(path, branch=True) if path else None
+
+    def _in_base(self) -> Path | None:
+        """The transformer's own file, if it also holds the branch."""
+        if self.settings.fresh_controlnet or not self.settings.transformer:
+            return None
+        base = self.parts.on_disk("transformer") if self.parts.own_config("transformer") else self.base.path
+        return base if base and Stored(base, branch=True).count("control_blocks") else None
+
+    def _under_path(self, name: str) -> Path | None:
+        return None if self.settings.fresh_controlnet or self.derives else self.parts.model.find(name)
+
+    def _remote_branch(self, name: str) -> Path | None:
+        """The config of a branch whose weights have not been downloaded."""
+        if location := self._branch_locations[name]:
+            config = self.parts.config_at(location, "controlnet")
+        else:
+            config = None if self._in_base() else self._under_path("controlnet/config.json")
+        is_remote = config and is_hub_id(location or self.parts.path) and not any(config.parent.glob("*.safetensors"))
+        return config if is_remote else None
+
+    def _branch_config(self, name: str) -> dict[str, Any]:
+        if (file := self._remote_branch(name)) and (blocks := read_config(file).get("n_controlnet_blocks")):
+            return branch_config(self.config, None) | {"n_controlnet_blocks": blocks}
+        return branch_config(self.config, self._branch(name))

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from kinoloom.errors import InputError
-from kinoloom.families.common.files import read_shapes, read_weights
+from kinoloom.families.common.files import Shapes, read_shapes, read_weights
 from kinoloom.families.common.names import Named, Names
+from kinoloom.families.common.shapes import depth, renamed, within
 from kinoloom.families.cosmos.names import BOOKKEEPING, BRANCH, CONTROLNET, PREFIX, TRANSFORMER
 
 VIEW_CHANNELS = 7
@@ -19,6 +20,7 @@ CAMERAS = "view_embeddings.weight"
 _CONTROL_SLOTS = 8
 """A branch's input has room for this many latents, and the control fills the first."""
 _BRANCH_BLOCKS = 4
+_HEAD_WIDTH, _PATCH_PIXELS = 128, 4
 _AS_IN_THE_BASE = (
     *("num_attention_heads", "attention_head_dim", "mlp_ratio", "text_embed_dim", "adaln_lora_dim"),
     *("patch_size", "max_size", "rope_scale", "img_context_dim_in", "img_context_dim_out"),
@@ -61,6 +63,36 @@ class Stored:
 
     def count(self, blocks: str) -> int:
         return len({name.split(".")[1] for name in self.shapes if name.startswith(f"{blocks}.")})
+
+
+def transformer_config(shapes: Shapes) -> dict[str, Any]:
+    """For diffusers' `CosmosTransformer3DModel`, with one view. The rotary tables are those of the releases."""
+    own, block = renamed(within(shapes, PREFIX), TRANSFORMER), "transformer_blocks.0"
+    if own[f"{block}.attn1.norm_q.weight"] != (_HEAD_WIDTH,):
+        raise ValueError("its heads are not as wide as those of the releases")
+    patch, width = own["proj_out.weight"]
+    text, stacked = own["crossattn_proj.0.weight"]
+    config: dict[str, Any] = {
+        "in_channels": patch // _PATCH_PIXELS + 1,
+        "out_channels": patch // _PATCH_PIXELS,
+        "num_attention_heads": width // _HEAD_WIDTH,
+        "attention_head_dim": _HEAD_WIDTH,
+        "num_layers": depth(own, "transformer_blocks"),
+        "mlp_ratio": own[f"{block}.ff.net.2.weight"][1] / width,
+        "adaln_lora_dim": own[f"{block}.norm1.linear_1.weight"][0],
+        "text_embed_dim": text,
+        "encoder_hidden_states_channels": text,
+        "use_crossattn_projection": True,
+        "crossattn_proj_in_channels": stacked,
+        "max_size": [128, 240, 240],
+        "patch_size": [1, 2, 2],
+        "rope_scale": [1.0, 3.0, 3.0],
+        "extra_pos_embed_type": None,
+    }
+    if image := own.get("img_context_proj.0.weight"):  # only Transfer's base has one
+        every = max(config["num_layers"] // _BRANCH_BLOCKS, 1)
+        config |= {"img_context_dim_out": image[0], "img_context_dim_in": image[1], "controlnet_block_every_n": every}
+    return config
 
 
 def view_channels(config: dict[str, Any]) -> int:

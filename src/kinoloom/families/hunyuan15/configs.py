@@ -1,13 +1,17 @@
-"""The architecture of a transformer or VAE, from a config in diffusers' keys or in Tencent's native ones."""
+"""The architecture of a transformer or VAE, from a config in diffusers' keys or Tencent's, or from a file's shapes."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kinoloom.errors import InputError
-from kinoloom.families.common.files import read_config
+from kinoloom.families.common.files import Shapes, read_config
+from kinoloom.families.common.shapes import depth, qwen_config, renamed, siglip_config, t5_config
+from kinoloom.families.hunyuan15.names import GLYPH_ENCODER, TRANSFORMER, VAE
 
 _RELEASED_SCALE = 1.03682
+_RELEASED_AXES = {128: [16, 56, 56]}
+"""How a head's width is shared among time, height and width."""
 _TRANSFORMER_KEYS = {
     "heads_num": "num_attention_heads",
     "mm_double_blocks_depth": "num_layers",
@@ -88,3 +92,42 @@ def meanflow_error(item: Path) -> InputError:
         f"{item} is a step-distilled (meanflow) model, which takes two timesteps and which flow matching would undo; "
         "use a checkpoint that is not step-distilled."
     )
+
+
+def _derive_transformer(shapes: Shapes) -> dict[str, Any]:
+    own, block = renamed(shapes, TRANSFORMER), "transformer_blocks.0"
+    width, taken, frames, side, _ = own["x_embedder.proj.weight"]
+    [head] = own[f"{block}.attn.norm_q.weight"]
+    return {
+        "in_channels": taken,
+        "out_channels": own["proj_out.weight"][0] // (frames * side * side),
+        "num_attention_heads": width // head,
+        "attention_head_dim": head,
+        "num_layers": depth(own, "transformer_blocks"),
+        "num_refiner_layers": depth(own, "context_embedder.token_refiner.refiner_blocks"),
+        "mlp_ratio": own[f"{block}.ff.net.2.weight"][1] / width,
+        "patch_size": side,
+        "patch_size_t": frames,
+        "text_embed_dim": own["context_embedder.proj_in.weight"][1],
+        "text_embed_2_dim": own["context_embedder_2.norm.weight"][0],
+        "image_embed_dim": own["image_embedder.norm_in.weight"][0],
+        "rope_axes_dim": _RELEASED_AXES[head],
+    }
+
+
+def _derive_vae(shapes: Shapes) -> dict[str, Any]:
+    own, levels = renamed(shapes, VAE), "encoder.down_blocks"
+    return {
+        "latent_channels": own["decoder.conv_in.conv.weight"][1],
+        "block_out_channels": [own[f"{levels}.{at}.resnets.0.norm2.gamma"][0] for at in range(depth(own, levels) or 1)],
+        "layers_per_block": depth(own, f"{levels}.0.resnets"),
+    }
+
+
+DERIVATIONS = {
+    "transformer": _derive_transformer,
+    "vae": _derive_vae,
+    "text_encoder": qwen_config,
+    "text_encoder_2": lambda shapes: t5_config(renamed(shapes, GLYPH_ENCODER)),
+    "image_encoder": siglip_config,
+}

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -11,6 +12,7 @@ from kinoloom.data.scene import Pixels
 from kinoloom.families.base import Job, Tensors
 from kinoloom.families.common import qwen
 from kinoloom.families.common.encoders import load_model, load_processor
+from kinoloom.families.common.files import read_config
 from kinoloom.families.common.parts import Pretrained
 from kinoloom.families.hunyuan15.family import GLYPH_TOKENS, TEXT_LAYER, TEXT_TOKENS
 from kinoloom.families.hunyuan15.names import GLYPH_ENCODER
@@ -21,12 +23,11 @@ _QUOTED = re.compile(r'"(.*?)"|“(.*?)”')
 class GlyphEncoder:
     """Spells out the text that a prompt asks to see written. A prompt without quotes has no `glyph` states."""
 
-    def __init__(
-        self, files: Pretrained, device: torch.device, dtype: torch.dtype, added_tokens: Sequence[str] = ()
-    ) -> None:
-        self.tokenizer = load_processor(ByT5Tokenizer, files.processor)
-        self.tokenizer.add_tokens(list(added_tokens), special_tokens=True)
-        grown = {"vocab_size": len(self.tokenizer)} if added_tokens else {}
+    def __init__(self, files: Pretrained, device: torch.device, dtype: torch.dtype, lists: Sequence[Path] = ()) -> None:
+        """`lists` are those of Glyph-SDXL's colours and fonts, for a tokenizer that does not have their tokens yet."""
+        self.tokenizer = ByT5Tokenizer() if files.alone else load_processor(ByT5Tokenizer, files.processor)
+        self.tokenizer.add_tokens(_glyph_tokens(*lists) if lists else [], special_tokens=True)
+        grown = {"vocab_size": len(self.tokenizer)} if lists else {}
         rename = GLYPH_ENCODER.from_native
         self.model = load_model(T5EncoderModel, files.weights, device, dtype, files.config, rename, **grown)
 
@@ -41,12 +42,18 @@ class GlyphEncoder:
 
 class TextEncoder:
     def __init__(
-        self, language: Pretrained, glyph: Pretrained, system: str, device: torch.device, dtype: torch.dtype
+        self,
+        language: Pretrained,
+        glyph: Pretrained,
+        glyph_lists: Sequence[Path],
+        system: str,
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
         self.system = system
         self.tokenizer = qwen.load_tokenizer(language.processor)
         self.model = qwen.load_text_model(language, device, dtype)
-        self.glyphs = GlyphEncoder(glyph, device, dtype)
+        self.glyphs = GlyphEncoder(glyph, device, dtype, glyph_lists)
 
     def __call__(self, job: Job, pixels: list[Pixels]) -> Tensors:
         return self.many([job], [pixels])[0]
@@ -67,8 +74,13 @@ class ImageEncoder:
     """The mean of the states of a job's images, weighted by its `shares`."""
 
     def __init__(self, files: Pretrained, device: torch.device, dtype: torch.dtype) -> None:
-        self.processor = load_processor(SiglipImageProcessorPil, files.processor)
         self.model = load_model(SiglipVisionModel, files.weights, device, dtype, files.config)
+        if files.alone:
+            self.processor = SiglipImageProcessorPil(
+                size=dict.fromkeys(("height", "width"), self.model.config.image_size)
+            )
+        else:
+            self.processor = load_processor(SiglipImageProcessorPil, files.processor)
 
     def __call__(self, job: Job, pixels: list[Pixels]) -> Tensors:
         images = self.processor(
@@ -77,3 +89,11 @@ class ImageEncoder:
         states = self.model(images["pixel_values"].to(self.model.device, self.model.dtype)).last_hidden_state
         shares = torch.tensor(job.options["shares"], device=states.device)
         return {"vision": (shares[:, None, None] * states).sum(0).to(states.dtype)}
+
+
+def _glyph_tokens(colours: Path, fonts: Path) -> list[str]:
+    """What Glyph-SDXL added to byT5's vocabulary."""
+    return [
+        *(f"<color-{index}>" for index in range(len(read_config(colours)))),
+        *(f"<{name[:2]}-font-{index}>" for name, index in read_config(fonts).items()),
+    ]

@@ -1,22 +1,25 @@
 """HunyuanVideo-1.5's settings, files and prompts."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from kinoloom.console import say
 from kinoloom.data.scene import Scene
+from kinoloom.errors import InputError
 from kinoloom.families.base import CODEC, TEXT, Encoder, EncoderSpec, Job, ModelSettings
-from kinoloom.families.common.family import QWEN_PARAMETERS, VISION, ReleasedFamily
+from kinoloom.families.common.family import QWEN_PARAMETERS, VISION, Derive, ReleasedFamily, needs_no_files
 from kinoloom.families.common.files import read_config
-from kinoloom.families.common.hub import find
 from kinoloom.families.common.literals import diffusers_constant
 from kinoloom.families.common.names import Named
-from kinoloom.families.common.parts import Parts, PartSettings, Pretrained
+from kinoloom.families.common.parts import Layout, PartSettings, Pretrained
+from kinoloom.families.hunyuan15 import files, variants
 from kinoloom.families.hunyuan15.checkpoints import read_trained, trained_transformer
-from kinoloom.families.hunyuan15.configs import Config, meanflow_error, transformer_config, vae_config
+from kinoloom.families.hunyuan15.configs import DERIVATIONS, Config, meanflow_error, transformer_config, vae_config
 from kinoloom.families.hunyuan15.costs import vae_cost
+from kinoloom.families.hunyuan15.files import WITH_EVERY_PART
 from kinoloom.families.hunyuan15.names import TRANSFORMER
 from kinoloom.families.tiling import CodecCost
 from kinoloom.geometry import Geometry
@@ -27,8 +30,6 @@ if TYPE_CHECKING:
 
     from kinoloom.families.hunyuan15.network import HunyuanNetwork
 
-WITH_EVERY_PART = "hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_i2v"
-"""The releases for text alone go without SigLIP."""
 TEXT_LAYER = -3
 """Which of Qwen's hidden states stand for the prompt."""
 TEXT_TOKENS = 1000
@@ -38,6 +39,8 @@ GLYPH_TOKENS = 256
 class HunyuanParts(PartSettings):
     """The keys of every family with this transformer and VAE."""
 
+    variant: variants.Variant | None = None
+    """Which transformer of Tencent's own download to use. By default the only one in a folder, or else `480p_t2v`."""
     text_encoder_2: LocationOrName | None = None
     """byT5, in place of that under `path`: a file, a folder or a Hub id."""
     image_encoder: LocationOrName | None = None
@@ -45,7 +48,7 @@ class HunyuanParts(PartSettings):
 
 
 class HunyuanSettings(HunyuanParts):
-    """HunyuanVideo-1.5, in diffusers' layout."""
+    """HunyuanVideo-1.5, in diffusers' layout, in Tencent's own, or as single files."""
 
     family: Literal["hunyuan15"]
     """The kind of model."""
@@ -63,6 +66,7 @@ class Hunyuan(ReleasedFamily):
     classes = ("HunyuanVideo15Transformer3DModel", "HunyuanVideo_1_5_DiffusionTransformer")
     marks = ("context_embedder_2", "byt5_in")
     names = TRANSFORMER
+    derivations: ClassVar[Mapping[str, Derive]] = DERIVATIONS
     tasks: tuple[str, ...] = ("t2v", "i2v")
     geometry = Geometry()
     language_parameters = QWEN_PARAMETERS
@@ -77,18 +81,40 @@ class Hunyuan(ReleasedFamily):
         },
         "lora_train": {"learning_rate": 1e-4, "warmup_steps": 100},
         "sampling": {"steps": 50, "guidance": 6.0, "shift": 7.0},
-        "validation": {"shift": 5.0},
     }
+
+    def layout(self) -> Layout:
+        return {
+            "transformer": (f"transformer/{self._wanted_variant}", "transformer"),
+            "text_encoder": ("text_encoder", files.LANGUAGE),
+            "tokenizer": ("tokenizer", files.LANGUAGE),
+        }
+
+    @cached_property
+    def _wanted_variant(self) -> str:
+        present = variants.downloaded(self.settings.transformer or self.settings.path)
+        if self.settings.variant is None and len(present) > 1 and variants.USUAL not in present:
+            raise InputError(f"The model has several transformers; set model.variant to one of {', '.join(present)}.")
+        return self.settings.variant or (present[0] if len(present) == 1 else variants.USUAL)
 
     @cached_property
     def transformer_config(self) -> Config:
-        file = self.parts.config_file("transformer")
+        if not isinstance(file := self.find_config("transformer"), Path):
+            return Config(file)
         self.refuse_other_family(file, {str(read_config(file).get("_class_name"))})
         return transformer_config(file)
 
     @cached_property
     def vae_config(self) -> Config:
-        return vae_config(self.parts.config_file("vae"))
+        return vae_config(found) if isinstance(found := self.find_config("vae"), Path) else Config(found)
+
+    @cached_property
+    def native_layout(self) -> bool:
+        """Whether `path` is Tencent's own download, in which the encoders have other places."""
+        if self.derives:
+            return False
+        file = self.parts.model_config("vae") or self.parts.model_config("transformer")
+        return bool(file and {"ffactor_spatial", "heads_num"} & read_config(file).keys())
 
     @property
     def heads(self) -> int:
@@ -99,10 +125,17 @@ class Hunyuan(ReleasedFamily):
         return self.vae_config.values["latent_channels"]
 
     def sampling_defaults(self) -> dict[str, Any]:
-        scheduler = self.parts.optional_config("scheduler/scheduler_config.json")
-        guider = self.parts.optional_config("guider/guider_config.json")
+        if not self.early_run and (variant := self._variant()):
+            return variants.owner_defaults(variant)
+        scheduler = self.pipeline_config("scheduler/scheduler_config.json")
+        guider = self.pipeline_config("guider/guider_config.json")
         found = {"shift": scheduler.get("shift"), "guidance": guider.get("guidance_scale")}
         return {key: value for key, value in found.items() if value is not None}
+
+    def _variant(self) -> str | None:
+        """The release that the transformer is, unless only a pipeline's configs can tell."""
+        named = self.settings.variant or variants.named_variant(self.settings.transformer or "")
+        return named or (self._wanted_variant if self.derives or self.native_layout else None)
 
     def encoder_parts(self) -> dict[str, dict[str, int]]:
         text = {"text_encoder": self.language_parameters, "text_encoder_2": 219_314_944}
@@ -122,15 +155,18 @@ class Hunyuan(ReleasedFamily):
         return vae_cost(self.vae_config.values)
 
     def text_encoder(self) -> EncoderSpec:
-        language, system = self.parts.pretrained("text_encoder", "tokenizer"), system_message()
-        glyph = self.parts.pretrained("text_encoder_2", "tokenizer_2")
+        system = system_message()
+        if self.native_layout:
+            language, (glyph, lists) = files.language_model(self.parts), files.glyph_model(self.parts)
+        else:
+            language, glyph, lists = self.qwen(), self.pretrained("text_encoder_2", "tokenizer_2", needs_no_files), ()
 
         def load(device: "torch.device", dtype: "torch.dtype") -> Encoder:
             from kinoloom.families.hunyuan15.encoders import TextEncoder
 
-            return TextEncoder(language, glyph, system, device, dtype)
+            return TextEncoder(language, glyph, lists, system, device, dtype)
 
-        return EncoderSpec(load, language.files + glyph.files, {"system": system})
+        return EncoderSpec(load, language.files + glyph.files + lists, {"system": system})
 
     def image_encoder(self) -> EncoderSpec:
         siglip = self.image_model()
@@ -143,9 +179,12 @@ class Hunyuan(ReleasedFamily):
         return EncoderSpec(load, siglip.files)
 
     def image_model(self) -> Pretrained:
-        whole = find(self.parts.path, "feature_extractor")
-        parts = self.parts if whole else Parts(self.settings, WITH_EVERY_PART)
-        return parts.pretrained("image_encoder", "feature_extractor")
+        if self.derives and self.settings.image_encoder:
+            return self.pretrained("image_encoder", "feature_extractor", needs_no_files)
+        if self.derives or not self.parts.model.find("feature_extractor"):
+            parts = replace(self.parts, path=WITH_EVERY_PART) if self.derives else self.parts
+            return files.image_model(parts)
+        return self.parts.pretrained("image_encoder", "feature_extractor")
 
     def prompt_jobs(self, scene: Scene, view: int) -> list[Job]:
         return [Job(TEXT, text=scene.captions[view]), *self.vision_jobs(scene, view)]
@@ -177,5 +216,4 @@ class Hunyuan(ReleasedFamily):
 
     @property
     def _trained(self) -> Path | None:
-        given = self.parts.given("transformer")
-        return trained_transformer(given) if given else None
+        return trained_transformer(Path(self.settings.transformer)) if self.settings.transformer else None

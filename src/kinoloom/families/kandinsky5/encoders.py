@@ -6,8 +6,9 @@ from transformers import CLIPTextModel
 from kinoloom.data.scene import Pixels
 from kinoloom.families.base import Job, Tensors
 from kinoloom.families.common import qwen
-from kinoloom.families.common.encoders import load_model, load_tokenizer, tidy
+from kinoloom.families.common.encoders import load_model, load_tokenizer
 from kinoloom.families.common.parts import Pretrained
+from kinoloom.families.common.prompts import tidy
 from kinoloom.families.kandinsky5.family import templates
 
 TEXT_TOKENS = 512

@@ -9,11 +9,12 @@ from pydantic import Field
 from kinoloom.data.scene import Scene
 from kinoloom.errors import InputError
 from kinoloom.families.base import CODEC, TEXT, Encoder, EncoderSpec, Job, Sources
-from kinoloom.families.common.family import QWEN_PARAMETERS, ReleasedFamily
+from kinoloom.families.common.family import QWEN_PARAMETERS, ReleasedFamily, in_comfyui
 from kinoloom.families.common.files import Shapes
 from kinoloom.families.common.literals import diffusers_constant
 from kinoloom.families.common.parts import PartSettings
 from kinoloom.families.common.solvers import Scheduled
+from kinoloom.families.kandinsky5.configs import DERIVATIONS, IMAGE_VAE, VIDEO_VAE
 from kinoloom.families.kandinsky5.costs import vae_cost
 from kinoloom.families.tiling import CodecCost
 from kinoloom.flow import Solver
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 
     from kinoloom.families.kandinsky5.network import KandinskyNetwork
 
-VIDEO_VAE, IMAGE_VAE = "AutoencoderKLHunyuanVideo", "AutoencoderKL"
 NABLA_SIDE = 128
 """Pixels along the side of a block of 8×8 tokens."""
 
@@ -47,6 +47,8 @@ class KandinskySettings(PartSettings):
     """The kind of model."""
     text_encoder_2: LocationOrName | None = None
     """CLIP, in place of that under `path`: a file, a folder or a Hub id."""
+    tokenizer_2: LocationOrName | None = None
+    """CLIP's tokenizer, in place of that under `path`: a folder or a Hub id."""
     attention: Literal["dense", "nabla"] | None = None
     """NABLA attends only to the blocks of tokens that matter most. By default, as the checkpoint was trained."""
     nabla_keep: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -71,6 +73,8 @@ class Kandinsky(ReleasedFamily):
     settings_type = KandinskySettings
     usual_weights = "kandinskylab/Kandinsky-5.0-T2V-Lite-sft-5s-Diffusers"
     part_names = (*ReleasedFamily.part_names, "text_encoder_2")
+    tokenizer_names = ("tokenizer", "tokenizer_2")
+    derivations = DERIVATIONS
     classes = ("Kandinsky5Transformer3DModel",)
     marks = ("visual_embeddings",)
     tasks: tuple[str, ...] = ("t2v", "i2v", "key_frames_to_v")
@@ -113,6 +117,9 @@ class Kandinsky(ReleasedFamily):
     def release_like(self, shapes: Shapes) -> str:
         return _OTHER_WIDTHS.get(shapes.get("visual_embeddings.in_layer.weight", (0,))[0], self.usual_weights)
 
+    def outline(self, config: Mapping[str, Any]) -> Shapes:
+        return {"visual_embeddings.in_layer.weight": (config.get("model_dim", 0),)}
+
     def _use_nabla(self) -> None:
         self.config |= {key: self.config.get(key) or value for key, value in _NABLA.items()}
         keep = self.settings.nabla_keep or self.config["attention_P"]
@@ -131,10 +138,10 @@ class Kandinsky(ReleasedFamily):
         return self.vae_config["latent_channels"]
 
     def sampling_defaults(self) -> dict[str, Any]:
-        scheduler = self.parts.optional_config("scheduler/scheduler_config.json")
+        scheduler = self.pipeline_config("scheduler/scheduler_config.json")
         shift = {"shift": scheduler["shift"]} if "shift" in scheduler else {}
         if self.still:
-            return shift | {"guidance": 3.5}
+            return ({} if self.early_run else {"shift": 3.0}) | shift | {"guidance": 3.5}
         return shift | {"negative_prompt": diffusers_constant(_VIDEO_PIPELINE, "negative_prompt")}
 
     def solver(self, steps: int, shift: float, start: float = 1.0) -> Solver:
@@ -161,8 +168,8 @@ class Kandinsky(ReleasedFamily):
         return vae_cost(self.vae_config, still=self.still)
 
     def text_encoder(self) -> EncoderSpec:
-        language = self.parts.pretrained("text_encoder", "tokenizer")
-        clip = self.parts.pretrained("text_encoder_2", "tokenizer_2")
+        language = self.qwen()
+        clip = self.pretrained("text_encoder_2", "tokenizer_2", in_comfyui("sd1_tokenizer"))
 
         def load(device: "torch.device", dtype: "torch.dtype") -> Encoder:
             from kinoloom.families.kandinsky5.encoders import TextEncoder

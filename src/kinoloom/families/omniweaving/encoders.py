@@ -14,7 +14,6 @@ from kinoloom.errors import InputError
 from kinoloom.families.base import Job, Tensors
 from kinoloom.families.common import qwen
 from kinoloom.families.common.encoders import load_model, load_processor
-from kinoloom.families.common.files import read_config
 from kinoloom.families.common.parts import Pretrained
 from kinoloom.families.hunyuan15.encoders import GlyphEncoder
 from kinoloom.families.hunyuan15.family import TEXT_LAYER, TEXT_TOKENS
@@ -45,7 +44,7 @@ class MultimodalEncoder:
         self.tokenizer = qwen.load_tokenizer(language.processor)
         self.processor = load_processor(Qwen2VLImageProcessorPil, language.processor)
         self.model = _load_language_model(language, device, dtype)
-        self.glyphs = GlyphEncoder(glyph, device, dtype, _glyph_tokens(*glyph_lists) if glyph_lists else ())
+        self.glyphs = GlyphEncoder(glyph, device, dtype, glyph_lists)
         depth = self.model.config.text_config.num_hidden_layers
         if settings.deepstack != "off" and max(settings.deepstack_layers) > depth:
             raise InputError(
@@ -126,11 +125,3 @@ def _load_language_model(files: Pretrained, device: torch.device, dtype: torch.d
     if (files.processor / "generation_config.json").exists():
         model.generation_config = load_processor(GenerationConfig, files.processor)
     return model
-
-
-def _glyph_tokens(colours: Path, fonts: Path) -> list[str]:
-    """What Glyph-SDXL added to byT5's vocabulary."""
-    return [
-        *(f"<color-{index}>" for index in range(len(read_config(colours)))),
-        *(f"<{name[:2]}-font-{index}>" for name, index in read_config(fonts).items()),
-    ]

@@ -1,22 +1,22 @@
 """OmniWeaving's settings and files."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, cast
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from kinoloom.data.scene import Cut, Given, Pixels, Scene
 from kinoloom.errors import InputError
 from kinoloom.families.base import Encoder, EncoderSpec, Job, Sources
+from kinoloom.families.common.family import Derive
 from kinoloom.families.common.files import read_config
-from kinoloom.families.common.hub import find
 from kinoloom.families.common.names import Named
-from kinoloom.families.common.parts import Pretrained
+from kinoloom.families.common.parts import Layout, Pretrained
+from kinoloom.families.hunyuan15 import files
 from kinoloom.families.hunyuan15.family import Hunyuan, HunyuanParts
-from kinoloom.families.omniweaving import files
 from kinoloom.families.omniweaving.prompts import Deepstack, text_job
 from kinoloom.families.omniweaving.templates import MODES, OWN, UPSTREAM_FILE, Templates, read_templates
 from kinoloom.settings import LocationOrName
@@ -48,6 +48,8 @@ class OmniWeavingSettings(HunyuanParts):
 class OmniWeaving(Hunyuan):
     settings_type = OmniWeavingSettings
     usual_weights = "tencent/HY-OmniWeaving"
+    derivations: ClassVar[Mapping[str, Derive]] = {}
+    """None, as its language model needs the configs of its vision tower and image processor."""
     tasks = MODES
     language_parameters = 8_292_166_656
     """The whole of Qwen, with its vision tower and its output layer."""
@@ -56,6 +58,11 @@ class OmniWeaving(Hunyuan):
         super().__init__(settings, sources)
         if settings.templates not in (None, "own") and not Path(str(settings.templates)).exists():
             raise InputError(f'model.templates {settings.templates} does not exist; correct the path, or use "own".')
+
+    def layout(self) -> Layout:
+        """A variant that is asked for must be there, as it has no other effect."""
+        layout = dict(super().layout())
+        return layout | {"transformer": layout["transformer"][:1]} if self.settings.variant else layout
 
     @cached_property
     def templates(self) -> Templates:
@@ -134,5 +141,5 @@ class OmniWeaving(Hunyuan):
 
     def _released(self) -> bool:
         """Deepstack and a fine-tuned language model each tell OmniWeaving's weights from HunyuanVideo-1.5's."""
-        config = find(self.parts.path, "transformer/config.json")
-        return bool((config and read_config(config).get("deepstack")) or find(self.parts.path, files.TUNED))
+        config = self.parts.model_config("transformer")
+        return bool((config and read_config(config).get("deepstack")) or self.parts.model.find(files.TUNED))

@@ -5,31 +5,47 @@ from collections.abc import Iterable, Iterator
 import torch
 from transformers import CLIPImageProcessorPil, CLIPVisionModel, UMT5EncoderModel
 
+from kinoloom.console import say
 from kinoloom.data.scene import Pixels
 from kinoloom.families.base import Job, Tensors
-from kinoloom.families.common.encoders import load_model, load_processor, load_tokenizer, tidy
+from kinoloom.families.common.encoders import load_model, load_processor
 from kinoloom.families.common.names import Named
 from kinoloom.families.common.parts import Pretrained
-from kinoloom.families.wan.family import TEXT_TOKENS
+from kinoloom.families.common.prompts import tidy
+from kinoloom.families.wan import tokenizer
 from kinoloom.families.wan.names import IMAGE_ENCODER, TEXT_ENCODER
 
 
 class TextEncoder:
     def __init__(self, files: Pretrained, device: torch.device, dtype: torch.dtype) -> None:
-        self.tokenizer = load_tokenizer(files.processor)
+        self.vocabulary = files.processor
+        tokenizer.load(self.vocabulary)  # a fault in it is found before 11 GB are read
         self.model = load_model(UMT5EncoderModel, files.weights, device, dtype, files.config, TEXT_ENCODER.from_native)
+        self.told = False
 
     def __call__(self, job: Job, pixels: list[Pixels]) -> Tensors:
-        ids = self.tokenizer(tidy(job.text), max_length=TEXT_TOKENS, truncation=True, return_tensors="pt")["input_ids"]
-        return {"text": self.model(input_ids=ids.to(self.model.device)).last_hidden_state[0]}
+        text = tidy(job.text)
+        if not self.told and tokenizer.is_misread_by_t5(self.vocabulary, text):
+            self.told = True
+            say(
+                f"Some captions, such as {text[:60]!r}, have characters that umT5 lacks, which it reads as its unknown "
+                "token. Earlier releases gave it a wrong one, so just these captions are encoded again.",
+                any_rank=True,
+            )
+        ids = torch.tensor([tokenizer.token_ids(self.vocabulary, text)], device=self.model.device)
+        return {"text": self.model(input_ids=ids).last_hidden_state[0]}
 
 
 class ImageEncoder:
     """The states of one frame before CLIP's last layer, under the name in its job's option `state`."""
 
     def __init__(self, files: Pretrained, device: torch.device, dtype: torch.dtype) -> None:
-        self.processor = load_processor(CLIPImageProcessorPil, files.processor)
         self.model = load_model(CLIPVisionModel, files.weights, device, dtype, files.config, _vision_tensors)
+        if files.alone:  # Wan's own program squeezes the whole frame into the square
+            square = dict.fromkeys(("height", "width"), self.model.config.image_size)
+            self.processor = CLIPImageProcessorPil(size=square, do_center_crop=False)
+        else:
+            self.processor = load_processor(CLIPImageProcessorPil, files.processor)
 
     def __call__(self, job: Job, pixels: list[Pixels]) -> Tensors:
         image = self.processor(pixels[0][0], input_data_format="channels_last", return_tensors="pt")["pixel_values"]

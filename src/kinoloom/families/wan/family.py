@@ -1,22 +1,41 @@
 """Wan's settings, files and inputs. The checkpoint's configs say which of its models it is."""
 
+import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
+from kinoloom.console import say
 from kinoloom.data.scene import Given, Scene
 from kinoloom.errors import InputError
 from kinoloom.families.base import CODEC, TEXT, Encoder, EncoderSpec, Job, Sources
-from kinoloom.families.common.family import VISION, ReleasedFamily
-from kinoloom.families.common.files import Shapes
+from kinoloom.families.common.family import VISION, ReleasedFamily, needs_no_files
+from kinoloom.families.common.files import Shapes, read_config, read_shapes
+from kinoloom.families.common.hub import TOP
 from kinoloom.families.common.names import Named
-from kinoloom.families.common.parts import Parts, PartSettings
+from kinoloom.families.common.parts import Layout, Parts, PartSettings, Pretrained
+from kinoloom.families.common.prompts import tidy
 from kinoloom.families.common.solvers import unipc
 from kinoloom.families.tiling import CodecCost
+from kinoloom.families.wan import tokenizer
+from kinoloom.families.wan.configs import (
+    DERIVATIONS,
+    NATIVE_CLASS,
+    TRANSFORMER_CLASS,
+    WAN_VAE,
+    from_native,
+    released_vae,
+    transformer_config,
+)
 from kinoloom.families.wan.costs import vae_cost
+from kinoloom.families.wan.experts import HIGH, LOW, NOISE, Experts, arrange, check_distinct, looks_like_one
 from kinoloom.families.wan.names import TRANSFORMER
+from kinoloom.families.wan.sampling import owner_defaults
 from kinoloom.flow import Solver
 from kinoloom.geometry import Geometry
 from kinoloom.settings import LocationOrName
@@ -26,15 +45,22 @@ if TYPE_CHECKING:
 
     from kinoloom.families.wan.network import WanNetwork
 
-WAN_VAE = "AutoencoderKLWan"
 WAN_VAE_PARAMETERS = 126_892_531
-TEXT_TOKENS = 512
-HIGH, LOW = "transformer", "transformer_2"
-"""The experts for high and for low noise. A model without experts has the first name."""
+TEXT_TOKENS = tokenizer.TEXT_TOKENS
+
+_LAYOUT = {
+    HIGH: (HIGH, "high_noise_model", TOP),
+    LOW: (LOW, "low_noise_model"),
+    "vae": ("vae", "Wan2.1_VAE.pth", "Wan2.2_VAE.pth"),
+    "text_encoder": ("text_encoder", "models_t5_umt5-xxl-enc-bf16.pth"),
+    "tokenizer": ("tokenizer", "google/umt5-xxl"),
+    "image_encoder": ("image_encoder", "models_clip_open-clip-xlm-roberta-large-vit-huge-14.pth"),
+}
+_5B_CHANNELS = 48
 
 
 class WanSettings(PartSettings):
-    """Wan 2.1 or 2.2, in diffusers' layout."""
+    """Wan 2.1 or 2.2, in diffusers' layout, in Wan's own, or as single files."""
 
     family: Literal["wan"]
     """The kind of model."""
@@ -66,7 +92,8 @@ class Wan(ReleasedFamily):
     settings_type = WanSettings
     usual_weights = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
     part_names = (*ReleasedFamily.part_names, LOW, "image_encoder")
-    classes = ("WanTransformer3DModel", "WanModel")
+    classes = (TRANSFORMER_CLASS, NATIVE_CLASS)
+    derivations = DERIVATIONS
     marks = ("patch_embedding",)
     names = TRANSFORMER
     tasks: tuple[str, ...] = ("t2v", "i2v", "key_frames_to_v")
@@ -85,15 +112,19 @@ class Wan(ReleasedFamily):
 
     def __init__(self, settings: WanSettings, sources: Sources | None = None) -> None:
         super().__init__(settings, sources)
-        pipeline = self.parts.optional_config("model_index.json")
-        self.boundary: float | None = settings.expert_boundary or pipeline.get("boundary_ratio")
-        self.trained, loaded = self._choose_experts()
-        self.network_parts = loaded
-        self.configs = {name: self.part_config(name, self.classes[0]) for name in loaded}
+        pipeline = self.pipeline_config("model_index.json")
+        experts = self._experts(pipeline)
+        if experts:
+            self.parts = replace(self.parts, settings=settings.replace(**dict.fromkeys(NOISE) | experts.locations))
+        self.trained, self.network_parts = (experts.trained, experts.loaded) if experts else ((HIGH,), (HIGH,))
+        self.configs = {name: self._transformer_config(name, expert=bool(experts)) for name in self.network_parts}
         self.config = self.configs[self.trained[0]]
-        self.vae_config = self.part_config("vae", WAN_VAE)
+        if experts:
+            released = 0.875 if self.config["in_channels"] == self.channels else 0.9
+            self.boundary = settings.expert_boundary or pipeline.get("boundary_ratio") or released
 
-        self.pins = bool(pipeline.get("expand_timesteps"))
+        is_5b = not self.early_run and self.config["in_channels"] == self.channels == _5B_CHANNELS
+        self.pins = bool(pipeline.get("expand_timesteps", is_5b))
         """Whether the first frame is given inside the sample, as in the 5B model, or in channels beside it."""
         self.tasks = self._tasks()
         spatial, patch = self.vae_config.get("scale_factor_spatial") or 8, self.config["patch_size"][1]
@@ -104,8 +135,24 @@ class Wan(ReleasedFamily):
             ranges = {HIGH: (self.boundary, 1.0), LOW: (0.0, self.boundary)}
             self.experts = tuple(ranges[name] for name in self.trained)
 
+    def layout(self) -> Layout:
+        return _LAYOUT
+
+    @property
+    def main_part(self) -> str:
+        return LOW if self.settings.transformer_2 and not self.settings.transformer else HIGH
+
+    def outline(self, config: Mapping[str, Any]) -> Shapes:
+        if config.get("_class_name") == NATIVE_CLASS:
+            file = self.parts.config_file(self.main_part)
+            config = self._from_native(file, expert=looks_like_one(str(file)))
+        width = config.get("num_attention_heads", 0) * config.get("attention_head_dim", 0)
+        marks = {"image_dim": "img_emb.proj.0.weight", "pos_embed_seq_len": "img_emb.emb_pos"}
+        shapes: Shapes = {name: () for key, name in marks.items() if config.get(key)}
+        return shapes | {"patch_embedding.weight": (width, config.get("in_channels", 0))}
+
     def release_like(self, shapes: Shapes) -> str:
-        """An expert of Wan 2.2 for text has the shapes of Wan 2.1, so only the keys for experts tell them apart."""
+        """An expert of Wan 2.2 for text has the shapes of Wan 2.1, so only keys and names tell them apart."""
         width, channels, *_ = shapes.get("patch_embedding.weight", (0, 0))
         if any(name.endswith((".emb_pos", ".pos_embed")) for name in shapes):
             return "Wan-AI/Wan2.1-FLF2V-14B-720P-diffusers"
@@ -113,22 +160,83 @@ class Wan(ReleasedFamily):
             return "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers"
         if channels in (36, 48):
             return "Wan-AI/Wan2.2-I2V-A14B-Diffusers" if channels == 36 else "Wan-AI/Wan2.2-TI2V-5B-Diffusers"
-        if self.settings.transformer_2 or self.settings.trains != "both":
+        if self._asks_for_experts():
             return "Wan-AI/Wan2.2-T2V-A14B-Diffusers"
         return "Wan-AI/Wan2.1-T2V-14B-Diffusers" if width == 5120 else self.usual_weights
 
-    def _choose_experts(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """Those to train, and those to load."""
+    def _asks_for_experts(self) -> bool:
         settings = self.settings
-        if self.boundary:
-            trained = {"both": (HIGH, LOW), "high": (HIGH,), "low": (LOW,)}[settings.trains]
-            return trained, (HIGH, LOW) if settings.load_other_expert else trained
-        if settings.trains != "both" or settings.transformer_2:
+        by_name = not self.early_run and settings.transformer and looks_like_one(settings.transformer)
+        return bool(settings.transformer_2 or settings.trains != "both" or by_name)
+
+    def _experts(self, pipeline: Mapping[str, Any]) -> Experts | None:
+        """What is to be done with the experts, or None for a model that has none."""
+        settings = self.settings
+        stated = bool(settings.expert_boundary or pipeline.get("boundary_ratio"))
+        if self.early_run:
+            found = Experts.as_keyed(settings) if stated else None
+        else:
+            found = self._arranged(stated, described=bool(pipeline))
+        if not found and (settings.trains != "both" or settings.transformer_2):
             raise InputError(
                 f"The model at {self.parts.path} has no experts; leave out model.trains and model.transformer_2, "
                 "or set model.path to a Wan 2.2 A14B model."
             )
-        return (HIGH,), (HIGH,)
+        return found
+
+    def _arranged(self, stated: bool, *, described: bool) -> Experts | None:
+        """A folder that is not `described` by a `model_index.json` has experts if it has a folder for one."""
+        settings, parts = self.settings, self.parts
+        if settings.path:
+            folders = ("high_noise_model", *_LAYOUT[LOW])
+            under_path = stated or bool(
+                not described and parts.model.find(*(f"{each}/config.json" for each in folders))
+            )
+            has_experts = under_path or any(map(looks_like_one, filter(None, map(parts.location, NOISE))))
+        else:
+            under_path, has_experts = False, stated or "A14B" in parts.path
+        if not has_experts:
+            return None
+        experts = arrange(settings, under_path=under_path, from_hub=not (settings.path or self.derives))
+        if settings.load_other_expert and len(experts.loaded) == 1:
+            say(
+                f"{experts.locations[experts.loaded[0]]} is Wan 2.2's {NOISE[experts.loaded[0]]}-noise expert, and "
+                "learns on its own range of noise. Samples are poor without the other; give both, as "
+                "model.transformer for high noise and model.transformer_2 for low."
+            )
+        return experts
+
+    def _transformer_config(self, name: str, *, expert: bool) -> dict[str, Any]:
+        parts = self.parts
+        lacks_low = name == LOW and not self.derives and not (parts.own_config(LOW) or parts.model_config(LOW))
+        file = parts.model_config(HIGH) if lacks_low and parts.location(LOW) else None
+        found = file or self.find_config(name)
+        if not isinstance(found, Path):
+            return found
+        if (native := read_config(found)).get("_class_name") != NATIVE_CLASS:
+            return self.checked_config(found, name, TRANSFORMER_CLASS)
+        config = self._from_native(found, expert=expert)
+        if not (weights := parts.on_disk(name)) or weights != found.parent:
+            return config
+        with suppress(KeyError):  # loading names the tensor that is missing
+            stored = transformer_config(read_shapes(weights), native["num_heads"])
+            config |= {key: stored[key] for key in ("text_dim", "image_dim", "added_kv_proj_dim", "pos_embed_seq_len")}
+        return config
+
+    def _from_native(self, file: Path, *, expert: bool) -> dict[str, Any]:
+        try:
+            return from_native(read_config(file), expert=expert)
+        except KeyError as error:
+            raise InputError(f"{file} lacks the key {error}; download the model again.") from error
+
+    @cached_property
+    def vae_config(self) -> dict[str, Any]:
+        """Wan's own VAE has no config. Until it is downloaded, it is taken for the release that fits the network."""
+        parts = self.parts
+        if not (parts.on_disk("vae") or parts.own_config("vae") or parts.model_config("vae")):
+            with suppress(ValueError):
+                return released_vae(self.config["out_channels"])
+        return self.part_config("vae", WAN_VAE)
 
     def _tasks(self) -> tuple[str, ...]:
         taken = self.config["in_channels"]
@@ -152,8 +260,27 @@ class Wan(ReleasedFamily):
         return self.vae_config["z_dim"]
 
     def sampling_defaults(self) -> dict[str, Any]:
-        scheduler = self.parts.optional_config("scheduler/scheduler_config.json")
-        return {"shift": scheduler["flow_shift"]} if "flow_shift" in scheduler else {}
+        """Wan's own. The schedulers in diffusers' layout have the shift of 480p I2V even where Wan uses another."""
+        shift = self.pipeline_config("scheduler/scheduler_config.json").get("flow_shift")
+        if self.early_run:
+            return {"shift": shift} if shift else {}
+        named = re.findall(r"(480|720)p", f"{self.parts.path} {self.settings.transformer}".lower())
+        at_720p = named[-1] == "720" if named else shift == 5
+        return owner_defaults(self.tasks[0], experts=bool(self.boundary), at_720p=at_720p)
+
+    @property
+    def always_sees(self) -> bool:
+        return bool(self.config.get("image_dim"))
+
+    def check_weights(self) -> None:
+        super().check_weights()
+        if len(self.network_parts) == 2 and not self.early_run:
+            check_distinct(*map(self.parts.weights, NOISE))
+
+    def amendment(self, job: Job) -> str | None:
+        if job.encoder == TEXT and tokenizer.is_misread_by_t5(self.umt5.processor, tidy(job.text)):
+            return "unknown token"
+        return None
 
     def solver(self, steps: int, shift: float, start: float = 1.0) -> Solver:
         return unipc(steps, shift, start)
@@ -164,13 +291,17 @@ class Wan(ReleasedFamily):
         return {CODEC: {"vae": vae}, TEXT: {"text_encoder": 5_680_910_336}} | vision
 
     def codec(self) -> EncoderSpec:
-        return wan_codec(self.parts, self.vae_config)
+        return wan_codec(self.parts, self.part_config("vae", WAN_VAE))
 
     def codec_cost(self) -> CodecCost:
         return vae_cost(self.vae_config)
 
+    @cached_property
+    def umt5(self) -> Pretrained:
+        return self.pretrained("text_encoder", "tokenizer", tokenizer.nearby)
+
     def text_encoder(self) -> EncoderSpec:
-        umt5 = self.parts.pretrained("text_encoder", "tokenizer")
+        umt5 = self.umt5
 
         def load(device: "torch.device", dtype: "torch.dtype") -> Encoder:
             from kinoloom.families.wan.encoders import TextEncoder
@@ -180,7 +311,7 @@ class Wan(ReleasedFamily):
         return EncoderSpec(load, umt5.files)
 
     def image_encoder(self) -> EncoderSpec:
-        clip = self.parts.pretrained("image_encoder", "image_processor")
+        clip = self.pretrained("image_encoder", "image_processor", needs_no_files)
 
         def load(device: "torch.device", dtype: "torch.dtype") -> Encoder:
             from kinoloom.families.wan.encoders import ImageEncoder

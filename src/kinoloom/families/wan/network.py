@@ -12,7 +12,8 @@ from kinoloom.families.attention import SelfAttention, attend
 from kinoloom.families.batch import Context
 from kinoloom.families.network import Network, pin_frames
 from kinoloom.families.rotary import Rotation, rotate
-from kinoloom.families.wan.family import HIGH, LOW, TEXT_TOKENS
+from kinoloom.families.wan.experts import HIGH, LOW
+from kinoloom.families.wan.family import TEXT_TOKENS
 
 _MASK_CHANNELS = 4
 """One for each pixel frame in a latent frame."""

@@ -1,0 +1,136 @@
+"""Which of Wan 2.2's experts each file is. The two have the same tensors, so only their names can tell."""
+
+import filecmp
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kinoloom.errors import InputError
+
+if TYPE_CHECKING:
+    from kinoloom.families.wan.family import WanSettings
+
+HIGH, LOW = "transformer", "transformer_2"
+"""The experts for high and for low noise. A model without experts has the first name."""
+NOISE = {HIGH: "high", LOW: "low"}
+
+_PART = {noise: part for part, noise in NOISE.items()}
+_SAYS_NOISE = re.compile(r"(high|low)[ _.-]?noise")
+_BARE_WORD = re.compile(r"(?<![a-z])(high|low)(?![a-z])")
+_SAYS_A14B = re.compile(r"(?<![a-z0-9])a14b|wan[ _-]?2[._]?2.*14b")
+_FOLDER = re.compile(r"(high|low)[ _-]?noise(_model)?")
+
+
+@dataclass(frozen=True)
+class Experts:
+    """What a recipe asks of a model with experts."""
+
+    locations: dict[str, str]
+    """The file, folder or Hub id of each expert that the recipe names."""
+    trained: tuple[str, ...]
+    loaded: tuple[str, ...]
+
+    @classmethod
+    def as_keyed(cls, settings: "WanSettings") -> "Experts":
+        """Each file is the expert that its key says."""
+        locations = {part: location for part in NOISE if (location := getattr(settings, part))}
+        trained = tuple(NOISE) if settings.trains == "both" else (_PART[settings.trains],)
+        return cls(locations, trained, tuple(NOISE) if settings.load_other_expert else trained)
+
+
+def named_expert(location: str, *, surely_one: bool) -> str | None:
+    """The expert that the name of a file, or of its folder, says it is.
+
+    A bare "low", as in `low_vram`, counts only in the name of what is `surely_one` or calls itself A14B.
+    """
+    path = Path(location.lower())
+    words = _SAYS_NOISE.findall(path.name)
+    if not words and (surely_one or _SAYS_A14B.search(path.name)):
+        words = _BARE_WORD.findall(path.name)
+    if words:
+        return _PART[words[0]] if len(set(words)) == 1 else None
+    if folder := _FOLDER.fullmatch(path.parent.name):
+        return _PART[folder[1]]
+    return LOW if LOW in (path.name, path.parent.name) else None
+
+
+def looks_like_one(location: str) -> bool:
+    """Whether a name says that it is an expert, though perhaps not which."""
+    path = Path(location.lower())
+    own_name = path.parent.name if path.name == HIGH else path.name
+    return bool(named_expert(location, surely_one=False) or _SAYS_A14B.search(own_name))
+
+
+def arrange(settings: "WanSettings", *, under_path: bool, from_hub: bool) -> Experts:
+    """The experts as the user meant them, or an error where that cannot be told.
+
+    Args:
+        settings: The recipe's table.
+        under_path: Whether `model.path` is a model with experts, which gives any that has no key.
+        from_hub: Whether an expert that does not learn may be downloaded.
+    """
+    keyed = Experts.as_keyed(settings)
+    if len(keyed.locations) == 2:
+        _check_pair(keyed.locations)
+    if len(keyed.locations) != 1:
+        return keyed
+    [(key, location)] = keyed.locations.items()
+    part = _lone_expert(key, location, settings.trains, under_path)
+    if under_path:
+        return Experts({part: location}, keyed.trained, keyed.loaded)
+    if part not in keyed.trained:
+        raise InputError(
+            f'model.trains is "{settings.trains}", but {location} is the {NOISE[part]}-noise expert and no other is '
+            "given; name both, as model.transformer for high noise and model.transformer_2 for low."
+        )
+    return Experts({part: location}, (part,), keyed.loaded if from_hub and settings.trains != "both" else (part,))
+
+
+def check_distinct(high: Path, low: Path) -> None:
+    """Refuse one expert given twice. Two that differ are read only as far as their first difference."""
+    ours, theirs = ([path] if path.is_file() else sorted(path.glob("*.safetensors")) for path in (high, low))
+    if ours and len(ours) == len(theirs) and all(map(_same_content, ours, theirs)):
+        raise _twice(high, low)
+
+
+def _lone_expert(key: str, location: str, trains: str, under_path: bool) -> str:
+    if named := named_expert(location, surely_one=True):
+        return named
+    if key == LOW or trains == "high" or (under_path and trains == "both") or Path(location).name == HIGH:
+        return key
+    if trains == "low" and not under_path:
+        return LOW
+    if trains == "low":
+        raise InputError(
+            f'model.trains is "low", so the expert under model.path would learn, and not {location}. If that is the '
+            "low-noise expert, give it as model.transformer_2; if it is the other, put high_noise in its name."
+        )
+    raise InputError(
+        f"{location} is one of Wan 2.2's two experts, and its name does not say which; set model.trains to "
+        '"high" or "low", or give the low-noise expert as model.transformer_2 beside it.'
+    )
+
+
+def _check_pair(locations: dict[str, str]) -> None:
+    high, low = (Path(locations[part]) for part in NOISE)
+    if high.is_file() and low.is_file() and high.samefile(low):
+        raise _twice(high, low)
+    for key, location in locations.items():
+        if (named := named_expert(location, surely_one=True)) not in (key, None):
+            raise InputError(
+                f"model.{key} takes the {NOISE[key]}-noise expert, but by its name {location} is the "
+                f"{NOISE[named]}-noise one; if the files are swapped, exchange model.transformer and "
+                "model.transformer_2, and if the name is wrong, rename the file."
+            )
+
+
+def _same_content(first: Path, second: Path) -> bool:
+    return first.samefile(second) or filecmp.cmp(first, second, shallow=False)
+
+
+def _twice(high: Path, low: Path) -> InputError:
+    return InputError(
+        f"{high} and {low} are the same weights, but Wan 2.2 has two experts; give the high-noise one as "
+        "model.transformer and the low-noise one as model.transformer_2, or give one alone."
+    )
