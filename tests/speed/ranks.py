@@ -15,6 +15,7 @@ from tests.speed.networks import LORA, share_of, workload_of
 
 CASES = {
     "fp8": (LORA, {"fp8": True, "checkpointing": "attention"}),
+    "nf4": (LORA, {"nf4": True, "checkpointing": "full"}),
     "8bit": (None, {"optimizer": "adamw8bit", "checkpointing": "offload"}),
 }
 

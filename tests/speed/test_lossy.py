@@ -38,6 +38,13 @@ def test_fp8_equals_ordinary_layers_that_hold_the_rounded_weights():
     assert max(errors(ours, gradients(workload, plain))) < 1e-6
 
 
+def test_nf4_moves_the_loss_little():
+    workload = workload_of(lora=LORA)
+    loss, gradient = errors(*(gradients(workload, trainer_of(workload, nf4=nf4)) for nf4 in (True, False)))
+    print(f"nf4: loss {loss:.2%}, gradient {gradient:.2%}")
+    assert loss < 0.01 and 0 < gradient < 0.25
+
+
 def test_fp8_weights_can_be_swapped():
     workload = workload_of(lora=LORA)
     kept, swapped = (trainer_of(workload, fp8=True, swap_blocks=count, checkpointing="full") for count in (0, 4))
