@@ -69,7 +69,7 @@ def test_the_formula_is_a_little_over_the_trace(released, monkeypatch, name, siz
 
 
 @pytest.mark.parametrize("name", ["wan-1.3b", "wan-5b", "hunyuan15", "kandinsky5"])
-@pytest.mark.parametrize("gib", [12, 16, 24])
+@pytest.mark.parametrize("gib", [14, 18, 24])
 def test_the_tile_is_the_largest_that_fits_half_the_gpu(released, name, gib):
     family = releases.family_of(released(name))
 
@@ -83,9 +83,9 @@ def test_the_tile_is_the_largest_that_fits_half_the_gpu(released, name, gib):
     assert tile == choose_tile(family, SHAPES, Machine(gib * GIB), owner_dtype(family))
 
 
-def test_a_large_gpu_needs_no_tile_and_a_tiny_one_gets_the_smallest(released):
+def test_a_large_gpu_needs_no_tile_and_only_a_tiny_one_gets_less_than_256(released):
     family = releases.family_of(released("hunyuan15"))
-    assert [choose_tile(family, SHAPES, Machine(GIB, gib * GIB)) for gib in (24, 2)] == [0, 128]
+    assert [choose_tile(family, SHAPES, Machine(GIB, gib * GIB)) for gib in (24, 6, 2)] == [0, 256, 128]
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ BLOCKS = {"wan-14b-files": 40, "wan-a14b-files": 80, "hunyuan15": 54}
 
 @pytest.fixture(scope="module", params=BLOCKS)
 def job(request, tmp_path_factory):
-    """A rank-32 LoRA, taken from one clip to an export: its folder, and each phase's usage and forecast."""
+    """A rank-32 LoRA, taken from one clip to an export: its folder, each phase's usage, and what `plan` said."""
     folder = tmp_path_factory.mktemp(request.param)
     (folder / "clips").mkdir()
     write_clip(folder / "clips/0.mp4", 0, "a square", frames=9, size=SIZE)
@@ -34,9 +34,6 @@ def job(request, tmp_path_factory):
         validation={"prompts": ["a circle"]},
     )
     planned = run_command("plan", recipe, "--json")
-    assert planned.returncode == 0, planned.stderr
-    forecasts = {phase: each["host_bytes"] for phase, each in json.loads(planned.stdout)["phases"].items()}
-
     run, usages = folder / "runs/recipe", {}
 
     def training_phase():
@@ -53,10 +50,9 @@ def job(request, tmp_path_factory):
         phase = training_phase if command == "train" else command.__str__
         found = watch([command, *arguments], phase, folder / f"{command}.log", JOB_BYTES)
         for name, usage in found.items():
-            peak, forecast = usage.peak_bytes / 1e9, forecasts[name] / 1e9
-            print(f"\n{request.param} {name}: {peak:.2f} GB (forecast {forecast:.2f}), {usage.seconds:.0f} s", end="")
+            print(f"\n{request.param}, {name}: {usage.peak_bytes / 1e9:.2f} GB, {usage.seconds:.0f} s", end=" ")
         usages |= found
-    yield folder, usages, forecasts
+    yield folder, usages, planned
     shutil.rmtree(run / "checkpoints")  # gigabytes, which pytest would keep
     shutil.rmtree(folder / "export")
 
@@ -76,5 +72,8 @@ def test_a_lora_is_exported_without_its_base_in_memory(job):
 
 @pytest.mark.parametrize("phase", ["cache", "train", "validation", "sample", "export"])
 def test_the_host_forecast_is_within_15_percent(job, phase):
-    _, usages, forecasts = job
-    assert forecasts[phase] == pytest.approx(usages[phase].peak_bytes, rel=0.15)
+    _, usages, planned = job
+    assert planned.returncode == 0, planned.stderr
+    forecast = json.loads(planned.stdout)["phases"][phase]["host_bytes"]
+    print(f"\n{phase}: the forecast is {forecast / usages[phase].peak_bytes:.0%} of the peak", end=" ")
+    assert forecast == pytest.approx(usages[phase].peak_bytes, rel=0.15)

@@ -15,8 +15,11 @@ if TYPE_CHECKING:
 Precision = Literal["float32", "bfloat16", "float16"]
 
 _TILE_STEP, _SMALLEST_TILE = 64, 128
+_USUAL_TILE = 256
+"""diffusers' default. Smaller tiles see too little of the picture, and are a last resort."""
 _DEVICE_SHARE = 0.5
 """The VAE's part of the device. It decodes validation videos beside the network and its optimizer."""
+_LAST_RESORT_SHARE = 0.75
 _WORKSPACE = 1.15
 """Convolution kernels copy their operands into layouts of their own, which no trace shows."""
 _VIDEO_COPIES = 3
@@ -35,6 +38,8 @@ class CodecCost:
     encoding: tuple[float, float] = (0, 0)
     decoding: tuple[float, float] = (0, 0)
     span: int = 5
+    kernels: tuple[float, float] = (0, 0)
+    """Parameters of the encoder's largest convolution and the decoder's, where a copy may outweigh a small tile."""
     encoding_tiles: int = 1
     """The side of the encoder's tile, as a multiple of `model.vae_tile`."""
     dtype: Precision = "float32"
@@ -47,6 +52,7 @@ class CodecCost:
             parameters=round(self.parameters * ratio**2),
             encoding=(self.encoding[0] * ratio, self.encoding[1] * ratio),
             decoding=(self.decoding[0] * ratio, self.decoding[1] * ratio),
+            kernels=(self.kernels[0] * ratio**2, self.kernels[1] * ratio**2),
         )
 
 
@@ -65,6 +71,7 @@ def codec_bytes(
     still, moving = cost.decoding if decode else cost.encoding
     per_pixel = still + (moving - still) * min((frames - 1) / (cost.span - 1), 1)
     activations = _WORKSPACE * per_pixel * min(width, side) * min(height, side)
+    activations = max(activations, cost.kernels[decode] + activations / 2)  # the widest layers see the fewest pixels
     videos = _VIDEO_COPIES * 3 * frames * width * height
     return round((cost.parameters + activations + videos) * (4 if str(dtype).endswith("float32") else 2))
 
@@ -74,15 +81,19 @@ def choose_tile(
 ) -> int:
     """The largest tile with which every (size, frames) of `shapes` is encoded and decoded in half of the device.
 
-    It is 0 where none is needed, and the smallest where none is enough. `dtype` is by default the owner's.
+    It is 0 where no tile is needed. It is below 256 only where 256 would crowd the device, and then 128 at the least.
+    `dtype` is by default the owner's.
     """
     shapes, precision = set(shapes), dtype or owner_dtype(family, machine)
 
-    def fits(tile: int) -> bool:
+    def fits(tile: int, share: float) -> bool:
         needs = (codec_bytes(family, *shape, tile, precision, decode) for shape in shapes for decode in (False, True))
-        return max(needs, default=0) <= _DEVICE_SHARE * machine.device_bytes
+        return max(needs, default=0) <= share * machine.device_bytes
 
-    if fits(0) or not family.codec_cost().parameters:
+    if fits(0, _DEVICE_SHARE) or not family.codec_cost().parameters:
         return 0
-    tiles = range(_SMALLEST_TILE, max(max(size) for size, _ in shapes), _TILE_STEP)
-    return max(filter(fits, tiles), default=_SMALLEST_TILE)
+    longest = max(max(size) for size, _ in shapes)
+    for tile in reversed(range(_SMALLEST_TILE, max(longest, _USUAL_TILE + 1), _TILE_STEP)):
+        if fits(tile, _DEVICE_SHARE if tile > _USUAL_TILE else _LAST_RESORT_SHARE):
+            return tile if tile < longest else 0
+    return _SMALLEST_TILE

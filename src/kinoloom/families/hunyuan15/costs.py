@@ -5,7 +5,13 @@ from typing import Any
 
 from kinoloom.families.tiling import CodecCost
 
-_RELEASED = CodecCost(1_260_634_115, encoding=(2490, 6090), decoding=(4300, 7060), dtype="float16")
+_RELEASED = CodecCost(
+    1_260_634_115,
+    encoding=(2490, 6090),
+    decoding=(4300, 7060),
+    kernels=(27 * 1024 * 2048, 27 * 1024 * 8192),
+    dtype="float16",
+)
 
 
 def vae_cost(config: Mapping[str, Any]) -> CodecCost:
