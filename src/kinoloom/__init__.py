@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from kinoloom.commands.cache_musubi import export_cache, import_cache
     from kinoloom.commands.cache_prune import prune_cache
     from kinoloom.commands.cache_verify import verify_cache
+    from kinoloom.commands.check import check
     from kinoloom.commands.demo import run_demo
     from kinoloom.commands.evaluate import evaluate
     from kinoloom.commands.export import export_weights
@@ -31,6 +32,7 @@ __all__ = [
     "KinoloomError",
     "UnusableError",
     "as_source",
+    "check",
     "decode_entry",
     "evaluate",
     "export_cache",

@@ -101,6 +101,7 @@ def _printing(command: Command) -> Callable[..., None]:
     """The command's function, printing its result. If its module can `show` a result, it also gains `--json`.
 
     A function with a `full` argument may then leave out of its result what only the JSON would hold.
+    If the module finds a `failure` in a result, the command ends with that error once the result is printed.
     """
     module = import_module(f"kinoloom.commands.{command.module}")
     function, show = getattr(module, command.function), getattr(module, "show", None)
@@ -116,6 +117,8 @@ def _printing(command: Command) -> Callable[..., None]:
         else:
             text = show(result) if show else "\n".join(map(str, result if type(result) is list else [result]))
             print(printable(redact(text)))
+        if hasattr(module, "failure") and (fault := module.failure(result)):
+            raise KinoloomError(fault)
 
     flags = [parameter for name, parameter in signature.parameters.items() if name != "full"]
     extra = [inspect.Parameter("as_json", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_JSON)]

@@ -23,6 +23,7 @@ COMMANDS = {
     "cache import": Command("cache_musubi", "import_cache", "Read musubi-tuner's cache files."),
     "train": Command("train", "train", "Scan, cache and train. The same command resumes."),
     "plan": Command("plan", "plan", "Forecast memory, and show what a step draws."),
+    "check": Command("check", "check", "Prove a recipe on your own weights and machine."),
     "sample": Command("sample", "sample", "Generate videos from a run."),
     "eval": Command("evaluate", "evaluate", "Score a checkpoint."),
     "report": Command("report", "write_report", "Write a run's page."),
