@@ -18,12 +18,15 @@ from typing import Any
 import torch
 
 from benchmarks.common import arguments, spread
-from benchmarks.models import make_trainer, random_model, stepper
+from benchmarks.models import make_trainer, random_model, recipe_of, stepper
 from kinoloom.families.kernels import choose_backend
-from kinoloom.forecast.advice import CONTEXT_BYTES, propose, room
+from kinoloom.forecast.advice import CONTEXT_BYTES, Limits, propose
+from kinoloom.forecast.demands import Demands
 from kinoloom.forecast.peak import Forecaster
+from kinoloom.forecast.phases import JobForecaster
 from kinoloom.forecast.trace import trace
 from kinoloom.forecast.workload import Workload
+from kinoloom.machine import Machine, host_limit
 from kinoloom.parallel.settings import ParallelSettings
 from kinoloom.training.meter import peak_flops
 from kinoloom.training.settings import TrainSettings
@@ -78,16 +81,18 @@ def hunyuan(folder: Path, rounds: int) -> None:
 
 def wan(folder: Path, rounds: int) -> None:
     workload = Workload(random_model("wan", folder), LoraSettings(), frozenset({"t2v"}), (832, 480), 81)
-    forecaster = Forecaster(workload, torch.bfloat16, 1)
+    machine = Machine(host_limit(), int(CARD_BYTES))
+    job = JobForecaster(Demands(workload, workload, workload), "bfloat16", machine)
     flops = trace(workload, torch.bfloat16, "none").flops
     print(f"\nWan 14B, {workload}: {flops / 1e12:,.0f} TFLOP", flush=True)
     whole = torch.cuda.get_device_properties().total_memory
     torch.cuda.set_per_process_memory_fraction(min((CARD_BYTES - CONTEXT_BYTES) / whole, 1.0))
     for fp8 in (False, True):
-        found = propose(forecaster, TrainSettings(optimizer="adamw", fp8=fp8), ParallelSettings(), room(CARD_BYTES))
+        found = propose(job, recipe_of(workload, optimizer="adamw", fp8=fp8), Limits.of(machine), ["train"])
         assert found
-        print(f"Forecast with {' '.join(found.overrides)}: {found.peak.total / 1e9:.1f} GB", flush=True)
-        measure("fp8" if fp8 else "bfloat16", workload, rounds, flops, **found.train.given())
+        train, peak = found.recipe.train, job.step.peak(found.recipe.train, found.recipe.parallel)
+        print(f"Forecast with {' '.join(found.overrides)}: {peak.total / 1e9:.1f} GB", flush=True)
+        measure("fp8" if fp8 else "bfloat16", workload, rounds, flops, **train.given())
     torch.cuda.set_per_process_memory_fraction(1.0)
 
 

@@ -20,6 +20,7 @@ from kinoloom.families.network import Network
 from kinoloom.forecast.workload import Workload
 from kinoloom.parallel.settings import ParallelSettings
 from kinoloom.parallel.world import World
+from kinoloom.recipe import Recipe, parse_recipe
 from kinoloom.training.settings import TrainSettings
 from kinoloom.training.trainer import Outcome, Share, Trainer
 from kinoloom.weights.building import compute_dtype, for_training, load, start_adapter
@@ -92,6 +93,12 @@ def padded(context: Context, config: Any) -> Context:
         state = given.get(name, given["text"].new_zeros(0, config[width]))
         states[name] = F.pad(state, (0, 0, 0, length - len(state)))
     return replace(context, states=(states,))
+
+
+def recipe_of(workload: Workload, **train: Any) -> Recipe:
+    """A recipe for a workload's model and adapter, with no real data."""
+    values = {"output": "run", "model": workload.family.settings.given(), "data": [{"source": "clips"}], "train": train}
+    return parse_recipe(values, Path(), "The benchmark").replace(lora=workload.lora)
 
 
 def make_trainer(workload: Workload, device: str = "cpu", **train: Any) -> Trainer:

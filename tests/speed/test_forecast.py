@@ -13,13 +13,17 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import kinoloom
 from benchmarks.common import peak_bytes
+from benchmarks.models import recipe_of
 from kinoloom.commands.plan import show
 from kinoloom.errors import InputError
-from kinoloom.forecast.advice import propose
+from kinoloom.forecast.advice import Limits, propose
 from kinoloom.forecast.arithmetic import Arithmetic
+from kinoloom.forecast.demands import Demands
 from kinoloom.forecast.peak import Forecaster
+from kinoloom.forecast.phases import JobForecaster
 from kinoloom.forecast.rehearsal import rehearse
 from kinoloom.forecast.trace import trace
+from kinoloom.machine import GIB, Machine
 from kinoloom.parallel.settings import ParallelSettings
 from kinoloom.training.meter import Meter, peak_flops
 from kinoloom.training.settings import TrainSettings
@@ -71,15 +75,18 @@ def test_repeated_blocks_count_in_full():
 
 @pytest.mark.slow
 def test_smaller_cards_get_slower_settings_and_lossy_ones_last():
-    forecaster = Forecaster(workload_of(lora=LORA, size=(128, 128)), torch.float32, 1)
-    most, found = 1e12, []
-    while proposal := propose(forecaster, TrainSettings(), ALONE, most):
-        assert proposal.peak.total <= most
+    workload = workload_of(lora=LORA, size=(128, 128))
+    job = JobForecaster(Demands(workload, workload, workload), "float32", Machine(32 * GIB, 24 * GIB))
+    recipe, most, found = recipe_of(workload, batch=1, micro_batch=1, checkpointing="full"), 1e12, []
+    while proposal := propose(job, recipe, Limits(most), ["train"]):
+        peak = job.usage(proposal.recipe, "train").gpu_bytes
+        assert peak <= most
         found.append(" ".join(proposal.overrides).replace("train.", ""))
-        most = proposal.peak.total - 1
+        most = peak - 1
     assert found[:4] == ["checkpointing=none", "checkpointing=attention", "", "checkpointing=offload"]
     assert "swap_blocks" in found[4] and "fp8" not in found[4]
-    assert found[-1] == "fp8=true checkpointing=offload swap_blocks=4"
+    assert found.index("fp8=true checkpointing=offload swap_blocks=4") < len(found) - 1
+    assert found[-1] == "nf4=true checkpointing=offload swap_blocks=4"
 
 
 @pytest.mark.slow
@@ -101,10 +108,20 @@ def test_plan_forecasts_the_largest_bucket_and_proposes_settings(recipe):
 
 
 @pytest.mark.parametrize(
-    "flags", [{"ranks": 0}, {"memory": -1}, {"step": 0}, {"step": 10**16}, {"out": "x"}, {"step": 1, "memory": 24}]
+    "flags",
+    [
+        {"ranks": 0},
+        {"host_memory": 0},
+        {"step": 1, "host_memory": 32},
+        {"memory": -1},
+        {"step": 0},
+        {"step": 10**16},
+        {"out": "x"},
+        {"step": 1, "memory": 24},
+    ],
 )
 def test_plan_refuses_flags_that_make_no_sense(recipe, flags):
-    with pytest.raises(InputError, match=f"--{next(iter(flags))}"):
+    with pytest.raises(InputError, match=f"--{next(iter(flags)).replace('_', '-')}"):
         kinoloom.plan(recipe, **flags)
 
 

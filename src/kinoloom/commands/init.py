@@ -6,10 +6,11 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from kinoloom.commands.common import base_model, is_recipe
+from kinoloom.commands.common import base_model, family_of, is_recipe, scan_recipe
 from kinoloom.console import say
 from kinoloom.data.accounts import summary
 from kinoloom.data.corpus import Corpus
+from kinoloom.data.draws import Draws
 from kinoloom.data.source import Source
 from kinoloom.errors import InputError
 from kinoloom.families import family_names, family_type, open_family
@@ -17,11 +18,13 @@ from kinoloom.families.base import Family
 from kinoloom.families.common.hub import HubError, is_hub_id
 from kinoloom.files import write_text
 from kinoloom.geometry import Geometry
+from kinoloom.machine import Machine
 from kinoloom.moving.omniweaving_flags import Translation, translate
 from kinoloom.recipe import Recipe
 from kinoloom.recipe.draft import Draft
-from kinoloom.recipe.fitting import fit_adapter, fit_data, fit_trial, prompts_from
+from kinoloom.recipe.fitting import fit_adapter, fit_data, fit_trial, prompts_from, with_shorter_windows
 from kinoloom.settings import locate
+from kinoloom.workers import Team
 
 
 def init(
@@ -34,7 +37,7 @@ def init(
     moving_from: Annotated[Literal["omniweaving"] | None, Parameter(name="--from")] = None,
     ranks: int | None = None,
 ) -> Path:
-    """Write a short recipe that fits the data. Returns its path.
+    """Write a short recipe that fits the data and this machine. Returns its path.
 
     Args:
         source: A folder of clips, a manifest, a musubi-tuner config, tar shards, or a torch Dataset as module:object.
@@ -81,10 +84,15 @@ def init(
         draft.suggest("validation.prompts", prompts, "videos written as it trains")
 
     draft.recipe()
+    notes = list(moved.notes)
+    try:
+        notes += _fit_machine(draft) if usual and moved.ranks == 1 else []
+    except InputError as error:  # the model may be on another machine
+        notes.append(f"{error}\nSo the recipe is not fitted to this machine; `kinoloom plan` finds settings for any.")
     write_text(out, draft.text())
     for each in corpus.sources:
         say(summary(each))
-    for note in moved.notes:
+    for note in notes:
         say(note)
     quoted, launch = shlex.quote(str(out)), f"torchrun --nproc-per-node {moved.ranks} -m " * (moved.ranks > 1)
     say(f"Next:\n  kinoloom scan {quoted} --report scan.html   # see what will be trained")
@@ -101,6 +109,30 @@ def _abilities(recipe: Recipe, *, ask: bool) -> tuple[Geometry, tuple[str, ...]]
     except HubError as error:  # a recipe may be written on one machine for another
         say(f"{error}\nThe recipe assumes the usual {model.family} model, so check its tasks, size and frame rate.")
     return family.geometry, family.tasks
+
+
+def _fit_machine(draft: Draft) -> list[str]:
+    """Add the settings with which every phase fits this machine, and shorten the windows if none do. Returns notes."""
+    family = family_of(draft.recipe())
+
+    from kinoloom.forecast.advice import Limits, Proposal, propose
+    from kinoloom.forecast.phases import PHASES
+    from kinoloom.forecast.refusal import crowded_job
+    from kinoloom.parallel.world import default_device
+
+    machine = Machine.of(default_device())
+    where = "this GPU" if machine.gpu_bytes else "this machine, which has no GPU"
+    for trial in with_shorter_windows(draft, family.geometry):
+        recipe = trial.recipe()
+        draws = Draws(scan_recipe(recipe, family, Team()), recipe.train, recipe.seed, family.experts)
+        job = crowded_job(recipe, family, draws, machine, 1, PHASES)
+        if found := propose(job, recipe, Limits.of(machine)) if job else Proposal(recipe, {}):
+            if trial is not draft:
+                draft.set("data.frames", trial.values["data.frames"], f"longer windows do not fit {where}")
+            for key, value in found.changes.items():
+                draft.set(key, value, f"to fit {where}" + "; it changes the results slightly" * (key in found.lossy))
+            return []
+    return [f"No settings fit {where}; `kinoloom plan RECIPE --memory GB --host-memory GB` finds them for another."]
 
 
 def _fit_rig(draft: Draft) -> None:

@@ -1,6 +1,7 @@
 """`kinoloom plan`"""
 
 import math
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,16 +10,19 @@ import numpy as np
 
 from kinoloom.checkpoint.run import Run
 from kinoloom.commands.common import draws_of, family_of, note_unknown_exclusions
-from kinoloom.console import byte_size, count, say
+from kinoloom.console import count, say
 from kinoloom.data.decode import decode
 from kinoloom.data.draws import Draw, Draws, DrawSettings, replaced_attempts
 from kinoloom.errors import InputError
 from kinoloom.families.base import Family
+from kinoloom.machine import GIB, Machine
 from kinoloom.media import write_video
 from kinoloom.recipe import Recipe, load_recipe
 from kinoloom.workers import Team
 
 _LAST_STEP = 10**15
+_MOST_GIB = 10**9
+_RANKS_ON_A_HOST = 8
 
 
 def plan(
@@ -26,25 +30,27 @@ def plan(
     *overrides: str,
     ranks: int = 1,
     memory: float | None = None,
+    host_memory: float | None = None,
     step: int | None = None,
     out: str | Path | None = None,
 ) -> dict[str, Any]:
-    """Forecast the peak memory of the largest bucket, or show what a step draws. No weights are loaded.
+    """Forecast the GPU and host memory of every phase, or show what a step draws. No weights are loaded.
 
     Args:
         recipe: A TOML file.
         overrides: Changes to the recipe, as key=value.
         ranks: How many ranks the forecast is for.
-        memory: A GPU's size in GB as it is sold, such as 24. The fastest settings that fit it are proposed.
+        memory: A GPU's size in GB as it is sold, such as 24, which is GiB. The fastest settings that fit are proposed.
+        host_memory: The host's memory in GiB, which up to 8 ranks share. The proposed settings fit it too.
         step: Show the draws of this step, counted from 1, and no forecast.
         out: A folder to write the step's samples and their inputs to, as videos.
     """
     settings = load_recipe(recipe, overrides)
-    _check(ranks, memory, step, out)
+    _check(ranks, {"--memory": memory, "--host-memory": host_memory}, step, out)
     family = family_of(settings)
     draws = draws_of(settings, family, Team())
     if step is None:
-        return _forecast(settings, family, draws, ranks, memory)
+        return _forecast(settings, family, draws, ranks, memory, host_memory)
     run = Run(Path(settings.output))
     note_unknown_exclusions(draws)
     attempts = replaced_attempts(run.damage.read())
@@ -84,66 +90,91 @@ def _draws_alike(recipe: Recipe, run: Run) -> bool:
     return run.recipe.exists() and deciding(load_recipe(run.recipe)) == deciding(recipe)
 
 
-def _check(ranks: int, memory: float | None, step: int | None, out: str | Path | None) -> None:
+def _check(ranks: int, sizes: Mapping[str, float | None], step: int | None, out: str | Path | None) -> None:
     if step is not None and not 1 <= step <= _LAST_STEP:
         raise InputError(f"--step is {step}, but steps are counted from 1 to {_LAST_STEP:,}.")
     if ranks < 1:
         raise InputError(f"--ranks is {ranks}, but a run needs at least 1.")
-    if memory is not None and not 0 < memory < math.inf:
-        raise InputError(f"--memory is {memory:g}, which is no card's size; give it in GB, such as 24.")
+    for flag, size in sizes.items():
+        if size is not None and not 0 < size < _MOST_GIB:
+            raise InputError(f"{flag} is {size:g}, which is no memory's size; give it in GiB, such as 24.")
+        if size is not None and step is not None:
+            raise InputError(f"--step shows a step's draws and {flag} asks for a forecast; give one of them.")
     if step is None and out:
         raise InputError("--out writes the samples of one step; say which with --step.")
-    if step is not None and memory:
-        raise InputError("--step shows a step's draws and --memory asks for a forecast; give one of them.")
 
 
-def _forecast(recipe: Recipe, family: Family, draws: Draws, ranks: int, memory: float | None) -> dict[str, Any]:
+def _forecast(
+    recipe: Recipe, family: Family, draws: Draws, ranks: int, memory: float | None, host_memory: float | None
+) -> dict[str, Any]:
     recipe.parallel.check(ranks, family.heads)
     recipe.train.check(ranks)
 
-    import torch
-
-    from kinoloom.forecast.advice import propose, room
-    from kinoloom.forecast.peak import Forecaster
-    from kinoloom.forecast.workload import Workload
+    from kinoloom.forecast.advice import Limits, propose
+    from kinoloom.forecast.demands import Demands
+    from kinoloom.forecast.phases import JobForecaster
     from kinoloom.parallel.world import default_device
-    from kinoloom.weights.building import compute_dtype
 
-    workload = Workload.of(draws, family, recipe.lora)
-    dtype = compute_dtype(recipe.train.precision, torch.device("cuda") if memory else default_device())
-    forecaster = Forecaster(workload, dtype, ranks)
-    peak = forecaster.peak(recipe.train, recipe.parallel)
+    here = Machine.of(default_device())
+    host = round(host_memory * GIB) if host_memory else here.host_bytes
+    machine = Machine(host // min(ranks, _RANKS_ON_A_HOST), math.ceil(memory * GIB) if memory else here.gpu_bytes)
+    job = JobForecaster(Demands.of(recipe, family, draws), recipe.train.precision, machine, ranks)
+
+    def phases(settings: Recipe) -> dict[str, dict[str, int]]:
+        return {phase: asdict(usage) for phase, usage in job.phases(settings).items()}
+
+    peak = job.step.peak(recipe.train, recipe.parallel)
     result = {
-        "bucket": str(workload),
-        "tokens": workload.tokens,
+        "bucket": str(job.demands.step),
+        "tokens": job.demands.step.tokens,
         "ranks": ranks,
-        "precision": str(dtype).removeprefix("torch."),
+        "precision": str(job.step.dtype).removeprefix("torch."),
         "peak_memory_bytes": peak.total,
         "parts": asdict(peak),
+        "phases": phases(recipe),
     }
-    if not memory:
+    asked = {name: size for name, size in {"memory": memory, "host_memory": host_memory}.items() if size}
+    if not asked:
         return result
-    most = room(memory * 2**30)
-    found = propose(forecaster, recipe.train, recipe.parallel, most)
-    proposal = found and {"overrides": found.overrides, "peak_memory_bytes": found.peak.total}
-    return result | {"memory": memory, "fits": peak.total <= most, "proposal": proposal}
+    limits = Limits.of(machine) if host_memory else Limits(Limits.of(machine).gpu)  # the GPU may be another host's
+    found = propose(job, recipe, limits)
+    proposal = found and {
+        "overrides": found.overrides,
+        "lossy": found.lossy,
+        "peak_memory_bytes": job.step.peak(found.recipe.train, found.recipe.parallel).total,
+        "phases": phases(found.recipe),
+    }
+    return result | asked | {"fits": all(map(limits.admit, job.phases(recipe).values())), "proposal": proposal}
 
 
 def _show_forecast(result: dict[str, Any]) -> str:
-    peak, ranks = byte_size(result["peak_memory_bytes"]), count(result["ranks"], "rank")
+    peak, ranks = _gib(result["peak_memory_bytes"]), count(result["ranks"], "rank")
     lines = [
         f"Largest bucket: {result['bucket']}",
-        f"Peak memory on {ranks} in {result['precision']}: {peak}{' each' * (result['ranks'] > 1)}",
-        *(f"  {part:12}{byte_size(size):>10}" for part, size in result["parts"].items()),
+        f"A step's tensors on {ranks} in {result['precision']}: {peak}{' each' * (result['ranks'] > 1)}",
+        *(f"  {part:12}{_gib(size):>11}" for part, size in result["parts"].items()),
+        *_show_phases(result["phases"]),
     ]
-    if "memory" in result:
-        lines.append(f"This {'fits' if result['fits'] else 'does not fit'} a card of {result['memory']:g} GB.")
+    if "fits" in result:
+        parts = {"a GPU": result.get("memory"), "a host": result.get("host_memory")}
+        machine = " and ".join(f"{part} of {size:g} GiB" for part, size in parts.items() if size)
+        lines.append(f"This {'fits' if result['fits'] else 'does not fit'} {machine}.")
         if not (proposal := result["proposal"]):
             lines.append("No settings fit; use more ranks, a [lora], fewer frames or a lower resolution.")
         elif proposal["overrides"]:
-            size = byte_size(proposal["peak_memory_bytes"])
-            lines.append(f"The fastest settings that fit, at {size}: {' '.join(proposal['overrides'])}")
+            lines += _show_phases(proposal["phases"], "Proposed")
+            lines += [f"{key} changes the results slightly." for key in proposal["lossy"]]
+            lines.append(f"The fastest settings that fit: {' '.join(proposal['overrides'])}")
     return "\n".join(lines)
+
+
+def _show_phases(phases: dict[str, dict[str, int]], title: str = "Phase") -> list[str]:
+    rows = [(f"  {phase}", _gib(each["gpu_bytes"]), _gib(each["host_bytes"])) for phase, each in phases.items()]
+    return [f"{name:14}{gpu:>11}{host:>11}" for name, gpu, host in [(title, "GPU", "Host"), *rows]]
+
+
+def _gib(size: int) -> str:
+    return f"{size / GIB:,.2f} GiB" if size else "-"
 
 
 def _describe(draw: Draw) -> dict[str, Any]:

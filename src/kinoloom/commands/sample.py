@@ -132,6 +132,7 @@ def sample(
     ]
     with join(parallel) as world:
         trained.checkpoint(world)  # a missing one is refused before any encoder loads
+        trained.check_memory(shape, world)
         encoders = trained.encoders(world)
         orders = encode_ahead(encoders, orders, settings, world)
         write_videos(trained.sampler(world, settings, encoders, ema=ema, strength=strength), orders, world)

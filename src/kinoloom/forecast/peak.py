@@ -1,19 +1,22 @@
-"""A rank's peak memory in a step: weights and optimizer state by their shapes, and activations by a trace."""
+"""A rank's memory for the network: weights and optimizer state by their shapes, and activations by a trace."""
 
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 
 import torch
 from torch import nn
 
 from kinoloom.families.network import Network
-from kinoloom.forecast.trace import trace
+from kinoloom.forecast.trace import Trace, trace
 from kinoloom.forecast.workload import Workload
-from kinoloom.memory.swapping import VISITING, frozen_layers, swapped
+from kinoloom.machine import Machine, host_limit
+from kinoloom.memory.checkpointing import Level
+from kinoloom.memory.quantization import Quantization, QuantizedLinear
+from kinoloom.memory.swapping import footprint
 from kinoloom.parallel.settings import ParallelSettings
 from kinoloom.training.optimizer import Optimizer
 from kinoloom.training.settings import TrainSettings
-from kinoloom.weights.building import check_savings, trainable_network
+from kinoloom.weights.building import check_savings, inference_network, stored_schemes, trainable_network
 
 
 @dataclass(frozen=True)
@@ -32,47 +35,130 @@ class Peak:
         return self.weights + self.optimizer + self.gradients + self.activations
 
 
+@dataclass(frozen=True)
+class Weights:
+    """Bytes of a rank's weights, trained and frozen."""
+
+    device: int
+    host: int
+    """What swapped blocks take there, besides mapped pages."""
+    widened: int
+    """A quantized layer's decoded weight and what decoding takes, while it runs."""
+
+
+@dataclass(frozen=True)
+class TrainedState:
+    """Bytes of a rank's share of what is trained."""
+
+    weights: int
+    optimizer: int
+    """With the moving average."""
+    working: int
+    """What the optimizer needs during its step."""
+
+
 class Forecaster:
-    def __init__(self, workload: Workload, dtype: torch.dtype, ranks: int) -> None:
-        self.workload, self.dtype, self.ranks = workload, dtype, ranks
-        self._trace, self.network = cache(trace), cache(self._network)
+    """Forecasts one network under any settings. It builds and traces once, so that a search is quick."""
+
+    def __init__(
+        self, workload: Workload, dtype: torch.dtype, ranks: int, machine: Machine | None = None, merged: bool = False
+    ) -> None:
+        """`merged` says that an earlier run's weights are merged into the model's own as they load."""
+        self.workload, self.dtype, self.ranks, self.merged = workload, dtype, ranks, merged
+        self.machine = machine or Machine(host_limit())
+        self._trainable, self._frozen = cache(self._build_trainable), cache(self._build_frozen)
+        self._trace, self._weights, self._trained = cache(self._run), cache(self._weigh), cache(self._weigh_trained)
+
+    @cached_property
+    def network(self) -> Network:
+        """As it trains, but with nothing quantized."""
+        workload = self.workload
+        return trainable_network(workload.family, workload.tasks, workload.lora, self.dtype, stored={})
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        """The elements of each weight."""
+        return [weight.numel() for weight in self.network.parameters()]
 
     def peak(self, train: TrainSettings, parallel: ParallelSettings) -> Peak:
+        """The device's memory in a training step."""
         shards = parallel.shard or self.ranks
-        weights, state, gradients, working = self._fixed(train, shards)
-        samples, passes = train.micro_batches(self.ranks // parallel.sequence)
+        weights, trained = self.weights(train, shards), self.trained(train, shards)
+        _, passes = train.micro_batches(self.ranks // parallel.sequence)
         offload = train.checkpointing == "offload"
-        level = "full" if offload else train.checkpointing
-        traced = self._trace(self.workload, self.dtype, level, samples, parallel.sequence, sharded=self.ranks > 1)
         moments = [
-            (gradients if passes > 1 else 4 * at.gradients // shards, at.activations - offload * at.block_inputs)
-            for at in traced.moments
+            (
+                trained.weights if passes > 1 else 4 * at.gradients // shards,
+                at.activations - offload * at.block_inputs + weights.widened,
+            )
+            for at in self._step(train, parallel).moments
         ]
-        return Peak(weights, state, *max([*moments, (gradients, working)], key=sum))
+        return Peak(weights.device, trained.optimizer, *max([*moments, (trained.weights, trained.working)], key=sum))
 
     def floor(self, train: TrainSettings, parallel: ParallelSettings) -> int:
         """What the peak cannot be below, known without a trace."""
-        return sum(self._fixed(train, parallel.shard or self.ranks))
+        shards = parallel.shard or self.ranks
+        trained = self.trained(train, shards)
+        return self.weights(train, shards).device + trained.weights + trained.optimizer + trained.working
 
-    def _network(self, fp8: bool) -> Network:
-        workload = self.workload
-        return trainable_network(
-            workload.family, workload.tasks, workload.lora, self.dtype, quantization="fp8" if fp8 else None
-        )
+    def offloaded(self, train: TrainSettings, parallel: ParallelSettings) -> list[int]:
+        """The bytes of each activation that waits on the host for the backward pass."""
+        return self._step(train, parallel).block_inputs if train.checkpointing == "offload" else []
 
-    def _fixed(self, train: TrainSettings, shards: int) -> tuple[int, int, int, int]:
-        """Weights, optimizer state, gradients and the optimizer's working memory."""
-        network = self.network(train.fp8)
-        check_savings(network, train)
-        trained = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
-        optimizer = Optimizer(trained, train, None)
-        gradients = sum(weight.nbytes for weight in trained.values())
-        state = sum(each.nbytes for each in optimizer.state.values()) + (gradients if train.ema else 0)
-        away = sorted(map(_frozen_bytes, swapped(network.blocks(), train.swap_blocks)))[:-VISITING]
-        weights = (_bytes(network) - sum(away)) // shards + sum(each.nbytes for each in network.buffers())
-        if self.ranks > 1:
-            weights += self._gathered(network)
-        return weights, state // shards, gradients // shards, optimizer.working_bytes(self.dtype, self.ranks // shards)
+    def generating(self, video: Workload, sequence: int) -> int:
+        """The activations of one denoising pass."""
+        return self._trace(video, "full", 1, sequence).forward_bytes
+
+    def weights(self, train: TrainSettings, shards: int) -> Weights:
+        """The weights in training."""
+        if not self.workload.lora:
+            check_savings(self.network, train)
+        network = self._trainable(train.quantization)
+        whole = self._weights(network, train.swap_blocks)
+        return replace(whole, device=whole.device // shards + self._gathered(network)) if self.ranks > 1 else whole
+
+    def frozen_weights(self, train: TrainSettings) -> Weights:
+        """The weights in `sample` and `eval`: a whole copy, with any adapter beside it in the compute type."""
+        if not self.workload.lora:
+            return self._weights(self._frozen(train.quantization), train.swap_blocks)
+        whole = self._weights(self._trainable(train.quantization), train.swap_blocks)
+        return replace(whole, device=whole.device - self.trained(train, 1).weights // 4 * (4 - self.dtype.itemsize))
+
+    def trained(self, train: TrainSettings, shards: int) -> TrainedState:
+        return self._trained(train.optimizer, bool(train.ema), shards)
+
+    def _step(self, train: TrainSettings, parallel: ParallelSettings) -> Trace:
+        samples, _ = train.micro_batches(self.ranks // parallel.sequence)
+        level = "full" if train.checkpointing == "offload" else train.checkpointing
+        return self._trace(self.workload, level, samples, parallel.sequence)
+
+    def _build_trainable(self, quantization: Quantization | None) -> Network:
+        family, tasks, lora = self.workload.family, self.workload.tasks, self.workload.lora
+        if quantization or (family.weights_on_disk and stored_schemes(family)):
+            return trainable_network(family, tasks, lora, self.dtype, quantization=quantization)
+        return self.network
+
+    def _build_frozen(self, quantization: Quantization | None) -> Network:
+        return inference_network(self.workload.family, self.dtype, quantization=quantization)
+
+    def _run(self, workload: Workload, level: Level, samples: int, sequence: int) -> Trace:
+        return trace(workload, self.dtype, level, samples, sequence, sharded=self.ranks > 1, network=self.network)
+
+    def _weigh(self, network: Network, swap_blocks: int) -> Weights:
+        quantized = [layer for layer in network.modules() if isinstance(layer, QuantizedLinear)]
+        converted = self.merged or not all(layer.as_stored for layer in quantized)
+        away = footprint(network, swap_blocks, self.machine, converted)
+        device = _bytes(network) + sum(each.nbytes for each in network.buffers()) - away.saved_bytes
+        widest = max((layer.in_features * layer.out_features for layer in quantized), default=0)
+        return Weights(device, away.host_bytes, 2 * widest * self.dtype.itemsize)
+
+    def _weigh_trained(self, kind: str, averaged: bool, shards: int) -> TrainedState:
+        trained = {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
+        optimizer = Optimizer(trained, TrainSettings().replace(optimizer=kind), None)
+        weights = sum(weight.nbytes for weight in trained.values())
+        state = sum(each.nbytes for each in optimizer.state.values()) + averaged * weights
+        working = optimizer.working_bytes(self.dtype, self.ranks // shards)
+        return TrainedState(weights // shards, state // shards, working)
 
     def _gathered(self, network: Network) -> int:
         """What lies outside the blocks, one block in use and two buffers of the next, and a block's gradients twice."""
@@ -84,7 +170,3 @@ class Forecaster:
 
 def _bytes(module: nn.Module) -> int:
     return sum(weight.nbytes for weight in module.parameters())
-
-
-def _frozen_bytes(block: nn.Module) -> int:
-    return sum(layer.weight.nbytes for layer in frozen_layers(block))

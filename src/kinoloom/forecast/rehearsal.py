@@ -1,8 +1,7 @@
 """Trying the largest bucket before the first step, so that a lack of memory shows at once."""
 
-import torch
-
 from kinoloom.errors import InputError
+from kinoloom.exhaustion import naming_exhaustion
 from kinoloom.forecast.advice import remedies
 from kinoloom.forecast.workload import Workload
 from kinoloom.training.trainer import Share, Trainer
@@ -14,13 +13,9 @@ def rehearse(trainer: Trainer, workload: Workload) -> None:
     samples, passes = settings.micro_batches(world.data_size)
     passes = min(passes, 2)  # from the second on, a pass begins with all gradients in memory
     sample = workload.sample(trainer.network)
+    remedy = "; ".join(remedies(settings, adapter=bool(workload.lora), ranks=world.size))
     try:
-        trainer.backward(0, Share([sample] * samples * passes, sample, passes))
-    except torch.OutOfMemoryError:
-        options = remedies(settings, adapter=bool(workload.lora), ranks=world.size)
-        raise InputError(
-            f"The largest bucket ({workload}) does not fit in this device's memory. Try {'; '.join(options)}. "
-            f"`kinoloom plan RECIPE --ranks {world.size} --memory GB` finds the fastest settings that fit."
-        ) from None
+        with naming_exhaustion("step", detail=f"on the largest bucket ({workload})", remedy=remedy, error=InputError):
+            trainer.backward(0, Share([sample] * samples * passes, sample, passes))
     finally:
         trainer.network.zero_grad()

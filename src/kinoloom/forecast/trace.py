@@ -3,7 +3,8 @@
 It runs the family's own code through the CPU's operators, whatever device the run is for.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,9 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from kinoloom.cache.cache import collate
 from kinoloom.families.attention import SequenceGroup
+from kinoloom.families.network import Network
 from kinoloom.forecast.tally import Moment, Tally
 from kinoloom.forecast.workload import Workload
 from kinoloom.memory.checkpointing import Level
@@ -27,41 +30,55 @@ class Trace:
     moments: list[Moment]
     """One for each new allocation."""
     flops: int
+    forward_bytes: int
+    """The peak of the forward pass, less the blocks' inputs. Under full checkpointing, that of generating a video."""
+    block_inputs: list[int]
+    """The bytes of each block's input, which offloading keeps on the host."""
 
 
 def trace(
-    workload: Workload, dtype: torch.dtype, level: Level, samples: int = 1, sequence: int = 1, *, sharded: bool = False
+    workload: Workload,
+    dtype: torch.dtype,
+    level: Level,
+    samples: int = 1,
+    sequence: int = 1,
+    *,
+    sharded: bool = False,
+    network: Network | None = None,
 ) -> Trace:
-    network = trainable_network(workload.family, workload.tasks, workload.lora, dtype)
-    network.sequence = SequenceGroup(size=sequence)
+    """Trace one micro-batch. A `network` with nothing quantized saves building one, and is left as it was."""
+    network = network or trainable_network(workload.family, workload.tasks, workload.lora, dtype, stored={})
     batch = collate([workload.sample(network)] * samples)
-    mode, tally = FakeTensorMode(allow_non_fake_inputs=True), Tally()
-    gathered = {module for block in network.blocks() for module in block.modules()} if sharded else set()
-    for module, name, weight in list(_parameters(network)):
-        with mode:
-            empty = torch.empty(weight.shape, dtype=dtype if module in gathered else weight.dtype)
-        setattr(module, name, fake := nn.Parameter(empty, weight.requires_grad))
-        if fake.requires_grad:
-            fake.register_post_accumulate_grad_hook(tally.note_gradient)
-    wrap_blocks(network, level, torch.device("cpu"))
-    repeats, lasts = (
-        _Repeats(tally),
-        {each[-1] for each in network.modules() if isinstance(each, nn.ModuleList) and each},
-    )
-    for block in network.blocks():
-        block.forward = partial(repeats.call, block, block.forward, block in lasts)
-    # The mode is not entered: what follows from neither weights nor latents stays real, so a network can branch on it.
-    batch = replace(batch, latents=mode.from_tensor(batch.latents), noise=mode.from_tensor(batch.noise))
-    with tally, torch.enable_grad(), torch.random.fork_rng(devices=[]):
-        loss = sample_losses(network.train(), batch, dtype).sum()
-        flops = tally.flops
-        loss.backward()
-    return Trace(tally.moments, flops)
+    mode, tally, blocks = FakeTensorMode(allow_non_fake_inputs=True), Tally(), network.blocks()
+    inside = {module for block in blocks for module in block.modules()}
+    lasts = {each[-1] for each in network.modules() if isinstance(each, nn.ModuleList) and each}
+    with ExitStack() as undo:
 
+        def fake(modules: Iterable[nn.Module], gathered: torch.dtype | None = None) -> None:
+            for module in modules:
+                for name, weight in list(module.named_parameters(recurse=False)):
+                    with _disable_current_modes(), mode:  # weights are no part of the tally
+                        empty = torch.empty(weight.shape, dtype=gathered or weight.dtype)
+                    undo.callback(setattr, module, name, weight)
+                    setattr(module, name, stand_in := nn.Parameter(empty, weight.requires_grad))
+                    if stand_in.requires_grad:
+                        stand_in.register_post_accumulate_grad_hook(tally.note_gradient)
 
-def _parameters(network: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:
-    for module in network.modules():
-        yield from ((module, name, weight) for name, weight in module.named_parameters(recurse=False))
+        fake(module for module in network.modules() if module not in inside)
+        undo.callback(setattr, network, "sequence", network.sequence)
+        network.sequence = SequenceGroup(size=sequence)
+        wrap_blocks(network, level, torch.device("cpu"))
+        repeats = _Repeats(tally, lambda block: fake(block.modules(), dtype if sharded else None))
+        for block in blocks:
+            undo.callback(delattr, block, "forward")
+            block.forward = partial(repeats.call, block, block.forward, block in lasts)
+        # The mode is not entered: what follows from neither weights nor latents stays real, for a network to branch on.
+        batch = replace(batch, latents=mode.from_tensor(batch.latents), noise=mode.from_tensor(batch.noise))
+        with tally, torch.enable_grad(), torch.random.fork_rng(devices=[]):
+            loss = sample_losses(network.train(), batch, dtype).sum()
+            flops, forward = tally.flops, max(at.activations - at.block_inputs for at in tally.moments)
+            loss.backward()
+    return Trace(tally.moments, flops, forward, repeats.inputs)
 
 
 @dataclass(frozen=True)
@@ -77,20 +94,23 @@ class _Cost:
 class _Repeats:
     """Tracing a block takes a second. In a row of like blocks, all after the second but the last copy the second."""
 
-    def __init__(self, tally: Tally) -> None:
-        self.tally = tally
+    def __init__(self, tally: Tally, prepare: Callable[[nn.Module], None]) -> None:
+        self.tally, self.prepare = tally, prepare
+        self.inputs: list[int] = []
         self._kind: object = None
         self._costs: list[_Cost] = []
 
     def call(self, block: nn.Module, forward: Callable[..., Any], last: bool, *args: Any, **kwargs: Any) -> Any:
         tally, kind = self.tally, [(weight.shape, weight.requires_grad) for weight in block.parameters()]
         tally.note_block_input(args[0])
+        self.inputs.append(args[0].nbytes)
         if kind != self._kind:
             self._kind, self._costs = kind, []
         if len(self._costs) >= 2 and not last:
             trained = sum(weight.numel() for weight in block.parameters() if weight.requires_grad)
             result = _StandIn.apply(tally, self._costs[1], trained, *(x for x in args if isinstance(x, Tensor)))
             return result if len(result) > 1 else result[0]
+        self.prepare(block)
         live, flops = tally.live, tally.flops
         result = forward(*args, **kwargs)
         outputs = result if isinstance(result, tuple) else (result,)

@@ -40,6 +40,10 @@ class Workload:
     def tokens(self) -> int:
         return self.views * self.family.geometry.tokens(self.size, self.frames)
 
+    @property
+    def pixel_bytes(self) -> int:
+        return 3 * self.views * self.frames * self.size[0] * self.size[1]
+
     def __str__(self) -> str:
         cameras = f" in {self.views} views" if self.views > 1 else ""
         return f"{self.size[0]}×{self.size[1]}×{self.frames}{cameras}, {self.tokens:,} tokens"

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -89,6 +90,16 @@ def _lengths(frames: Ints, geometry: Geometry) -> list[int]:
     within_reach = frames[frames >= min(max(longest // 3, 1 + geometry.temporal), longest)]
     shortest = geometry.round_frames(min(int(within_reach.min()), longest))
     return [shortest] if 4 * shortest >= 3 * longest else [shortest, longest]
+
+
+def with_shorter_windows(draft: Draft, geometry: Geometry) -> Iterator[Draft]:
+    """The draft, and then copies in which the longest window is halved, and halved again."""
+    yield draft
+    lengths = draft.values.get("data.frames", [1])
+    for longest in (geometry.round_frames(max(lengths) // share + 1) for share in (2, 4)):
+        if longest > 1:
+            shorter = sorted({min(length, longest) for length in lengths})
+            yield replace(draft, values=draft.values | {"data.frames": shorter})
 
 
 def _tasks(corpus: Corpus, tasks: tuple[str, ...]) -> dict[str, float]:

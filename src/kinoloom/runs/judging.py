@@ -1,5 +1,6 @@
 """Evaluating a trained run, once its items have been checked."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import product
@@ -16,6 +17,7 @@ from kinoloom.evaluation.sweep import Cell, Sweep
 from kinoloom.parallel.world import World
 from kinoloom.report.run import write_run_report
 from kinoloom.runs.trained import Trained
+from kinoloom.sampling.shape import Shape
 from kinoloom.storage import redact
 
 
@@ -35,6 +37,7 @@ def judge(
     faults = [redact(f"{item}: {fault}") for item, fault in subject.left_out.items()]
     for fault in faults:
         say(f"Left out {fault}")
+    trained.check_memory(_largest(session.cells, trained.shape), world)
     agreement = None
     if siglip:
         from kinoloom.evaluation.agreement import Agreement
@@ -58,3 +61,10 @@ def judge(
         return results | {"folder": str(folder)}
 
     return world.first(write)
+
+
+def _largest(cells: Sequence[Cell], usual: Shape) -> Shape:
+    """The largest shape that is made at once, or with no cells the `usual` one."""
+    scenes = ((cell.example.scene, cell.chunks or cell.example.scene) for cell in cells)
+    shapes = (usual.but(size=scene.size, frames=part.frames, view_ids=scene.view_ids) for scene, part in scenes)
+    return max(shapes, key=lambda each: math.prod([*each.size, each.frames, len(each.view_ids)]), default=usual)

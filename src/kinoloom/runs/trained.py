@@ -10,6 +10,7 @@ from kinoloom.checkpoint.run import Run
 from kinoloom.errors import InputError
 from kinoloom.families import open_family
 from kinoloom.families.base import Family
+from kinoloom.machine import Machine
 from kinoloom.parallel.settings import ParallelSettings
 from kinoloom.recipe import Recipe, load_recipe
 from kinoloom.sampling.settings import SamplingSettings, checked
@@ -75,6 +76,13 @@ class Trained:
     def check_strength(self, strength: float) -> None:
         if strength != 1 and not self.recipe.lora:
             raise InputError(f"--strength scales a LoRA, but {self.run.folder} trained all weights; leave it out.")
+
+    def check_memory(self, shape: Shape, world: "World") -> None:
+        """Refuse to make videos of `shape` if they cannot fit this machine."""
+        from kinoloom.forecast.refusal import refuse_what_cannot_fit
+
+        recipe, machine = self.recipe.replace(parallel=self.layout(world.sequence.size)), Machine.of(world.device)
+        world.first(lambda: refuse_what_cannot_fit(recipe, self.family, shape, machine, 1, ["sample"]))
 
     def checkpoint(self, team: Team) -> Checkpoint | None:
         """That of the step, or else the newest whole one. Step 0 has none."""

@@ -25,8 +25,11 @@ from kinoloom.families.kernels import choose_backend
 from kinoloom.families.network import Network
 from kinoloom.files import atomic, write_text
 from kinoloom.forecast.arithmetic import Arithmetic
+from kinoloom.forecast.phases import Phase
+from kinoloom.forecast.refusal import refuse_what_cannot_fit
 from kinoloom.forecast.rehearsal import rehearse
 from kinoloom.forecast.workload import Workload
+from kinoloom.machine import Machine
 from kinoloom.memory.quantization import weight_count
 from kinoloom.parallel.world import World
 from kinoloom.recipe import Recipe
@@ -53,6 +56,7 @@ class TrainingRun:
         self.catalogue = Catalogue(recipe.train.checkpoints or str(run.folder / "checkpoints"))
         self.resumed = newest_checkpoint(recipe, self.catalogue, world)
         self.recipe = recipe = _with_horizon(recipe, self.resumed)
+        world.first(self._refuse_what_cannot_fit)
         self.cache = Cache(family, recipe.cache, world.device)
         self.lineage = Lineage(recipe, family, run)
         self.parent = self.lineage.parent()
@@ -95,6 +99,14 @@ class TrainingRun:
                 loop.train(served, meter, self._hooks(loop, validation))
         self._report()
         say(f"Saved step {loop.done}; see {run.report}")
+
+    def _refuse_what_cannot_fit(self) -> None:
+        """A run that resumes has filled its cache, and one that has finished needs no memory."""
+        recipe, resumed, world = self.recipe, self.resumed, self.world
+        due: dict[Phase, object] = {"cache": not resumed, "train": True, "validation": recipe.validation.prompts}
+        if not resumed or resumed.step < recipe.train.steps:
+            phases, machine = [phase for phase in due if due[phase]], Machine.of(world.device)
+            refuse_what_cannot_fit(recipe, self.family, self.draws, machine, world.size, phases, resumed=bool(resumed))
 
     def _unjudged(self, scenes: Sequence[Scene]) -> bool:
         """Whether the run stopped between its newest checkpoint and that step's loss or videos."""
