@@ -15,6 +15,7 @@ from kinoloom.errors import InputError
 from kinoloom.families.base import CODEC, Codec, Encoder, Family, Job, Tensors
 from kinoloom.families.batch import Condition, Context
 from kinoloom.families.common.streaming import streaming
+from kinoloom.families.trials import try_arithmetic
 from kinoloom.media import Fit, resize
 
 _WORTH_COLLECTING = 64 << 20
@@ -55,6 +56,8 @@ class Encoders:
 
     def __getitem__(self, name: str) -> Encoder:
         if name not in self.loaded:
+            if self.device.type == "cuda":
+                try_arithmetic(self.device, self.dtype(name))
             with streaming(self._stream):
                 self.loaded[name] = self.family.encoder(name).load(self.device, self.dtype(name))
         return self.loaded[name]

@@ -15,6 +15,7 @@ from kinoloom.data.scene import Cut
 from kinoloom.data.source import Source
 from kinoloom.data.windows import Window
 from kinoloom.errors import UnusableError
+from kinoloom.exhaustion import naming_exhaustion
 from kinoloom.families.base import TEXT, Family, Job
 from kinoloom.workers import Team, ordered_map
 
@@ -69,6 +70,7 @@ def window_jobs(
         yield from ((job, kind) for job, kind in jobs if repeats(job, example))
 
 
+@naming_exhaustion("cache")
 def fill(cache: Cache, draws: Draws, team: Team, kinds: Collection[str] = KINDS, batch: int = 1) -> Tally:
     """Encode what is missing, one encoder at a time. Workers decode and a thread writes while the encoder runs."""
     missing, tally = team.first(lambda: _missing(cache, draws, kinds))

@@ -8,6 +8,7 @@ from kinoloom.console import say
 from kinoloom.data.scene import Scene
 from kinoloom.data.settings import DataSettings
 from kinoloom.errors import InputError
+from kinoloom.exhaustion import naming_exhaustion
 from kinoloom.geometry import exact_rate
 from kinoloom.media import IMAGE_SUFFIXES
 from kinoloom.runs.trained import Trained
@@ -130,7 +131,7 @@ def sample(
         Order(scene, seed + place, path, think, sigma_max, start, chunks)
         for place, (scene, path) in enumerate(zip(scenes, texts, strict=True))
     ]
-    with join(parallel) as world:
+    with join(parallel) as world, naming_exhaustion("sample"):
         trained.checkpoint(world)  # a missing one is refused before any encoder loads
         trained.check_memory(shape, world)
         encoders = trained.encoders(world)

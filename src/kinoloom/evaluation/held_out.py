@@ -12,6 +12,7 @@ from kinoloom.errors import KinoloomError
 from kinoloom.evaluation.examples import fixed_examples
 from kinoloom.evaluation.loss import FixedLoss
 from kinoloom.evaluation.settings import EvalSettings
+from kinoloom.exhaustion import naming_exhaustion
 from kinoloom.training.journal import Journal
 from kinoloom.training.trainer import Trainer
 
@@ -41,6 +42,7 @@ class HeldOutLoss:
         if settings.keep_best and not self.examples:
             say("No clip is held out, so eval.keep_best has nothing to go by; set held_out in [[data]], or raise it.")
 
+    @naming_exhaustion("eval")
     def __call__(self, step: int) -> bool:
         """Measure and log. Returns whether this step is to be saved as the best; pruning then spares it."""
         if not self.examples:

@@ -14,6 +14,7 @@ from kinoloom.evaluation.results import write_results
 from kinoloom.evaluation.session import Session
 from kinoloom.evaluation.subject import Subject
 from kinoloom.evaluation.sweep import Cell, Sweep
+from kinoloom.exhaustion import naming_exhaustion
 from kinoloom.parallel.world import World
 from kinoloom.report.run import write_run_report
 from kinoloom.runs.trained import Trained
@@ -21,6 +22,7 @@ from kinoloom.sampling.shape import Shape
 from kinoloom.storage import redact
 
 
+@naming_exhaustion("eval")
 def judge(
     trained: Trained,
     subject: Subject,

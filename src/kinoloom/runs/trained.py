@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from kinoloom.checkpoint.catalogue import Checkpoint
 from kinoloom.checkpoint.run import Run
 from kinoloom.errors import InputError
+from kinoloom.exhaustion import naming_exhaustion
 from kinoloom.families import open_family
 from kinoloom.families.base import Family
 from kinoloom.machine import Machine
@@ -105,6 +106,7 @@ class Trained:
 
         return Cache(self.family, self.recipe.cache, world.device).encoders
 
+    @naming_exhaustion("loading")
     def sampler(
         self,
         world: "World",
@@ -115,10 +117,12 @@ class Trained:
         strength: float = 1.0,
     ) -> "Sampler":
         """Loads the network, so let `encoders` do their work first."""
+        from kinoloom.families.trials import try_device
         from kinoloom.sampling.sampler import Sampler
         from kinoloom.weights.building import compute_dtype, for_inference
 
         layers, train = self.layers(world, ema=ema, strength=strength), self.recipe.train
         dtype = compute_dtype(train.precision, world.device)
+        try_device(world.device, dtype)
         network = for_inference(self.family, layers, world, dtype, train, Path(self.recipe.cache.path))
         return Sampler(self.family, network, encoders, settings, dtype)

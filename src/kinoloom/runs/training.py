@@ -20,9 +20,11 @@ from kinoloom.data.draws import Draws
 from kinoloom.data.scene import Scene
 from kinoloom.errors import InputError, KinoloomError
 from kinoloom.evaluation.held_out import HeldOutLoss
+from kinoloom.exhaustion import naming_exhaustion
 from kinoloom.families.base import CODEC, TEXT, Family
 from kinoloom.families.kernels import choose_backend
 from kinoloom.families.network import Network
+from kinoloom.families.trials import try_device
 from kinoloom.files import atomic, write_text
 from kinoloom.forecast.arithmetic import Arithmetic
 from kinoloom.forecast.phases import Phase
@@ -64,6 +66,7 @@ class TrainingRun:
         self.weights: str | None = None
         """The fingerprint of the base weights, once they are loaded."""
 
+    @naming_exhaustion("loading")
     def train(self, scenes: Sequence[Scene]) -> None:
         recipe, settings, run, world = self.recipe, self.recipe.train, self.run, self.world
         self._check_past()
@@ -76,6 +79,7 @@ class TrainingRun:
             say(f"{run.folder} has already trained {done} steps; raise train.steps to go on.")
             return
         dtype = compute_dtype(settings.precision, world.device)
+        try_device(world.device, dtype)
         tasks = {pool.task for pool in self.draws.plan.pools}
         inherited = read_layers(run.inherited)
         network = for_training(self.family, tasks, recipe.lora, world, dtype, settings, inherited)
