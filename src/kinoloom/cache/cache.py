@@ -1,7 +1,9 @@
 """The main process's half of loading: encode what was not cached, and make samples of the results."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 
@@ -16,7 +18,7 @@ from kinoloom.cache.settings import CacheSettings
 from kinoloom.cache.store import Store, tensors
 from kinoloom.data.draws import Draw
 from kinoloom.data.text import legible
-from kinoloom.families.base import Family, Job, Tensors
+from kinoloom.families.base import CODEC, Family, Job, Tensors
 from kinoloom.families.batch import Batch, Context
 from kinoloom.storage import redact
 from kinoloom.workers import cores
@@ -40,10 +42,10 @@ class Cache:
     """Cached and live encoding differ only in whether `store` is consulted."""
 
     def __init__(self, family: Family, settings: CacheSettings, device: torch.device) -> None:
-        dtype = settings.dtype if settings.dtype != "auto" else "float32" if device.type == "cpu" else "bfloat16"
         self.family, self.settings = family, settings
-        self.keys = Keys.under(settings, family, dtype)
-        self.encoders = Encoders(family, device, getattr(torch, dtype), settings.stream_encoders)
+        self.keys = keys = Keys.under(settings, family, "float32" if device.type == "cpu" else "bfloat16")
+        dtypes = defaultdict(partial(getattr, torch, keys.dtype), {CODEC: getattr(torch, keys.codec_dtype)})
+        self.encoders = Encoders(family, device, dtypes, settings.stream_encoders)
         self.store = None if settings.mode == "off" else Store.under(settings.path)
         self.writes = True
         """Turned off where the cache would not fit. What it already holds is still used."""

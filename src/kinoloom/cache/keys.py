@@ -19,23 +19,30 @@ _WORTH_REMEMBERING = 64 << 20
 class Keys:
     family: Family
     dtype: str
+    codec_dtype: str
     folder: Path
     """Where the hashes of large weight files are remembered."""
     imported: bool = False
     """Entries from other programs have keys of their own, so no other recipe sees them. These omit the dtype."""
-    _encoders: dict[str, str] = field(default_factory=dict)
+    _encoders: dict[str, str] = field(default_factory=dict, compare=False)
 
     @classmethod
-    def under(cls, settings: CacheSettings, family: Family, dtype: str) -> "Keys":
-        return cls(family, dtype, Path(settings.path, "hashes"), settings.imported)
+    def under(cls, settings: CacheSettings, family: Family, usual_dtype: str) -> "Keys":
+        """`usual_dtype` is the device's. It serves where no precision was chosen, as in the first release's runs."""
+        dtype = usual_dtype if settings.dtype == "auto" else settings.dtype
+        codec_dtype = dtype if settings.vae_dtype == "auto" else settings.vae_dtype
+        return cls(family, dtype, codec_dtype, Path(settings.path, "hashes"), settings.imported)
 
     def of(self, job: Job) -> str:
+        dtype = self.codec_dtype if job.encoder == CODEC else self.dtype
         pixels = [PIXELS_VERSION, *(cut.identity() for cut in job.cuts)] if job.cuts else []
         if any(datasets.lacks_pixels(cut.stream) for cut in job.cuts):  # the codec makes them
             pixels.append(self.encoder(CODEC))
+            if self.codec_dtype != dtype and not self.imported:
+                pixels.append(self.codec_dtype)
         amendment = None if self.imported else self.family.amendment(job)
         options = dict(job.options) | ({"amendment": amendment} if amendment else {})
-        return digest(self.encoder(job.encoder), None if self.imported else self.dtype, pixels, job.text, options)
+        return digest(self.encoder(job.encoder), None if self.imported else dtype, pixels, job.text, options)
 
     def encoder(self, name: str) -> str:
         """The fingerprint of an encoder's weights and templates, wherever they are stored."""

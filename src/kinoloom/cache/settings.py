@@ -7,17 +7,20 @@ from pydantic import Field, NonNegativeInt
 from kinoloom.settings import Folder, Settings
 
 Mode = Literal["auto", "ahead", "lazy", "off"]
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
 
 class CacheSettings(Settings):
-    """Where indexes and encoded clips are kept. No choice here but `dtype` and `imported` changes what a step sees."""
+    """Where indexes and encoded clips are kept. No choice here but the precisions and `imported` changes a step."""
 
     path: Folder = Field(".kinoloom", validate_default=True)
     """The folder. Any number of recipes and runs may share one."""
     mode: Mode = "auto"
     """Fill the cache `ahead` of training, as training goes (`lazy`), or not at all (`off`). `auto` goes by size."""
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """What encoders compute in: by default bfloat16 on a GPU and float32 on a CPU."""
+    dtype: Dtype = "auto"
+    """What encoders compute in. By default it is chosen when a run begins: bfloat16 on a GPU, and float32 on a CPU."""
+    vae_dtype: Dtype = "auto"
+    """What the VAE computes in. By default `dtype` if that is set, and else on a GPU what the model's owner uses."""
     imported: bool = False
     """Use the entries that `kinoloom cache import` has read, though nothing proves what encoded them."""
     stream_encoders: bool | None = None

@@ -73,7 +73,10 @@ class Run:
 
     @property
     def record(self) -> dict[str, Any]:
-        """What the recipe does not say: the run's `id` and `parent`, its base `model`, its commonest `shape`."""
+        """What the recipe does not say: the run's `id` and `parent`, its base `model`, its commonest `shape`.
+
+        It also holds the `defaults` that the run began with, its `choices` for its machine, and its model's `sources`.
+        """
         path = self.folder / "run.json"
         if not path.is_file():
             return {}

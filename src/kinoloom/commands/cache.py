@@ -5,12 +5,18 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from kinoloom.commands.common import Dtype, draws_of, family_of, team_of
 from kinoloom.console import count, say
+from kinoloom.data.draws import Draws
 from kinoloom.errors import InputError
 from kinoloom.families.base import Family
+from kinoloom.machine import Machine
 from kinoloom.recipe import Recipe, load_recipe
 from kinoloom.runs.cache_users import remember
+from kinoloom.runs.choices import settle
+from kinoloom.workers import Team
 
 if TYPE_CHECKING:
+    import torch
+
     from kinoloom.cache.cache import Cache
 
 Part = Literal["latents", "text"]
@@ -43,21 +49,34 @@ def fill_cache(
 
         from kinoloom.cache.fill import KINDS, fill
 
-        cache = open_cache(settings, family, device)
-        team.first(lambda: remember(settings))
+        cache = settled_cache(settings, family, draws, device, team, only)
         tally = fill(cache, draws, team, [only] if only else KINDS, batch_size)
-    if dtype or device:
+    if dtype:
         say(f'These entries serve runs whose encoders compute alike; cache.dtype = "{cache.keys.dtype}" makes sure.')
     counts = {"encoded": tally.encoded, "reused": tally.reused}
     result: dict[str, Any] = {verb: {kind: each[kind] for kind in ("latents", "text")} for verb, each in counts.items()}
     return result | {"auxiliary": {verb: each["auxiliary"] for verb, each in counts.items()}, "damaged": tally.damaged}
 
 
+def settled_cache(
+    recipe: Recipe, family: Family, draws: Draws, device: str | None, team: Team, only: Part | None = None
+) -> "Cache":
+    """The cache to fill for a recipe, with the tile and precisions that training will use too."""
+    settled, family = settle(recipe, family, draws, Machine.of(_usable(device)), team, only)
+    team.first(lambda: remember(settled))
+    return open_cache(settled, family, device)
+
+
 def open_cache(recipe: Recipe, family: Family, device: str | None = None) -> "Cache":
     """A recipe's cache, whatever its `mode` says of training."""
+    from kinoloom.cache.cache import Cache
+
+    return Cache(family, recipe.cache.replace(mode="ahead"), _usable(device))
+
+
+def _usable(device: str | None) -> "torch.device":
     import torch
 
-    from kinoloom.cache.cache import Cache
     from kinoloom.parallel.world import default_device
 
     try:
@@ -66,7 +85,7 @@ def open_cache(recipe: Recipe, family: Family, device: str | None = None) -> "Ca
     except (RuntimeError, AssertionError, ImportError) as error:  # which it is depends on how torch was built
         cause = str(error).partition("\n")[0][:120]
         raise InputError(f"--device {device} cannot be used ({cause}); name one that is here, such as cpu.") from error
-    return Cache(family, recipe.cache.replace(mode="ahead"), place)
+    return place
 
 
 def show(result: dict[str, Any]) -> str:

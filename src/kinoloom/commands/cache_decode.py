@@ -5,11 +5,13 @@ from pathlib import Path
 
 from kinoloom.cache.store import Store, tensors
 from kinoloom.commands.cache import open_cache
-from kinoloom.commands.common import family_of
+from kinoloom.commands.common import draws_of, family_of
 from kinoloom.errors import InputError
 from kinoloom.families.base import CODEC
 from kinoloom.media import IMAGE_SUFFIXES, write_image, write_video
 from kinoloom.recipe import load_recipe
+from kinoloom.runs.choices import settle
+from kinoloom.workers import Team
 
 
 def decode_entry(recipe: str | Path, key: str, *overrides: str, out: str | Path, device: str | None = None) -> Path:
@@ -34,7 +36,10 @@ def decode_entry(recipe: str | Path, key: str, *overrides: str, out: str | Path,
         raise InputError(f"The entry {key} is damaged; `kinoloom cache verify --remove` deletes it.")
     if about["encoder"] != CODEC:
         raise InputError(f"The entry {key} holds {about['encoder']} states, not latents; choose one listed as {CODEC}.")
-    cache = open_cache(settings, family_of(settings), device)
+    family = family_of(settings)
+    cache = open_cache(settings, family, device)
+    if about["weights"] != cache.keys.encoder(CODEC):  # it may have a tile that was chosen for the recipe's clips
+        cache = open_cache(*settle(settings, family, draws_of(settings, family, Team()), None), device)
     if about["weights"] != cache.keys.encoder(CODEC):
         raise InputError(f"The entry {key} was not made under this recipe's VAE; name the recipe that made it.")
     pixels = cache.encoders.decode(tensors(entry)["mean"])

@@ -3,12 +3,11 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kinoloom.commands.cache import Part, open_cache
-from kinoloom.commands.common import Dtype, draws_of, family_of, scan_recipe
+from kinoloom.commands.cache import Part, settled_cache
+from kinoloom.commands.common import Dtype, draws_of, family_of
 from kinoloom.console import count, say
 from kinoloom.errors import InputError
 from kinoloom.recipe import load_recipe
-from kinoloom.runs.cache_users import remember
 from kinoloom.workers import Team
 
 if TYPE_CHECKING:
@@ -45,9 +44,8 @@ def export_cache(
     from kinoloom.moving.musubi_cache import Outcome, files_of, write_files
     from kinoloom.moving.musubi_tensors import model_of
 
-    model, cache, outcome = model_of(family), open_cache(settings, family, device), Outcome()
+    model, cache, outcome = model_of(family), settled_cache(settings, family, draws, device, Team(), only), Outcome()
     sets = [[file for file in files_of(source, model) if only in (None, file.kind)] for source in draws.sources]
-    remember(settings)
     fill(cache, draws, Team(), [only] if only else KINDS)
     for number, files in enumerate(sets):
         place = Path(folder, str(number) if len(sets) > 1 else "")
@@ -69,20 +67,19 @@ def import_cache(recipe: str | Path, folder: str | Path, *overrides: str, only: 
         raise InputError(f"{folder} is not a folder; name the cache_directory that musubi-tuner wrote to.")
     settings = asked.replace(cache=asked.cache.replace(imported=True))
     family = family_of(settings)
-    sources = scan_recipe(settings, family, Team()).sources
+    draws = draws_of(settings, family, Team())
 
     from kinoloom.moving.musubi_cache import Outcome, files_of, read_files
     from kinoloom.moving.musubi_tensors import model_of
 
-    model, cache, outcome = model_of(family), open_cache(settings, family, "cpu"), Outcome()
-    for number, source in enumerate(sources):
+    model, cache, outcome = model_of(family), settled_cache(settings, family, draws, None, Team(), only), Outcome()
+    for number, source in enumerate(draws.sources):
         own = Path(folder, str(number))
         files = [file for file in files_of(source, model) if only in (None, file.kind)]
-        read_files(files, own if len(sources) > 1 and own.is_dir() else Path(folder), model, cache, outcome)
+        read_files(files, own if len(draws.sources) > 1 and own.is_dir() else Path(folder), model, cache, outcome)
     if not outcome.done:
         first = "".join(outcome.left_out[:1])
         raise InputError(f"No file in {folder} fits {recipe}; match musubi's sizes, lengths and windows. {first}")
-    remember(settings)
     if model.caution and outcome.done["text"]:
         say(model.caution)
     if not asked.cache.imported:

@@ -11,6 +11,7 @@ from kinoloom.data import datasets
 from kinoloom.errors import InputError, KinoloomError
 from kinoloom.recipe import Recipe, load_recipe
 from kinoloom.runs.cache_users import note_of, notes_beside, remember
+from kinoloom.runs.choices import settle
 from kinoloom.workers import Team
 
 
@@ -52,9 +53,10 @@ def _needed(recipe: Recipe) -> set[str]:
 
     family = family_of(recipe)
     draws = draws_of(recipe, family, Team())
-    # `auto` depends on the machine, and this one may not be the one that trains.
-    dtypes = ("float32", "bfloat16") if recipe.cache.dtype == "auto" else (recipe.cache.dtype,)
-    every = [Keys.under(recipe.cache, family, dtype) for dtype in dtypes]
+    # Its run may have begun elsewhere, and in the first release, whose precision depends on the machine.
+    forms = (recipe, family), settle(recipe, family, draws, None)
+    every = [Keys.under(each.cache, model, dtype) for each, model in forms for dtype in ("float32", "bfloat16")]
+    every = [keys for place, keys in enumerate(every) if keys not in every[:place]]
     return {keys.of(need.job) for need in needs(draws, family) for keys in every}
 
 

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
-from kinoloom.checkpoint.run import Run
 from kinoloom.console import say
 from kinoloom.data.corpus import Corpus
 from kinoloom.data.draws import Draws
@@ -16,11 +15,11 @@ from kinoloom.data.scanner import Scanner
 from kinoloom.data.settings import DataSettings
 from kinoloom.data.sources.formats import is_musubi
 from kinoloom.errors import InputError
-from kinoloom.families import open_family
-from kinoloom.families.base import Family, ModelSettings
+from kinoloom.families.base import Family
 from kinoloom.geometry import Geometry
 from kinoloom.parallel.settings import ParallelSettings
 from kinoloom.recipe import Recipe, load_recipe
+from kinoloom.runs.opening import open_model
 from kinoloom.runs.resuming import as_trained
 from kinoloom.settings import locate
 from kinoloom.workers import Team, ranks
@@ -32,24 +31,9 @@ def is_recipe(location: str | Path) -> bool:
     return str(location).lower().endswith(".toml") and not is_musubi(str(location))
 
 
-def base_model(recipe: Recipe) -> ModelSettings:
-    """The model under a recipe. Where `model.path` is an earlier run, that is the earlier run's own base."""
-    model, own = recipe.model, Run(Path(recipe.output))
-    earlier = Run.holding(model.path)
-    if earlier:
-        base = earlier.record["model"]
-    elif own.lost_parent(model.path):
-        base = own.record["model"]  # the earlier run is gone, but this one has kept its weights
-    else:
-        return model
-    if base["family"] != model.family:
-        raise InputError(f"model.path {model.path} is a run of {base['family']}; set model.family to that.")
-    return type(model).parse(base | {name: value for name, value in model.given().items() if name != "path"})
-
-
 def family_of(recipe: Recipe) -> Family:
     """The recipe's family, once the recipe is known to suit it."""
-    family = open_family(base_model(recipe))
+    family = open_model(recipe)
     for place, data in enumerate(recipe.data):
         for frames in data.frames or ():
             family.geometry.check_frames(frames, f"data[{place}].frames")

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from kinoloom.commands.common import base_model, family_of, is_recipe, scan_recipe
+from kinoloom.commands.common import family_of, is_recipe, scan_recipe
 from kinoloom.console import say
 from kinoloom.data.accounts import summary
 from kinoloom.data.corpus import Corpus
@@ -23,6 +23,7 @@ from kinoloom.moving.omniweaving_flags import Translation, translate
 from kinoloom.recipe import Recipe
 from kinoloom.recipe.draft import Draft
 from kinoloom.recipe.fitting import fit_adapter, fit_data, fit_trial, prompts_from, with_shorter_windows
+from kinoloom.runs.opening import base_model
 from kinoloom.settings import locate
 from kinoloom.workers import Team
 

@@ -9,8 +9,10 @@ from kinoloom.commands.common import draws_of, family_of, note_unknown_exclusion
 from kinoloom.console import say
 from kinoloom.data.accounts import summary
 from kinoloom.errors import InputError
+from kinoloom.machine import Machine
 from kinoloom.recipe import load_recipe
 from kinoloom.runs.cache_users import remember
+from kinoloom.runs.choices import settle
 from kinoloom.sampling.requests import scene_of
 from kinoloom.sampling.settings import Request
 from kinoloom.sampling.shape import commonest_shape
@@ -28,6 +30,8 @@ def train(recipe: str | Path, *overrides: str) -> Path:
     family = family_of(settings)
     settings.parallel.check(ranks(), family.heads)
     settings.train.check(ranks())
+    settings.sampling.check(family.boundary)
+    settings.validation.over(settings.sampling).check(family.boundary, "validation")
     run = Run(Path(settings.output))
     if settings.lora and settings.lora.path and not Path(settings.lora.path).exists() and not run.record:
         raise InputError(f"lora.path {settings.lora.path} does not exist; correct the path.")
@@ -41,7 +45,6 @@ def train(recipe: str | Path, *overrides: str) -> Path:
         requests = [Request(prompt=each) if isinstance(each, str) else each for each in settings.validation.prompts]
         scenes = [scene_of(request, shape, family) for request in requests]
         team.first(lambda: stack.enter_context(run.lock()))
-        team.first(lambda: remember(settings))
         for source in draws.sources:
             say(summary(source))
         note_unknown_exclusions(draws)
@@ -50,5 +53,7 @@ def train(recipe: str | Path, *overrides: str) -> Path:
         from kinoloom.runs.training import TrainingRun
 
         world = stack.enter_context(join(settings.parallel, team))
+        settings, family = settle(settings, family, draws, Machine.of(world.device), world)
+        world.first(lambda: remember(settings))
         TrainingRun(settings.suited_to(family), family, draws, run, world).train(scenes)
     return run.folder

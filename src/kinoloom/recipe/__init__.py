@@ -8,6 +8,7 @@ import tomli_w
 from pydantic import Field, NonNegativeInt, SerializeAsAny, ValidationError, ValidationInfo, field_validator
 
 from kinoloom.cache.settings import CacheSettings
+from kinoloom.checkpoint.run import Run
 from kinoloom.data.documents import read_toml
 from kinoloom.data.settings import DataSettings
 from kinoloom.errors import InputError
@@ -15,6 +16,7 @@ from kinoloom.evaluation.settings import EvalSettings
 from kinoloom.families import family_names, family_type
 from kinoloom.families.base import Family, ModelSettings
 from kinoloom.parallel.settings import ParallelSettings
+from kinoloom.recipe.defaults import begun_run, defaults_of
 from kinoloom.recipe.overrides import apply_override
 from kinoloom.sampling.settings import SamplingSettings, ValidationSettings
 from kinoloom.settings import Folder, Settings
@@ -55,9 +57,8 @@ class Recipe(Settings):
         return family_type(values["family"]).settings_type.parse(values, info.context)
 
     def suited_to(self, family: Family) -> "Recipe":
-        """With the sampling defaults that only the weights can tell."""
-        defaults = {**family.defaults.get("sampling", {}), **family.sampling_defaults()}
-        return self.replace(sampling=SamplingSettings.parse(defaults | self.sampling.given()))
+        """With the sampling defaults that only the weights can tell, unless its run has kept others."""
+        return self.with_defaults({"sampling": defaults_of(self, begun_run(self), family)["sampling"]})
 
     def to_toml(self) -> str:
         """With defaults filled in, but in `[model]` and `[[data]]`, where an earlier run or a source may give them."""
@@ -65,8 +66,11 @@ class Recipe(Settings):
         return tomli_w.dumps(self.plain() | given)
 
 
-def load_recipe(path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
-    """Read a recipe. Each override is `key=value`, such as `train.steps=50` or `data.0.frames=[9]`."""
+def load_recipe(path: str | Path, overrides: Sequence[str] = (), run: Run | None = None) -> Recipe:
+    """Read a recipe. Each override is `key=value`, such as `train.steps=50` or `data.0.frames=[9]`.
+
+    It takes the defaults of `run`, or else of the run at its `output` if that has begun.
+    """
     path = Path(path)
     if (path / "recipe.toml").is_file():
         raise InputError(f"The recipe {path} is a folder; name {path / 'recipe.toml'}.")
@@ -75,23 +79,22 @@ def load_recipe(path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     values = read_toml(path)
     for override in overrides:
         apply_override(values, override)
-    return parse_recipe({"output": f"runs/{path.stem}"} | values, path.absolute().parent, str(path))
+    return parse_recipe({"output": f"runs/{path.stem}"} | values, path.absolute().parent, str(path), run)
 
 
-def parse_recipe(values: Mapping[str, Any], folder: Path, item: str) -> Recipe:
+def parse_recipe(values: Mapping[str, Any], folder: Path, item: str, run: Run | None = None) -> Recipe:
     model = values.get("model")
     name = model.get("family") if isinstance(model, dict) else None
     if name not in family_names():
         fault = "is not set." if name is None else f"is {name!r}{nearest(str(name).lower(), family_names()) or '.'}"
         raise InputError(f"{item}: model.family {fault} Set it to one of {', '.join(family_names())}.")
-    family = family_type(name)
-    train = {**family.defaults.get("train", {}), **(family.defaults.get("lora_train", {}) if "lora" in values else {})}
-    defaults = {**family.defaults, "train": train, "sampling": {}}  # for sampling, see `Recipe.suited_to`
-    merged = dict(values)
-    for table in ("train", "parallel", "cache", "sampling", "validation", "eval"):
-        if isinstance(given := values.get(table, {}), dict):
-            merged[table] = {**defaults.get(table, {}), **given}
+    tables = {key: values.get(key, {}) for key in ("train", "parallel", "cache", "sampling", "validation", "eval")}
+    if isinstance(cache := tables["cache"], dict):  # a precision of "auto" is one that is left to the run
+        tables["cache"] = {
+            key: value for key, value in cache.items() if not (key.endswith("dtype") and value == "auto")
+        }
     try:
-        return Recipe.parse(merged, folder)
+        recipe = Recipe.parse({**values, **tables}, folder)
+        return recipe.with_defaults(defaults_of(recipe, run or begun_run(recipe)))
     except ValidationError as error:
-        raise refusal(error, item, Recipe, model=family.settings_type) from None
+        raise refusal(error, item, Recipe, model=family_type(name).settings_type) from None

@@ -12,9 +12,10 @@ from kinoloom.data.source import Source
 from kinoloom.errors import InputError
 from kinoloom.families.base import Family
 from kinoloom.recipe import Recipe
+from kinoloom.recipe.defaults import begun_run, defaults_of
+from kinoloom.recipe.first_defaults import RELEASED
 from kinoloom.runs.changes import changed_clips, changed_settings, describe_clips, flatten
 from kinoloom.settings import is_url
-from kinoloom.training.settings import TrainSettings
 from kinoloom.workers import Team
 
 _ACCESS = {"anonymous", "timeout_seconds", "retries", "disk_cache_gb"}
@@ -57,17 +58,28 @@ def as_trained(corpus: Corpus, recipe: Recipe) -> Corpus:
 
 
 def past(recipe: Recipe, family: Family, corpus: Corpus, step: int, **more: Any) -> dict[str, Any]:
-    """What the steps up to `step` depend on, by dotted key. Files count by their content, so they may move."""
+    """What the steps up to `step` depend on, by dotted key. Files count by their content, so they may move.
+
+    A key at the run's own default is left out, so adding one blocks no resume. The first release's keys of `[train]`
+    and `[lora]` are the exception: its checkpoints list them all.
+    """
+    defaults = defaults_of(recipe, begun_run(recipe))
+
+    def listed(table: str, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: each for key, each in values.items() if key in RELEASED[table] or each != defaults[table][key]}
+
+    cache = recipe.cache.chosen(defaults["cache"])
     values = {
         "seed": recipe.seed,
-        "model": family.settings.chosen() | {"path": None},
-        "train": recipe.train.past(step),
-        "lora": recipe.lora.plain() if recipe.lora else {},
-        "cache": {"dtype": recipe.cache.chosen().get("dtype")},
+        "model": family.settings.chosen(defaults["model"]) | {"path": None},
+        "train": listed("train", recipe.train.past(step)),
+        "lora": listed("lora", recipe.lora.plain() if recipe.lora else {}),
+        "cache": {name: cache.get(name) for name in ("dtype", "vae_dtype")},
         **more,
     }
     for place, source in enumerate(corpus.sources):
-        settings = {name: value for name, value in source.settings.chosen().items() if name not in _ACCESS}
+        chosen = source.settings.chosen(defaults["data"])
+        settings = {name: value for name, value in chosen.items() if name not in _ACCESS}
         values[f"data[{place}]"] = settings | {"clips": source.index.fingerprint(source.used)}
     return {name: value for name, value in flatten(values).items() if value is not None and not _is_place(value)}
 
@@ -75,7 +87,9 @@ def past(recipe: Recipe, family: Family, corpus: Corpus, step: int, **more: Any)
 def check_past(recipe: Recipe, corpus: Corpus, checkpoint: Checkpoint, now: Mapping[str, Any]) -> None:
     """Refuse to resume if `now` differs from what the checkpoint was trained with. The weights may come later."""
     run = Run(Path(recipe.output))
-    then = flatten({"train": TrainSettings().past(0)}) | checkpoint.manifest["past"]  # a newer key had its default
+    defaults = flatten({"train": defaults_of(recipe, run)["train"]})
+    then = {name: value for name, value in defaults.items() if name in now and value is not None}
+    then |= checkpoint.manifest["past"]  # a key that it does not list had its default
     then = {name: value for name, value in then.items() if name != "weights" or name in now}
     changes = [change for change in changed_settings(then, now) if ".clips: " not in change]
     for place, source in enumerate(corpus.sources):

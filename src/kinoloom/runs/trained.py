@@ -9,11 +9,11 @@ from kinoloom.checkpoint.catalogue import Checkpoint
 from kinoloom.checkpoint.run import Run
 from kinoloom.errors import InputError
 from kinoloom.exhaustion import naming_exhaustion
-from kinoloom.families import open_family
 from kinoloom.families.base import Family
 from kinoloom.machine import Machine
 from kinoloom.parallel.settings import ParallelSettings
 from kinoloom.recipe import Recipe, load_recipe
+from kinoloom.runs.opening import reopen
 from kinoloom.sampling.settings import SamplingSettings, checked
 from kinoloom.sampling.shape import Shape
 from kinoloom.workers import Team, ranks
@@ -44,10 +44,12 @@ class Trained:
         run = Run.open(path)
         if step is None and Path(path).absolute() != run.folder:
             step = Checkpoint.open(str(Path(path).absolute())).step
-        recipe = load_recipe(run.recipe, overrides)
+        recipe = load_recipe(run.recipe, overrides, run)
         changed = {key.partition("=")[0].removeprefix("model.") for key in overrides if key.startswith("model.")}
         model = run.record["model"] | {key: value for key, value in recipe.model.given().items() if key in changed}
-        return cls(run, recipe, open_family(type(recipe.model).parse(model)), step)
+        family = reopen(type(recipe.model).parse(model).with_defaults(recipe.model.unset()), run)
+        recipe.sampling.check(family.boundary)
+        return cls(run, recipe, family, step)
 
     def at(self, step: int) -> "Trained":
         return replace(self, step=step)

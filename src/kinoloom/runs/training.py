@@ -37,6 +37,7 @@ from kinoloom.parallel.world import World
 from kinoloom.recipe import Recipe
 from kinoloom.report.data import describe
 from kinoloom.report.run import write_run_report
+from kinoloom.runs.choices import kept_values
 from kinoloom.runs.lineage import Lineage
 from kinoloom.runs.resuming import check_past, newest_checkpoint, past
 from kinoloom.sampling.shape import commonest_shape
@@ -200,6 +201,7 @@ class TrainingRun:
                 "model": self.family.settings.given(),
                 "shape": commonest_shape(self.draws).plain(),
                 "checkpoints": recipe.train.checkpoints,
+                **kept_values(recipe, self.family),
             }
         )
         write_text(run.recipe, redact(recipe.to_toml()))

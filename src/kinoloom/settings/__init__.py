@@ -18,8 +18,9 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
 )
+from pydantic_core import to_jsonable_python
 
-from kinoloom.settings.faults import refusal
+from kinoloom.settings.faults import refusal, table_in
 
 
 class Settings(BaseModel):
@@ -50,9 +51,50 @@ class Settings(BaseModel):
         """Those of the plain values that are not defaults taken for want of a value."""
         return self.model_dump(mode="json", exclude_none=True, exclude_unset=True)
 
-    def chosen(self) -> dict[str, Any]:
-        """Those of the plain values that differ from their defaults, and so stay the same as keys are added."""
-        return self.model_dump(mode="json", exclude_none=True, exclude_defaults=True)
+    def unset(self) -> dict[str, Any]:
+        """The plain values that are defaults taken for want of a value, with those that are None."""
+        return self.model_dump(mode="json", exclude=self.model_fields_set)
+
+    def chosen(self, defaults: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """The plain values that were given and differ from their defaults, and so stay the same as keys are added.
+
+        `defaults` takes the place of the table's own, for the keys that it has.
+        """
+        found, given = self.model_dump(mode="json", exclude_none=True, exclude_defaults=True), self.given()
+        for name, default in (defaults or {}).items():
+            if isinstance(table := getattr(self, name, None), Settings):
+                found[name] = table.chosen(default)
+            elif given.get(name, default) == default:
+                found.pop(name, None)
+            else:
+                found.setdefault(name, given[name])
+        return found
+
+    @classmethod
+    def default_values(cls) -> dict[str, Any]:
+        """The plain default of every key that has one."""
+        fields = ((name, field) for name, field in cls.model_fields.items() if not field.is_required())
+        return to_jsonable_python({name: field.get_default(call_default_factory=True) for name, field in fields})
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """These settings with other plain defaults, at every level. A key that takes one still counts as not given."""
+        values, tables = dict(self), self.tables().keys() & {k for k, v in defaults.items() if isinstance(v, Mapping)}
+        for name in tables:
+            if isinstance(table := values[name], tuple):
+                values[name] = tuple(each.with_defaults(defaults[name]) for each in table)
+            elif table is not None:
+                values[name] = table.with_defaults(defaults[name])
+        unset = {name: value for name, value in self.unset().items() if name not in tables}
+        if differing := {name: defaults[name] for name, value in unset.items() if defaults.get(name, value) != value}:
+            parsed = self.parse(self.given() | differing)
+            values |= {name: getattr(parsed, name) for name in differing}
+        return self.model_construct(set(self.model_fields_set), **values)
+
+    @classmethod
+    def tables(cls) -> dict[str, type["Settings"]]:
+        """The keys that hold a table, perhaps repeated or optional, and the class of each."""
+        found = {name: table_in(field.annotation) for name, field in cls.model_fields.items()}
+        return {name: table for name, table in found.items() if table and issubclass(table, Settings)}
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)

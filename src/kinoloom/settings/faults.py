@@ -53,7 +53,7 @@ def _key(location: tuple[int | str, ...], root: Table, tables: dict[str, Table])
     holder: Table = root
     inner: Any = root
     for part in location:
-        table = _table_in(inner)
+        table = table_in(inner)
         if isinstance(part, int):
             key += f"[{part}]"
         elif table and part != table.__name__ and (part in table.model_fields or part not in ("str", "[key]")):
@@ -65,13 +65,14 @@ def _key(location: tuple[int | str, ...], root: Table, tables: dict[str, Table])
     return key.removeprefix(".") or "it", holder
 
 
-def _table_in(annotation: Any) -> Table | None:
+def table_in(annotation: Any) -> Table | None:
+    """The first table class that a type annotation names."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
-    return next(filter(None, map(_table_in, get_args(annotation))), None)
+    return next(filter(None, map(table_in, get_args(annotation))), None)
 
 
 def _elsewhere(name: str, root: Table) -> str:
-    tables = {key: table for key, field in root.model_fields.items() if (table := _table_in(field.annotation))}
+    tables = {key: table for key, field in root.model_fields.items() if (table := table_in(field.annotation))}
     homes = {each: f"{key}.{each}" for key, table in reversed(tables.items()) for each in table.model_fields}
     return "".join(f"; did you mean {homes[match]}?" for match in difflib.get_close_matches(name, homes, 1, 0.75))

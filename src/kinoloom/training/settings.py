@@ -110,6 +110,4 @@ class TrainSettings(DrawSettings):
     def past(self, step: int) -> dict[str, Any]:
         """The values that the steps up to `step` depend on."""
         excluded = sorted([each.clip, each.from_step] for each in self.exclude if each.from_step <= step)
-        unused = () if self.nf4 else ("nf4",)  # the first release's fingerprints have no such key
-        values = {name: value for name, value in self.plain().items() if name not in (*_FREE, *unused)}
-        return values | {"exclude": excluded}
+        return {name: value for name, value in self.plain().items() if name not in _FREE} | {"exclude": excluded}
