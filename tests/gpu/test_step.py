@@ -68,10 +68,12 @@ def test_packed_attention_is_kept_too(workload):
     assert max(errors(kept, plain)) < 0.005
 
 
-def test_fp8_stays_near(workload, expected):
-    loss, gradient = errors(gradients(workload, trainer_of(workload, GPU, fp8=True, swap_blocks=6)), expected)
-    print(f"fp8: loss {loss:.3%}, gradient {gradient:.2%}")
-    assert loss < 0.01 and gradient < 0.1
+@pytest.mark.parametrize(("setting", "most"), [("fp8", 0.1), ("nf4", 0.25)])
+def test_quantized_weights_stay_near(workload, expected, setting, most):
+    trainer = trainer_of(workload, GPU, swap_blocks=6, **{setting: True})
+    loss, gradient = errors(gradients(workload, trainer), expected)
+    print(f"{setting}: loss {loss:.3%}, gradient {gradient:.2%}")
+    assert loss < 0.01 and gradient < most
 
 
 def test_the_host_never_waits_inside_a_pass(workload):
