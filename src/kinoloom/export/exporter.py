@@ -21,12 +21,16 @@ from kinoloom.families.base import Family
 from kinoloom.families.common.names import Named, Pair
 from kinoloom.families.formats import FormatName, Piece, formats_of
 from kinoloom.machine import Machine
-from kinoloom.weights.building import base_fingerprint
+from kinoloom.weights.building import base_fingerprint, stored_schemes
 from kinoloom.weights.layers import Layer
 from kinoloom.weights.loading import empty_network, named_weights
 
 _PEFT_FILE = "pytorch_lora_weights.safetensors"
 _UNCHECKED = "The export is unchecked, as it could not be read back"
+_QUANTIZED = (
+    "The base model is quantized, and these weights keep its rounding; "
+    "to merge into a 16-bit file instead, name one with model.transformer=FILE."
+)
 _NO_BASE = "The base model was not compared with the one that the run was trained on"
 
 
@@ -37,7 +41,7 @@ class Export:
     comparison: Comparison | None = None
     """The strictest that was made, or None if the export is unchecked."""
     warnings: list[str] = field(default_factory=list)
-    """What could not be checked, and why."""
+    """What the user should know, such as what could not be checked."""
 
     @contextmanager
     def checking(self, otherwise: str) -> Iterator[None]:
@@ -95,6 +99,8 @@ class Exporter:
         folder, names = self._places(out, {part: part if in_folders else self._file(part) for part in pieces})
         export, trained = Export([folder / name for name in names.values()]), partial(self._trained, layers)
         self._check_base(self.base and base_fingerprint(self.family))
+        if stored_schemes(self.family):
+            export.warnings.append(_QUANTIZED)
         with staged(folder, names.values(), self._inputs()) as stage:
             for part, name in names.items():
                 say(f"Writing {folder / name}")
