@@ -1,19 +1,19 @@
 """Running a command while watching its own memory: anonymous and shared pages, but not those of mapped files."""
 
+import os
 import re
 import subprocess
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-
-import psutil
 
 from tests.support import command_line
 
 _INTERVAL_SECONDS = 0.02
 _OWN = re.compile(r"^Rss(?:Anon|Shmem):\s+(\d+) kB", re.MULTILINE)
+_HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
+"""For torch. Each streamed block is allocated anew, and small pages would double the time."""
 
 
 @dataclass
@@ -22,27 +22,29 @@ class Usage:
     seconds: float = 0
 
 
-def own_bytes(process: psutil.Process) -> int:
-    """Of a process and its descendants. Only Linux tells."""
-    total = 0
-    with suppress(psutil.NoSuchProcess, OSError):
-        for each in (process, *process.children(recursive=True)):
-            total += 1024 * sum(map(int, _OWN.findall(Path(f"/proc/{each.pid}/status").read_text())))
-    return total
+def own_bytes(pid: int | str) -> int:
+    """The memory of a process and its descendants, as Linux tells it. One that has just ended has none."""
+    try:
+        own = 1024 * sum(map(int, _OWN.findall(Path(f"/proc/{pid}/status").read_text())))
+        return own + sum(map(own_bytes, _children(pid)))
+    except OSError:
+        return 0
+
+
+def _children(pid: int | str) -> list[str]:
+    return [child for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split()]
 
 
 def watch(arguments: list, phase: Callable[[], str], log: Path, limit_bytes: float) -> dict[str, Usage]:
     """What `kinoloom` used in each of the phases that `phase` names. It is killed once it passes `limit_bytes`."""
     usages: dict[str, Usage] = {}
-    with (
-        log.open("w") as output,
-        psutil.Popen(command_line(*arguments), stdout=output, stderr=subprocess.STDOUT) as run,
-    ):
+    options = {"stderr": subprocess.STDOUT, "env": os.environ | _HUGE_PAGES}
+    with log.open("w") as output, subprocess.Popen(command_line(*arguments), stdout=output, **options) as run:
         try:
             before = time.monotonic()
             while run.poll() is None:
                 usage, now = usages.setdefault(phase(), Usage()), time.monotonic()
-                usage.peak_bytes = max(usage.peak_bytes, own_bytes(run))
+                usage.peak_bytes = max(usage.peak_bytes, own_bytes(run.pid))
                 usage.seconds, before = usage.seconds + now - before, now
                 assert usage.peak_bytes <= limit_bytes, f"{phase()} took {usage.peak_bytes:,} bytes:\n{log.read_text()}"
                 time.sleep(_INTERVAL_SECONDS)
