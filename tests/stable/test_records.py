@@ -4,13 +4,14 @@ The records were made by the code of c1a719a. They are never made again: a test 
 """
 
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
 import pytest
 
 import kinoloom
-from tests.stable.records.observing import observe, outcome, picture
+from tests.stable.records.observing import filled_in, observe, outcome, picture
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*was made for another base")  # true of the repeating weights
 
@@ -19,16 +20,25 @@ RECORDS = json.loads((FOLDER / "c1a719a.json").read_text())
 
 
 @pytest.fixture(scope="module")
-def project(tmp_path_factory):
+def archived(tmp_path_factory):
+    """The project as it was recorded. No test trains here."""
     folder = tmp_path_factory.mktemp("records")
     with tarfile.open(FOLDER / "c1a719a.tar.xz") as tar:
         tar.extractall(folder, filter="data")
     return folder
 
 
+@pytest.fixture
+def project(archived, tmp_path):
+    """A copy to train in, which shares the models."""
+    shutil.copytree(archived, tmp_path / "project", ignore=shutil.ignore_patterns("models"))
+    (tmp_path / "project/models").symlink_to(archived / "models")
+    return tmp_path / "project"
+
+
 @pytest.mark.parametrize("case", RECORDS)
-def test_a_run_keeps_its_draws_keys_and_fingerprint(project, case):
-    found, record = observe(project / f"{case}.toml"), RECORDS[case]
+def test_a_run_keeps_its_draws_keys_and_fingerprint(archived, case):
+    found, record = observe(archived / f"{case}.toml"), RECORDS[case]
     assert found["tasks"] == record["tasks"]
     assert found["draws"] == record["draws"]
     assert found["fingerprint"] == {key: value for key, value in record["fingerprint"].items() if key != "weights"}
@@ -44,6 +54,12 @@ def test_a_seed_gives_the_same_new_adapter_and_the_same_sample(project):
     run = kinoloom.train(project / "nano.toml", "output=unbroken")
     _assert_outcome(run, RECORDS["nano"]["outcome"])
     assert picture(run) == pytest.approx(RECORDS["nano"]["picture"], abs=1)
+
+
+@pytest.mark.parametrize("case", [case for case, record in RECORDS.items() if "outcome" in record])
+def test_a_run_keeps_every_value_that_the_first_release_filled_in(archived, case):
+    written, found = filled_in(archived / f"{case}.toml")
+    assert {key: found[key] for key in written} == written
 
 
 def _assert_outcome(run, record):

@@ -62,7 +62,7 @@ def settled_cache(
     recipe: Recipe, family: Family, draws: Draws, device: str | None, team: Team, only: Part | None = None
 ) -> "Cache":
     """The cache to fill for a recipe, with the tile and precisions that training will use too."""
-    settled, family = settle(recipe, family, draws, Machine.of(_usable(device)), team, only)
+    settled, family = settle(recipe, family, draws, Machine.of(_usable(device)), team, note=True, only=only)
     team.first(lambda: remember(settled))
     return open_cache(settled, family, device)
 

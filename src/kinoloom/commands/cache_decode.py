@@ -8,6 +8,7 @@ from kinoloom.commands.cache import open_cache
 from kinoloom.commands.common import draws_of, family_of
 from kinoloom.errors import InputError
 from kinoloom.families.base import CODEC
+from kinoloom.machine import Machine
 from kinoloom.media import IMAGE_SUFFIXES, write_image, write_video
 from kinoloom.recipe import load_recipe
 from kinoloom.runs.choices import settle
@@ -39,7 +40,8 @@ def decode_entry(recipe: str | Path, key: str, *overrides: str, out: str | Path,
     family = family_of(settings)
     cache = open_cache(settings, family, device)
     if about["weights"] != cache.keys.encoder(CODEC):  # it may have a tile that was chosen for the recipe's clips
-        cache = open_cache(*settle(settings, family, draws_of(settings, family, Team()), None), device)
+        draws = draws_of(settings, family, Team())
+        cache = open_cache(*settle(settings, family, draws, Machine.of(cache.encoders.device)), device)
     if about["weights"] != cache.keys.encoder(CODEC):
         raise InputError(f"The entry {key} was not made under this recipe's VAE; name the recipe that made it.")
     pixels = cache.encoders.decode(tensors(entry)["mean"])

@@ -9,6 +9,7 @@ from kinoloom.commands.common import draws_of, family_of
 from kinoloom.console import byte_size, count
 from kinoloom.data import datasets
 from kinoloom.errors import InputError, KinoloomError
+from kinoloom.machine import Machine
 from kinoloom.recipe import Recipe, load_recipe
 from kinoloom.runs.cache_users import note_of, notes_beside, remember
 from kinoloom.runs.choices import settle
@@ -50,11 +51,12 @@ def prune_cache(
 
 def _needed(recipe: Recipe) -> set[str]:
     from kinoloom.cache.fill import needs
+    from kinoloom.parallel.world import default_device
 
     family = family_of(recipe)
     draws = draws_of(recipe, family, Team())
-    # Its run may have begun elsewhere, and in the first release, whose precision depends on the machine.
-    forms = (recipe, family), settle(recipe, family, draws, None)
+    # This may not be the machine that trains, so what another would use without a tile is spared too.
+    forms = (recipe, family), settle(recipe, family, draws, Machine.of(default_device()))
     every = [Keys.under(each.cache, model, dtype) for each, model in forms for dtype in ("float32", "bfloat16")]
     every = [keys for place, keys in enumerate(every) if keys not in every[:place]]
     return {keys.of(need.job) for need in needs(draws, family) for keys in every}

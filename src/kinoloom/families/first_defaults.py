@@ -5,10 +5,10 @@ A key that is added to `[model]` joins its family's table, with the value that e
 
 from typing import Any
 
-_PARTS = dict.fromkeys(("path", "transformer", "vae", "text_encoder", "vae_tile"))
+_PARTS = dict.fromkeys(("path", "transformer", "vae", "text_encoder", "tokenizer", "vae_tile"))
 _ADAMW = {"optimizer": "adamw", "warmup_steps": 100}
 _HUNYUAN: dict[str, dict[str, Any]] = {
-    "model": _PARTS | {"text_encoder_2": None, "image_encoder": None},
+    "model": _PARTS | dict.fromkeys(("text_encoder_2", "image_encoder", "variant")),
     "train": {"warmup_steps": 500},
     "lora_train": {"learning_rate": 1e-4, "warmup_steps": 100},
     "validation": {"shift": 5.0},
@@ -23,7 +23,11 @@ FIRST_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
     },
     "hunyuan15": _HUNYUAN,
     "kandinsky5": {
-        "model": _PARTS | {"text_encoder_2": None, "attention": None, "nabla_keep": None, "nabla_sides": "bucket"},
+        "model": {
+            **_PARTS,
+            **dict.fromkeys(("text_encoder_2", "tokenizer_2", "attention", "nabla_keep")),
+            "nabla_sides": "bucket",
+        },
         "train": _ADAMW | {"shift": 5.0},
         "lora_train": {"learning_rate": 1e-4},
     },

@@ -1,57 +1,72 @@
 """What is chosen for the machine when a run begins: the VAE's tile, and the precision of each encoder.
 
-They are in the cache key, so they are chosen once. The first command that encodes notes them in the cache, where the
-next finds them on any machine. A run then stores them, and they serve as its defaults.
+They are in the cache key, so they are chosen once. A run stores them, and they then serve as its defaults. Before it
+begins, `kinoloom cache` may choose for it, and notes them in the cache, where training finds them on any machine.
 """
 
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import Field
+
+from kinoloom.console import say
 from kinoloom.data.draws import Draws
+from kinoloom.errors import InputError
 from kinoloom.families.base import Family
-from kinoloom.families.tiling import choose_tile, owner_dtype
+from kinoloom.families.tiling import Precision, choose_tile, owner_dtype
 from kinoloom.files import digest, write_text
 from kinoloom.geometry import Size
 from kinoloom.machine import Machine
 from kinoloom.recipe import Recipe
 from kinoloom.recipe.defaults import Defaults, begun_run, defaults_of
 from kinoloom.runs.opening import open_model
+from kinoloom.settings import Settings
 from kinoloom.workers import Team
 
 _TABLES = {"vae_tile": "model", "vae_dtype": "cache", "dtype": "cache"}
 """The keys that are chosen, and their tables."""
 
 
+class _Noted(Settings):
+    """The choices in a cache's note."""
+
+    vae_tile: Annotated[int, Field(ge=0, multiple_of=64)] | None = None
+    vae_dtype: Precision | None = None
+    dtype: Precision | None = None
+
+
 def settle(
     recipe: Recipe,
     family: Family,
     draws: Draws,
-    machine: Machine | None,
+    machine: Machine,
     team: Team | None = None,
+    *,
+    note: bool = False,
     only: str | None = None,
 ) -> tuple[Recipe, Family]:
     """The recipe and its family, with a value for each key that the recipe leaves to be chosen.
 
-    A run that has begun has its own already. With no `machine`, only what the cache has noted is filled in. A command
-    that encodes gives its `team`, whose first rank chooses for all and notes it; `only` is as in `kinoloom cache`.
+    A run that has begun has its own already. In a `team` the first rank chooses for all. With `note` the choices bind
+    later commands that use this cache for the same shapes. `only` limits them to the encoders of `latents` or `text`.
     """
     if begun_run(recipe):
         return recipe, family
     shapes, wanted = _shapes(recipe, draws), _open_keys(recipe, family, only)
-    note = Path(recipe.cache.path, "choices", f"{digest(recipe.model.family, family.geometry.spatial, shapes)}.json")
+    path = Path(recipe.cache.path, "choices", f"{digest(recipe.model.family, family.geometry.spatial, shapes)}.json")
 
     def decide() -> dict[str, Any]:
-        noted = _read(note)
-        lacking = [key for key in wanted if key not in noted]
-        fresh = {key: _choose(key, recipe, family, shapes, machine) for key in lacking} if machine else {}
-        if team and fresh:
+        noted, own = _read(path), {key: _choose(key, recipe, family, shapes, machine) for key in wanted}
+        if other := [f"{_TABLES[key]}.{key} = {noted[key]}" for key in own if noted.get(key, own[key]) != own[key]]:
+            say(f"The cache was filled with {', '.join(other)}, so that is kept; delete {path} to choose afresh.")
+        if note and own.keys() - noted.keys():
             with suppress(OSError):  # a cache that cannot be written gains no entries to agree on
-                write_text(note, json.dumps(noted | fresh))
-        return {key: value for key, value in (noted | fresh).items() if key in wanted}
+                write_text(path, json.dumps(own | noted))
+        return {key: noted.get(key, value) for key, value in own.items()}
 
-    chosen = team.first(decide) if team else decide()
+    chosen = (team or Team()).first(decide)
     settled = recipe.with_defaults(_by_table(chosen))
     return settled, open_model(settled) if chosen.get("vae_tile") else family
 
@@ -96,12 +111,13 @@ def _shapes(recipe: Recipe, draws: Draws) -> list[tuple[Size, int]]:
     return sorted(trained | {(validation.size or size, validation.frames or frames) for size, frames in trained})
 
 
-def _read(note: Path) -> dict[str, Any]:
-    """Nothing, where the note is missing or damaged."""
+def _read(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(note.read_bytes()))
-    except (OSError, ValueError, TypeError):
+        return _Noted.model_validate_json(path.read_bytes()).plain()
+    except OSError:
         return {}
+    except ValueError:
+        raise InputError(f"{path} is damaged; delete it, and its values are chosen afresh.") from None
 
 
 def _by_table(values: dict[str, Any]) -> Defaults:

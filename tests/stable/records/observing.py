@@ -1,6 +1,7 @@
 """What is observed of a recipe and its run. Only this file knows Kinoloom's insides, and it may follow them."""
 
 import json
+import tomllib
 from pathlib import Path
 
 import torch
@@ -46,6 +47,14 @@ def _draw(draw, family, keys):
         "example": digest(identity(example), [mask.identity() for mask in example.masks])[:12],
         "keys": " ".join(keys.of(job)[:12] for job in example_jobs(family, example)),
     }
+
+
+def filled_in(path):
+    """The values in the recipe that a run stored, and those that it would resume with, by table and key."""
+    recipe = load_recipe(path, ["train.steps=1"])
+    texts = Path(recipe.output, "recipe.toml").read_text(), recipe.suited_to(family_of(recipe)).to_toml()
+    tables = ("train", "lora", "parallel", "sampling", "validation", "eval")
+    return [{(name, key): each for name in tables for key, each in tomllib.loads(text)[name].items()} for text in texts]
 
 
 def outcome(run):
