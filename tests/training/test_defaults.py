@@ -98,9 +98,8 @@ def test_every_key_has_a_value_for_the_runs_from_before_it(name):
 
 def test_no_default_of_validation_overrides_what_sampling_sets(recipe, monkeypatch):
     monkeypatch.setattr(Nano, "defaults", merged(Nano.defaults, {"validation": {"shift": 5.0}}))
-    recipes = (
-        load_recipe(recipe, each) for each in ([], ["sampling.shift=2"], ["sampling.shift=2", "validation.shift=4"])
-    )
+    changes = [], ["sampling.shift=2"], ["sampling.shift=2", "validation.shift=4"]
+    recipes = [load_recipe(recipe, overrides) for overrides in changes]
     assert [each.validation.over(each.sampling).shift for each in recipes] == [5, 2, 4]
 
 
@@ -111,7 +110,8 @@ def test_a_run_resumes_from_its_hub_commit_after_the_branch_has_moved(tmp_path, 
     head = first
     monkeypatch.setattr(hub, "_download", lambda repo_id, revision, patterns: tmp_path / (revision or head))
     model, train = {"family": "wan", "path": "owner/model"}, {"steps": 2, "batch": 1}
-    recipe = write_recipe(tmp_path, write_clips(tmp_path / "clips", 1), model=model, lora={"rank": 1}, train=train)
+    clips = write_clips(tmp_path / "clips", 1)
+    recipe = write_recipe(tmp_path, clips, model=model, data={"frames": [5]}, lora={"rank": 1}, train=train)
     run = kinoloom.train(recipe, "train.steps=1")
     assert json.loads((run / "run.json").read_text())["sources"]["commits"] == {"owner/model": first}
 

@@ -11,7 +11,6 @@ from kinoloom.data.accounts import summary
 from kinoloom.errors import InputError
 from kinoloom.machine import Machine
 from kinoloom.recipe import load_recipe
-from kinoloom.runs.cache_users import remember
 from kinoloom.runs.choices import settle
 from kinoloom.sampling.requests import scene_of
 from kinoloom.sampling.settings import Request
@@ -54,6 +53,5 @@ def train(recipe: str | Path, *overrides: str) -> Path:
 
         world = stack.enter_context(join(settings.parallel, team))
         settings, family = settle(settings, family, draws, Machine.of(world.device), world)
-        world.first(lambda: remember(settings))
         TrainingRun(settings.suited_to(family), family, draws, run, world).train(scenes)
     return run.folder

@@ -37,6 +37,7 @@ from kinoloom.parallel.world import World
 from kinoloom.recipe import Recipe
 from kinoloom.report.data import describe
 from kinoloom.report.run import write_run_report
+from kinoloom.runs.cache_users import remember
 from kinoloom.runs.choices import kept_values
 from kinoloom.runs.lineage import Lineage
 from kinoloom.runs.resuming import check_past, newest_checkpoint, past
@@ -129,6 +130,7 @@ class TrainingRun:
         return bool(self.resumed) and not listing(self.run.samples, step).exists()
 
     def _fill_cache(self) -> None:
+        self.world.first(lambda: remember(self.recipe))  # only now, lest a refused resume hide what the run needs
         mode = self.world.first(lambda: choose_mode(self.cache, self.draws, self.recipe.train.steps))
         self.cache.writes = mode != "off"
         if mode == "ahead":
