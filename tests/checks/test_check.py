@@ -83,7 +83,7 @@ def test_damaged_weights_load_but_fail_to_predict(damage, recipe, monkeypatch):
     monkeypatch.setattr(Trained, "layers", damaged)
     monkeypatch.setattr(Checkup, "_step", lambda self: 1 / 0)  # to save time
     checks = by_name(kinoloom.check(recipe))
-    assert [checks[name]["status"] for name in ("network", "prediction")] == ["passed", "failed"]
+    assert [checks[name]["status"] for name in ("network", "prediction", "caption")] == ["passed", "failed", "failed"]
 
 
 def test_each_fault_fails_its_own_check_and_hides_no_other(recipe, monkeypatch, capsys):
@@ -137,7 +137,7 @@ def test_random_weights_of_a_released_family_run_with_one_model_loaded_at_a_time
     monkeypatch.setattr(Encoders, "__getitem__", lambda self, name: loaded.add(name) or get(self, name))
     monkeypatch.setattr(Encoders, "release", lambda self, *rest: loaded.clear() or release(self, *rest))
     monkeypatch.setattr(Trainer, "step", step_without_encoders)
-    result = kinoloom.check(path)
+    result = kinoloom.check(path, "model.vae_tile=64")
     assert not_passed(result).keys() - {"caption"} == {"round trip", "prediction"}
     assert len(by_name(result)["prediction"]["figures"]) == 4  # two noise levels in each expert
     assert "32×32×17" in by_name(result)["data"]["detail"] and "32×32×21" in by_name(result)["sample"]["detail"]

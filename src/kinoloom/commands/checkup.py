@@ -1,6 +1,7 @@
 """The checks of `kinoloom check`, in an order that holds one large model in memory at a time."""
 
 import json
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -16,7 +17,7 @@ from kinoloom.checks.examples import Case, cases_of
 from kinoloom.checks.findings import Findings, Verdict
 from kinoloom.checks.inputs import sample_arguments
 from kinoloom.checks.predictions import Predictions
-from kinoloom.commands.cache import open_cache
+from kinoloom.commands.cache import settled_cache
 from kinoloom.commands.common import draws_of, family_of
 from kinoloom.commands.export import export_weights, verdict
 from kinoloom.commands.sample import sample
@@ -48,11 +49,18 @@ class Checkup:
     """A recipe, changed to train one step into `folder`."""
 
     def __init__(self, path: str | Path, overrides: Sequence[str], folder: Path) -> None:
-        own = load_recipe(path, overrides).train
-        values = {"output": str(folder / "run"), "cache.path": str(folder / "cache")}
-        changes = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in values.items()]
-        self.path, self.folder = path, folder
-        self.overrides = [*overrides, *_ONE_STEP, *changes, f"train.batch={min(own.batch, 2 * own.micro_batch)}"]
+        own = load_recipe(path, overrides)
+        values = {
+            "output": str(folder / "run"),
+            "cache.path": str(folder / "cache"),
+            "train.batch": min(own.train.batch, 2 * own.train.micro_batch),
+            # A run that has begun keeps what was chosen for it then.
+            "model.vae_tile": getattr(own.model, "vae_tile", None),
+            "cache.dtype": own.cache.dtype,
+            "cache.vae_dtype": own.cache.vae_dtype,
+        }
+        changes = [f"{key}={json.dumps(each, ensure_ascii=False)}" for key, each in values.items() if each is not None]
+        self.path, self.folder, self.overrides = path, folder, [*overrides, *_ONE_STEP, *changes]
         self.recipe, self.device = load_recipe(path, self.overrides), default_device()
         self.dtype = compute_dtype(self.recipe.train.precision, self.device)
         self.network: Network | None = None
@@ -68,6 +76,8 @@ class Checkup:
             Path(folder, "cache").mkdir()
             for name in _SHARED:
                 Path(folder, "cache", name).symlink_to(cache / name)
+            if (cache / "choices").is_dir():  # a copy, so that checking on one machine does not choose for another
+                shutil.copytree(cache / "choices", Path(folder, "cache", "choices"))
             yield cls(path, overrides, Path(folder))
 
     def run(self) -> Findings:
@@ -102,7 +112,7 @@ class Checkup:
 
     @cached_property
     def cache(self) -> Cache:
-        return open_cache(self.recipe, self.family)
+        return settled_cache(self.recipe, self.family, self.draws, None, Team())
 
     def _model(self) -> Verdict:
         return Verdict("passed", f"{self.family.settings.family}, for {', '.join(self.family.tasks)}")
@@ -119,7 +129,7 @@ class Checkup:
         """The VAE's jobs, or all others, for the cases and for the step."""
         draws = [each for case in self.cases for each in (case.right, *case.wrong)]
         draws += [self.draws.at(1, slot) for slot in range(self.recipe.train.batch)]
-        jobs = {repr(job): job for draw in draws for job in example_jobs(self.family, draw.example)}
+        jobs = {repr(job): job for draw in draws for job in example_jobs(self.cache.family, draw.example)}
         return [job for job in jobs.values() if (job.encoder == CODEC) == codec]
 
     def _network(self) -> Verdict:
@@ -172,6 +182,8 @@ class Checkup:
         return Verdict("passed", f"{scene.task} of {width}×{height}×{len(frames)}, in {_SAMPLING_STEPS} steps")
 
     def _export(self) -> Verdict:
-        alone = self.recipe.lora is not None
-        result = export_weights(self.recipe.output, format="native", out=self.folder / "export", alone=alone)
+        run, out, is_lora = self.recipe.output, self.folder / "export", self.recipe.lora is not None
+        result = export_weights(
+            run, format="native", out=out, alone=is_lora, dtype="float32" if is_lora else "bfloat16"
+        )
         return Verdict("passed" if result["checked"] else "failed", " ".join([verdict(result), *result["warnings"]]))

@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from kinoloom.families.formats import Dialect, Formats, Noise
-from kinoloom.families.wan.family import HIGH, LOW, TEXT_TOKENS, Wan
+from kinoloom.families.wan.experts import HIGH, LOW
+from kinoloom.families.wan.family import TEXT_TOKENS, Wan
 from kinoloom.families.wan.names import TRANSFORMER
 
 if TYPE_CHECKING:
