@@ -78,7 +78,7 @@ def evaluate(
     recipe, folder = trained.recipe, trained.run.folder / "eval" / _name(name, items)
     chosen = {"items": items, "start_index": start_index, "end_index": end_index, "videos": videos, "task": task}
     choice = checked(Choice, **chosen, size=size, frames=frames, length=length, overlap=overlap)
-    axes = {"seed": seed, "guidance": guidance or [recipe.sampling.guidance], "strength": strength}
+    axes = {"seed": seed, "guidance": guidance or (recipe.sampling.guidance,), "strength": strength}
     steering = {"control": control, "control_weight": control_weight, "sigma_max": sigma_max}
     for each in strength:
         trained.check_strength(each)

@@ -87,7 +87,7 @@ def _draws_alike(recipe: Recipe, run: Run) -> bool:
         train = each.train.model_dump(include={*DrawSettings.model_fields} - {"exclude"})
         return [each.seed, train, *(table.model_dump(exclude={"source"}) for table in each.data)]
 
-    return run.recipe.exists() and deciding(load_recipe(run.recipe)) == deciding(recipe)
+    return run.recipe.exists() and deciding(load_recipe(run.recipe, (), run)) == deciding(recipe)
 
 
 def _check(ranks: int, sizes: Mapping[str, float | None], step: int | None, out: str | Path | None) -> None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, cast
 
 from pydantic import (
     AfterValidator,
@@ -88,7 +88,7 @@ class Settings(BaseModel):
         if differing := {name: defaults[name] for name, value in unset.items() if defaults.get(name, value) != value}:
             parsed = self.parse(self.given() | differing)
             values |= {name: getattr(parsed, name) for name in differing}
-        return self.model_construct(set(self.model_fields_set), **values)
+        return cast(Self, type(self).model_construct(_fields_set=set(self.model_fields_set), **values))
 
     @classmethod
     def tables(cls) -> dict[str, type["Settings"]]:
