@@ -303,3 +303,10 @@ class TestViews:
         scene = Scene("t2v", (32, 32), 5, Fraction(16), ("", ""), view_ids=(0, 5))
         with pytest.raises(InputError, match=r"Camera 5 .* 6 or more"):
             open_model(folder, camera_count=4).prompt_jobs(scene, 1)
+
+
+def test_a_new_run_samples_on_nvidias_shifted_levels(folder):
+    family = open_model(folder)
+    assert family.sampling_defaults() == {"steps": 35, "shift": 5.0}
+    assert family.solver(4, 5.0).sigmas == pytest.approx([5 * t / (1 + 4 * t) for t in (1, 0.75, 0.5, 0.25)], abs=3e-3)
+    assert FAMILY(family.settings, {}).solver(4, 5.0).sigmas[-1] == pytest.approx(0.05 / 1.05), "an early run"

@@ -55,7 +55,9 @@ class ReleasedFamily(Family):
         shapes = self._given_shapes()
         if settings.path is None:
             self.parts = replace(self.parts, path=self.release_like(shapes))
-        self.derives = self._can_derive(shapes) if sources is None else bool(sources.get("derived"))
+        self.derives = not settings.path and (
+            self._can_derive(shapes) if sources is None else sources.get("derived", False)
+        )
         """Whether configs come from the shapes of the user's files, and not from the model at `parts.path`."""
 
     @property
@@ -176,7 +178,7 @@ class ReleasedFamily(Family):
 
     def qwen(self) -> Pretrained:
         """Qwen2.5-VL's language model, as the part `text_encoder`."""
-        return self.pretrained("text_encoder", "tokenizer", in_comfyui("text_encoders/qwen25_tokenizer"))
+        return self.pretrained("text_encoder", "tokenizer", comfyui_qwen_tokenizer)
 
     def weights(self) -> Iterator[Named]:
         from kinoloom.families.common.modules import blank, matched
@@ -253,11 +255,7 @@ class ReleasedFamily(Family):
         """
         parts, encoders = self.parts, ("vae", "text_encoder")
         locations = [parts.location(name) for name in (self.main_part, *encoders)]
-        if (
-            self.settings.path
-            or not self.derivations
-            or not all(location and Path(location).exists() for location in locations)
-        ):
+        if not self.derivations or not all(location and Path(location).exists() for location in locations):
             return False
         borrowed = [parts.model.on_disk(f"{name}/config.json") for name in encoders if not parts.own_config(name)]
         if all(borrowed):
@@ -275,6 +273,9 @@ def in_comfyui(folder: str) -> Callable[[Path], Path | None]:
         return next((found for above in weights.parents if (found := above / "comfy" / folder).is_dir()), None)
 
     return nearby
+
+
+comfyui_qwen_tokenizer = in_comfyui("text_encoders/qwen25_tokenizer")
 
 
 def needs_no_files(weights: Path) -> Path:

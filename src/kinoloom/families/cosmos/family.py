@@ -119,7 +119,7 @@ class Cosmos(ReleasedFamily):
 
     @property
     def weights_on_disk(self) -> bool:
-        return super().weights_on_disk and not any(map(self._remote_branch, self._branch_locations))
+        return super().weights_on_disk and not any(map(self._remote_branch, self.branch_locations))
 
     def check(self, task: str, views: int = 1) -> None:
         if views > self.most_views:
@@ -135,7 +135,7 @@ class Cosmos(ReleasedFamily):
     @cached_property
     def branches(self) -> dict[str, Stored | None]:
         """Each branch's weights, by its module's name. A fresh branch has none."""
-        return {name: self._branch(name) for name in self._branch_locations}
+        return {name: self._branch(name) for name in self.branch_locations}
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -189,7 +189,7 @@ class Cosmos(ReleasedFamily):
     def network(self) -> "CosmosNetwork":
         from kinoloom.families.cosmos.network import CosmosNetwork
 
-        branches = {name: self._branch_config(name) for name in self._branch_locations}
+        branches = {name: self.config_of_branch(name) for name in self.branch_locations}
         return CosmosNetwork(self.config, branches, self.settings)
 
     def weights(self) -> Iterator[Named]:
@@ -215,13 +215,13 @@ class Cosmos(ReleasedFamily):
         return solver
 
     @property
-    def _branch_locations(self) -> dict[str, str | None]:
+    def branch_locations(self) -> dict[str, str | None]:
         """What the recipe says of each branch, by its module's name."""
         named = {f"controlnet_{name}": location for name, location in sorted(self.settings.controlnets.items())}
         return {"controlnet": self.settings.controlnet, **named}
 
     def _branch(self, name: str) -> Stored | None:
-        location = self._branch_locations[name]
+        location = self.branch_locations[name]
         path = self.parts.at(location, "controlnet") if location else self._in_base() or self._under_path("controlnet")
         return Stored(path, branch=True) if path else None
 
@@ -237,14 +237,15 @@ class Cosmos(ReleasedFamily):
 
     def _remote_branch(self, name: str) -> Path | None:
         """The config of a branch whose weights have not been downloaded."""
-        if location := self._branch_locations[name]:
+        if location := self.branch_locations[name]:
             config = self.parts.config_at(location, "controlnet")
         else:
             config = None if self._in_base() else self._under_path("controlnet/config.json")
         is_remote = config and is_hub_id(location or self.parts.path) and not any(config.parent.glob("*.safetensors"))
         return config if is_remote else None
 
-    def _branch_config(self, name: str) -> dict[str, Any]:
+    def config_of_branch(self, name: str) -> dict[str, Any]:
+        """For diffusers' `CosmosControlNetModel`. A branch that states its depth is not downloaded for this."""
         if (file := self._remote_branch(name)) and (blocks := read_config(file).get("n_controlnet_blocks")):
             return branch_config(self.config, None) | {"n_controlnet_blocks": blocks}
         return branch_config(self.config, self._branch(name))

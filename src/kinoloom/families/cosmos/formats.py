@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Any
 
 from kinoloom.families.cosmos.family import Cosmos
 from kinoloom.families.cosmos.names import CONTROLNET, PREFIX, SHARED, TRANSFORMER
-from kinoloom.families.cosmos.stored import branch_config
 from kinoloom.families.formats import Dialect, Formats, Noise
 
 if TYPE_CHECKING:
@@ -16,13 +15,13 @@ _BASE = "transformer"
 
 
 def describe(family: Cosmos) -> Formats:
-    controls = {branch: branch.removeprefix("controlnet_") for branch in family.branches}
+    controls = {branch: branch.removeprefix("controlnet_") for branch in family.branch_locations}
 
     def diffusers_config(part: str, config: dict[str, Any]) -> dict[str, Any]:
         """Predict's base does not say where a branch adds to it."""
         if part != _BASE or config["controlnet_block_every_n"]:
             return config
-        blocks = branch_config(family.config, family.branches["controlnet"])["n_controlnet_blocks"]
+        blocks = family.config_of_branch("controlnet")["n_controlnet_blocks"]
         return config | {"controlnet_block_every_n": config["num_layers"] // blocks}
 
     def probe(network: Any, latents: "Tensor", noise: Noise) -> "Context":

@@ -1,7 +1,6 @@
 """HunyuanVideo-1.5's settings, files and prompts."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -10,7 +9,14 @@ from kinoloom.console import say
 from kinoloom.data.scene import Scene
 from kinoloom.errors import InputError
 from kinoloom.families.base import CODEC, TEXT, Encoder, EncoderSpec, Job, ModelSettings
-from kinoloom.families.common.family import QWEN_PARAMETERS, VISION, Derive, ReleasedFamily, needs_no_files
+from kinoloom.families.common.family import (
+    QWEN_PARAMETERS,
+    VISION,
+    Derive,
+    ReleasedFamily,
+    comfyui_qwen_tokenizer,
+    needs_no_files,
+)
 from kinoloom.families.common.files import read_config
 from kinoloom.families.common.literals import diffusers_constant
 from kinoloom.families.common.names import Named
@@ -19,7 +25,6 @@ from kinoloom.families.hunyuan15 import files, variants
 from kinoloom.families.hunyuan15.checkpoints import read_trained, trained_transformer
 from kinoloom.families.hunyuan15.configs import DERIVATIONS, Config, meanflow_error, transformer_config, vae_config
 from kinoloom.families.hunyuan15.costs import vae_cost
-from kinoloom.families.hunyuan15.files import WITH_EVERY_PART
 from kinoloom.families.hunyuan15.names import TRANSFORMER
 from kinoloom.families.tiling import CodecCost
 from kinoloom.geometry import Geometry
@@ -111,7 +116,7 @@ class Hunyuan(ReleasedFamily):
     @cached_property
     def native_layout(self) -> bool:
         """Whether `path` is Tencent's own download, in which the encoders have other places."""
-        if self.derives:
+        if self.derives or self.parts.model.find("tokenizer/tokenizer_config.json"):
             return False
         file = self.parts.model_config("vae") or self.parts.model_config("transformer")
         return bool(file and {"ffactor_spatial", "heads_num"} & read_config(file).keys())
@@ -155,11 +160,7 @@ class Hunyuan(ReleasedFamily):
         return vae_cost(self.vae_config.values)
 
     def text_encoder(self) -> EncoderSpec:
-        system = system_message()
-        if self.native_layout:
-            language, (glyph, lists) = files.language_model(self.parts), files.glyph_model(self.parts)
-        else:
-            language, glyph, lists = self.qwen(), self.pretrained("text_encoder_2", "tokenizer_2", needs_no_files), ()
+        language, (glyph, lists), system = self._language_model(), self._glyph_model(), system_message()
 
         def load(device: "torch.device", dtype: "torch.dtype") -> Encoder:
             from kinoloom.families.hunyuan15.encoders import TextEncoder
@@ -178,13 +179,22 @@ class Hunyuan(ReleasedFamily):
 
         return EncoderSpec(load, siglip.files)
 
+    def _language_model(self) -> Pretrained:
+        given = self.parts.given("text_encoder")
+        has_tokenizer = given and (self.settings.tokenizer or comfyui_qwen_tokenizer(given))
+        return files.language_model(self.parts) if self.native_layout and not has_tokenizer else self.qwen()
+
+    def _glyph_model(self) -> tuple[Pretrained, tuple[Path, ...]]:
+        if self.native_layout and not self.settings.text_encoder_2:
+            return files.glyph_model(self.parts)
+        return self.pretrained("text_encoder_2", "tokenizer_2", needs_no_files), ()
+
     def image_model(self) -> Pretrained:
-        if self.derives and self.settings.image_encoder:
+        if self.settings.image_encoder and (self.derives or self.native_layout):
             return self.pretrained("image_encoder", "feature_extractor", needs_no_files)
-        if self.derives or not self.parts.model.find("feature_extractor"):
-            parts = replace(self.parts, path=WITH_EVERY_PART) if self.derives else self.parts
-            return files.image_model(parts)
-        return self.parts.pretrained("image_encoder", "feature_extractor")
+        if not self.derives and self.parts.model.find("feature_extractor"):
+            return self.parts.pretrained("image_encoder", "feature_extractor")
+        return files.image_model(self.parts)
 
     def prompt_jobs(self, scene: Scene, view: int) -> list[Job]:
         return [Job(TEXT, text=scene.captions[view]), *self.vision_jobs(scene, view)]
@@ -203,8 +213,6 @@ class Hunyuan(ReleasedFamily):
         return HunyuanNetwork(self.transformer_config.values)
 
     def stored(self, part: str) -> Iterator[Named]:
-        if self._trained:
-            say(f"From {self._trained.parent}, the weights carry over. Its optimizer state and step count do not.")
         tensors = self.names.from_native(read_trained(self._trained).items()) if self._trained else super().stored(part)
         for name, tensor in tensors:
             if name.startswith("time_r_in."):  # a lone file has no config to say so
@@ -214,6 +222,10 @@ class Hunyuan(ReleasedFamily):
     def stored_names(self, part: str) -> Iterable[str]:
         return read_trained(self._trained) if self._trained else super().stored_names(part)
 
-    @property
+    @cached_property
     def _trained(self) -> Path | None:
-        return trained_transformer(Path(self.settings.transformer)) if self.settings.transformer else None
+        """The distributed checkpoint that `model.transformer` names, if it is one."""
+        folder = trained_transformer(Path(self.settings.transformer)) if self.settings.transformer else None
+        if folder:
+            say(f"From {folder.parent}, the weights carry over. Its optimizer state and step count do not.")
+        return folder

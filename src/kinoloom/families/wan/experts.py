@@ -2,18 +2,21 @@
 
 import filecmp
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
+from kinoloom.console import say
 from kinoloom.errors import InputError
-
-if TYPE_CHECKING:
-    from kinoloom.families.wan.family import WanSettings
+from kinoloom.families.common.parts import Parts
+from kinoloom.families.wan.settings import WanSettings
 
 HIGH, LOW = "transformer", "transformer_2"
 """The experts for high and for low noise. A model without experts has the first name."""
 NOISE = {HIGH: "high", LOW: "low"}
+OWN_FOLDERS = {HIGH: "high_noise_model", LOW: "low_noise_model"}
+"""Where Wan's own download keeps each."""
 
 _PART = {noise: part for part, noise in NOISE.items()}
 _SAYS_NOISE = re.compile(r"(high|low)[ _.-]?noise")
@@ -32,7 +35,7 @@ class Experts:
     loaded: tuple[str, ...]
 
     @classmethod
-    def as_keyed(cls, settings: "WanSettings") -> "Experts":
+    def as_keyed(cls, settings: WanSettings) -> "Experts":
         """Each file is the expert that its key says."""
         locations = {part: location for part in NOISE if (location := getattr(settings, part))}
         trained = tuple(NOISE) if settings.trains == "both" else (_PART[settings.trains],)
@@ -62,7 +65,46 @@ def looks_like_one(location: str) -> bool:
     return bool(named_expert(location, surely_one=False) or _SAYS_A14B.search(own_name))
 
 
-def arrange(settings: "WanSettings", *, under_path: bool, from_hub: bool) -> Experts:
+def find_experts(
+    settings: WanSettings, parts: Parts, pipeline: Mapping[str, Any], *, derives: bool, early_run: bool
+) -> Experts | None:
+    """What is to be done with the experts, or None for a model that has none. `pipeline` is its `model_index.json`."""
+    stated = bool(settings.expert_boundary or pipeline.get("boundary_ratio"))
+    if early_run:
+        under_path = has_experts = stated
+    elif settings.path:
+        configs = (f"{folder}/config.json" for folder in (LOW, *OWN_FOLDERS.values()))
+        under_path = stated or bool(not pipeline and parts.model.find(*configs))
+        has_experts = under_path or any(map(looks_like_one, Experts.as_keyed(settings).locations.values()))
+    else:
+        under_path, has_experts = False, stated or "A14B" in parts.path
+    if not has_experts:
+        if settings.trains != "both" or settings.transformer_2:
+            raise InputError(
+                f"The model at {parts.path} has no experts; leave out model.trains and model.transformer_2, "
+                "or set model.path to a Wan 2.2 A14B model."
+            )
+        return None
+    if early_run:
+        return Experts.as_keyed(settings)
+    experts = _arrange(settings, under_path=under_path, from_hub=not (settings.path or derives))
+    if settings.load_other_expert and len(experts.loaded) == 1:
+        [(part, location)] = experts.locations.items()
+        say(
+            f"{location} is Wan 2.2's {NOISE[part]}-noise expert, and learns on its own range of noise. Samples are "
+            "poor without the other; give both, as model.transformer for high noise and model.transformer_2 for low."
+        )
+    return experts
+
+
+def check_distinct(high: Path, low: Path) -> None:
+    """Refuse one expert given twice. Two that differ are read only as far as their first difference."""
+    ours, theirs = ([path] if path.is_file() else sorted(path.glob("*.safetensors")) for path in (high, low))
+    if ours and len(ours) == len(theirs) and all(map(_same_content, ours, theirs)):
+        raise _twice(high, low)
+
+
+def _arrange(settings: WanSettings, *, under_path: bool, from_hub: bool) -> Experts:
     """The experts as the user meant them, or an error where that cannot be told.
 
     Args:
@@ -85,13 +127,6 @@ def arrange(settings: "WanSettings", *, under_path: bool, from_hub: bool) -> Exp
             "given; name both, as model.transformer for high noise and model.transformer_2 for low."
         )
     return Experts({part: location}, (part,), keyed.loaded if from_hub and settings.trains != "both" else (part,))
-
-
-def check_distinct(high: Path, low: Path) -> None:
-    """Refuse one expert given twice. Two that differ are read only as far as their first difference."""
-    ours, theirs = ([path] if path.is_file() else sorted(path.glob("*.safetensors")) for path in (high, low))
-    if ours and len(ours) == len(theirs) and all(map(_same_content, ours, theirs)):
-        raise _twice(high, low)
 
 
 def _lone_expert(key: str, location: str, trains: str, under_path: bool) -> str:

@@ -6,11 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from pydantic import Field
-
-from kinoloom.console import say
 from kinoloom.data.scene import Given, Scene
 from kinoloom.errors import InputError
 from kinoloom.families.base import CODEC, TEXT, Encoder, EncoderSpec, Job, Sources
@@ -18,7 +15,7 @@ from kinoloom.families.common.family import VISION, ReleasedFamily, needs_no_fil
 from kinoloom.families.common.files import Shapes, read_config, read_shapes
 from kinoloom.families.common.hub import TOP
 from kinoloom.families.common.names import Named
-from kinoloom.families.common.parts import Layout, Parts, PartSettings, Pretrained
+from kinoloom.families.common.parts import Layout, Parts, Pretrained
 from kinoloom.families.common.prompts import tidy
 from kinoloom.families.common.solvers import unipc
 from kinoloom.families.tiling import CodecCost
@@ -33,12 +30,20 @@ from kinoloom.families.wan.configs import (
     transformer_config,
 )
 from kinoloom.families.wan.costs import vae_cost
-from kinoloom.families.wan.experts import HIGH, LOW, NOISE, Experts, arrange, check_distinct, looks_like_one
+from kinoloom.families.wan.experts import (
+    HIGH,
+    LOW,
+    NOISE,
+    OWN_FOLDERS,
+    check_distinct,
+    find_experts,
+    looks_like_one,
+)
 from kinoloom.families.wan.names import TRANSFORMER
 from kinoloom.families.wan.sampling import owner_defaults
+from kinoloom.families.wan.settings import WanSettings
 from kinoloom.flow import Solver
 from kinoloom.geometry import Geometry
-from kinoloom.settings import LocationOrName
 
 if TYPE_CHECKING:
     import torch
@@ -49,31 +54,14 @@ WAN_VAE_PARAMETERS = 126_892_531
 TEXT_TOKENS = tokenizer.TEXT_TOKENS
 
 _LAYOUT = {
-    HIGH: (HIGH, "high_noise_model", TOP),
-    LOW: (LOW, "low_noise_model"),
+    HIGH: (HIGH, OWN_FOLDERS[HIGH], TOP),
+    LOW: (LOW, OWN_FOLDERS[LOW]),
     "vae": ("vae", "Wan2.1_VAE.pth", "Wan2.2_VAE.pth"),
     "text_encoder": ("text_encoder", "models_t5_umt5-xxl-enc-bf16.pth"),
     "tokenizer": ("tokenizer", "google/umt5-xxl"),
     "image_encoder": ("image_encoder", "models_clip_open-clip-xlm-roberta-large-vit-huge-14.pth"),
 }
 _5B_CHANNELS = 48
-
-
-class WanSettings(PartSettings):
-    """Wan 2.1 or 2.2, in diffusers' layout, in Wan's own, or as single files."""
-
-    family: Literal["wan"]
-    """The kind of model."""
-    transformer_2: LocationOrName | None = None
-    """Wan 2.2's low-noise expert, in place of that under `path`: a file, a folder or a Hub id."""
-    image_encoder: LocationOrName | None = None
-    """Wan 2.1's CLIP, in place of that under `path`: a file, a folder or a Hub id."""
-    trains: Literal["both", "high", "low"] = "both"
-    """Which of Wan 2.2's experts learns. One alone sees only its own range of noise."""
-    load_other_expert: bool = True
-    """Keep the expert that does not learn, for samples. Without it the other serves at every noise level."""
-    expert_boundary: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """The noise level at which the experts change over. By default the checkpoint's."""
 
 
 def wan_codec(parts: Parts, config: dict[str, Any]) -> EncoderSpec:
@@ -113,7 +101,7 @@ class Wan(ReleasedFamily):
     def __init__(self, settings: WanSettings, sources: Sources | None = None) -> None:
         super().__init__(settings, sources)
         pipeline = self.pipeline_config("model_index.json")
-        experts = self._experts(pipeline)
+        experts = find_experts(settings, self.parts, pipeline, derives=self.derives, early_run=self.early_run)
         if experts:
             self.parts = replace(self.parts, settings=settings.replace(**dict.fromkeys(NOISE) | experts.locations))
         self.trained, self.network_parts = (experts.trained, experts.loaded) if experts else ((HIGH,), (HIGH,))
@@ -168,43 +156,6 @@ class Wan(ReleasedFamily):
         settings = self.settings
         by_name = not self.early_run and settings.transformer and looks_like_one(settings.transformer)
         return bool(settings.transformer_2 or settings.trains != "both" or by_name)
-
-    def _experts(self, pipeline: Mapping[str, Any]) -> Experts | None:
-        """What is to be done with the experts, or None for a model that has none."""
-        settings = self.settings
-        stated = bool(settings.expert_boundary or pipeline.get("boundary_ratio"))
-        if self.early_run:
-            found = Experts.as_keyed(settings) if stated else None
-        else:
-            found = self._arranged(stated, described=bool(pipeline))
-        if not found and (settings.trains != "both" or settings.transformer_2):
-            raise InputError(
-                f"The model at {self.parts.path} has no experts; leave out model.trains and model.transformer_2, "
-                "or set model.path to a Wan 2.2 A14B model."
-            )
-        return found
-
-    def _arranged(self, stated: bool, *, described: bool) -> Experts | None:
-        """A folder that is not `described` by a `model_index.json` has experts if it has a folder for one."""
-        settings, parts = self.settings, self.parts
-        if settings.path:
-            folders = ("high_noise_model", *_LAYOUT[LOW])
-            under_path = stated or bool(
-                not described and parts.model.find(*(f"{each}/config.json" for each in folders))
-            )
-            has_experts = under_path or any(map(looks_like_one, filter(None, map(parts.location, NOISE))))
-        else:
-            under_path, has_experts = False, stated or "A14B" in parts.path
-        if not has_experts:
-            return None
-        experts = arrange(settings, under_path=under_path, from_hub=not (settings.path or self.derives))
-        if settings.load_other_expert and len(experts.loaded) == 1:
-            say(
-                f"{experts.locations[experts.loaded[0]]} is Wan 2.2's {NOISE[experts.loaded[0]]}-noise expert, and "
-                "learns on its own range of noise. Samples are poor without the other; give both, as "
-                "model.transformer for high noise and model.transformer_2 for low."
-            )
-        return experts
 
     def _transformer_config(self, name: str, *, expert: bool) -> dict[str, Any]:
         parts = self.parts
