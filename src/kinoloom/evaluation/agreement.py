@@ -11,13 +11,13 @@ from transformers import AutoTokenizer, SiglipModel
 from kinoloom.data.scene import Pixels
 from kinoloom.families.common.codec import to_tensor
 from kinoloom.families.common.encoders import load_model, loading
-from kinoloom.families.common.hub import is_hub_id, repository
+from kinoloom.families.common.hub import Repository, is_hub_id
 
 
 class Agreement:
     def __init__(self, model: str, device: torch.device) -> None:
         """`model` is a folder or a Hub id."""
-        folder = repository(model) if is_hub_id(model) else Path(model)
+        folder = Repository(model, {}).top() if is_hub_id(model) else Path(model)
         self.model = load_model(SiglipModel, folder, device, torch.float32)
         with loading(folder):
             self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

@@ -16,7 +16,7 @@ _QWEN_HEAD = 128
 
 def renamed(shapes: Shapes, names: Names) -> Shapes:
     """The shapes of `names.from_native`."""
-    result = {}
+    result: Shapes = {}
     for name, shape in shapes.items():
         parts = names.diffusers(name)
         result |= dict.fromkeys(parts, (shape[0] // len(parts), *shape[1:]) if len(parts) > 1 else shape)

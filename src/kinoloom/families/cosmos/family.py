@@ -28,9 +28,9 @@ from kinoloom.families.cosmos.stored import (
     view_channels,
 )
 from kinoloom.families.tiling import CodecCost
-from kinoloom.families.wan.configs import vae_config
+from kinoloom.families.wan.configs import WAN_VAE, vae_config
 from kinoloom.families.wan.costs import vae_cost
-from kinoloom.families.wan.family import WAN_VAE, WAN_VAE_PARAMETERS, wan_codec
+from kinoloom.families.wan.family import WAN_VAE_PARAMETERS, wan_codec
 from kinoloom.flow import Solver
 from kinoloom.geometry import Geometry
 from kinoloom.settings import LocationOrName

@@ -1,6 +1,7 @@
 """HunyuanVideo-1.5's settings, files and prompts."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -25,6 +26,7 @@ from kinoloom.families.hunyuan15 import files, variants
 from kinoloom.families.hunyuan15.checkpoints import read_trained, trained_transformer
 from kinoloom.families.hunyuan15.configs import DERIVATIONS, Config, meanflow_error, transformer_config, vae_config
 from kinoloom.families.hunyuan15.costs import vae_cost
+from kinoloom.families.hunyuan15.files import WITH_EVERY_PART
 from kinoloom.families.hunyuan15.names import TRANSFORMER
 from kinoloom.families.tiling import CodecCost
 from kinoloom.geometry import Geometry
@@ -192,7 +194,9 @@ class Hunyuan(ReleasedFamily):
     def image_model(self) -> Pretrained:
         if self.settings.image_encoder and (self.derives or self.native_layout):
             return self.pretrained("image_encoder", "feature_extractor", needs_no_files)
-        if not self.derives and self.parts.model.find("feature_extractor"):
+        if self.derives:
+            return replace(self.parts, path=WITH_EVERY_PART).pretrained("image_encoder", "feature_extractor")
+        if self.parts.model.find("feature_extractor"):
             return self.parts.pretrained("image_encoder", "feature_extractor")
         return files.image_model(self.parts)
 

@@ -12,7 +12,7 @@ from kinoloom.data.scene import Pixels
 from kinoloom.families.base import Job
 from kinoloom.families.common.codec import VaeCodec, attend_to_past
 from kinoloom.families.common.modules import load_vae
-from kinoloom.families.kandinsky5.family import IMAGE_VAE
+from kinoloom.families.kandinsky5.configs import IMAGE_VAE
 from kinoloom.families.kandinsky5.names import vae_names
 
 
