@@ -12,12 +12,12 @@ from kinoloom.errors import InputError
 from kinoloom.families import family_type, open_family
 from kinoloom.families.base import CODEC, TEXT, Job
 from kinoloom.families.common.family import VISION
-from kinoloom.families.common.files import read_tensors
+from kinoloom.families.common.files import read_config, read_tensors
 from tests.families.test_wan import encoded, open_model
 from tests.families.test_wan_weights import PIXELS, assert_encode_alike
 from tests.miniatures import cosmos, qwen, releases
 from tests.real_size import hollow, parts
-from tests.support import write_manifest, write_recipe
+from tests.support import metrics, write_manifest, write_recipe
 
 A14B = "Wan-AI/Wan2.2-T2V-A14B"
 
@@ -34,7 +34,7 @@ def assert_same_model(ours, theirs):
 
 
 def fingerprints(family, folder):
-    return [Keys(family, "float32", folder).encoder(name) for name in (CODEC, TEXT)]
+    return [Keys(family, "float32", "float32", folder).encoder(name) for name in (CODEC, TEXT)]
 
 
 @pytest.fixture(scope="module")
@@ -219,3 +219,16 @@ def test_a_run_keeps_the_commit_that_it_resolved(a14b, whole, hub, tmp_path):
     for pinned in family, reopen(table, family.sources):
         torch.testing.assert_close(dict(pinned.weights()), dict(whole.weights()), atol=0, rtol=0)
     assert open_model(table).sources["commits"] == {"someone/model": second}
+
+
+def test_a_run_records_its_commits_and_resumes_from_them(a14b, owner, clips, hub, tmp_path):
+    commits = {"someone/model": hub.publish("someone/model", a14b), A14B: hub.publish(A14B, owner)}
+    model = {"family": "wan", "path": "someone/model", "text_encoder": A14B}
+    recipe = write_recipe(tmp_path, clips, model=model, data={"fps": 24}, lora={"rank": 2})
+    kinoloom.train(recipe, "train.steps=1")
+    assert read_config(tmp_path / "runs/recipe/run.json")["sources"]["commits"] == commits
+    (empty := tmp_path / "empty").mkdir()
+    for name in commits:
+        hub.publish(name, empty)
+    kinoloom.train(recipe, "train.steps=2")
+    assert metrics(tmp_path / "runs/recipe", "step") == [[1], [2]]

@@ -34,7 +34,7 @@ def test_only_captions_whose_tokens_changed_have_new_keys(family, a14b, tmp_path
         != tokenizer.token_ids(family.umt5.processor, caption)
         for caption in CAPTIONS
     ]
-    keys = Keys(family, "float32", tmp_path)
+    keys = Keys(family, "float32", "float32", tmp_path)
     now = list(map(keys.of, jobs))
     monkeypatch.setattr(family, "amendment", lambda job: None)
     assert [keys.of(job) != key for job, key in zip(jobs, now, strict=True)] == changed
