@@ -17,6 +17,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*was made for another base")  #
 
 FOLDER = Path(__file__).with_name("records")
 RECORDS = json.loads((FOLDER / "c1a719a.json").read_text())
+MODELS = [case for case, record in RECORDS.items() if "outcome" in record]
+QUICK = ("nano", "wan-2.2-both-experts", "hunyuan15", "omniweaving", "kandinsky5", "cosmos")
+"""One model of each family. The others resume in `make test-slow`."""
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +47,9 @@ def test_a_run_keeps_its_draws_keys_and_fingerprint(archived, case):
     assert found["fingerprint"] == {key: value for key, value in record["fingerprint"].items() if key != "weights"}
 
 
-@pytest.mark.parametrize("case", [case for case, record in RECORDS.items() if "outcome" in record])
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=() if case in QUICK else pytest.mark.slow) for case in MODELS]
+)
 def test_a_run_of_each_model_resumes_to_the_same_losses(project, case):
     """Resuming also compares the weights' fingerprint, and needs every parameter under its stored name."""
     _assert_outcome(kinoloom.train(project / f"{case}.toml"), RECORDS[case]["outcome"])
@@ -56,7 +61,7 @@ def test_a_seed_gives_the_same_new_adapter_and_the_same_sample(project):
     assert picture(run) == pytest.approx(RECORDS["nano"]["picture"], abs=1)
 
 
-@pytest.mark.parametrize("case", [case for case, record in RECORDS.items() if "outcome" in record])
+@pytest.mark.parametrize("case", MODELS)
 def test_a_run_keeps_every_value_that_the_first_release_filled_in(archived, case):
     written, found = filled_in(archived / f"{case}.toml")
     assert {key: found[key] for key in written} == written
