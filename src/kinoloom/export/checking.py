@@ -24,8 +24,8 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 """Of a prediction's relative error. Rounding adds up through a deep network, so tensors are held to much less."""
 
 _HOST_SHARE = 1 / 3
-_CHUNK = 1 << 22
-"""Numbers that are compared at once."""
+_CHUNK = 1 << 17
+"""Numbers that are compared at once: so few stay in the processor's cache."""
 _CPU = torch.device("cpu")
 
 
@@ -78,9 +78,11 @@ class Check:
         for piece, stored in self._read(files):
             for name, expected in trained(piece):
                 for found, wanted in zip(_chunks(stored.pop(name)), _chunks(expected), strict=True):
-                    if not torch.allclose(found, wanted, 2 * limits.eps, limits.eps * limits.tiny):
+                    # Below `tiny`, rounding no longer shrinks with the number.
+                    difference = float((found - wanted).abs_().div_(wanted.abs().add_(limits.tiny / 2)).max())
+                    if not difference <= 2 * limits.eps:
                         raise self._mismatch(f"its {name} is not the trained one")
-                    worst = max(worst, float((found - wanted).abs_().div_(wanted.abs().add_(limits.tiny)).max()))
+                    worst = max(worst, difference)
         return Comparison("tensors", worst, 2 * limits.eps)
 
     @torch.no_grad()
