@@ -47,7 +47,9 @@ _ADVICE: dict[Phase, _Advice] = {
     ),
     "sample": _Advice("while sampling", _GENERATING, _STREAMING),
     "eval": _Advice("in evaluation", _GENERATING, _STREAMING),
-    "export": _Advice("in the export", "closing other programs", "closing other programs, or for a LoRA, --dtype bfloat16"),
+    "export": _Advice(
+        "in the export", "closing other programs", "closing other programs, or for a LoRA, --dtype bfloat16"
+    ),
     "other": _Advice("in this command", "closing other programs that use it", "closing other programs"),
 }
 
