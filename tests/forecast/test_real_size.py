@@ -17,7 +17,7 @@ PHASES = ["cache", "train", "validation", "sample", "export"]
         ("hunyuan15", (848, 480), 49, 16, 32, []),
         ("omniweaving", (848, 480), 49, 16, 32, []),
         ("wan-1.3b", (832, 480), 81, 8, 16, []),
-        ("kandinsky5", (768, 512), 49, 16, 32, ["model.vae_tile"]),
+        ("kandinsky5", (768, 512), 49, 16, 32, []),
         ("cosmos", (832, 480), 49, 16, 32, []),
     ],
 )

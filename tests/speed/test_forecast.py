@@ -85,8 +85,8 @@ def test_smaller_cards_get_slower_settings_and_lossy_ones_last():
         most = peak - 1
     assert found[:4] == ["checkpointing=none", "checkpointing=attention", "", "checkpointing=offload"]
     assert "swap_blocks" in found[4] and "fp8" not in found[4]
-    assert found.index("fp8=true checkpointing=offload swap_blocks=4") < len(found) - 1
-    assert found[-1] == "nf4=true checkpointing=offload swap_blocks=4"
+    rounding = [next((key for key in ("fp8", "nf4") if key in each), "exact") for each in found]
+    assert rounding == sorted(rounding) and rounding[-1] == "nf4" and "swap_blocks=4" in found[-1]
 
 
 @pytest.mark.slow

@@ -21,7 +21,6 @@ from kinoloom.data.text import legible
 from kinoloom.families.base import CODEC, Family, Job, Tensors
 from kinoloom.families.batch import Batch, Context
 from kinoloom.storage import redact
-from kinoloom.workers import cores
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class Cache:
         self.store = None if settings.mode == "off" else Store.under(settings.path)
         self.writes = True
         """Turned off where the cache would not fit. What it already holds is still used."""
-        self.workers = min(max(cores() // 2, 1), 8) if settings.workers is None else settings.workers
+        self.workers = settings.worker_count
 
     def keep(self, key: str, job: Job, result: Tensors) -> None:
         if self.store is not None and self.writes:

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field, NonNegativeInt
 
 from kinoloom.settings import Folder, Settings
+from kinoloom.workers import cores
 
 Mode = Literal["auto", "ahead", "lazy", "off"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
@@ -27,3 +28,7 @@ class CacheSettings(Settings):
     """Stream the prompt encoders' layers from their files. By default, where they would crowd the GPU."""
     workers: NonNegativeInt | None = None
     """Processes on each rank that decode clips and read the cache. By default half the cores, up to 8."""
+
+    @property
+    def worker_count(self) -> int:
+        return min(max(cores() // 2, 1), 8) if self.workers is None else self.workers

@@ -48,7 +48,12 @@ def fill_cache(
         draws = draws_of(settings, family, team)
 
         from kinoloom.cache.fill import KINDS, fill
+        from kinoloom.forecast.refusal import refuse_what_cannot_fit
 
+        if only != "text":
+            machine = Machine.of(_usable(device))
+            settled = settle(settings, family, draws, machine, only=only)
+            team.first(lambda: refuse_what_cannot_fit(*settled, draws, machine, team.size, ["cache"]))
         cache = settled_cache(settings, family, draws, device, team, only)
         tally = fill(cache, draws, team, [only] if only else KINDS, batch_size)
     if dtype:

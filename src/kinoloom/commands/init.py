@@ -23,6 +23,7 @@ from kinoloom.moving.omniweaving_flags import Translation, translate
 from kinoloom.recipe import Recipe
 from kinoloom.recipe.draft import Draft
 from kinoloom.recipe.fitting import fit_adapter, fit_data, fit_trial, prompts_from, with_shorter_windows
+from kinoloom.runs.choices import settle
 from kinoloom.runs.opening import base_model
 from kinoloom.settings import locate
 from kinoloom.workers import Team
@@ -126,7 +127,8 @@ def _fit_machine(draft: Draft) -> list[str]:
     for trial in with_shorter_windows(draft, family.geometry):
         recipe = trial.recipe()
         draws = Draws(scan_recipe(recipe, family, Team()), recipe.train, recipe.seed, family.experts)
-        job = crowded_job(recipe, family, draws, machine, 1, PHASES)
+        recipe, tiled = settle(recipe, family, draws, machine)
+        job = crowded_job(recipe, tiled, draws, machine, 1, PHASES)
         if found := propose(job, recipe, Limits.of(machine)) if job else Proposal(recipe, {}):
             if trial is not draft:
                 draft.set("data.frames", trial.values["data.frames"], f"longer windows do not fit {where}")

@@ -18,6 +18,7 @@ from kinoloom.families.base import Family
 from kinoloom.machine import GIB, Machine
 from kinoloom.media import write_video
 from kinoloom.recipe import Recipe, load_recipe
+from kinoloom.runs.choices import settle
 from kinoloom.workers import Team
 
 _LAST_STEP = 10**15
@@ -112,12 +113,13 @@ def _forecast(
 
     from kinoloom.forecast.advice import Limits, propose
     from kinoloom.forecast.demands import Demands
-    from kinoloom.forecast.phases import JobForecaster
+    from kinoloom.forecast.phases import JobForecaster, tile_of
     from kinoloom.parallel.world import default_device
 
     here = Machine.of(default_device())
     host = round(host_memory * GIB) if host_memory else here.host_bytes
     machine = Machine(host // min(ranks, _RANKS_ON_A_HOST), math.ceil(memory * GIB) if memory else here.gpu_bytes)
+    recipe, family = settle(recipe, family, draws, machine)
     job = JobForecaster(Demands.of(recipe, family, draws), recipe.train.precision, machine, ranks)
 
     def phases(settings: Recipe) -> dict[str, dict[str, int]]:
@@ -131,6 +133,7 @@ def _forecast(
         "precision": str(job.step.dtype).removeprefix("torch."),
         "peak_memory_bytes": peak.total,
         "parts": asdict(peak),
+        "vae_tile": tile_of(recipe),
         "phases": phases(recipe),
     }
     asked = {name: size for name, size in {"memory": memory, "host_memory": host_memory}.items() if size}
@@ -153,6 +156,7 @@ def _show_forecast(result: dict[str, Any]) -> str:
         f"Largest bucket: {result['bucket']}",
         f"A step's tensors on {ranks} in {result['precision']}: {peak}{' each' * (result['ranks'] > 1)}",
         *(f"  {part:12}{_gib(size):>11}" for part, size in result["parts"].items()),
+        *[f"The VAE runs in tiles of {result['vae_tile']}."] * bool(result["vae_tile"]),
         *_show_phases(result["phases"]),
     ]
     if "fits" in result:

@@ -10,7 +10,7 @@ from itertools import islice, product
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, get_args
 
-from kinoloom.forecast.phases import PHASES, JobForecaster, Phase, Usage, tile_of, worker_count
+from kinoloom.forecast.phases import PHASES, JobForecaster, Phase, Usage, tile_of
 from kinoloom.machine import Machine
 from kinoloom.memory.checkpointing import Level
 from kinoloom.training.settings import TrainSettings
@@ -130,7 +130,7 @@ class _Search:
 
     def encodings(self, recipe: "Recipe") -> Iterator[Changes]:
         """How encoders and workers run. Unless they run beside the network, only the best that fits matters."""
-        most = worker_count(recipe)
+        most = recipe.cache.worker_count
         workers: list[Changes] = [{}, *({"cache.workers": count} for count in (4, 2, 1, 0) if count < most)]
         streaming: list[Changes] = [{}, {"cache.stream_encoders": True}]
         options = (fewer | stream for fewer, stream in product(workers, streaming))

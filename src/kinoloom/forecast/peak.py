@@ -18,6 +18,9 @@ from kinoloom.training.optimizer import Optimizer
 from kinoloom.training.settings import TrainSettings
 from kinoloom.weights.building import check_savings, inference_network, stored_schemes, trainable_network
 
+CONVERTING_BYTES = 16
+"""For each element of a weight that is being merged, rounded or compared: four copies in float32."""
+
 
 @dataclass(frozen=True)
 class Peak:
@@ -44,6 +47,8 @@ class Weights:
     """What swapped blocks take there, besides mapped pages."""
     widened: int
     """A quantized layer's decoded weight and what decoding takes, while it runs."""
+    converting: int
+    """What rounding or merging a layer takes, while it loads."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,7 @@ class Forecaster:
         self.workload, self.dtype, self.ranks, self.merged = workload, dtype, ranks, merged
         self.machine = machine or Machine(host_limit())
         self._trainable, self._frozen = cache(self._build_trainable), cache(self._build_frozen)
+        self._survey = cache(_survey)
         self._trace, self._weights, self._trained = cache(self._run), cache(self._weigh), cache(self._weigh_trained)
 
     @cached_property
@@ -145,12 +151,12 @@ class Forecaster:
         return trace(workload, self.dtype, level, samples, sequence, sharded=self.ranks > 1, network=self.network)
 
     def _weigh(self, network: Network, swap_blocks: int) -> Weights:
-        quantized = [layer for layer in network.modules() if isinstance(layer, QuantizedLinear)]
+        quantized, widest, whole = self._survey(network)
         converted = self.merged or not all(layer.as_stored for layer in quantized)
         away = footprint(network, swap_blocks, self.machine, converted)
-        device = _bytes(network) + sum(each.nbytes for each in network.buffers()) - away.saved_bytes
-        widest = max((layer.in_features * layer.out_features for layer in quantized), default=0)
-        return Weights(device, away.host_bytes, 2 * widest * self.dtype.itemsize)
+        device = whole - away.saved_bytes
+        widened = 2 * widest * self.dtype.itemsize * bool(quantized)
+        return Weights(device, away.host_bytes, widened, CONVERTING_BYTES * widest * converted)
 
     def _weigh_trained(self, kind: str, averaged: bool, shards: int) -> TrainedState:
         trained = {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
@@ -166,6 +172,14 @@ class Forecaster:
         widest = max(sum(weight.numel() for weight in block.parameters()) for block in blocks)
         trained = max(sum(each.nbytes for each in block.parameters() if each.requires_grad) for block in blocks)
         return _bytes(network) - sum(map(_bytes, blocks)) + 3 * widest * self.dtype.itemsize + 2 * trained
+
+
+def _survey(network: Network) -> tuple[list[QuantizedLinear], int, int]:
+    """A network's quantized layers, the elements of its blocks' largest layer, and the bytes of all its tensors."""
+    layers = [layer for block in network.blocks() for layer in block.modules() if isinstance(layer, nn.Linear)]
+    widest = max(layer.in_features * layer.out_features for layer in layers)
+    whole = _bytes(network) + sum(each.nbytes for each in network.buffers())
+    return [layer for layer in layers if isinstance(layer, QuantizedLinear)], widest, whole
 
 
 def _bytes(module: nn.Module) -> int:

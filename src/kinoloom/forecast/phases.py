@@ -11,12 +11,11 @@ from kinoloom.export.checking import predicts
 from kinoloom.families.base import CODEC
 from kinoloom.families.tiling import codec_bytes
 from kinoloom.forecast.demands import Demands
-from kinoloom.forecast.peak import Forecaster
+from kinoloom.forecast.peak import CONVERTING_BYTES, Forecaster
 from kinoloom.forecast.workload import Workload
 from kinoloom.machine import Machine
 from kinoloom.memory.link import pinned_bytes
 from kinoloom.weights.building import compute_dtype
-from kinoloom.workers import cores
 
 if TYPE_CHECKING:
     from kinoloom.recipe import Recipe
@@ -24,18 +23,16 @@ if TYPE_CHECKING:
 Phase = Literal["cache", "train", "validation", "sample", "export"]
 PHASES: tuple[Phase, ...] = get_args(Phase)
 
-PROCESS_BYTES = 600_000_000
+PROCESS_BYTES = 550_000_000
 """Python with torch, diffusers and transformers loaded."""
 _CUDA_HOST_BYTES = 1_500_000_000
 """An allowance for the host's side of CUDA and its libraries."""
 _WORKER_BYTES = 100_000_000
 """What a forked worker does not share with its parent, with its decoder's buffers."""
-_ENCODER_WORKSPACE = 0.03
+_ENCODER_WORKSPACE = 0.012
 """A prompt's activations, as a share of the encoder's weights."""
-_STREAMED_SHARE = 0.02
-"""What a streamed encoder holds of its weights: the matrix in use, as stored and as converted."""
-_CONVERTING_COPIES = 4
-"""Copies in float32 of a weight, while it is merged with an adapter, rounded or compared."""
+_STREAMED_SHARE = 0.01
+"""What a streamed encoder holds of its weights: the matrix in use."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +70,7 @@ class JobForecaster:
     def _cache(self, recipe: "Recipe") -> Iterator[_Moment]:
         """One encoder at a time. A pass of pixels is in its worker twice, as it is sent, and then waits its turn."""
         demands = self.demands
-        workers = min(worker_count(recipe), demands.passes)
+        workers = min(recipe.cache.worker_count, demands.passes)
         pixels = min(2 * workers + 2, 3 * demands.passes) * demands.pass_bytes + workers * _WORKER_BYTES
         for name in demands.encoders:
             yield _Moment(self._encoder(recipe, name), pixels if name == CODEC else 0)
@@ -84,7 +81,8 @@ class JobForecaster:
         peak = self.step.peak(train, parallel)
         offloaded = sum(map(self._pinned, self.step.offloaded(train, parallel)))
         yield _Moment(held.device + peak.gradients + peak.activations, held.host + offloaded)
-        yield _Moment(held.device + self._converting * bool(train.quantization), held.host)
+        weights = self.step.weights(train, parallel.shard or self.ranks)
+        yield _Moment(weights.device + weights.converting, weights.host)
         for name in self.demands.live:
             yield _Moment(held.device + self._encoder(recipe, name) - self._encoder_weights(recipe, name), held.host)
 
@@ -100,7 +98,7 @@ class JobForecaster:
         yield from (_Moment(self._encoder(recipe, name)) for name in self.demands.encoders - {CODEC})
         weights = self.step.frozen_weights(recipe.train)
         held = _Moment(weights.device, weights.host)
-        yield _Moment(held.device + self._converting * bool(recipe.train.quantization), held.host)
+        yield _Moment(held.device + weights.converting, held.host)
         yield from self._generating(recipe, self.demands.sample, held, weights.widened)
 
     def _export(self, recipe: "Recipe") -> Iterator[_Moment]:
@@ -108,8 +106,8 @@ class JobForecaster:
         if recipe.lora:
             yield _Moment(0, 2 * self.step.trained(recipe.train, 1).weights / len(self.family.experts))
         else:
-            parameters = sum(self.step.sizes)
-            yield _Moment(0, self._converting + 4 * parameters * predicts(parameters, self.machine))
+            parameters, largest = sum(self.step.sizes), max(self.step.sizes)
+            yield _Moment(0, CONVERTING_BYTES * largest + 4 * parameters * predicts(parameters, self.machine))
 
     def _held_in_training(self, recipe: "Recipe") -> _Moment:
         """Weights, optimizer and live encoders; and on the host the workers, their samples and a checkpoint's copy."""
@@ -117,7 +115,7 @@ class JobForecaster:
         weights, trained = self.step.weights(train, shards), self.step.trained(train, shards)
         taken = weights.device + trained.optimizer
         encoders = sum(self._encoder_weights(recipe, name, taken) for name in demands.live)
-        workers, (samples, passes) = worker_count(recipe), train.micro_batches(self.ranks // recipe.parallel.sequence)
+        workers, (samples, passes) = recipe.cache.worker_count, train.micro_batches(self.ranks // recipe.parallel.sequence)
         latents = 4 * demands.step.tokens * self.family.channels * self.family.geometry.patch**2
         each = 3 * latents + self.family.prompt_bytes + (CODEC in demands.live) * demands.step.pixel_bytes
         prefetched = workers * _WORKER_BYTES + 2 * (workers + passes) * samples * each
@@ -146,7 +144,8 @@ class JobForecaster:
         return self._encoder_sizes.get(name, 0) * self._encoder_dtype(recipe, name).itemsize
 
     def _encoder_dtype(self, recipe: "Recipe", name: str) -> torch.dtype:
-        return compute_dtype(recipe.cache.dtype, self.device)
+        own = name == CODEC and recipe.cache.vae_dtype != "auto"
+        return compute_dtype(recipe.cache.vae_dtype if own else recipe.cache.dtype, self.device)
 
     def _codec(self, recipe: "Recipe", video: Workload, *, decode: bool) -> int:
         dtype = self._encoder_dtype(recipe, CODEC)
@@ -159,15 +158,7 @@ class JobForecaster:
     def _encoder_sizes(self) -> dict[str, int]:
         return self.family.encoder_sizes()
 
-    @cached_property
-    def _converting(self) -> int:
-        return _CONVERTING_COPIES * 4 * max(self.step.sizes)
-
 
 def tile_of(recipe: "Recipe") -> int:
     """The side of the VAE's tile, or 0 for none."""
     return getattr(recipe.model, "vae_tile", None) or 0
-
-
-def worker_count(recipe: "Recipe") -> int:
-    return min(max(cores() // 2, 1), 8) if recipe.cache.workers is None else recipe.cache.workers

@@ -12,7 +12,7 @@ from kinoloom.families.base import Family
 from kinoloom.families.tiling import codec_bytes
 from kinoloom.forecast.advice import Limits, Proposal, propose
 from kinoloom.forecast.demands import Demands
-from kinoloom.forecast.phases import PROCESS_BYTES, JobForecaster, Phase, Usage, worker_count
+from kinoloom.forecast.phases import PROCESS_BYTES, JobForecaster, Phase, Usage
 from kinoloom.machine import GIB, Machine
 from kinoloom.sampling.shape import Shape
 from kinoloom.weights.loading import empty_network
@@ -50,7 +50,8 @@ def crowded_job(
 ) -> JobForecaster | None:
     """The job's forecaster, unless all of `phases` fit with room to spare."""
     demands, limits = Demands.of(recipe, family, data), Limits.of(machine)
-    if _rough_bound(recipe, demands) <= min(limits.gpu, limits.host):
+    needs_network = set(phases) != {"cache"}
+    if needs_network and _rough_bound(recipe, demands) <= min(limits.gpu, limits.host):
         return None
     job = JobForecaster(demands, recipe.train.precision, machine, ranks)
     return None if all(map(limits.admit, job.phases(recipe, phases).values())) else job
@@ -84,5 +85,5 @@ def _rough_bound(recipe: "Recipe", demands: Demands) -> int:
     video = max(demands.step, demands.validation, key=lambda each: each.tokens)
     activations = 32 * outputs * video.tokens * recipe.train.micro_batch
     codec = codec_bytes(family, video.size, video.frames, 0, "float32", decode=True)
-    pixels = 4 * (worker_count(recipe) + 1) * demands.pass_bytes
+    pixels = 4 * (recipe.cache.worker_count + 1) * demands.pass_bytes
     return 2 * PROCESS_BYTES + 48 * parameters + activations + codec + pixels
