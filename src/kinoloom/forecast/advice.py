@@ -108,7 +108,8 @@ class _Search:
     def fits(self, recipe: "Recipe") -> bool:
         """A trace takes seconds, so a step is first held to what it takes at least."""
         if "train" in self.phases:
-            if self.job.step.floor(recipe.train, recipe.parallel) > self._device_limit:
+            room = self.limits.gpu if self.job.machine.gpu_bytes else self.limits.host
+            if self.job.step.floor(recipe.train, recipe.parallel) > room:
                 return False
             keeps_more = recipe.train.checkpointing in LEVELS[:2]
             if keeps_more and not self.fits(_changed(recipe, {"train.checkpointing": "full"})):
@@ -155,21 +156,19 @@ class _Search:
             yield from self._swaps(recipe, {"train.checkpointing": level, "train.micro_batch": 1})
 
     def _swaps(self, recipe: "Recipe", changes: Changes) -> Iterator[Changes]:
-        """The fewest swapped blocks that fit the device; then all, which a small host keeps in a file instead."""
+        """The fewest swapped blocks that fit the GPU; then all, which takes least of the host.
+
+        Without a GPU only all are tried: that costs little time there, and leaves the host room to cache their file.
+        """
         blocks = len(self.job.step.network.blocks())
 
-        def fits_device(count: int) -> bool:
-            usages = self.job.phases(_changed(recipe, changes | {"train.swap_blocks": count}), self.phases).values()
-            on_gpu = self.job.machine.gpu_bytes
-            return all((each.gpu_bytes if on_gpu else each.host_bytes) <= self._device_limit for each in usages)
+        def fits_gpu(count: int) -> bool:
+            usages = self.job.phases(_changed(recipe, changes | {"train.swap_blocks": count}), self.phases)
+            return all(usage.gpu_bytes <= self.limits.gpu for usage in usages.values())
 
-        if fits_device(blocks):
-            for count in bisect_left(range(blocks), True, key=fits_device), blocks:
-                yield changes | {"train.swap_blocks": count}
-
-    @property
-    def _device_limit(self) -> float:
-        return self.limits.gpu if self.job.machine.gpu_bytes else self.limits.host
+        if fits_gpu(blocks):
+            fewest = bisect_left(range(blocks), True, key=fits_gpu) if self.job.machine.gpu_bytes else blocks
+            yield from (changes | {"train.swap_blocks": count} for count in (fewest, blocks))
 
     @cached_property
     def _frozen(self) -> bool:

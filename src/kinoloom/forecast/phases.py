@@ -115,7 +115,10 @@ class JobForecaster:
         weights, trained = self.step.weights(train, shards), self.step.trained(train, shards)
         taken = weights.device + trained.optimizer
         encoders = sum(self._encoder_weights(recipe, name, taken) for name in demands.live)
-        workers, (samples, passes) = recipe.cache.worker_count, train.micro_batches(self.ranks // recipe.parallel.sequence)
+        workers, (samples, passes) = (
+            recipe.cache.worker_count,
+            train.micro_batches(self.ranks // recipe.parallel.sequence),
+        )
         latents = 4 * demands.step.tokens * self.family.channels * self.family.geometry.patch**2
         each = 3 * latents + self.family.prompt_bytes + (CODEC in demands.live) * demands.step.pixel_bytes
         prefetched = workers * _WORKER_BYTES + 2 * (workers + passes) * samples * each
