@@ -33,6 +33,8 @@ _ENCODER_WORKSPACE = 0.012
 """A prompt's activations, as a share of the encoder's weights."""
 _STREAMED_SHARE = 0.01
 """What a streamed encoder holds of its weights: the matrix in use."""
+_EXPORT_COPIES = 1.5
+"""Of an adapter, as it is renamed, padded where layers are fused, and written."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,7 @@ class JobForecaster:
     def _export(self, recipe: "Recipe") -> Iterator[_Moment]:
         """A LoRA is written one expert at a time, and whole weights one tensor at a time."""
         if recipe.lora:
-            yield _Moment(0, 2 * self.step.trained(recipe.train, 1).weights / len(self.family.experts))
+            yield _Moment(0, _EXPORT_COPIES * self.step.trained(recipe.train, 1).weights / len(self.family.experts))
         else:
             parameters, largest = sum(self.step.sizes), max(self.step.sizes)
             yield _Moment(0, CONVERTING_BYTES * largest + 4 * parameters * predicts(parameters, self.machine))
