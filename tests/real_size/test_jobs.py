@@ -36,9 +36,11 @@ def job(request, tmp_path_factory):
     planned = run_command("plan", recipe, "--json")
     run, usages = folder / "runs/recipe", {}
 
-    def training_phase():
+    def training_phases():
+        """A step's checkpoint is written while validation runs."""
         stepped = (run / "metrics.jsonl").exists() and (run / "metrics.jsonl").stat().st_size
-        return "validation" if stepped else "train"
+        saved = any(run.glob("checkpoints/step-*/checkpoint.json"))
+        return [phase for phase, going in (("train", not saved), ("validation", stepped)) if going]
 
     commands = {
         "cache": [recipe],
@@ -47,8 +49,8 @@ def job(request, tmp_path_factory):
         "export": [run, "--format", "comfyui", "--out", folder / "export/lora.safetensors"],
     }
     for command, arguments in commands.items():
-        phase = training_phase if command == "train" else command.__str__
-        found = watch([command, *arguments], phase, folder / f"{command}.log", JOB_BYTES)
+        phases = training_phases if command == "train" else [command].copy
+        found = watch([command, *arguments], phases, folder / f"{command}.log", JOB_BYTES)
         for name, usage in found.items():
             print(f"\n{request.param}, {name}: {usage.peak_bytes / 1e9:.2f} GB, {usage.seconds:.0f} s", end=" ")
         usages |= found

@@ -35,18 +35,20 @@ def _children(pid: int | str) -> list[str]:
     return [child for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split()]
 
 
-def watch(arguments: list, phase: Callable[[], str], log: Path, limit_bytes: float) -> dict[str, Usage]:
-    """What `kinoloom` used in each of the phases that `phase` names. It is killed once it passes `limit_bytes`."""
+def watch(arguments: list, phases: Callable[[], list[str]], log: Path, limit_bytes: float) -> dict[str, Usage]:
+    """What `kinoloom` used in each phase, where `phases` names those under way. It is killed past `limit_bytes`."""
     usages: dict[str, Usage] = {}
     options = {"stderr": subprocess.STDOUT, "env": os.environ | _HUGE_PAGES}
     with log.open("w") as output, subprocess.Popen(command_line(*arguments), stdout=output, **options) as run:
         try:
             before = time.monotonic()
             while run.poll() is None:
-                usage, now = usages.setdefault(phase(), Usage()), time.monotonic()
-                usage.peak_bytes = max(usage.peak_bytes, own_bytes(run.pid))
-                usage.seconds, before = usage.seconds + now - before, now
-                assert usage.peak_bytes <= limit_bytes, f"{phase()} took {usage.peak_bytes:,} bytes:\n{log.read_text()}"
+                held, now = own_bytes(run.pid), time.monotonic()
+                assert held <= limit_bytes, f"{phases()} took {held:,} bytes:\n{log.read_text()}"
+                for phase in phases():
+                    usage = usages.setdefault(phase, Usage())
+                    usage.peak_bytes, usage.seconds = max(usage.peak_bytes, held), usage.seconds + now - before
+                before = now
                 time.sleep(_INTERVAL_SECONDS)
         finally:
             if run.poll() is None:
