@@ -47,4 +47,4 @@ bench-gpu: install
 	$(BIN)/python -m benchmarks.gpu
 
 docs: install
-	$(BIN)/python -m kinoloom.reference docs
+	$(BIN)/python -m kinoloom.app.reference docs

@@ -16,13 +16,13 @@ import torch
 
 from benchmarks.common import arguments, compare
 from benchmarks.read_video import FPS, HEIGHT, SOURCE_FRAMES, WIDTH, make_input
-from kinoloom.cache.cache import Cache
-from kinoloom.cache.fill import fill
-from kinoloom.commands.common import family_of, scan_recipe
-from kinoloom.data.draws import Draws
+from kinoloom.app.commands.common import family_of, scan_recipe
+from kinoloom.app.recipe import load_recipe
+from kinoloom.core.workers import Team
+from kinoloom.data.plan.draws import Draws
+from kinoloom.engine.cache.cache import Cache
+from kinoloom.engine.cache.fill import fill
 from kinoloom.families.base import CODEC
-from kinoloom.recipe import load_recipe
-from kinoloom.workers import Team
 
 WINDOWS, LENGTHS = 4, (25, 49, 117)
 RECIPE = f"""

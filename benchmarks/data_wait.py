@@ -13,7 +13,7 @@ import torch
 
 import kinoloom
 from benchmarks.common import spread
-from kinoloom.media import write_video
+from kinoloom.io.media import write_video
 
 CLIPS, STEPS = 32, 31
 RECIPE = f"""

@@ -13,12 +13,12 @@ import torch
 
 from benchmarks.common import peak_bytes
 from benchmarks.models import make_trainer, random_model, stepper
-from kinoloom.forecast.peak import Forecaster
-from kinoloom.forecast.workload import Workload
-from kinoloom.parallel.settings import ParallelSettings
-from kinoloom.parallel.world import join
-from kinoloom.training.settings import TrainSettings
-from kinoloom.weights.settings import LoraSettings
+from kinoloom.engine.forecast.peak import Forecaster
+from kinoloom.engine.forecast.workload import Workload
+from kinoloom.engine.parallel.settings import ParallelSettings
+from kinoloom.engine.parallel.world import join
+from kinoloom.engine.training.settings import TrainSettings
+from kinoloom.engine.weights.settings import LoraSettings
 
 FRAMES = 1, 9, 37
 CASES = (None, "none"), (None, "full"), (LoraSettings(), "attention")

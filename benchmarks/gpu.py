@@ -19,18 +19,18 @@ import torch
 
 from benchmarks.common import arguments, spread
 from benchmarks.models import make_trainer, random_model, recipe_of, stepper
+from kinoloom.core.machine import Machine, host_limit
+from kinoloom.engine.forecast.advice import CONTEXT_BYTES, Limits, propose
+from kinoloom.engine.forecast.demands import Demands
+from kinoloom.engine.forecast.peak import Forecaster
+from kinoloom.engine.forecast.phases import JobForecaster
+from kinoloom.engine.forecast.trace import trace
+from kinoloom.engine.forecast.workload import Workload
+from kinoloom.engine.parallel.settings import ParallelSettings
+from kinoloom.engine.training.meter import peak_flops
+from kinoloom.engine.training.settings import TrainSettings
+from kinoloom.engine.weights.settings import LoraSettings
 from kinoloom.families.kernels import choose_backend
-from kinoloom.forecast.advice import CONTEXT_BYTES, Limits, propose
-from kinoloom.forecast.demands import Demands
-from kinoloom.forecast.peak import Forecaster
-from kinoloom.forecast.phases import JobForecaster
-from kinoloom.forecast.trace import trace
-from kinoloom.forecast.workload import Workload
-from kinoloom.machine import Machine, host_limit
-from kinoloom.parallel.settings import ParallelSettings
-from kinoloom.training.meter import peak_flops
-from kinoloom.training.settings import TrainSettings
-from kinoloom.weights.settings import LoraSettings
 
 CARD_BYTES = 24 * 2**30
 KERNELS = {"attention": "sdpa|flash|fmha|cudnn.*fusion", "matrix products": "^nvjet|gemm", "fused": "^triton"}

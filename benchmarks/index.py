@@ -16,10 +16,10 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pyarrow as pa
 
-from kinoloom.console import byte_size
-from kinoloom.data.clip import Caption, Clip, Stream
-from kinoloom.data.index import Index, tabulate
-from kinoloom.workers import ordered_map
+from kinoloom.core.workers import ordered_map
+from kinoloom.data.index.clip import Caption, Clip, Stream
+from kinoloom.data.index.table import Index, tabulate
+from kinoloom.io.console import byte_size
 
 PER_SHARD, WORKERS, LOOKUPS = 1000, 4, 10_000
 

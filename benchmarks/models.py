@@ -12,19 +12,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kinoloom.app.recipe import Recipe, parse_recipe
+from kinoloom.engine.forecast.workload import Workload
+from kinoloom.engine.parallel.settings import ParallelSettings
+from kinoloom.engine.parallel.world import World
+from kinoloom.engine.training.settings import TrainSettings
+from kinoloom.engine.training.trainer import Outcome, Share, Trainer
+from kinoloom.engine.weights.building import compute_dtype, for_training, load, start_adapter
+from kinoloom.engine.weights.loading import empty_network
 from kinoloom.families import family_type
 from kinoloom.families.base import Family
 from kinoloom.families.batch import Context
 from kinoloom.families.hunyuan15.network import HunyuanNetwork
 from kinoloom.families.network import Network
-from kinoloom.forecast.workload import Workload
-from kinoloom.parallel.settings import ParallelSettings
-from kinoloom.parallel.world import World
-from kinoloom.recipe import Recipe, parse_recipe
-from kinoloom.training.settings import TrainSettings
-from kinoloom.training.trainer import Outcome, Share, Trainer
-from kinoloom.weights.building import compute_dtype, for_training, load, start_adapter
-from kinoloom.weights.loading import empty_network
 
 _CLASSES = {
     "hunyuan15": ("HunyuanVideo15Transformer3DModel", "AutoencoderKLHunyuanVideo15"),

@@ -22,7 +22,7 @@ from typing import Any
 import torch
 
 from benchmarks.read_video import HEIGHT, WIDTH, make_input, resident_mb
-from kinoloom.data.layouts.rigs import RIGS
+from kinoloom.data.settings.rigs import RIGS
 from kinoloom.loaders import multiview_loader
 
 

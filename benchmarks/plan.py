@@ -7,10 +7,11 @@ import tracemalloc
 
 import numpy as np
 
-from kinoloom.data.plan import Plan, Pool
+from kinoloom.core.geometry import Geometry
+from kinoloom.data.corpus.corpus import Pool
+from kinoloom.data.plan.order import Plan
 from kinoloom.data.settings import DataSettings
-from kinoloom.data.windows import Windows
-from kinoloom.geometry import Geometry
+from kinoloom.data.windows.numbering import Windows
 
 GEOMETRY = Geometry()
 SIZES = np.array([(1920, 1080), (1080, 1920), (1440, 1080), (1080, 1080), (2048, 858)])

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoTokenizer, T5EncoderModel
 
-from kinoloom.storage.quantized import Gguf, Nf4, Quantized, Scaled
+from kinoloom.io.tensors.quantized import Gguf, Nf4, Quantized, Scaled
 
 MODEL = "google/flan-t5-base"
 PROMPT = "A red kite climbs over a harbour at dusk, while gulls circle the masts and the camera slowly pans left."

@@ -21,7 +21,7 @@ import av
 import cv2
 import numpy as np
 
-from kinoloom.media import read_video
+from kinoloom.io.media import read_video
 
 FPS, SOURCE_FRAMES, KEY_INTERVAL = 30, 480, 60
 START, FRAMES, WIDTH, HEIGHT = 150, 93, 848, 480

@@ -13,13 +13,13 @@ from pathlib import Path
 
 import numpy as np
 
-from kinoloom.data.accounts import summary
-from kinoloom.data.corpus import Corpus
-from kinoloom.data.scanner import Scanner
+from kinoloom.core.geometry import Geometry
+from kinoloom.core.workers import cores
+from kinoloom.data.corpus.accounts import summary
+from kinoloom.data.corpus.corpus import Corpus
+from kinoloom.data.index.scanner import Scanner
 from kinoloom.data.settings import DataSettings
-from kinoloom.geometry import Geometry
-from kinoloom.media import write_video
-from kinoloom.workers import cores
+from kinoloom.io.media import write_video
 
 TARGET_COUNT = 10_000
 TARGET_SECONDS = {"scan": 60, "rescan": 2}

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.common import arguments, compare
 from benchmarks.models import make_trainer, random_model, stepper
-from kinoloom.forecast.workload import Workload
+from kinoloom.engine.forecast.workload import Workload
 
 SIZES = {"4,000": ((320, 320), 17), "16,000": ((848, 480), 33)}
 CASES = {

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import tomli_w
 
-from kinoloom.media import write_image, write_video
+from kinoloom.io.media import write_image, write_video
 
 
 def frames_of(number, frames=9, size=(32, 32)):

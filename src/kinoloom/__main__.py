@@ -1,4 +1,4 @@
-from kinoloom.cli import main
+from kinoloom.app.cli import main
 
 if __name__ == "__main__":
     main()

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from kinoloom.data.clip import TARGET, Stream
-from kinoloom.data.scene import Pixels
-from kinoloom.data.streams import measure
-from kinoloom.errors import InputError, UnusableError
-from kinoloom.evaluation.layouts import ItemFolder, index_range
-from kinoloom.media import read_video
-from kinoloom.storage import Access
+from kinoloom.core.errors import InputError, UnusableError
+from kinoloom.data.formats.cosmos.item_sets import ItemFolder, index_range
+from kinoloom.data.index.clip import TARGET, Stream
+from kinoloom.data.index.streams import measure
+from kinoloom.data.specs import Pixels
+from kinoloom.io.media import read_video
+from kinoloom.io.storage import Access
 
 __all__ = ["Access", "ExtensionItems", "PromptItems", "SweepItems", "VideoItems", "calculate_indices"]
 

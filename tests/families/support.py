@@ -1,7 +1,7 @@
 import torch
 
-from kinoloom.weights.building import load
-from kinoloom.weights.loading import empty_network
+from kinoloom.engine.weights.building import load
+from kinoloom.engine.weights.loading import empty_network
 
 
 def load_network(family):

@@ -7,23 +7,23 @@ import pytest
 import torch
 
 import kinoloom
-from kinoloom.cache.cache import Cache, collate
-from kinoloom.cache.encoding import Encoders
-from kinoloom.cache.fetch import fetch
-from kinoloom.commands.common import family_of, scan_recipe
-from kinoloom.data.draws import Draws
+from kinoloom.app.commands.common import family_of, scan_recipe
+from kinoloom.app.recipe import load_recipe
+from kinoloom.app.runs.trained import Trained
+from kinoloom.core.tasks import TASKS
+from kinoloom.core.workers import Team
+from kinoloom.data.plan.draws import Draws
+from kinoloom.engine.cache.cache import Cache, collate
+from kinoloom.engine.cache.encoding import Encoders
+from kinoloom.engine.cache.fetch import fetch
+from kinoloom.engine.training.objective import sample_losses
+from kinoloom.engine.weights.deltas import stack
+from kinoloom.engine.weights.loading import named_weights
 from kinoloom.families import family_names
 from kinoloom.families.base import CODEC, Job
-from kinoloom.recipe import load_recipe
-from kinoloom.runs.trained import Trained
-from kinoloom.tasks import TASKS
-from kinoloom.training.objective import sample_losses
-from kinoloom.weights.layers import stack
-from kinoloom.weights.loading import named_weights
-from kinoloom.workers import Team
+from tests.engine.training.test_loop import weights
 from tests.families.support import load_network
 from tests.support import write_manifest, write_recipe
-from tests.training.test_loop import weights
 
 CPU = torch.device("cpu")
 

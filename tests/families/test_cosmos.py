@@ -23,15 +23,15 @@ from diffusers.pipelines.cosmos import pipeline_cosmos2_5_transfer
 from PIL import Image
 from transformers import AutoTokenizer, Qwen2_5_VLForConditionalGeneration
 
-from kinoloom.cache.encoding import Encoders
-from kinoloom.data.scene import Scene
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
+from kinoloom.data.specs import Scene
+from kinoloom.engine.cache.encoding import Encoders
+from kinoloom.engine.sampling.sampler import Sampler
+from kinoloom.engine.sampling.settings import SamplingSettings
+from kinoloom.engine.weights.building import trainable_network
 from kinoloom.families.base import CODEC, TEXT, Job
 from kinoloom.families.batch import Condition, Context
 from kinoloom.families.cosmos import FAMILY
-from kinoloom.sampling.sampler import Sampler
-from kinoloom.sampling.settings import SamplingSettings
-from kinoloom.weights.building import trainable_network
 from tests.families.support import load_network
 from tests.miniatures import cosmos
 

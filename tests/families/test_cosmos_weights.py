@@ -11,8 +11,8 @@ import torch
 from diffusers.loaders.single_file_utils import convert_cosmos_transformer_checkpoint_to_diffusers
 from safetensors.torch import load_file, save_file
 
-from kinoloom.cache.encoding import Encoders
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
+from kinoloom.engine.cache.encoding import Encoders
 from kinoloom.families.base import CODEC, TEXT, Job
 from kinoloom.families.cosmos.names import CONTROLNET, TRANSFORMER
 from kinoloom.families.wan.names import vae_names

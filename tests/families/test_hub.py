@@ -7,7 +7,7 @@ import pytest
 import torch
 from huggingface_hub.utils import filter_repo_objects
 
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
 from kinoloom.families import family_type
 from kinoloom.families.base import CODEC, TEXT, Job
 from kinoloom.families.common import hub

@@ -28,16 +28,16 @@ from transformers import (
     T5EncoderModel,
 )
 
-from kinoloom.cache.encoding import Encoders
-from kinoloom.data.scene import Cut, Given, Scene
-from kinoloom.data.streams import loose_stream
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
+from kinoloom.data.index.streams import loose_stream
+from kinoloom.data.specs import Cut, Given, Scene
+from kinoloom.engine.cache.encoding import Encoders
+from kinoloom.engine.sampling.sampler import Sampler
+from kinoloom.engine.sampling.settings import SamplingSettings
 from kinoloom.families.base import CODEC, TEXT, Job
 from kinoloom.families.common.family import VISION
 from kinoloom.families.hunyuan15 import FAMILY
 from kinoloom.families.hunyuan15.names import TRANSFORMER, VAE
-from kinoloom.sampling.sampler import Sampler
-from kinoloom.sampling.settings import SamplingSettings
 from tests.families.support import load_network
 from tests.miniatures import hunyuan15, qwen
 

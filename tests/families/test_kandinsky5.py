@@ -24,7 +24,7 @@ from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from diffusers.models.transformers import transformer_kandinsky
 from transformers import AutoTokenizer, CLIPTextModel, Qwen2_5_VLForConditionalGeneration
 
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
 from kinoloom.families.base import CODEC, TEXT, Job
 from kinoloom.families.common.files import read_tensors
 from kinoloom.families.kandinsky5 import nabla

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import kinoloom
-from kinoloom.cache.keys import Keys
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
+from kinoloom.engine.cache.keys import Keys
 from kinoloom.families import family_type, open_family
 from kinoloom.families.base import CODEC, TEXT, Job
 from kinoloom.families.common.family import VISION

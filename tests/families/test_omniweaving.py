@@ -10,19 +10,19 @@ import torch
 from safetensors.torch import load_file
 from transformers import Qwen2VLImageProcessorPil
 
-from kinoloom.cache.encoding import Encoders, assemble
-from kinoloom.data.clip import Stream
+from kinoloom.core.errors import InputError
 from kinoloom.data.decode import decode
-from kinoloom.data.scene import Cut, Given, Scene
-from kinoloom.data.streams import loose_stream
-from kinoloom.errors import InputError
+from kinoloom.data.index.clip import Stream
+from kinoloom.data.index.streams import loose_stream
+from kinoloom.data.specs import Cut, Given, Scene
+from kinoloom.engine.cache.encoding import Encoders, assemble
+from kinoloom.engine.sampling.sampler import Sampler
+from kinoloom.engine.sampling.settings import SamplingSettings
 from kinoloom.families.base import TEXT, Job
 from kinoloom.families.omniweaving import FAMILY
 from kinoloom.families.omniweaving.prompts import text_job
 from kinoloom.families.omniweaving.templates import MODES, UPSTREAM_FILE
-from kinoloom.media import write_image, write_video
-from kinoloom.sampling.sampler import Sampler
-from kinoloom.sampling.settings import SamplingSettings
+from kinoloom.io.media import write_image, write_video
 from tests.families.support import load_network
 from tests.miniatures import omniweaving, qwen
 

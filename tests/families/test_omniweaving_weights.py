@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
 from kinoloom.families import family_type
 from kinoloom.families.base import CODEC, Job
 from kinoloom.families.batch import Context

@@ -10,15 +10,15 @@ import torch
 from diffusers import WanImageToVideoPipeline, WanPipeline
 from PIL import Image
 
-from kinoloom.cache.encoding import Encoders, assemble
-from kinoloom.data.scene import Cut, Given, Scene
-from kinoloom.data.streams import loose_stream
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
+from kinoloom.data.index.streams import loose_stream
+from kinoloom.data.specs import Cut, Given, Scene
+from kinoloom.engine.cache.encoding import Encoders, assemble
+from kinoloom.engine.sampling.sampler import Sampler
+from kinoloom.engine.sampling.settings import SamplingSettings
 from kinoloom.families import family_type
 from kinoloom.families.base import CODEC, TEXT, Job
 from kinoloom.families.common.solvers import unipc
-from kinoloom.sampling.sampler import Sampler
-from kinoloom.sampling.settings import SamplingSettings
 from tests.families.support import load_network
 from tests.miniatures import wan
 

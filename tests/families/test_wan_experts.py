@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
 from kinoloom.families.common.files import read_tensors
 from kinoloom.families.wan.experts import HIGH, LOW, named_expert
 from tests.families.test_layouts import reopen

@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from kinoloom.cache.keys import Keys
-from kinoloom.errors import InputError
+from kinoloom.app.recipe import parse_recipe
+from kinoloom.core.errors import InputError
+from kinoloom.engine.cache.keys import Keys
 from kinoloom.families.base import TEXT, Job
 from kinoloom.families.common.encoders import load_tokenizer
 from kinoloom.families.wan import tokenizer
-from kinoloom.recipe import parse_recipe
 from tests.families.test_layouts import reopen
 from tests.families.test_wan import CPU, open_model
 from tests.miniatures import hunyuan15, releases, wan

@@ -10,7 +10,7 @@ from diffusers import AutoencoderKLWan
 from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers, convert_wan_vae_to_diffusers
 from safetensors.torch import save_file
 
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
 from kinoloom.families.base import CODEC, TEXT, Job
 from kinoloom.families.common.encoders import load_tokenizer
 from kinoloom.families.common.family import VISION

@@ -18,7 +18,7 @@ import psutil
 import pyarrow as pa
 import pytest
 
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
 
 SECONDS_PER_INPUT = 5
 BYTES_PER_INPUT = 1 << 29

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from kinoloom.data.index import tabulate
-from kinoloom.data.sources.manifest import list_manifest
-from kinoloom.data.sources.settings import Column
+from kinoloom.data.formats.manifest.rows import list_manifest
+from kinoloom.data.index.table import tabulate
+from kinoloom.data.settings.source import Column
 from tests.fuzz.mutation import changed, damaged
 from tests.support import run_command
 

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from pycocotools import mask as coco
 
-from kinoloom.data.clip import Stream
 from kinoloom.data.controls.objects import read_labels
-from kinoloom.data.scene import Cut
-from tests.controls.objects import coded
-from tests.controls.test_objects import labels
+from kinoloom.data.index.clip import Stream
+from kinoloom.data.specs import Cut
+from tests.data.controls.objects import coded
+from tests.data.controls.test_objects import labels
 from tests.fuzz.mutation import changed, damaged
 
 SHAPE = (2, 5, 7)

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 import torch
 
-from kinoloom.storage.pickles import load
-from kinoloom.storage.tensors import Stored, start_saving, wait_for
+from kinoloom.io.pickles import load
+from kinoloom.io.tensors.distributed import Stored, start_saving, wait_for
 from tests.fuzz.mutation import NUMBERS, damaged
-from tests.storage.test_pickles import bombs, saved
+from tests.io.storage.test_pickles import bombs, saved
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid (octal )?escape sequence")
 

@@ -6,19 +6,19 @@ import tomllib
 import pytest
 import tomli_w
 
-from kinoloom import reference
-from kinoloom.data.accounts import summary
-from kinoloom.data.corpus import Corpus
-from kinoloom.data.draws import Draws, DrawSettings
-from kinoloom.data.scanner import Scanner
+from kinoloom.app import reference
+from kinoloom.app.recipe import load_recipe
+from kinoloom.core.geometry import Geometry
+from kinoloom.data.corpus.accounts import summary
+from kinoloom.data.corpus.corpus import Corpus
+from kinoloom.data.corpus.source import Source
+from kinoloom.data.formats.musubi_config import DataSet, read_config
+from kinoloom.data.formats.reading import is_musubi
+from kinoloom.data.index.scanner import Scanner
+from kinoloom.data.plan.draws import Draws, DrawSettings
 from kinoloom.data.settings import DataSettings
-from kinoloom.data.source import Source
-from kinoloom.data.sources.formats import is_musubi
-from kinoloom.data.sources.musubi_config import DataSet, read_config
-from kinoloom.geometry import Geometry
-from kinoloom.recipe import load_recipe
+from tests.data.formats.files import image, video, write
 from tests.fuzz.mutation import any_value, changed, damaged
-from tests.sources.files import image, video, write
 
 GEOMETRY = Geometry(resolution=(64, 32), frames=5)
 TABLE = {"source": "clips", "resolution": [64, 32], "frames": [5, 9], "fps": 24, "tasks": {"t2v": 0.7, "i2v": 0.3}}

@@ -9,20 +9,20 @@ from tempfile import TemporaryFile
 import pytest
 from braceexpand import braceexpand
 
-from kinoloom import storage
-from kinoloom.data.index import Index
-from kinoloom.data.scanner.findings import as_finding
-from kinoloom.data.shards.listing import list_shards
-from kinoloom.data.shards.shard import Shard, ShardReader
-from kinoloom.data.shards.tar import INDEX, Tar, padded
-from kinoloom.data.shards.writer import ShardWriter
-from kinoloom.data.source import Source
-from kinoloom.data.statistics import statistics
-from kinoloom.geometry import Geometry
+from kinoloom.core.geometry import Geometry
+from kinoloom.data.corpus.source import Source
+from kinoloom.data.corpus.statistics import statistics
+from kinoloom.data.formats.shards.listing import list_shards
+from kinoloom.data.formats.shards.shard import Shard, ShardReader
+from kinoloom.data.formats.shards.tar import INDEX, Tar, padded
+from kinoloom.data.formats.shards.writer import ShardWriter
+from kinoloom.data.index.scanner.findings import as_finding
+from kinoloom.data.index.table import Index
+from kinoloom.io import storage
+from tests.data.formats.files import write
+from tests.data.formats.shards.tars import archive, cosmos_set, metas, samples, scan, table
+from tests.data.formats.shards.tars import write as write_tar
 from tests.fuzz.mutation import changed, damaged
-from tests.shards.tars import archive, cosmos_set, metas, samples, scan, table
-from tests.shards.tars import write as write_tar
-from tests.sources.files import write
 
 MEMBERS = [("a.mp4", b"v" * 700), ("a.txt", "a"), ("é" * 80 + "/b.1.mp4", b"w" * 512), ("b.json", "")]
 FIELDS = [(0, 100), (124, 12), (156, 1), (157, 100), (257, 8), (345, 155), (482, 1)]  # a header's, by offset and length

@@ -6,9 +6,9 @@ import pytest
 import tomli_w
 
 from kinoloom.families.omniweaving.templates import MODES, OWN, read_templates
+from tests.data.formats.files import write
 from tests.fuzz.mutation import changed, damaged
 from tests.fuzz.test_recipes import BOMBS, toml
-from tests.sources.files import write
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid .*(escape sequence|literal)")
 

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from kinoloom.errors import ExhaustedError
-from kinoloom.exhaustion import naming_exhaustion
+from kinoloom.core.errors import ExhaustedError
+from kinoloom.core.exhaustion import naming_exhaustion
+from kinoloom.engine.parallel.unused_gpu import unused_gpu
 from kinoloom.families import kernels, trials
-from kinoloom.parallel.unused_gpu import unused_gpu
 
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda:0")

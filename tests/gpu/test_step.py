@@ -7,15 +7,15 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.models import random_model, stepper
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
+from kinoloom.engine.forecast.memory_check import rehearse
+from kinoloom.engine.forecast.peak import Forecaster
+from kinoloom.engine.forecast.workload import Workload
+from kinoloom.engine.parallel.settings import ParallelSettings
+from kinoloom.engine.weights.settings import LoraSettings
 from kinoloom.families.attention import attend
 from kinoloom.families.kandinsky5 import nabla
-from kinoloom.forecast.peak import Forecaster
-from kinoloom.forecast.rehearsal import rehearse
-from kinoloom.forecast.workload import Workload
-from kinoloom.parallel.settings import ParallelSettings
-from kinoloom.weights.settings import LoraSettings
-from tests.speed.networks import errors, gradients, share_of, trainer_of
+from tests.engine.memory.networks import errors, gradients, share_of, trainer_of
 
 pytestmark = pytest.mark.gpu
 GPU = "cuda:0"

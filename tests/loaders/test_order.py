@@ -7,10 +7,10 @@ from itertools import islice
 import pytest
 import torch
 
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
 from kinoloom.loaders import Replay, video_loader
-from tests.cosmos_data.sets import encoded, png, video, write
-from tests.media.clips import flat
+from tests.data.formats.cosmos.sets import encoded, png, video, write
+from tests.io.media.clips import flat
 
 WIDE = [f"{number}.mp4" for number in range(8)]
 

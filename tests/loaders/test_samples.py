@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
 from kinoloom.loaders import image_loader, multiview_loader, video_loader
-from tests.controls.objects import coded
-from tests.cosmos_data.sets import SIZE, metas, png, video, wdinfo, write
-from tests.media.clips import flat, numbers
+from tests.data.controls.objects import coded
+from tests.data.formats.cosmos.sets import SIZE, metas, png, video, wdinfo, write
+from tests.io.media.clips import flat, numbers
 
 
 @pytest.fixture(autouse=True)

@@ -6,11 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from kinoloom.core.machine import GIB, Machine
+from kinoloom.engine.forecast.tracker import Tally
 from kinoloom.families import tiling
 from kinoloom.families.base import CODEC, Job
 from kinoloom.families.tiling import choose_tile, codec_bytes, owner_dtype
-from kinoloom.forecast.tally import Tally
-from kinoloom.machine import GIB, Machine
 from tests.miniatures import hunyuan15, kandinsky5, wan
 from tests.real_size import releases
 

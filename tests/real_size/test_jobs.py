@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from kinoloom.media import read_video
+from kinoloom.io.media import read_video
 from tests.real_size import releases
 from tests.real_size.watching import watch
 from tests.support import metrics, run_command, write_clip, write_recipe

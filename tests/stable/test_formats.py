@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import kinoloom
-from kinoloom.data.index import Index
+from kinoloom.data.index.table import Index
 from tests.support import metrics
 
 

@@ -13,9 +13,9 @@ import jsonschema
 import pytest
 
 import kinoloom
-from kinoloom import reference
-from kinoloom.cli import _app
-from kinoloom.commands import COMMANDS
+from kinoloom.app import reference
+from kinoloom.app.cli import _app
+from kinoloom.app.commands import COMMANDS
 from kinoloom.items import _Items
 from kinoloom.loaders.options import Options
 

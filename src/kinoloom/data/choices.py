@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from kinoloom import rng
+from kinoloom.core import rng
 
 Result = TypeVar("Result")
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kinoloom.data import datasets
-from kinoloom.data.clip import MASK, RLE
 from kinoloom.data.controls.objects import read_labels
-from kinoloom.data.scene import WHITE, Cut, Pixels
-from kinoloom.data.streams import open_stream, stream_bytes
-from kinoloom.media import Fit, read_frames
-from kinoloom.storage import redact
+from kinoloom.data.formats import datasets
+from kinoloom.data.index.clip import MASK, RLE
+from kinoloom.data.index.streams import open_stream, stream_bytes
+from kinoloom.data.specs import WHITE, Cut, Pixels
+from kinoloom.io.media import Fit, read_frames
+from kinoloom.io.storage import redact
 
 
 def decode(cuts: Sequence[Cut]) -> list[Pixels]:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
-from kinoloom.data.scene import Cut, Given, Pixels, Scene
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
+from kinoloom.core.flow import Euler, Solver
+from kinoloom.core.geometry import Geometry
+from kinoloom.core.settings import LocationOrName, Settings
+from kinoloom.data.specs import Cut, Given, Pixels, Scene
 from kinoloom.families.tiling import CodecCost
-from kinoloom.flow import Euler, Solver
-from kinoloom.geometry import Geometry
-from kinoloom.settings import LocationOrName, Settings
 
 if TYPE_CHECKING:
     import torch

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from kinoloom.tasks import Kind
+from kinoloom.core.tasks import Kind
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
-from kinoloom.console import say
 from kinoloom.families.batch import move
+from kinoloom.io.console import say
 
 CUDNN, FLASH_2, FLASH_3, DEFAULT = "cuDNN", "FlashAttention 2", "FlashAttention 3", "torch's default"
 EFFICIENT = "torch's memory-efficient kernel"

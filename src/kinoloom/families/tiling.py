@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
-from kinoloom.geometry import Size
-from kinoloom.machine import Machine
+from kinoloom.core.geometry import Size
+from kinoloom.core.machine import Machine
 
 if TYPE_CHECKING:
     import torch

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from kinoloom.console import say
-from kinoloom.errors import InputError
-from kinoloom.exhaustion import exhausted
+from kinoloom.core.errors import InputError
+from kinoloom.core.exhaustion import exhausted
 from kinoloom.families import kernels
+from kinoloom.io.console import say
 
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}
 """Of a relative error. Rounding gives less than a quarter of each, TF32 included, and a broken kernel about 1."""

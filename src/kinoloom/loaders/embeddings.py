@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from kinoloom.data.clip import EMBEDDING, Caption, Clip
-from kinoloom.data.layouts.captions import style_suffix
-from kinoloom.data.scene import Example
+from kinoloom.core.errors import UnusableError
+from kinoloom.data.formats.cosmos.captions import style_suffix
+from kinoloom.data.index.clip import EMBEDDING, Caption, Clip
+from kinoloom.data.index.streams import stream_bytes
 from kinoloom.data.settings import DataSettings
-from kinoloom.data.streams import stream_bytes
-from kinoloom.errors import UnusableError
+from kinoloom.data.specs import Example
+from kinoloom.io import pickles
 from kinoloom.loaders.options import Sample
-from kinoloom.storage import pickles
 
 _TOKENS = 512
 _IMAGE_KEYS = {"vfc": "vfc_fidelity", "kosmos_2": "kosmos2"}

@@ -8,18 +8,17 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from kinoloom.data.corpus import Corpus
-from kinoloom.data.plan import Pool
-from kinoloom.data.refusals import Mask
-from kinoloom.data.scanner import Scanner
+from kinoloom.core.errors import InputError
+from kinoloom.core.geometry import Geometry, Size
+from kinoloom.core.settings.faults import nearest
+from kinoloom.data.corpus.corpus import Corpus, Pool
+from kinoloom.data.corpus.source import Source
+from kinoloom.data.index.refusals import Mask
+from kinoloom.data.index.scanner import Scanner
 from kinoloom.data.settings import DataSettings
-from kinoloom.data.source import Source
-from kinoloom.errors import InputError
-from kinoloom.geometry import Geometry, Size
 from kinoloom.loaders import samples
 from kinoloom.loaders.loader import Builder, Loader
 from kinoloom.loaders.options import Options
-from kinoloom.settings.faults import nearest
 
 _GEOMETRY = Geometry(temporal=1, fps=30)
 """Any number of frames will do, and an image counts as 30 fps."""

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from kinoloom import rng
-from kinoloom.data.clip import Clip
-from kinoloom.data.examples import draw_example
-from kinoloom.data.plan import Pool
-from kinoloom.data.scene import Example
-from kinoloom.data.source import Source
-from kinoloom.errors import InputError, KinoloomError, UnusableError
+from kinoloom.core import rng
+from kinoloom.core.errors import InputError, KinoloomError, UnusableError
+from kinoloom.data.corpus.corpus import Pool
+from kinoloom.data.corpus.source import Source
+from kinoloom.data.index.clip import Clip
+from kinoloom.data.plan.examples import draw_example
+from kinoloom.data.specs import Example
 from kinoloom.loaders.options import Options, Sample
 from kinoloom.loaders.schedule import Candidate, Entry, Load, Training, Validation, substitutes
 

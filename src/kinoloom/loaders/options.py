@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
 
 Sample = dict[str, Any]
 

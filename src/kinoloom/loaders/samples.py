@@ -6,12 +6,12 @@ from functools import partial
 
 import torch
 
-from kinoloom.data.clip import Clip
-from kinoloom.data.controls.settings import COSMOS_NAMES
+from kinoloom.data.corpus.source import Source
 from kinoloom.data.decode import decode
-from kinoloom.data.examples import IMAGE_CONTEXT
-from kinoloom.data.scene import WHITE, Cut, Example, Pixels
-from kinoloom.data.source import Source
+from kinoloom.data.index.clip import Clip
+from kinoloom.data.plan.examples import IMAGE_CONTEXT
+from kinoloom.data.settings.controls import COSMOS_NAMES
+from kinoloom.data.specs import WHITE, Cut, Example, Pixels
 from kinoloom.loaders.embeddings import stored_embedding
 from kinoloom.loaders.options import Sample
 

@@ -7,9 +7,10 @@ from itertools import count
 
 import numpy as np
 
-from kinoloom import rng
-from kinoloom.data.plan import Plan, Pool
-from kinoloom.data.windows import Window
+from kinoloom.core import rng
+from kinoloom.data.corpus.corpus import Pool
+from kinoloom.data.plan.order import Plan
+from kinoloom.data.windows.numbering import Window
 from kinoloom.loaders.options import Options, Replay
 
 Load = tuple[int, int]

@@ -7,14 +7,14 @@ from pathlib import Path
 import torch
 
 import kinoloom
-from kinoloom.cache.cache import Cache
-from kinoloom.cache.fetch import example_jobs
-from kinoloom.commands.common import draws_of, family_of
-from kinoloom.evaluation.examples import identity
-from kinoloom.files import digest
-from kinoloom.recipe import load_recipe
-from kinoloom.runs.resuming import past
-from kinoloom.workers import Team
+from kinoloom.app.commands.common import draws_of, family_of
+from kinoloom.app.recipe import load_recipe
+from kinoloom.app.runs.resuming import past
+from kinoloom.core.files import digest
+from kinoloom.core.workers import Team
+from kinoloom.engine.cache.cache import Cache
+from kinoloom.engine.cache.fetch import example_jobs
+from kinoloom.tools.evaluation.examples import identity
 from tests.support import metrics
 
 STEPS = (1, 2, 3, 4, 5, 200_000)

@@ -18,7 +18,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import kinoloom
-from tests.controls.objects import coded
+from tests.data.controls.objects import coded
 from tests.miniatures import cosmos, hunyuan15, kandinsky5, omniweaving, wan
 from tests.stable.records.cases import CASES, MODELS
 from tests.stable.records.observing import observe, outcome, picture

@@ -8,10 +8,10 @@ from typing import Any, get_args
 
 import numpy as np
 
-from kinoloom import rng
-from kinoloom.data.controls.settings import Preset
-from kinoloom.data.scene import Effect, Pixels
-from kinoloom.errors import InputError
+from kinoloom.core import rng
+from kinoloom.core.errors import InputError
+from kinoloom.data.settings.controls import Preset
+from kinoloom.data.specs import Effect, Pixels
 
 _EDGE_PRESETS = {
     "none": (20, 50),

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kinoloom.data.scene import Cut, Pixels
-from kinoloom.errors import UnusableError
-from kinoloom.media.timeline import Timeline
-from kinoloom.rng import Ints
-from kinoloom.storage import pickles
+from kinoloom.core.errors import UnusableError
+from kinoloom.core.rng import Ints
+from kinoloom.data.specs import Cut, Pixels
+from kinoloom.io import pickles
+from kinoloom.io.media.timeline import Timeline
 
 MOST_OBJECTS = 100
 _LONGEST_SIDE = 1 << 20

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kinoloom.data.scene import Pixels
+from kinoloom.data.specs import Pixels
 from kinoloom.families.base import Job, Tensors
 
 

@@ -11,11 +11,11 @@ import torch
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.utils import logging
 
-from kinoloom.console import say
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
 from kinoloom.families.common.files import read_config, read_weights
 from kinoloom.families.common.names import SAME, Named, some
 from kinoloom.families.common.streaming import Placeholders
+from kinoloom.io.console import say
 
 _SPARE = re.compile(
     r"(model\.)?(visual|vision_model|text_model|textual|decoder|module)\."  # the other half of a larger model

@@ -9,8 +9,8 @@ from itertools import starmap
 from pathlib import Path
 from typing import Any, ClassVar
 
-from kinoloom.data.scene import Scene
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
+from kinoloom.data.specs import Scene
 from kinoloom.families import family_names, family_type
 from kinoloom.families.base import CODEC, TEXT, EncoderSpec, Family, Sources
 from kinoloom.families.common.files import Shapes, read_config, read_shapes, read_weights

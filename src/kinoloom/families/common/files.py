@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
 from kinoloom.families.common.names import Named
-from kinoloom.storage.gguf import GgufFile
-from kinoloom.storage.mapped import Safetensors, unpickle
+from kinoloom.io.tensors.gguf import GgufFile
+from kinoloom.io.tensors.mapped import Safetensors, unpickle
 
 Shapes = dict[str, tuple[int, ...]]
 

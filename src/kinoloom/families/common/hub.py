@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import NoReturn
 
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
 
 TOP = "."
 """A repository's own folder, without those inside it."""

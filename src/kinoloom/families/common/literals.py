@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
 
 _LONGEST_JOINT = 16
 

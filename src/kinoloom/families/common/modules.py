@@ -8,10 +8,10 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
 from kinoloom.families.common.files import read_weights
 from kinoloom.families.common.names import Named, Names, some
-from kinoloom.storage.quantized import values_on
+from kinoloom.io.tensors.quantized import values_on
 
 Module = TypeVar("Module", bound=nn.Module)
 

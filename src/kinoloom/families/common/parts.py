@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
+from kinoloom.core.settings import LocationOrName
 from kinoloom.families.base import ModelSettings
 from kinoloom.families.common.files import PICKLES, read_config
 from kinoloom.families.common.hub import SMALL_FILES, TOP, Repository, is_hub_id
-from kinoloom.settings import LocationOrName
 
 _WEIGHT_FILES = (".safetensors", ".gguf", *PICKLES)
 

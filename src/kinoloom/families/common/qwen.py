@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import Qwen2_5_VLTextModel, Qwen2Tokenizer
 
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
 from kinoloom.families.common.encoders import load_model, load_processor
 from kinoloom.families.common.names import Names, under
 from kinoloom.families.common.parts import Pretrained

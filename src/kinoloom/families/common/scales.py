@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kinoloom.errors import InputError
-from kinoloom.storage.quantized import Quantized, Scaled
+from kinoloom.core.errors import InputError
+from kinoloom.io.tensors.quantized import Quantized, Scaled
 
 _FORMATS = {"float8_e4m3fn": torch.float8_e4m3fn, "float8_e5m2": torch.float8_e5m2, "int8_tensorwise": torch.int8}
 _HARMLESS = {"format", "full_precision_matrix_mult", "per_row", "convrot_groupsize"}

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from kinoloom.flow import shifted
+from kinoloom.core.flow import shifted
 
 if TYPE_CHECKING:
     from torch import Tensor

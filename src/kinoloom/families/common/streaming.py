@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from kinoloom.core.machine import Machine
 from kinoloom.families.common.names import Named
-from kinoloom.machine import Machine
-from kinoloom.storage.quantized import Quantized, stored_bytes, values_on
+from kinoloom.io.tensors.quantized import Quantized, stored_bytes, values_on
 
 _stream: ContextVar[bool | None] = ContextVar("stream", default=None)
 

@@ -8,8 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt
 
-from kinoloom.data.scene import Scene
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
+from kinoloom.core.flow import Solver
+from kinoloom.core.geometry import Geometry
+from kinoloom.core.settings import LocationOrName
+from kinoloom.data.specs import Scene
 from kinoloom.families.base import CODEC, TEXT, Encoder, EncoderSpec, Job, Sources
 from kinoloom.families.common.family import QWEN_PARAMETERS, Derive, ReleasedFamily
 from kinoloom.families.common.files import Shapes, read_config
@@ -31,9 +34,6 @@ from kinoloom.families.tiling import CodecCost
 from kinoloom.families.wan.configs import WAN_VAE, vae_config
 from kinoloom.families.wan.costs import vae_cost
 from kinoloom.families.wan.family import WAN_VAE_PARAMETERS, wan_codec
-from kinoloom.flow import Solver
-from kinoloom.geometry import Geometry
-from kinoloom.settings import LocationOrName
 
 if TYPE_CHECKING:
     import torch

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from diffusers import CosmosControlNetModel, CosmosTransformer3DModel
 from torch import Tensor, nn
 
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
 from kinoloom.families.attention import SelfAttention
 from kinoloom.families.batch import Condition, Context, move
 from kinoloom.families.cosmos.family import TOP_NOISE, CosmosSettings

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kinoloom import rng
+from kinoloom.core import rng
 from kinoloom.families.common.modules import matched
 from kinoloom.families.common.names import Named
 from kinoloom.families.cosmos.names import SHARED

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
 from kinoloom.families.common.files import Shapes, read_shapes, read_weights
 from kinoloom.families.common.names import Named, Names
 from kinoloom.families.common.shapes import depth, renamed, within

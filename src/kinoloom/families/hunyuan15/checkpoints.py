@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -17,7 +17,7 @@ def trained_transformer(path: Path) -> Path | None:
 
 def read_trained(folder: Path) -> Mapping[str, "Tensor"]:
     """Its tensors under their native names, each read when asked for, however many ranks wrote them."""
-    from kinoloom.storage.tensors import Stored
+    from kinoloom.io.tensors.distributed import Stored
 
     stored = Stored(str(folder), "model.")
     if any(".lora_A." in name for name in stored):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
 from kinoloom.families.common.files import Shapes, read_config
 from kinoloom.families.common.shapes import depth, qwen_config, renamed, siglip_config, t5_config
 from kinoloom.families.hunyuan15.names import GLYPH_ENCODER, TRANSFORMER, VAE

@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import ByT5Tokenizer, SiglipImageProcessorPil, SiglipVisionModel, T5EncoderModel
 
-from kinoloom.data.scene import Pixels
+from kinoloom.data.specs import Pixels
 from kinoloom.families.base import Job, Tensors
 from kinoloom.families.common import qwen
 from kinoloom.families.common.encoders import load_model, load_processor

@@ -6,9 +6,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from kinoloom.console import say
-from kinoloom.data.scene import Scene
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
+from kinoloom.core.geometry import Geometry
+from kinoloom.core.settings import LocationOrName
+from kinoloom.data.specs import Scene
 from kinoloom.families.base import CODEC, TEXT, Encoder, EncoderSpec, Job, ModelSettings
 from kinoloom.families.common.family import (
     QWEN_PARAMETERS,
@@ -29,8 +30,7 @@ from kinoloom.families.hunyuan15.costs import vae_cost
 from kinoloom.families.hunyuan15.files import WITH_EVERY_PART
 from kinoloom.families.hunyuan15.names import TRANSFORMER
 from kinoloom.families.tiling import CodecCost
-from kinoloom.geometry import Geometry
-from kinoloom.settings import LocationOrName
+from kinoloom.io.console import say
 
 if TYPE_CHECKING:
     import torch

@@ -8,11 +8,11 @@ from diffusers import HunyuanVideo15Transformer3DModel
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from kinoloom.core.tasks import TASKS
 from kinoloom.families.attention import SelfAttention, attend
 from kinoloom.families.batch import Context
 from kinoloom.families.network import Network
 from kinoloom.families.rotary import Rotation, rotate
-from kinoloom.tasks import TASKS
 
 
 class HunyuanNetwork(Network):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kinoloom.data.scene import Pixels
+from kinoloom.data.specs import Pixels
 from kinoloom.families.base import Job
 from kinoloom.families.common.codec import VaeCodec, attend_to_past
 from kinoloom.families.common.modules import load_vae

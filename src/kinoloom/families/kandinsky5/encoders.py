@@ -3,7 +3,7 @@
 import torch
 from transformers import CLIPTextModel
 
-from kinoloom.data.scene import Pixels
+from kinoloom.data.specs import Pixels
 from kinoloom.families.base import Job, Tensors
 from kinoloom.families.common import qwen
 from kinoloom.families.common.encoders import load_model, load_tokenizer

@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from kinoloom.data.scene import Scene
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
+from kinoloom.core.flow import Solver
+from kinoloom.core.geometry import Geometry
+from kinoloom.core.settings import LocationOrName
+from kinoloom.data.specs import Scene
 from kinoloom.families.base import CODEC, TEXT, Encoder, EncoderSpec, Job, Sources
 from kinoloom.families.common.family import QWEN_PARAMETERS, ReleasedFamily, in_comfyui
 from kinoloom.families.common.files import Shapes
@@ -17,9 +20,6 @@ from kinoloom.families.common.solvers import Scheduled
 from kinoloom.families.kandinsky5.configs import DERIVATIONS, IMAGE_VAE, VIDEO_VAE
 from kinoloom.families.kandinsky5.costs import vae_cost
 from kinoloom.families.tiling import CodecCost
-from kinoloom.flow import Solver
-from kinoloom.geometry import Geometry
-from kinoloom.settings import LocationOrName
 
 if TYPE_CHECKING:
     import torch

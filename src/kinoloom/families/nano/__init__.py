@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import PositiveInt
 
-from kinoloom.data.scene import Scene
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
+from kinoloom.core.geometry import Geometry
+from kinoloom.core.tasks import TASKS
+from kinoloom.data.specs import Scene
 from kinoloom.families.base import CODEC, TEXT, EncoderSpec, Family, Job, ModelSettings, Sources
-from kinoloom.geometry import Geometry
-from kinoloom.tasks import TASKS
 
 if TYPE_CHECKING:
     import torch

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kinoloom import rng
-from kinoloom.data.scene import Pixels
+from kinoloom.core import rng
+from kinoloom.data.specs import Pixels
 from kinoloom.families.base import Job, Tensors
 from kinoloom.families.common.codec import to_pixels, to_tensor
 from kinoloom.families.nano import CHANNELS, TEXT_WIDTH

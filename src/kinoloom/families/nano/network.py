@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kinoloom import rng
+from kinoloom.core import rng
 from kinoloom.families.batch import Context, move
 from kinoloom.families.hunyuan15.network import HunyuanNetwork
 from kinoloom.families.nano import PLACE_CHANNELS

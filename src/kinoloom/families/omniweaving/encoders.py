@@ -9,8 +9,9 @@ from torch import Tensor
 from transformers import GenerationConfig, Qwen2_5_VLForConditionalGeneration, Qwen2VLImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
-from kinoloom.data.scene import Pixels
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
+from kinoloom.core.geometry import Size
+from kinoloom.data.specs import Pixels
 from kinoloom.families.base import Job, Tensors
 from kinoloom.families.common import qwen
 from kinoloom.families.common.encoders import load_model, load_processor
@@ -20,7 +21,6 @@ from kinoloom.families.hunyuan15.family import TEXT_LAYER, TEXT_TOKENS
 from kinoloom.families.omniweaving.family import OmniWeavingSettings
 from kinoloom.families.omniweaving.prompts import SIDE, deepstack_rows
 from kinoloom.families.omniweaving.templates import Templates
-from kinoloom.geometry import Size
 
 _PICTURE_TOKENS = 400
 """Room for an image or a pair of frames, beyond that for the text."""

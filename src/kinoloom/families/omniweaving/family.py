@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, cast
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from kinoloom.data.scene import Cut, Given, Pixels, Scene
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
+from kinoloom.core.settings import LocationOrName
+from kinoloom.data.specs import Cut, Given, Pixels, Scene
 from kinoloom.families.base import Encoder, EncoderSpec, Job, Sources
 from kinoloom.families.common.family import Derive
 from kinoloom.families.common.files import read_config
@@ -19,7 +20,6 @@ from kinoloom.families.hunyuan15 import files
 from kinoloom.families.hunyuan15.family import Hunyuan, HunyuanParts
 from kinoloom.families.omniweaving.prompts import Deepstack, text_job
 from kinoloom.families.omniweaving.templates import MODES, OWN, UPSTREAM_FILE, Templates, read_templates
-from kinoloom.settings import LocationOrName
 
 if TYPE_CHECKING:
     import torch

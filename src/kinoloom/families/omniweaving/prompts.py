@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Literal
 
-from kinoloom.data.scene import Cut, Scene
+from kinoloom.data.specs import Cut, Scene
 from kinoloom.families.base import TEXT, Job
 from kinoloom.families.hunyuan15.family import GLYPH_TOKENS
 

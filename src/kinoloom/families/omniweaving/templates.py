@@ -4,11 +4,11 @@ import ast
 from pathlib import Path
 from typing import Literal
 
-from kinoloom.data.documents import read_toml
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
+from kinoloom.core.settings import Settings
 from kinoloom.families.common.literals import assigned, parse
 from kinoloom.families.hunyuan15.family import system_message
-from kinoloom.settings import Settings
+from kinoloom.io.documents import read_toml
 
 OWN = Path(__file__).with_name("templates.toml")
 UPSTREAM_FILE = "hyvideo/models/text_encoders/__init__.py"

@@ -7,7 +7,7 @@ import torch
 from diffusers import AutoencoderKLWan
 from torch import Tensor
 
-from kinoloom.data.scene import Pixels
+from kinoloom.data.specs import Pixels
 from kinoloom.families.base import Job
 from kinoloom.families.common.codec import VaeCodec
 from kinoloom.families.common.modules import load_vae

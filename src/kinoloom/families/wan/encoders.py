@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from transformers import CLIPImageProcessorPil, CLIPVisionModel, UMT5EncoderModel
 
-from kinoloom.console import say
-from kinoloom.data.scene import Pixels
+from kinoloom.data.specs import Pixels
 from kinoloom.families.base import Job, Tensors
 from kinoloom.families.common.encoders import load_model, load_processor
 from kinoloom.families.common.names import Named
@@ -14,6 +13,7 @@ from kinoloom.families.common.parts import Pretrained
 from kinoloom.families.common.prompts import tidy
 from kinoloom.families.wan import tokenizer
 from kinoloom.families.wan.names import IMAGE_ENCODER, TEXT_ENCODER
+from kinoloom.io.console import say
 
 
 class TextEncoder:

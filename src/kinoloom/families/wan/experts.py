@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kinoloom.console import say
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
 from kinoloom.families.common.parts import Parts
 from kinoloom.families.wan.settings import WanSettings
+from kinoloom.io.console import say
 
 HIGH, LOW = "transformer", "transformer_2"
 """The experts for high and for low noise. A model without experts has the first name."""

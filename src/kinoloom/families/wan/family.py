@@ -8,8 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from kinoloom.data.scene import Given, Scene
-from kinoloom.errors import InputError
+from kinoloom.core.errors import InputError
+from kinoloom.core.flow import Solver
+from kinoloom.core.geometry import Geometry
+from kinoloom.data.specs import Given, Scene
 from kinoloom.families.base import CODEC, TEXT, Encoder, EncoderSpec, Job, Sources
 from kinoloom.families.common.family import VISION, ReleasedFamily, needs_no_files
 from kinoloom.families.common.files import Shapes, read_config, read_shapes
@@ -42,8 +44,6 @@ from kinoloom.families.wan.experts import (
 from kinoloom.families.wan.names import TRANSFORMER
 from kinoloom.families.wan.sampling import owner_defaults
 from kinoloom.families.wan.settings import WanSettings
-from kinoloom.flow import Solver
-from kinoloom.geometry import Geometry
 
 if TYPE_CHECKING:
     import torch

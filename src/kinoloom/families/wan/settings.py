@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from kinoloom.core.settings import LocationOrName
 from kinoloom.families.common.parts import PartSettings
-from kinoloom.settings import LocationOrName
 
 
 class WanSettings(PartSettings):

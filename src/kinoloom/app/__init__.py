@@ -1,0 +1,1 @@
+"""The program: recipes, runs, commands and the command line."""

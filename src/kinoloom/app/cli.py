@@ -1,0 +1,132 @@
+"""The command line: each command is its Python function, with the docstring as help."""
+
+import inspect
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import wraps
+from importlib import import_module
+from importlib.metadata import version
+from io import TextIOWrapper
+from threading import current_thread, main_thread
+from typing import Annotated, Any
+
+from cyclopts import App, CycloptsError, Parameter
+
+from kinoloom.app.commands import COMMANDS, Command
+from kinoloom.core.errors import InputError, KinoloomError
+from kinoloom.core.exhaustion import naming_exhaustion
+from kinoloom.io.console import is_first_rank, printable, say
+from kinoloom.io.storage.redaction import redact
+
+_JSON = Annotated[bool, Parameter(name="--json", help="Print the result as JSON.")]
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does, for a locale that lacks a character
+    try:
+        with _interruptible(), naming_exhaustion("other"):
+            _app(arguments)(arguments, exit_on_error=False, print_error=False)
+    except CycloptsError as error:
+        _fail(InputError.exit_code, f"{error} See `kinoloom {' '.join([*_named(arguments), '--help'])}`.")
+    except KinoloomError as error:
+        _fail(error.exit_code, str(error))
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        _fail(
+            1, f"{error.filename or 'A file'}: {error.strerror or error}; check its path, permissions and free space."
+        )
+    except KeyboardInterrupt:
+        _fail(130, "Interrupted. What was stored is intact, and the same command carries on.")
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """Whatever is raised after Ctrl-C counts as Ctrl-C: pydantic and lazy imports turn it into errors of their own."""
+    interrupted = False
+
+    def interrupt(number: int, frame: object) -> None:
+        nonlocal interrupted
+        interrupted = True
+        raise KeyboardInterrupt
+
+    ours = signal.getsignal(signal.SIGINT) is signal.default_int_handler and current_thread() is main_thread()
+    if ours:
+        signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    except Exception:
+        if interrupted:
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        if ours:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _named(arguments: Sequence[str]) -> list[str]:
+    """The words of the command that the arguments name."""
+    return next((list(arguments[:words]) for words in (2, 1) if " ".join(arguments[:words]) in COMMANDS), [])
+
+
+def _app(arguments: Sequence[str]) -> App:
+    """Only the command that was asked for is imported."""
+    app = App(
+        name="kinoloom",
+        help="Train video diffusion models, from raw clips to exported weights.",
+        version=lambda: version("kinoloom"),
+        default_parameter=Parameter(negative=()),
+        help_format="plaintext",
+        result_action="return_none",
+        suppress_keyboard_interrupt=False,
+    )
+    chosen = " ".join(_named(arguments))
+    for place, (name, command) in enumerate(COMMANDS.items()):
+        *group, word = name.split()
+        parent = app[group[0]] if group else app
+        if name == chosen:
+            parent.command(_printing(command), name=word, sort_key=place)
+        else:
+            parent.command(App(name=word, help=command.summary, sort_key=place))
+    return app
+
+
+def _printing(command: Command) -> Callable[..., None]:
+    """The command's function, printing its result. If its module can `show` a result, it also gains `--json`.
+
+    A function with a `full` argument may then leave out of its result what only the JSON would hold.
+    If the module finds a `failure` in a result, the command ends with that error once the result is printed.
+    """
+    module = import_module(f"kinoloom.app.commands.{command.module}")
+    function, show = getattr(module, command.function), getattr(module, "show", None)
+    signature = inspect.signature(function)
+
+    @wraps(function)
+    def run(*args: Any, as_json: bool = False, **kwargs: Any) -> None:
+        result = function(*args, **kwargs, **({"full": as_json} if "full" in signature.parameters else {}))
+        if result is None or not is_first_rank():
+            return
+        if as_json:
+            print(redact(json.dumps(result, default=str)))
+        else:
+            text = show(result) if show else "\n".join(map(str, result if type(result) is list else [result]))
+            print(printable(redact(text)))
+        if hasattr(module, "failure") and (fault := module.failure(result)):
+            raise KinoloomError(fault)
+
+    flags = [parameter for name, parameter in signature.parameters.items() if name != "full"]
+    extra = [inspect.Parameter("as_json", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_JSON)]
+    run.__signature__ = signature.replace(parameters=[*flags, *(extra if show else [])])  # type: ignore[attr-defined]
+    run.__annotations__ = {**function.__annotations__, "as_json": _JSON}
+    return run
+
+
+def _fail(code: int, message: str) -> None:
+    say(f"Error: {message}", any_rank=os.environ.get("LOCAL_RANK", "0") == "0")
+    sys.exit(code)

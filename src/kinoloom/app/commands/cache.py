@@ -1,0 +1,101 @@
+"""`kinoloom cache`"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from kinoloom.app.commands.common import Dtype, draws_of, family_of, team_of
+from kinoloom.app.recipe import Recipe, load_recipe
+from kinoloom.app.runs.cache_users import remember
+from kinoloom.app.runs.choices import settle
+from kinoloom.core.errors import InputError
+from kinoloom.core.machine import Machine
+from kinoloom.core.workers import Team
+from kinoloom.data.plan.draws import Draws
+from kinoloom.families.base import Family
+from kinoloom.io.console import count, say
+
+if TYPE_CHECKING:
+    import torch
+
+    from kinoloom.engine.cache.cache import Cache
+
+Part = Literal["latents", "text"]
+
+
+def fill_cache(
+    recipe: str | Path,
+    *overrides: str,
+    only: Part | None = None,
+    device: str | None = None,
+    dtype: Dtype | None = None,
+    batch_size: int = 1,
+) -> dict[str, Any]:
+    """Encode what the cache lacks. Returns how many windows and distinct prompts were encoded and reused.
+
+    Args:
+        recipe: A TOML file.
+        overrides: Changes to the recipe, as key=value.
+        only: Do just these, which needs no other encoder's weights.
+        device: Where to encode, such as cpu or cuda:1. By default a GPU, if there is one.
+        dtype: What encoders compute in. It is short for cache.dtype, so training must be given the same.
+        batch_size: Items that an encoder takes at once, if it can. Results then differ by rounding.
+    """
+    if batch_size < 1:
+        raise InputError(f"--batch-size is {batch_size}; give 1 or more.")
+    settings = load_recipe(recipe, [*overrides, *([f"cache.dtype={dtype}"] if dtype else [])])
+    family = family_of(settings)
+    with team_of() as team:
+        draws = draws_of(settings, family, team)
+
+        from kinoloom.engine.cache.fill import KINDS, fill
+        from kinoloom.engine.forecast.refusal import refuse_what_cannot_fit
+
+        if only != "text":
+            machine = Machine.of(_usable(device))
+            settled = settle(settings, family, draws, machine, only=only)
+            team.first(lambda: refuse_what_cannot_fit(*settled, draws, machine, team.size, ["cache"]))
+        cache = settled_cache(settings, family, draws, device, team, only)
+        tally = fill(cache, draws, team, [only] if only else KINDS, batch_size)
+    if dtype:
+        say(f'These entries serve runs whose encoders compute alike; cache.dtype = "{cache.keys.dtype}" makes sure.')
+    counts = {"encoded": tally.encoded, "reused": tally.reused}
+    result: dict[str, Any] = {verb: {kind: each[kind] for kind in ("latents", "text")} for verb, each in counts.items()}
+    return result | {"auxiliary": {verb: each["auxiliary"] for verb, each in counts.items()}, "damaged": tally.damaged}
+
+
+def settled_cache(
+    recipe: Recipe, family: Family, draws: Draws, device: str | None, team: Team, only: Part | None = None
+) -> "Cache":
+    """The cache to fill for a recipe, with the tile and precisions that training will use too."""
+    settled, family = settle(recipe, family, draws, Machine.of(_usable(device)), team, note=True, only=only)
+    team.first(lambda: remember(settled))
+    return open_cache(settled, family, device)
+
+
+def open_cache(recipe: Recipe, family: Family, device: str | None = None) -> "Cache":
+    """A recipe's cache, whatever its `mode` says of training."""
+    from kinoloom.engine.cache.cache import Cache
+
+    return Cache(family, recipe.cache.replace(mode="ahead"), _usable(device))
+
+
+def _usable(device: str | None) -> "torch.device":
+    import torch
+
+    from kinoloom.engine.parallel.world import default_device
+
+    try:
+        place = torch.device(device) if device else default_device()
+        torch.zeros(1, device=place).cpu()
+    except (RuntimeError, AssertionError, ImportError) as error:  # which it is depends on how torch was built
+        cause = str(error).partition("\n")[0][:120]
+        raise InputError(f"--device {device} cannot be used ({cause}); name one that is here, such as cpu.") from error
+    return place
+
+
+def show(result: dict[str, Any]) -> str:
+    return "\n".join(
+        f"{verb.capitalize()} {count(result[verb]['latents'], 'window')}, {count(result[verb]['text'], 'prompt')} "
+        f"and {result['auxiliary'][verb]:,} more for conditions and dropout"
+        for verb in ("encoded", "reused")
+    )

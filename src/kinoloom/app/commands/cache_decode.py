@@ -1,0 +1,52 @@
+"""`kinoloom cache decode`"""
+
+from fractions import Fraction
+from pathlib import Path
+
+from kinoloom.app.commands.cache import open_cache
+from kinoloom.app.commands.common import draws_of, family_of
+from kinoloom.app.recipe import load_recipe
+from kinoloom.app.runs.choices import settle
+from kinoloom.core.errors import InputError
+from kinoloom.core.machine import Machine
+from kinoloom.core.workers import Team
+from kinoloom.engine.cache.store import Store, tensors
+from kinoloom.families.base import CODEC
+from kinoloom.io.media import IMAGE_SUFFIXES, write_image, write_video
+
+
+def decode_entry(recipe: str | Path, key: str, *overrides: str, out: str | Path, device: str | None = None) -> Path:
+    """Turn an entry's latents back into a video, to see what the model learns from. Returns its path.
+
+    Args:
+        recipe: A TOML file, whose VAE made the entry.
+        key: The entry's key, or its start, as `kinoloom cache list` gives it.
+        overrides: Changes to the recipe, as key=value.
+        out: An .mp4 file, or an image file for the first frame.
+        device: Where to decode, such as cpu or cuda:1. By default a GPU, if there is one.
+    """
+    settings, suffix = load_recipe(recipe, overrides), Path(out).suffix.lower()
+    if suffix != ".mp4" and suffix not in IMAGE_SUFFIXES:
+        raise InputError(f"--out {out} is of no kind that can be written; end it with .mp4 or .png.")
+    store = Store.under(settings.cache.path)
+    found = [each for each in store if each.startswith(key)]
+    if len(found) != 1:
+        raise InputError(f"{len(found)} entries have a key that starts {key!r}; take one from `kinoloom cache list`.")
+    entry, about = store.read(found[0]), store.about(found[0])
+    if entry is None or about is None:
+        raise InputError(f"The entry {key} is damaged; `kinoloom cache verify --remove` deletes it.")
+    if about["encoder"] != CODEC:
+        raise InputError(f"The entry {key} holds {about['encoder']} states, not latents; choose one listed as {CODEC}.")
+    family = family_of(settings)
+    cache = open_cache(settings, family, device)
+    if about["weights"] != cache.keys.encoder(CODEC):  # it may have a tile that was chosen for the recipe's clips
+        draws = draws_of(settings, family, Team())
+        cache = open_cache(*settle(settings, family, draws, Machine.of(cache.encoders.device)), device)
+    if about["weights"] != cache.keys.encoder(CODEC):
+        raise InputError(f"The entry {key} was not made under this recipe's VAE; name the recipe that made it.")
+    pixels = cache.encoders.decode(tensors(entry)["mean"])
+    if suffix == ".mp4":
+        write_video(out, pixels, Fraction(about["fps"]))
+    else:
+        write_image(out, pixels[0])
+    return Path(out)

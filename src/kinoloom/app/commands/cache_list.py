@@ -1,0 +1,49 @@
+"""`kinoloom cache list`"""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from kinoloom.app.recipe import load_recipe
+from kinoloom.core.errors import InputError
+from kinoloom.engine.cache.store import Store
+from kinoloom.io.console import byte_size, count
+
+_KEY_SHOWN = 12
+
+
+def list_cache(recipe: str | Path, *overrides: str) -> dict[str, Any]:
+    """List a cache's entries, each with what it was first made from.
+
+    Args:
+        recipe: A TOML file, or the folder that its cache.path names.
+        overrides: Changes to the recipe, as key=value.
+    """
+    store = open_store(recipe, overrides)
+    entries = []
+    for key in store:
+        about = {name: value for name, value in (store.about(key) or {}).items() if name not in ("crc32", "format")}
+        entries.append({"key": key, "bytes": store.size(key), "encoder": "damaged"} | about)
+    entries.sort(key=lambda entry: [str(entry.get(name, "")) for name in ("encoder", "file", "text")])
+    return {"folder": str(store.folder), "entries": entries}
+
+
+def open_store(target: str | Path, overrides: Sequence[str]) -> Store:
+    if not Path(target).is_dir():
+        return Store.under(load_recipe(target, overrides).cache.path)
+    if overrides or not Store.under(target).folder.is_dir():
+        raise InputError(f"{target} is a folder, but not a cache, or has overrides; name a recipe, or .kinoloom alone.")
+    return Store.under(target)
+
+
+def show(result: dict[str, Any]) -> str:
+    lines, sizes = [], Counter[str]()
+    for entry in result["entries"]:
+        made_from = "{file}, frames {frames} at {size}  ".format_map(entry) if "file" in entry else ""
+        text = repr(entry["text"][:60]) if entry.get("text") else ""
+        size = byte_size(entry["bytes"])
+        lines.append(f"{entry['key'][:_KEY_SHOWN]}  {entry['encoder']:<7} {size:>9}  {made_from}{text}".rstrip())
+        sizes[entry["encoder"]] += entry["bytes"]
+    parts = "".join(f", {byte_size(size)} of {encoder}" for encoder, size in sizes.items())
+    return "\n".join([*lines, f"{result['folder']}: {count(len(lines), 'file')}{parts}"])

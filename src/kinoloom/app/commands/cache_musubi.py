@@ -1,0 +1,96 @@
+"""`kinoloom cache export` and `kinoloom cache import`"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kinoloom.app.commands.cache import Part, settled_cache
+from kinoloom.app.commands.common import Dtype, draws_of, family_of
+from kinoloom.app.recipe import load_recipe
+from kinoloom.core.errors import InputError
+from kinoloom.core.workers import Team
+from kinoloom.io.console import count, say
+
+if TYPE_CHECKING:
+    from kinoloom.tools.compat.musubi_cache import Outcome
+
+_NAMED = 10
+
+
+def export_cache(
+    recipe: str | Path,
+    folder: str | Path,
+    *overrides: str,
+    only: Part | None = None,
+    dtype: Dtype = "float32",
+    device: str | None = None,
+) -> dict[str, Any]:
+    """Write musubi-tuner's cache files, encoding what the cache lacks.
+
+    Args:
+        recipe: A TOML file.
+        folder: Where to write them. Several data sets go to its subfolders 0, 1 and so on.
+        overrides: Changes to the recipe, as key=value.
+        only: Write just these.
+        dtype: What the files' tensors are stored as.
+        device: Where to encode, such as cpu or cuda:1. By default a GPU, if there is one.
+    """
+    settings = load_recipe(recipe, overrides)
+    family = family_of(settings)
+    draws = draws_of(settings, family, Team())
+
+    import torch
+
+    from kinoloom.engine.cache.fill import KINDS, fill
+    from kinoloom.tools.compat.musubi_cache import Outcome, files_of, write_files
+    from kinoloom.tools.compat.musubi_tensors import model_of
+
+    model, cache, outcome = model_of(family), settled_cache(settings, family, draws, device, Team(), only), Outcome()
+    sets = [[file for file in files_of(source, model) if only in (None, file.kind)] for source in draws.sources]
+    fill(cache, draws, Team(), [only] if only else KINDS)
+    for number, files in enumerate(sets):
+        place = Path(folder, str(number) if len(sets) > 1 else "")
+        write_files(files, place, model, cache, getattr(torch, dtype), outcome)
+    return _result(outcome)
+
+
+def import_cache(recipe: str | Path, folder: str | Path, *overrides: str, only: Part | None = None) -> dict[str, Any]:
+    """Read musubi-tuner's cache files. Only a recipe that sets cache.imported = true will use them.
+
+    Args:
+        recipe: A TOML file.
+        folder: A cache_directory of musubi's, or what `kinoloom cache export` wrote.
+        overrides: Changes to the recipe, as key=value.
+        only: Read just these.
+    """
+    asked = load_recipe(recipe, overrides)
+    if not Path(folder).is_dir():
+        raise InputError(f"{folder} is not a folder; name the cache_directory that musubi-tuner wrote to.")
+    settings = asked.replace(cache=asked.cache.replace(imported=True))
+    family = family_of(settings)
+    draws = draws_of(settings, family, Team())
+
+    from kinoloom.tools.compat.musubi_cache import Outcome, files_of, read_files
+    from kinoloom.tools.compat.musubi_tensors import model_of
+
+    model, cache, outcome = model_of(family), settled_cache(settings, family, draws, None, Team(), only), Outcome()
+    for number, source in enumerate(draws.sources):
+        own = Path(folder, str(number))
+        files = [file for file in files_of(source, model) if only in (None, file.kind)]
+        read_files(files, own if len(draws.sources) > 1 and own.is_dir() else Path(folder), model, cache, outcome)
+    if not outcome.done:
+        first = "".join(outcome.left_out[:1])
+        raise InputError(f"No file in {folder} fits {recipe}; match musubi's sizes, lengths and windows. {first}")
+    if model.caution and outcome.done["text"]:
+        say(model.caution)
+    if not asked.cache.imported:
+        say("Nothing proves what encoded these files. To train on them, set cache.imported = true.")
+    return _result(outcome)
+
+
+def _result(outcome: "Outcome") -> dict[str, Any]:
+    return {"latents": outcome.done["latents"], "text": outcome.done["text"], "left_out": outcome.left_out}
+
+
+def show(result: dict[str, Any]) -> str:
+    done = f"Copied {count(result['latents'], 'window')} and {count(result['text'], 'caption')}"
+    return "\n  ".join([f"{done}, and left out {count(len(result['left_out']), 'file')}", *result["left_out"][:_NAMED]])

@@ -1,0 +1,81 @@
+"""`kinoloom cache prune`"""
+
+from pathlib import Path
+from typing import Any
+
+from kinoloom.app.commands.common import draws_of, family_of
+from kinoloom.app.recipe import Recipe, load_recipe
+from kinoloom.app.runs.cache_users import note_of, notes_beside, remember
+from kinoloom.app.runs.choices import settle
+from kinoloom.core.errors import InputError, KinoloomError
+from kinoloom.core.machine import Machine
+from kinoloom.core.workers import Team
+from kinoloom.data.formats import datasets
+from kinoloom.engine.cache.keys import Keys
+from kinoloom.engine.cache.store import Store
+from kinoloom.io.console import byte_size, count
+
+
+def prune_cache(
+    recipe: str | Path, *overrides: str, keep: tuple[Path, ...] = (), alone: bool = False, dry_run: bool = False
+) -> dict[str, Any]:
+    """Delete the entries that neither this recipe nor any other that has used its cache needs.
+
+    Args:
+        recipe: A TOML file.
+        overrides: Changes to the recipe, as key=value.
+        keep: Another recipe whose entries to spare. It may be repeated.
+        alone: Spare only the recipes named here, and forget the others.
+        dry_run: Only say what would be deleted.
+    """
+    named = [load_recipe(recipe, overrides), *map(load_recipe, keep)]
+    store, own = Store.under(named[0].cache.path), {note_of(each).name for each in named}
+    held = list(store)  # first, so that what a run adds meanwhile is spared
+    others = [note for note in notes_beside(named[0]) if note.name not in own]
+    needed = {each.output: _needed(each) for each in named} | dict(map(_needed_by_other, [] if alone else others))
+    spared = set().union(*needed.values())
+    unneeded = [key for key in held if key not in spared]
+    size = sum(map(store.size, unneeded))
+    if not dry_run:
+        for path in (*map(store.path, unneeded), *store.abandoned(), *(others if alone else ())):
+            path.unlink(missing_ok=True)
+        remember(named[0])
+    return {
+        "removed": unneeded,
+        "bytes": size,
+        "kept": len(held) - len(unneeded),
+        "for": list(needed),
+        "dry_run": dry_run,
+    }
+
+
+def _needed(recipe: Recipe) -> set[str]:
+    from kinoloom.engine.cache.fill import needs
+    from kinoloom.engine.parallel.world import default_device
+
+    family = family_of(recipe)
+    draws = draws_of(recipe, family, Team())
+    # This may not be the machine that trains, so what another would use without a tile is spared too.
+    forms = (recipe, family), settle(recipe, family, draws, Machine.of(default_device()))
+    every = [Keys.under(each.cache, model, dtype) for each, model in forms for dtype in ("float32", "bfloat16")]
+    every = [keys for place, keys in enumerate(every) if keys not in every[:place]]
+    return {keys.of(need.job) for need in needs(draws, family) for keys in every}
+
+
+def _needed_by_other(note: Path) -> tuple[str, set[str]]:
+    try:
+        recipe = load_recipe(note)
+        if any(datasets.recognises(data.source) for data in recipe.data):
+            raise InputError("Its source is Python code, which is run only for a recipe that you name.")
+        return recipe.output, _needed(recipe)
+    except KinoloomError as error:
+        raise InputError(
+            f"Nothing was deleted, as the needs of another recipe that used this cache are unknown. {error}\n"
+            f"Name that recipe with --keep, or forget it by deleting {note}, or forget all others with --alone."
+        ) from error
+
+
+def show(result: dict[str, Any]) -> str:
+    removed = f"{count(len(result['removed']), 'file')} ({byte_size(result['bytes'])})"
+    verbs = ("Would remove", "keep") if result["dry_run"] else ("Removed", "kept")
+    return "\n  ".join([f"{verbs[0]} {removed}, and {verbs[1]} {result['kept']:,} for:", *result["for"]])

@@ -1,0 +1,39 @@
+"""`kinoloom cache verify`"""
+
+from pathlib import Path
+from typing import Any
+
+from kinoloom.app.commands.cache_list import open_store
+from kinoloom.core.errors import KinoloomError
+from kinoloom.io.console import count, progress
+
+_NAMED = 10
+
+
+def verify_cache(recipe: str | Path, *overrides: str, remove: bool = False) -> dict[str, Any]:
+    """Check every entry against its checksum. It fails if one is damaged and is left in place.
+
+    Args:
+        recipe: A TOML file, or the folder that its cache.path names.
+        overrides: Changes to the recipe, as key=value.
+        remove: Delete damaged entries, so that `kinoloom cache` encodes them again.
+    """
+    store = open_store(recipe, overrides)
+    keys, damaged = list(store), []
+    with progress("Verifying", len(keys)) as advance:
+        for key in keys:
+            if store.read(key) is None:
+                damaged.append(store.path(key))
+            advance()
+    if damaged and not remove:
+        raise KinoloomError(
+            f"The cache has {count(len(damaged), 'damaged file')} among {len(keys):,}. Training never uses those; "
+            "add --remove to delete them.\n  " + "\n  ".join(map(str, damaged[:_NAMED]))
+        )
+    for path in damaged:
+        path.unlink(missing_ok=True)
+    return {"sound": len(keys) - len(damaged), "removed": [path.stem for path in damaged]}
+
+
+def show(result: dict[str, Any]) -> str:
+    return f"Found {count(result['sound'], 'sound file')}, and removed {count(len(result['removed']), 'damaged one')}"

@@ -1,0 +1,189 @@
+"""The checks of `kinoloom check`, in an order that holds one large model in memory at a time."""
+
+import json
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from kinoloom.app.commands.cache import settled_cache
+from kinoloom.app.commands.common import draws_of, family_of
+from kinoloom.app.commands.export import export_weights, verdict
+from kinoloom.app.commands.sample import sample
+from kinoloom.app.commands.train import train
+from kinoloom.app.recipe import load_recipe
+from kinoloom.app.runs.trained import Trained
+from kinoloom.core.files import PARTIAL_SUFFIX
+from kinoloom.core.workers import Team
+from kinoloom.data.plan.draws import Draws
+from kinoloom.engine.cache.cache import Cache
+from kinoloom.engine.cache.fetch import example_jobs
+from kinoloom.engine.checkpoint.run import Run
+from kinoloom.engine.parallel.world import World, default_device
+from kinoloom.engine.weights.building import compute_dtype, for_inference
+from kinoloom.families.base import CODEC, Family, Job
+from kinoloom.families.network import Network
+from kinoloom.io.console import count
+from kinoloom.io.media import read_video
+from kinoloom.tools.checks.encoders import check_encoders, check_round_trip
+from kinoloom.tools.checks.environment import check_device, check_kernels
+from kinoloom.tools.checks.examples import Case, cases_of
+from kinoloom.tools.checks.findings import Findings, Verdict
+from kinoloom.tools.checks.inputs import sample_arguments
+from kinoloom.tools.checks.predictions import Predictions
+
+_ONE_STEP = (
+    *("train.steps=1", "train.warmup_steps=0", "train.branch_from=", "train.checkpoints=", "train.profile="),
+    *("train.wandb_project=", "parallel=", "validation.prompts=", "data.held_out=", "eval.keep_best="),
+    "cache.mode=lazy",  # the step's inputs are encoded beforehand, and no others
+)
+"""Changes to a recipe that leave one step on one rank, with no trace outside its run and its cache."""
+_SHARED = ("index", "hashes")
+"""What is kept in the recipe's own cache, as it is slow to make and training needs the same."""
+_SAMPLING_STEPS = 2
+
+
+class Checkup:
+    """A recipe, changed to train one step into `folder`."""
+
+    def __init__(self, path: str | Path, overrides: Sequence[str], folder: Path) -> None:
+        own = load_recipe(path, overrides)
+        values = {
+            "output": str(folder / "run"),
+            "cache.path": str(folder / "cache"),
+            "train.batch": min(own.train.batch, 2 * own.train.micro_batch),
+            # A run that has begun keeps what was chosen for it then.
+            "model.vae_tile": getattr(own.model, "vae_tile", None),
+            "cache.dtype": own.cache.dtype,
+            "cache.vae_dtype": own.cache.vae_dtype,
+        }
+        changes = [f"{key}={json.dumps(each, ensure_ascii=False)}" for key, each in values.items() if each is not None]
+        self.path, self.folder, self.overrides = path, folder, [*overrides, *_ONE_STEP, *changes]
+        self.recipe, self.device = load_recipe(path, self.overrides), default_device()
+        self.dtype = compute_dtype(self.recipe.train.precision, self.device)
+        self.network: Network | None = None
+
+    @classmethod
+    @contextmanager
+    def open(cls, path: str | Path, overrides: Sequence[str]) -> Iterator["Checkup"]:
+        """Its folder is in the recipe's cache, whose disk has room for a checkpoint, and is removed afterwards."""
+        cache = Path(load_recipe(path, overrides).cache.path)
+        for name in _SHARED:
+            (cache / name).mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(PARTIAL_SUFFIX, ".check-", cache) as folder:
+            Path(folder, "cache").mkdir()
+            for name in _SHARED:
+                Path(folder, "cache", name).symlink_to(cache / name)
+            if (cache / "choices").is_dir():  # a copy, so that checking on one machine does not choose for another
+                shutil.copytree(cache / "choices", Path(folder, "cache", "choices"))
+            yield cls(path, overrides, Path(folder))
+
+    def run(self) -> Findings:
+        findings, encoded = Findings(), ("vae", "encoders")
+        findings.run("device", "other", lambda: check_device(self.device, self.dtype))
+        findings.run("kernels", "other", lambda: check_kernels(self.device, self.dtype))
+        findings.run("model", "loading", self._model)
+        findings.run("data", "other", self._data, ["model"])
+        findings.run("encoders", "cache", lambda: check_encoders(self.cache, self._jobs(codec=False)), ["data"])
+        findings.run("vae", "cache", lambda: check_encoders(self.cache, self._jobs(codec=True)), ["data"])
+        findings.run("round trip", "sample", lambda: check_round_trip(self.cache, self.cases), ["vae"])
+        findings.run("network", "loading", self._network, ["model"])
+        findings.run("prediction", "eval", lambda: self._judge(caption=False), ["network", *encoded])
+        findings.run("caption", "eval", lambda: self._judge(caption=True), ["network", *encoded])
+        self.network = None
+        findings.run("step", "step", self._step, encoded)
+        findings.run("sample", "sample", self._sample, ["step"])
+        findings.run("export", "export", self._export, ["step"])
+        return findings
+
+    @cached_property
+    def family(self) -> Family:
+        return family_of(self.recipe)
+
+    @cached_property
+    def draws(self) -> Draws:
+        return draws_of(self.recipe, self.family, Team())
+
+    @cached_property
+    def cases(self) -> list[Case]:
+        return cases_of(self.draws, self.family.geometry)
+
+    @cached_property
+    def cache(self) -> Cache:
+        return settled_cache(self.recipe, self.family, self.draws, None, Team())
+
+    def _model(self) -> Verdict:
+        return Verdict("passed", f"{self.family.settings.family}, for {', '.join(self.family.tasks)}")
+
+    def _data(self) -> Verdict:
+        clips = sum(int(source.used.sum()) for source in self.draws.sources)
+        scene = self.cases[0].right.example.scene
+        shape = f"{scene.size[0]}×{scene.size[1]}×{scene.frames}"
+        return Verdict(
+            "passed", f"{count(clips, 'clip')}; measuring on {count(len(self.cases), 'window')} like {shape}"
+        )
+
+    def _jobs(self, *, codec: bool) -> list[Job]:
+        """The VAE's jobs, or all others, for the cases and for the step."""
+        draws = [each for case in self.cases for each in (case.right, *case.wrong)]
+        draws += [self.draws.at(1, slot) for slot in range(self.recipe.train.batch)]
+        jobs = {repr(job): job for draw in draws for job in example_jobs(self.cache.family, draw.example)}
+        return [job for job in jobs.values() if (job.encoder == CODEC) == codec]
+
+    def _network(self) -> Verdict:
+        """With the weights of the earlier run that the recipe begins from, if it names one."""
+        self.family.check_weights()
+        path, world = self.recipe.model.path, World(self.device, self.recipe.parallel)
+        layers = Trained.open(path).layers(world) if path and Run.holding(path) else []
+        self.network = for_inference(self.family, layers, world, self.dtype, self.recipe.train, self.folder)
+        return Verdict("passed", "every tensor is there, in its right shape")
+
+    def _judge(self, *, caption: bool) -> Verdict:
+        assert self.network is not None
+        if not (self.family.usual_weights or self.recipe.model.path):
+            return Verdict("skipped", "the model trains from scratch, so it has learnt nothing yet")
+        predictions = Predictions(self.network, self.cache, self.cases, self.device, self.dtype)
+        return predictions.check_caption() if caption else predictions.check_loss()
+
+    def _step(self) -> Verdict:
+        (entry,) = Run(train(self.path, *self.overrides)).metrics.read()
+        if entry.get("skipped"):
+            return Verdict("failed", 'the loss or its gradient is not finite; try train.precision = "float32".')
+        figures = {name: entry[name] for name in ("loss", "grad_norm")}
+        if not entry["grad_norm"]:
+            return Verdict(
+                "failed", "the gradient is zero, so nothing would be learnt; train more of the model.", figures
+            )
+        detail = f"{entry['task']} gave a loss of {entry['loss']:.4f} and a gradient of {entry['grad_norm']:.3g}"
+        return Verdict("passed", detail, figures)
+
+    def _sample(self) -> Verdict:
+        """Of a training example's task and size, and with its inputs."""
+        run, scene = self.recipe.output, self.cases[0].whole.scene
+        trained, one_view = Trained.open(run), len(scene.captions) == 1
+        inputs = sample_arguments(scene, trained.shape_of(one_view=one_view), self.folder)
+        (file,) = sample(
+            run,
+            out=self.folder / "sample.mp4",
+            prompt=scene.captions[0],
+            steps=_SAMPLING_STEPS,
+            size=scene.size,
+            frames=scene.frames,
+            fps=float(scene.fps),
+            one_view=one_view,
+            **inputs,
+        )
+        frames = read_video(file)
+        if frames.min() == frames.max():
+            return Verdict("failed", 'the video is blank, as after values that are not finite; try "float32".')
+        width, height = scene.size
+        return Verdict("passed", f"{scene.task} of {width}×{height}×{len(frames)}, in {_SAMPLING_STEPS} steps")
+
+    def _export(self) -> Verdict:
+        run, out, is_lora = self.recipe.output, self.folder / "export", self.recipe.lora is not None
+        result = export_weights(
+            run, format="native", out=out, alone=is_lora, dtype="float32" if is_lora else "bfloat16"
+        )
+        return Verdict("passed" if result["checked"] else "failed", " ".join([verdict(result), *result["warnings"]]))

@@ -1,0 +1,93 @@
+"""What commands share: opening a recipe's model and data."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+from kinoloom.app.recipe import Recipe, load_recipe
+from kinoloom.app.runs.opening import open_model
+from kinoloom.app.runs.resuming import as_trained
+from kinoloom.core.errors import InputError
+from kinoloom.core.geometry import Geometry
+from kinoloom.core.settings import locate
+from kinoloom.core.workers import Team, ranks
+from kinoloom.data.corpus.corpus import Corpus
+from kinoloom.data.formats.cosmos.folders import rig_in
+from kinoloom.data.formats.reading import is_musubi
+from kinoloom.data.index.scanner import Scanner
+from kinoloom.data.plan.draws import Draws
+from kinoloom.data.settings import DataSettings
+from kinoloom.data.settings.rigs import views
+from kinoloom.engine.parallel.settings import ParallelSettings
+from kinoloom.families.base import Family
+from kinoloom.io.console import say
+
+Dtype = Literal["float32", "bfloat16", "float16"]
+
+
+def is_recipe(location: str | Path) -> bool:
+    return str(location).lower().endswith(".toml") and not is_musubi(str(location))
+
+
+def family_of(recipe: Recipe) -> Family:
+    """The recipe's family, once the recipe is known to suit it."""
+    family = open_model(recipe)
+    for place, data in enumerate(recipe.data):
+        for frames in data.frames or ():
+            family.geometry.check_frames(frames, f"data[{place}].frames")
+        if data.resolution and not data.buckets:
+            family.geometry.check_size(data.resolution, f"data[{place}].resolution")
+        if data.context_frames:
+            family.geometry.check_frames(data.context_frames, f"data[{place}].context_frames")
+        for task in (task for task, weight in data.tasks.items() if weight):
+            family.check(task, views(data))
+    return family
+
+
+def scan_recipe(recipe: Recipe, family: Family, team: Team, *, deep: bool = False) -> Corpus:
+    return Corpus.scan(recipe.data, family.geometry, Scanner(Path(recipe.cache.path, "index"), team, deep))
+
+
+def draws_of(recipe: Recipe, family: Family, team: Team) -> Draws:
+    """What a recipe's steps draw from."""
+    corpus = as_trained(scan_recipe(recipe, family, team), recipe)
+    return Draws(corpus, recipe.train, recipe.seed, family.experts)
+
+
+def note_unknown_exclusions(draws: Draws) -> None:
+    for name in draws.unknown_exclusions():
+        say(f"train.exclude names {name}, but no clip has that id; `kinoloom scan --json` lists them.")
+
+
+def open_corpus(
+    target: str | Path, overrides: Sequence[str] = (), team: Team | None = None, *, deep: bool = False
+) -> Corpus:
+    """Scan a recipe's sources, or one bare source. With no recipe, a clip of any length will do."""
+    team = team or Team()
+    if is_recipe(target):
+        recipe = load_recipe(target, overrides)
+        return scan_recipe(recipe, family_of(recipe), team, deep=deep)
+    if overrides:
+        raise InputError(
+            f"{overrides[0]} overrides a recipe, but {target} is a source; write one with `kinoloom init`."
+        )
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kinoloom", "index")
+    source = locate(str(target))
+    settings = DataSettings.parse({"source": source, **rig_in(source)})
+    if settings.rig:
+        say(f"The folders of {target} are taken for a rig: {', '.join(each.name for each in settings.selected)}")
+    return Corpus.scan([settings], Geometry(frames=1), Scanner(folder, team, deep))
+
+
+@contextmanager
+def team_of(parallel: ParallelSettings | None = None) -> Iterator[Team]:
+    """The ranks, for work that needs no model. Alone, torch is not loaded."""
+    if ranks() == 1:
+        yield Team()
+        return
+    from kinoloom.engine.parallel.world import join
+
+    with join(parallel or ParallelSettings()) as world:
+        yield world

@@ -1,0 +1,64 @@
+"""`kinoloom demo`"""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from kinoloom.app.commands.train import train
+from kinoloom.app.runs.trained import Trained
+from kinoloom.engine.sampling.shape import Shape
+from kinoloom.io.console import say
+from kinoloom.tools.demo.lessons import write_lessons
+from kinoloom.tools.demo.shapes import FRAMES, SIDE
+from kinoloom.tools.demo.trials import TRIALS, Case
+from kinoloom.tools.evaluation.results import write_results
+from kinoloom.tools.report.run import write_run_report
+
+
+def run_demo(
+    *overrides: str,
+    out: str | Path = "demo",
+    tasks: Literal["t2v", "all"] = "t2v",
+    clips: int = 512,
+    videos: int = 64,
+) -> dict[str, Any]:
+    """Make clips of moving shapes, train nano on them, and judge its videos from their pixels.
+
+    Args:
+        overrides: Changes to the demo's recipe, as key=value.
+        out: The folder for the clips, the recipe and the run.
+        tasks: Text to video alone, or every task and a rig of two cameras.
+        clips: How many clips to train on.
+        videos: How many videos to judge for each test.
+    """
+    folder, every_task = Path(out).absolute(), tasks == "all"
+    say(f"Writing clips to {Path(out, 'clips')}")
+    trained = Trained.open(train(write_lessons(folder, clips, every_task=every_task), *overrides))
+    run, saved = trained.run, trained.run.checkpoints.steps()
+
+    from kinoloom.engine.parallel.world import join
+    from kinoloom.tools.demo.exam import Exam
+
+    cases = [Case.draw(folder / "unseen", number) for number in range(videos)]
+    shape, place = Shape((SIDE, SIDE), FRAMES, trained.shape.fps), run.folder / "eval" / "demo"
+    cells: list[dict[str, Any]] = []
+    with join(trained.recipe.parallel) as world:
+        for step in saved[-1:] if every_task else sorted({0, saved[0], saved[(len(saved) - 1) // 2], saved[-1]}):
+            say(f"Judging step {step}")
+            sampler = Trained.open(run.folder, step=step).sampler(
+                world, trained.recipe.sampling, trained.encoders(world)
+            )
+            exam = Exam(sampler, world, shape, cases, place, step)
+            cells += exam.of_every_task() if every_task else exam.of_task("t2v")
+    groups = write_results(place, "Unseen cases, judged from pixels", cells)["groups"]
+    write_run_report([run], run.report)
+    scores = [group["settings"] | {"share": group["scores"]["follows"]["mean"]} for group in groups]
+    return {"run": str(run.folder), "report": str(run.report), "videos": videos, "scores": scores}
+
+
+def show(result: dict[str, Any]) -> str:
+    lines = [f"Of {result['videos']} videos, judged from pixels:"]
+    for score in result["scores"]:
+        asks = TRIALS[score["test"]].asks if score["test"] in TRIALS else "two views that agree"
+        what = "with conditions shuffled" if score["conditions"] == "shuffled" else f"have {asks}"
+        lines.append(f"  step {score['step']:<5} {score['test']:<16} {score['share']:>4.0%} {what}")
+    return "\n".join([*lines, f"Open {result['report']}"])

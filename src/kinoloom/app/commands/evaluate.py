@@ -1,0 +1,118 @@
+"""`kinoloom eval`"""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+from typing import Any
+
+from kinoloom.app.commands.common import team_of
+from kinoloom.app.runs.trained import Trained
+from kinoloom.core.errors import InputError
+from kinoloom.core.files import digest
+from kinoloom.data.index.scanner import Scanner
+from kinoloom.engine.sampling.settings import checked
+from kinoloom.io.storage.redaction import split_secrets
+from kinoloom.tools.evaluation.eval_set import Choice, Subject
+from kinoloom.tools.evaluation.sweep import Sweep
+from kinoloom.tools.evaluation.table import show
+
+__all__ = ["evaluate", "show"]
+
+
+def evaluate(
+    run: str | Path,
+    *overrides: str,
+    items: str | Path | None = None,
+    start_index: int = 0,
+    end_index: int | None = None,
+    videos: int = 8,
+    task: str | None = None,
+    step: Sequence[int] = (),
+    all_steps: bool = False,
+    seed: Sequence[int] = (),
+    guidance: Sequence[float] = (),
+    strength: Sequence[float] = (),
+    control: Sequence[str] = (),
+    control_weight: Sequence[float] = (),
+    sigma_max: Sequence[float] = (),
+    size: tuple[int, int] | None = None,
+    frames: int | None = None,
+    length: int | None = None,
+    overlap: int | None = None,
+    siglip: str | Path | None = None,
+    name: str | None = None,
+    one_view: bool = False,
+    sequence: int = 1,
+) -> dict[str, Any]:
+    """Score a checkpoint: its held-out loss, and videos made from held-out clips or other items.
+
+    Repeat --step, --seed, --guidance, --strength, --control, --control-weight or --sigma-max to sweep over it.
+    The same command carries on where it stopped.
+
+    Args:
+        run: A run folder, or one of its checkpoints.
+        overrides: Changes to the run's recipe, as key=value, such as sampling.steps=30.
+        items: What to generate from, in place of held-out clips: a .txt of prompts, a manifest or a folder.
+        start_index: The first of the items to use.
+        end_index: The item to stop before. By default, all are used.
+        videos: Without --items, how many held-out windows to generate. 0 measures only the loss.
+        task: The one task to do with clips. By default, those of the run.
+        step: A checkpoint, by default the newest. 0 is the model before this run.
+        all_steps: Use every checkpoint that the run has kept.
+        seed: A seed. Each further item takes the next.
+        guidance: Classifier-free guidance.
+        strength: Scales a LoRA.
+        control: A stored control, or one to compute, such as edge or blur:high. Join several with +.
+        control_weight: The weight of the controls.
+        sigma_max: Below 1, start from the item's video, noised to this level.
+        size: Width and height. By default a clip's bucket, or the size most trained on.
+        frames: By default a clip's window, or the length most trained on.
+        length: The frames of a long video, which is made in chunks of --frames.
+        overlap: The frames that chunks share. By default, as many as the run learnt to go on from.
+        siglip: A SigLIP model, as a folder or a Hub id, to score agreement with the prompt.
+        name: The folder for the results, under the run's eval. By default the items' name, or held-out.
+        one_view: Make a single view, from a run that trained mostly on a rig.
+        sequence: Under torchrun, the ranks that share each video.
+    """
+    trained = Trained.open(run, overrides)
+    recipe, folder = trained.recipe, trained.run.folder / "eval" / _name(name, items)
+    chosen = {"items": items, "start_index": start_index, "end_index": end_index, "videos": videos, "task": task}
+    choice = checked(Choice, **chosen, size=size, frames=frames, length=length, overlap=overlap)
+    axes = {"seed": seed, "guidance": guidance or (recipe.sampling.guidance,), "strength": strength}
+    steering = {"control": control, "control_weight": control_weight, "sigma_max": sigma_max}
+    for each in strength:
+        trained.check_strength(each)
+    parallel = trained.layout(sequence)
+    with team_of(parallel) as team:
+        steps = sorted({*step, *(trained.run.checkpoints.steps() if all_steps else ())})
+        if not steps:
+            checkpoint = trained.checkpoint(team)
+            steps = [checkpoint.step if checkpoint else 0]
+        sweep = checked(Sweep, step=steps, **{axis: values or None for axis, values in (axes | steering).items()})
+        contexts = {each: _context(trained, each) for each in steps}
+        subject = Subject(choice, recipe.data, trained.family, trained.shape_of(one_view=one_view), trained.tasks)
+        subject.choose(recipe.eval, Scanner(Path(recipe.cache.path, "index"), team), sweep)
+        cells = subject.cells(sweep, contexts)
+
+        from kinoloom.app.runs.judging import judge
+        from kinoloom.engine.parallel.world import join
+
+        with join(parallel, team) as world:
+            return judge(trained, subject, sweep, cells, folder, siglip, world)
+
+
+def _name(name: str | None, items: str | Path | None) -> str:
+    if name is None:
+        stem = PurePath(split_secrets(str(items))[0]).stem if items else "held-out"
+        return re.sub(r"[^\w.-]+", "-", stem).strip(".-")[:60] or "items"
+    if not re.fullmatch(r"\w[\w.-]{0,59}", name):
+        raise InputError(f"--name {name} is not a plain folder name; use letters, digits, dots and dashes.")
+    return name
+
+
+def _context(trained: Trained, step: int) -> str:
+    """Names all that decides a video, besides its item and its place in the sweep."""
+    run, recipe = trained.run, trained.recipe
+    weights = run.record["id"], trained.family.settings.given(), step and run.checkpoints.at(step).manifest["files"]
+    sampling = recipe.sampling.model_dump(exclude={"guidance"})
+    return digest(weights, trained.judged_by_ema, recipe.train.precision, sampling)

@@ -1,0 +1,123 @@
+"""`kinoloom export`"""
+
+import math
+from pathlib import Path
+from typing import Any, get_args
+
+from kinoloom.app.commands.common import Dtype
+from kinoloom.app.runs.trained import Trained
+from kinoloom.core.errors import InputError
+from kinoloom.core.exhaustion import naming_exhaustion
+from kinoloom.core.settings import is_url
+from kinoloom.core.workers import Team, ranks
+from kinoloom.families.formats import FormatName, formats_of
+from kinoloom.io.console import say
+
+
+@naming_exhaustion("export")
+def export_weights(
+    run: str | Path,
+    *overrides: str,
+    format: FormatName,
+    out: str | Path,
+    dtype: Dtype = "float32",
+    merge: bool = False,
+    alone: bool = False,
+    ema: bool = False,
+    step: int | None = None,
+    strength: float = 1.0,
+) -> dict[str, Any]:
+    """Write a run's LoRA or whole weights for another program, then read them back and compare them with the run.
+
+    Args:
+        run: A run folder, or one of its checkpoints.
+        overrides: Changes to the run's recipe, as key=value, such as model.path where the base model has moved.
+        format: The program to write for. native is the one that the model was released with.
+        out: A .safetensors file, or a folder.
+        dtype: The type of the stored numbers.
+        merge: Merge a LoRA into the base model, and write whole weights.
+        alone: Write only this run's LoRA, without the earlier runs that it was trained over.
+        ema: Use the averaged weights.
+        step: The checkpoint to use, by default the newest. 0 is the model before this run.
+        strength: Scales a LoRA.
+    """
+    trained = Trained.open(run, overrides, step)
+    formats_of(trained.family).dialect(format)
+    _check_options(trained, str(out), dtype, strength, merge=merge, alone=alone)
+
+    import torch
+
+    from kinoloom.tools.export.exporter import Exporter
+    from kinoloom.tools.export.metadata import origin
+
+    layers = trained.layers(Team(), ema=ema, strength=strength)
+    checkpoint = trained.checkpoint(Team())
+    manifest: dict[str, Any] = checkpoint.manifest if checkpoint else {"step": 0, "past": {}}
+    recipe = trained.recipe
+    header = origin(trained.family, recipe.plain(), [data.trigger for data in recipe.data], manifest["step"], ema=ema)
+    chose_base = any(override.startswith("model.") for override in overrides)
+    base = None if chose_base else manifest["past"].get("weights")
+    exporter = Exporter(trained.family, format, getattr(torch, dtype), header, base)
+
+    is_lora = bool(layers) and layers[-1].is_adapter and not merge
+    if not is_lora:
+        export = exporter.weights(layers, Path(out))
+    elif alone:
+        export = exporter.adapter(layers[-1:], Path(out))
+    elif all(layer.is_adapter for layer in layers):
+        export = exporter.adapter(layers, Path(out))
+    else:
+        raise InputError(
+            f"The LoRA of {run} was trained over an earlier run's whole weights, so it does not fit the base model. "
+            "Add --merge to export both as one. Or add --alone, and export those weights with --step 0 --merge."
+        )
+    comparison = export.comparison
+    for warning in export.warnings:
+        say(f"Warning: {warning}")
+    return {
+        "paths": [str(path) for path in export.paths],
+        "kind": "lora" if is_lora else "weights",
+        "format": format,
+        "dtype": dtype,
+        "step": manifest["step"],
+        "checked": comparison is not None,
+        "compared": comparison and comparison.of,
+        "difference": comparison and comparison.difference,
+        "tolerance": comparison and comparison.tolerance,
+        "warnings": export.warnings,
+    }
+
+
+def show(result: dict[str, Any]) -> str:
+    what = "the LoRA" if result["kind"] == "lora" else "the weights"
+    return (
+        f"Wrote {what} of step {result['step']} for {result['format']}, in {result['dtype']}:\n"
+        + "".join(f"  {path}\n" for path in result["paths"])
+        + verdict(result)
+    )
+
+
+def verdict(result: dict[str, Any]) -> str:
+    """What the check of an export found."""
+    if not result["checked"]:
+        return "The export is unchecked: it was not compared with what was trained."
+    return (
+        f"Read back and compared: the {result['compared']}' relative difference is {result['difference']:.1e} "
+        f"(at most {result['tolerance']:.0e} is allowed)."
+    )
+
+
+def _check_options(trained: Trained, out: str, dtype: str, strength: float, *, merge: bool, alone: bool) -> None:
+    if ranks() > 1:
+        raise InputError("An export takes one process, however the run was trained; start it without torchrun.")
+    if is_url(out):
+        raise InputError(f"--out {out} is a URL; write the export to a local path, and upload that.")
+    if dtype not in get_args(Dtype):
+        raise InputError(f"--dtype is {dtype}; use one of {', '.join(get_args(Dtype))}.")
+    if strength == 0 or not math.isfinite(strength):
+        raise InputError(f"--strength is {strength}; give a finite number other than 0.")
+    if merge and alone:
+        raise InputError("--merge writes whole weights and --alone a LoRA; give one of them.")
+    if (alone or strength != 1) and (trained.recipe.lora is None or trained.step == 0):
+        flag = "--alone" if alone else "--strength"
+        raise InputError(f"{flag} applies to a run's own LoRA, and this checkpoint has none; leave it out.")

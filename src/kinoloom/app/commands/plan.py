@@ -1,0 +1,205 @@
+"""`kinoloom plan`"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kinoloom.app.commands.common import draws_of, family_of, note_unknown_exclusions
+from kinoloom.app.recipe import Recipe, load_recipe
+from kinoloom.app.runs.choices import settle
+from kinoloom.core.errors import InputError
+from kinoloom.core.machine import GIB, Machine
+from kinoloom.core.workers import Team
+from kinoloom.data.decode import decode
+from kinoloom.data.plan.draws import Draw, Draws, DrawSettings, replaced_attempts
+from kinoloom.engine.checkpoint.run import Run
+from kinoloom.families.base import Family
+from kinoloom.io.console import count, say
+from kinoloom.io.media import write_video
+
+_LAST_STEP = 10**15
+_MOST_GIB = 10**9
+_RANKS_ON_A_HOST = 8
+
+
+def plan(
+    recipe: str | Path,
+    *overrides: str,
+    ranks: int = 1,
+    memory: float | None = None,
+    host_memory: float | None = None,
+    step: int | None = None,
+    out: str | Path | None = None,
+) -> dict[str, Any]:
+    """Forecast the GPU and host memory of every phase, or show what a step draws. No weights are loaded.
+
+    Args:
+        recipe: A TOML file.
+        overrides: Changes to the recipe, as key=value.
+        ranks: How many ranks the forecast is for.
+        memory: A GPU's size in GB as it is sold, such as 24, which is GiB. The fastest settings that fit are proposed.
+        host_memory: The host's memory in GiB, which up to 8 ranks share. The proposed settings fit it too.
+        step: Show the draws of this step, counted from 1, and no forecast.
+        out: A folder to write the step's samples and their inputs to, as videos.
+    """
+    settings = load_recipe(recipe, overrides)
+    _check(ranks, {"--memory": memory, "--host-memory": host_memory}, step, out)
+    family = family_of(settings)
+    draws = draws_of(settings, family, Team())
+    if step is None:
+        return _forecast(settings, family, draws, ranks, memory, host_memory)
+    run = Run(Path(settings.output))
+    note_unknown_exclusions(draws)
+    attempts = replaced_attempts(run.damage.read())
+    drawn = [draws.at(step, slot, attempts.get((step, slot), 0)) for slot in range(settings.train.batch)]
+    clips = [draw.example.clip for draw in drawn]
+    logged = next((line for line in run.metrics.read() if line["step"] == step), {})
+    if logged and logged["samples"] != clips:
+        say(f"Step {step} was trained on other clips than these: the data or the recipe has changed since.")
+        logged = {}
+    losses = dict(enumerate(logged.get("sample_losses", ()) if _draws_alike(settings, run) else ()))
+    if out:
+        for slot, draw in enumerate(drawn):
+            _write(draw, Path(out), f"{slot:04d}")
+    samples = [{"slot": slot, **_describe(draw), "loss": losses.get(slot)} for slot, draw in enumerate(drawn)]
+    return {"step": step, "task": drawn[0].example.scene.task, "samples": samples}
+
+
+def show(result: dict[str, Any]) -> str:
+    if "step" not in result:
+        return _show_forecast(result)
+    return "\n".join([f"Step {result['step']}: {result['task']}", *map(_show_sample, result["samples"])])
+
+
+def _show_sample(sample: dict[str, Any]) -> str:
+    line = "{slot:>4}  {id}  frames {start}+{frames} at {width}×{height}  sigma {sigma:.3f}".format(**sample)
+    loss = "" if sample["loss"] is None else f"  loss {sample['loss']:.4g}"
+    return f"{line}{loss}  {sample['caption']!r}" + "  (a substitute)" * sample["substitute"]
+
+
+def _draws_alike(recipe: Recipe, run: Run) -> bool:
+    """Whether the run drew its windows and noise as this recipe does."""
+
+    def deciding(each: Recipe) -> list[Any]:
+        train = each.train.model_dump(include={*DrawSettings.model_fields} - {"exclude"})
+        return [each.seed, train, *(table.model_dump(exclude={"source"}) for table in each.data)]
+
+    return run.recipe.exists() and deciding(load_recipe(run.recipe, (), run)) == deciding(recipe)
+
+
+def _check(ranks: int, sizes: Mapping[str, float | None], step: int | None, out: str | Path | None) -> None:
+    if step is not None and not 1 <= step <= _LAST_STEP:
+        raise InputError(f"--step is {step}, but steps are counted from 1 to {_LAST_STEP:,}.")
+    if ranks < 1:
+        raise InputError(f"--ranks is {ranks}, but a run needs at least 1.")
+    for flag, size in sizes.items():
+        if size is not None and not 0 < size < _MOST_GIB:
+            raise InputError(f"{flag} is {size:g}, which is no memory's size; give it in GiB, such as 24.")
+        if size is not None and step is not None:
+            raise InputError(f"--step shows a step's draws and {flag} asks for a forecast; give one of them.")
+    if step is None and out:
+        raise InputError("--out writes the samples of one step; say which with --step.")
+
+
+def _forecast(
+    recipe: Recipe, family: Family, draws: Draws, ranks: int, memory: float | None, host_memory: float | None
+) -> dict[str, Any]:
+    recipe.parallel.check(ranks, family.heads)
+    recipe.train.check(ranks)
+
+    from kinoloom.engine.forecast.advice import Limits, propose
+    from kinoloom.engine.forecast.demands import Demands
+    from kinoloom.engine.forecast.phases import JobForecaster, tile_of
+    from kinoloom.engine.parallel.world import default_device
+
+    here = Machine.of(default_device())
+    host = round(host_memory * GIB) if host_memory else here.host_bytes
+    machine = Machine(host // min(ranks, _RANKS_ON_A_HOST), math.ceil(memory * GIB) if memory else here.gpu_bytes)
+    recipe, family = settle(recipe, family, draws, machine)
+    job = JobForecaster(Demands.of(recipe, family, draws), recipe.train.precision, machine, ranks)
+
+    def phases(settings: Recipe) -> dict[str, dict[str, int]]:
+        return {phase: asdict(usage) for phase, usage in job.phases(settings).items()}
+
+    peak = job.step.peak(recipe.train, recipe.parallel)
+    result = {
+        "bucket": str(job.demands.step),
+        "tokens": job.demands.step.tokens,
+        "ranks": ranks,
+        "precision": str(job.step.dtype).removeprefix("torch."),
+        "peak_memory_bytes": peak.total,
+        "parts": asdict(peak),
+        "vae_tile": tile_of(recipe),
+        "phases": phases(recipe),
+    }
+    asked = {name: size for name, size in {"memory": memory, "host_memory": host_memory}.items() if size}
+    if not asked:
+        return result
+    limits = Limits.of(machine) if host_memory else Limits(Limits.of(machine).gpu)  # the GPU may be another host's
+    found = propose(job, recipe, limits)
+    proposal = found and {
+        "overrides": found.overrides,
+        "lossy": found.lossy,
+        "peak_memory_bytes": job.step.peak(found.recipe.train, found.recipe.parallel).total,
+        "phases": phases(found.recipe),
+    }
+    return result | asked | {"fits": all(map(limits.admit, job.phases(recipe).values())), "proposal": proposal}
+
+
+def _show_forecast(result: dict[str, Any]) -> str:
+    peak, ranks = _gib(result["peak_memory_bytes"]), count(result["ranks"], "rank")
+    lines = [
+        f"Largest bucket: {result['bucket']}",
+        f"A step's tensors on {ranks} in {result['precision']}: {peak}{' each' * (result['ranks'] > 1)}",
+        *(f"  {part:12}{_gib(size):>11}" for part, size in result["parts"].items()),
+        *[f"The VAE runs in tiles of {result['vae_tile']}."] * bool(result["vae_tile"]),
+        *_show_phases(result["phases"]),
+    ]
+    if "fits" in result:
+        parts = {"a GPU": result.get("memory"), "a host": result.get("host_memory")}
+        machine = " and ".join(f"{part} of {size:g} GiB" for part, size in parts.items() if size)
+        lines.append(f"This {'fits' if result['fits'] else 'does not fit'} {machine}.")
+        if not (proposal := result["proposal"]):
+            lines.append("No settings fit; use more ranks, a [lora], fewer frames or a lower resolution.")
+        elif proposal["overrides"]:
+            lines += _show_phases(proposal["phases"], "Proposed")
+            lines += [f"{key} changes the results slightly." for key in proposal["lossy"]]
+            lines.append(f"The fastest settings that fit: {' '.join(proposal['overrides'])}")
+    return "\n".join(lines)
+
+
+def _show_phases(phases: dict[str, dict[str, int]], title: str = "Phase") -> list[str]:
+    rows = [(f"  {phase}", _gib(each["gpu_bytes"]), _gib(each["host_bytes"])) for phase, each in phases.items()]
+    return [f"{name:14}{gpu:>11}{host:>11}" for name, gpu, host in [(title, "GPU", "Host"), *rows]]
+
+
+def _gib(size: int) -> str:
+    return f"{size / GIB:,.2f} GiB" if size else "-"
+
+
+def _describe(draw: Draw) -> dict[str, Any]:
+    scene, target = draw.example.scene, draw.example.targets[0]
+    return {
+        "id": draw.example.clip,
+        "path": target.stream.location,
+        "start": target.frames[0],
+        "frames": scene.frames,
+        "width": scene.size[0],
+        "height": scene.size[1],
+        "fps": float(scene.fps),
+        "caption": scene.captions[0],
+        "conditions": [given.name for given in scene.givens],
+        "sigma": draw.sigma,
+        "substitute": draw.attempt > 0,
+    }
+
+
+def _write(draw: Draw, folder: Path, stem: str) -> None:
+    scene = draw.example.scene
+    inputs = {f"{stem}-{given.name}-{given.at}": given.cuts for given in scene.givens}
+    for name, cuts in {stem: draw.example.targets, **inputs}.items():
+        write_video(folder / f"{name.replace('/', '_')}.mp4", np.concatenate(decode(cuts), axis=2), scene.fps)

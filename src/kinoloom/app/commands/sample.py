@@ -1,0 +1,180 @@
+"""`kinoloom sample`"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from kinoloom.app.runs.trained import Trained
+from kinoloom.core.errors import InputError
+from kinoloom.core.exhaustion import naming_exhaustion
+from kinoloom.core.geometry import exact_rate
+from kinoloom.core.settings import is_url
+from kinoloom.data.settings import DataSettings
+from kinoloom.data.specs import Scene
+from kinoloom.engine.sampling.chunks import Chunks
+from kinoloom.engine.sampling.requests import example_of, read_prompts, start_of
+from kinoloom.engine.sampling.settings import Request, SamplingSettings, checked
+from kinoloom.io.console import say
+from kinoloom.io.media import IMAGE_SUFFIXES
+
+
+def sample(
+    run: str | Path,
+    *overrides: str,
+    out: str | Path,
+    prompt: str | None = None,
+    prompts: str | Path | None = None,
+    view_prompt: Sequence[str] = (),
+    image: str | Path | None = None,
+    key_frame: Sequence[str] = (),
+    key_time: Sequence[float] = (),
+    reference: Sequence[str] = (),
+    source_video: str | Path | None = None,
+    extend: str | Path | None = None,
+    video: str | Path | None = None,
+    control: Sequence[str] = (),
+    control_weight: Sequence[str] = (),
+    sigma_max: float = 1.0,
+    negative_prompt: str | None = None,
+    seed: int = 0,
+    steps: int | None = None,
+    guidance: float | None = None,
+    shift: float | None = None,
+    size: tuple[int, int] | None = None,
+    frames: int | None = None,
+    fps: float | None = None,
+    length: int | None = None,
+    overlap: int | None = None,
+    step: int | None = None,
+    ema: bool = False,
+    strength: float = 1.0,
+    think: bool = False,
+    one_view: bool = False,
+    sequence: int = 1,
+) -> list[Path]:
+    """Generate videos from a run. The inputs that are given decide the task.
+
+    For a run with several cameras, {view} in an input's path stands for each camera's name.
+
+    Args:
+        run: A run folder, or one of its checkpoints.
+        overrides: Changes to the run's recipe, as key=value.
+        out: The file to write, or with --prompts the folder.
+        prompt: What the video shows.
+        prompts: A text file with a prompt on each line, for 0000.mp4, 0001.mp4 and so on.
+        view_prompt: One camera's own prompt, as NAME=TEXT. Repeat it for each.
+        image: The first frame.
+        key_frame: A frame to pass through. Repeat it for each.
+        key_time: Each key frame's time in seconds. By default they are spread evenly.
+        reference: A picture of the subject. Repeat it for each.
+        source_video: A video to edit.
+        extend: A video to continue.
+        video: A video to compute controls from, or to start from with --sigma-max.
+        control: A control video as NAME=FILE, or one to compute, such as edge or blur:high. Repeat it for each.
+        control_weight: The weight of every control, or of one as NAME=WEIGHT.
+        sigma_max: Below 1, start from the video or source video, noised to this level.
+        negative_prompt: What guidance moves away from.
+        seed: The seed. Each further prompt takes the next.
+        steps: Steps of the solver.
+        guidance: Classifier-free guidance.
+        shift: Timestep shift.
+        size: Width and height. By default, the size most trained on.
+        frames: By default, the length most trained on.
+        fps: By default, the rate most trained on.
+        length: The frames of a long video, which is made in chunks of --frames.
+        overlap: The frames that chunks share. By default, as many as the run learnt to go on from.
+        step: The checkpoint to use, by default the newest. 0 is the model before this run.
+        ema: Use the averaged weights.
+        strength: Scales a LoRA.
+        think: Let the prompt encoder expand the prompt first, where it can.
+        one_view: Make a single view, from a run that trained mostly on a rig.
+        sequence: Under torchrun, the ranks that share each video.
+    """
+    trained = Trained.open(run, overrides, step)
+    if fps is not None and not fps > 0:
+        raise InputError(f"--fps is {fps}; give a rate above 0.")
+    shape = trained.shape_of(one_view=one_view)
+    shape = shape.but(size=size and tuple(size), frames=frames, fps=fps and exact_rate(fps))
+    chosen = {"steps": steps, "guidance": guidance, "shift": shift, "negative_prompt": negative_prompt}
+    given = {name: value for name, value in chosen.items() if value is not None}
+    settings = checked(SamplingSettings, **trained.recipe.sampling.plain() | given)
+    chunks = Chunks.plan(shape, length, overlap, trained.family.geometry, trained.tasks)
+    trained.check_strength(strength)
+    parallel = trained.layout(sequence)
+    texts = _prompts(prompt, prompts, Path(out), length or shape.frames)
+    computed = [each for each in control if "=" not in each and "." not in each]
+    request = checked(
+        Request,
+        view_prompts=_pairs(view_prompt, "--view-prompt", "NAME=TEXT"),
+        image=image,
+        key_frames=key_frame,
+        key_times=key_time,
+        references=reference,
+        source_video=source_video,
+        extend=extend,
+        video=video,
+        controls=_pairs([each for each in control if each not in computed], "--control", "NAME=FILE"),
+        computed=computed,
+        control_weights=_weights(control_weight),
+    )
+    example = example_of(request, shape, trained.family, length)
+    _note_new_controls(example.scene, trained.recipe.data)
+    start = start_of(example, sigma_max)
+    if video and not request.computed and start != example.targets:
+        raise InputError(f"--video {video} would not be used; add --control edge or --sigma-max, or drop it.")
+    scenes = [replace(example.scene, captions=shape.captions(text, request.view_prompts)) for text in texts.values()]
+
+    from kinoloom.engine.parallel.world import join
+    from kinoloom.engine.sampling.videos import Order, encode_ahead, write_videos
+
+    orders = [
+        Order(scene, seed + place, path, think, sigma_max, start, chunks)
+        for place, (scene, path) in enumerate(zip(scenes, texts, strict=True))
+    ]
+    with join(parallel) as world, naming_exhaustion("sample"):
+        trained.checkpoint(world)  # a missing one is refused before any encoder loads
+        trained.check_memory(shape, world)
+        encoders = trained.encoders(world)
+        orders = encode_ahead(encoders, orders, settings, world)
+        write_videos(trained.sampler(world, settings, encoders, ema=ema, strength=strength), orders, world)
+    return list(texts)
+
+
+def _pairs(values: Sequence[str], flag: str, form: str) -> dict[str, str]:
+    pairs = [value.partition("=") for value in values]
+    for value, (name, equals, _) in zip(values, pairs, strict=True):
+        if not (name and equals):
+            raise InputError(f"{flag} {value} has no name; write it as {form}.")
+    return {name: text for name, _, text in pairs}
+
+
+def _weights(values: Sequence[str]) -> dict[str, float]:
+    try:
+        return {name or "all": float(weight) for name, _, weight in (str(each).rpartition("=") for each in values)}
+    except ValueError:
+        raise InputError(f"--control-weight is {' '.join(values)}; give a number, or NAME=NUMBER.") from None
+
+
+def _prompts(prompt: str | None, prompts: str | Path | None, out: Path, frames: int) -> dict[Path, str]:
+    if (prompt is None) == (prompts is None):
+        raise InputError("Give either --prompt TEXT or --prompts FILE.")
+    if prompt is not None:
+        if out.is_dir():
+            raise InputError(f"--out {out} is a folder; with --prompt, name a file such as {out / 'video.mp4'}.")
+        if out.suffix.lower() in IMAGE_SUFFIXES and frames > 1:
+            raise InputError(f"--out {out} is an image, which cannot hold {frames} frames; use .mp4, or --frames 1.")
+        return {out: prompt}
+    if out.is_file():
+        raise InputError(f"--out {out} is a file; with --prompts, name a folder.")
+    if not is_url(str(prompts)) and not Path(str(prompts)).is_file():
+        raise InputError(f"--prompts {prompts} is not a file; correct the path.")
+    return {out / f"{place:04d}.mp4": line for place, line in enumerate(read_prompts(str(prompts)))}
+
+
+def _note_new_controls(scene: Scene, tables: Sequence[DataSettings]) -> None:
+    """A table that names no controls trains on all that are stored, and then any name may be right."""
+    named = [table.controls for table in tables if "control" in table.tasks]
+    known = sorted({name for names in named for name in names})
+    for given in scene.givens if scene.task == "control" and named and all(named) else ():
+        if given.name not in known:
+            say(f"The run trained on {', '.join(known)}, and not on the control {given.name}.")

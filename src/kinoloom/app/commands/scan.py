@@ -1,0 +1,88 @@
+"""`kinoloom scan`"""
+
+from pathlib import Path
+from typing import Any
+
+from kinoloom.app.commands.common import is_recipe, open_corpus, team_of
+from kinoloom.core.errors import InputError
+from kinoloom.data.corpus.accounts import accounts, orphan_captions, summary
+from kinoloom.data.corpus.corpus import Corpus
+from kinoloom.data.formats.reading import is_musubi
+from kinoloom.io.console import say
+from kinoloom.tools.report.page import check_page
+from kinoloom.tools.report.preview_files import PreviewFiles, check_folder
+from kinoloom.tools.report.previews import choose
+from kinoloom.tools.report.scan import write_scan_report
+from kinoloom.tools.report.terminal import show_previews
+
+_PREVIEWS = 24
+_PREVIEWS_IN_TERMINAL = 4
+_WIDEST = 4096
+
+
+def scan(
+    source: str | Path,
+    *overrides: str,
+    deep: bool = False,
+    report: str | Path | None = None,
+    previews: str | Path | None = None,
+    stills: bool = False,
+    show: bool = False,
+    width: int | None = None,
+    count: int | None = None,
+    full: bool = True,
+) -> dict[str, Any]:
+    """Account for every clip, with no model.
+
+    Args:
+        source: A recipe, or a source of clips.
+        overrides: Changes to the recipe, as key=value.
+        deep: Decode every frame, to find damage in the middle of a file.
+        report: Write a page here, with previews, charts, rejections and a search box.
+        previews: Write previews into this folder, as videos.
+        stills: With --previews, write strips of frames as images instead.
+        show: Draw previews in the terminal.
+        width: A preview's width, in pixels or in the terminal's characters.
+        count: How many previews. By default 24, or 4 in the terminal.
+        full: List every clip in the result, beside the summary. The command line does so with --json.
+    """
+    if width is not None and not 1 <= width <= _WIDEST:
+        raise InputError(f"--width is {width}; give 1 to {_WIDEST}.")
+    if count is not None and count < 0:
+        raise InputError(f"--count is {count}; give 0 or more.")
+    if stills and not previews:
+        raise InputError("--stills says how previews are written; add --previews DIR.")
+    if report:
+        check_page(Path(report))
+    with team_of() as team:
+        corpus, first = open_corpus(source, overrides, team, deep=deep), team.rank == 0
+    windows = is_recipe(source) or is_musubi(str(source))
+
+    if first and (previews or report):
+        chosen = choose(corpus, _PREVIEWS if count is None else count, windows=windows)
+        if previews:
+            check_folder(Path(previews), [each.settings.source for each in corpus.sources])
+            PreviewFiles(Path(previews), width, stills=stills).write(chosen)
+            say(f"Wrote previews to {previews}")
+        if report:
+            write_scan_report(corpus, chosen, Path(report), windows=windows, width=width)
+            say(f"Wrote {report}")
+    if first and show:
+        show_previews(choose(corpus, _PREVIEWS_IN_TERMINAL if count is None else count, windows=windows), width)
+    corpus.check_tasks()
+    for each in corpus.sources if windows else ():
+        if not each.used.any():
+            say(f"No clip of {each.settings.source} can be used, so `kinoloom train` will refuse it.")
+    summaries = "\n".join(summary(each, windows=windows) for each in corpus.sources)
+    return (_listing(corpus, windows) if full else {}) | {"summary": summaries}
+
+
+def show(result: dict[str, Any]) -> str:
+    return result["summary"]
+
+
+def _listing(corpus: Corpus, windows: bool) -> dict[str, Any]:
+    return {
+        "clips": [entry for each in corpus.sources for entry in accounts(each, windows=windows)],
+        "captions_without_clip": [path for each in corpus.sources for path in orphan_captions(each)],
+    }

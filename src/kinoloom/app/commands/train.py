@@ -1,0 +1,57 @@
+"""`kinoloom train`"""
+
+from contextlib import ExitStack
+from importlib.util import find_spec
+from pathlib import Path
+
+from kinoloom.app.commands.common import draws_of, family_of, note_unknown_exclusions, team_of
+from kinoloom.app.recipe import load_recipe
+from kinoloom.app.runs.choices import settle
+from kinoloom.core.errors import InputError
+from kinoloom.core.machine import Machine
+from kinoloom.core.workers import ranks
+from kinoloom.data.corpus.accounts import summary
+from kinoloom.engine.checkpoint.run import Run
+from kinoloom.engine.sampling.requests import scene_of
+from kinoloom.engine.sampling.settings import Request
+from kinoloom.engine.sampling.shape import commonest_shape
+from kinoloom.io.console import say
+
+
+def train(recipe: str | Path, *overrides: str) -> Path:
+    """Scan, cache and train. The same command resumes. Returns the run folder.
+
+    Args:
+        recipe: A TOML file.
+        overrides: Changes to the recipe, as key=value.
+    """
+    settings = load_recipe(recipe, overrides)
+    family = family_of(settings)
+    settings.parallel.check(ranks(), family.heads)
+    settings.train.check(ranks())
+    settings.sampling.check(family.boundary)
+    settings.validation.over(settings.sampling).check(family.boundary, "validation")
+    run = Run(Path(settings.output))
+    if settings.lora and settings.lora.path and not Path(settings.lora.path).exists() and not run.record:
+        raise InputError(f"lora.path {settings.lora.path} does not exist; correct the path.")
+    if settings.train.wandb_project and not find_spec("wandb"):
+        raise InputError("train.wandb_project needs Weights & Biases; install Kinoloom with its `wandb` extra.")
+    if not run.record and run.recipe.exists():
+        raise InputError(f"The output {run.folder} holds a recipe.toml that a run would overwrite; use another folder.")
+    with team_of(settings.parallel) as team, ExitStack() as stack:
+        draws = draws_of(settings, family, team)
+        shape = commonest_shape(draws).but(size=settings.validation.size, frames=settings.validation.frames)
+        requests = [Request(prompt=each) if isinstance(each, str) else each for each in settings.validation.prompts]
+        scenes = [scene_of(request, shape, family) for request in requests]
+        team.first(lambda: stack.enter_context(run.lock()))
+        for source in draws.sources:
+            say(summary(source))
+        note_unknown_exclusions(draws)
+
+        from kinoloom.app.runs.training import TrainingRun
+        from kinoloom.engine.parallel.world import join
+
+        world = stack.enter_context(join(settings.parallel, team))
+        settings, family = settle(settings, family, draws, Machine.of(world.device), world)
+        TrainingRun(settings.suited_to(family), family, draws, run, world).train(scenes)
+    return run.folder

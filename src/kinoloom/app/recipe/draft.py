@@ -1,0 +1,63 @@
+"""A recipe being written: only the keys that were set, each with a remark."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from kinoloom.app.recipe import Recipe, parse_recipe
+from kinoloom.core.settings import is_url, locate
+
+
+@dataclass
+class Draft:
+    """A recipe's values by dotted key, each with its remark."""
+
+    folder: Path
+    values: dict[str, Any] = field(default_factory=dict)
+    remarks: dict[str, str] = field(default_factory=dict)
+
+    def set(self, key: str, value: Any, remark: str = "") -> None:
+        self.values[key], self.remarks[key] = value, remark
+
+    def suggest(self, key: str, value: Any, remark: str = "") -> None:
+        if key not in self.values:
+            self.set(key, value, remark)
+
+    def relative(self, location: str | Path) -> str:
+        """So that a recipe can move with its data. One far from it keeps the whole path."""
+        whole = locate(str(location))
+        if is_url(whole) or Path(whole).parts[:2] != self.folder.parts[:2]:
+            return whole
+        return Path(os.path.relpath(whole, self.folder)).as_posix()
+
+    def recipe(self) -> Recipe:
+        tables: dict[str, Any] = {"output": "runs"}
+        for key, value in self.values.items():
+            table, _, name = key.rpartition(".")
+            (tables.setdefault(table, {}) if table else tables)[name] = value
+        return parse_recipe(tables | {"data": [tables["data"]]}, self.folder, "The recipe to be written")
+
+    def text(self) -> str:
+        blocks = []
+        for table in ("", *Recipe.model_fields):
+            keys = [key for key in self.values if key.rpartition(".")[0] == table]
+            lines = [
+                f"{key.rpartition('.')[2]} = {_toml(self.values[key])}  # {self.remarks[key]}".removesuffix("  # ")
+                for key in keys
+            ]
+            if lines:
+                blocks.append("\n".join([{"": "", "data": "[[data]]"}.get(table, f"[{table}]"), *lines]).strip())
+        return "\n\n".join(blocks) + "\n"
+
+
+def _toml(value: Any) -> str:
+    """A value on one line, as a person would write it. Only a long list takes a line for each item."""
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{name} = {_toml(each)}" for name, each in value.items()) + " }"
+    if isinstance(value, list):
+        items = list(map(_toml, value))
+        return f"[{', '.join(items)}]" if len("".join(items)) < 70 else "[\n    " + ",\n    ".join(items) + ",\n]"
+    return tomli_w.dumps({"_": value}).removeprefix("_ = ").strip()

@@ -1,0 +1,147 @@
+"""Choosing a first recipe's values from its data."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kinoloom.app.recipe.draft import Draft
+from kinoloom.core.geometry import Geometry
+from kinoloom.core.rng import Ints
+from kinoloom.core.tasks import TASKS
+from kinoloom.data.corpus.corpus import Corpus
+from kinoloom.data.corpus.source import Source
+from kinoloom.data.formats import datasets
+from kinoloom.data.formats.cosmos.folders import rig_in
+from kinoloom.data.formats.reading import is_musubi
+from kinoloom.data.index.scanner import Scanner
+from kinoloom.data.settings import DataSettings
+
+_TRIAL_TOKENS = 640_000
+"""What a small model gets through in about three minutes on two cores."""
+_PROMPTS = 3
+
+
+def fit_data(draft: Draft, geometry: Geometry, tasks: tuple[str, ...]) -> Corpus:
+    """Fill in the `[[data]]` table, and return what it then gives."""
+
+    def scan() -> Corpus:
+        recipe = draft.recipe()
+        return Corpus.scan(recipe.data, geometry, Scanner(Path(recipe.cache.path, "index")))
+
+    for key, value in rig_in(draft.recipe().data[0].source).items():
+        draft.set(f"data.{key}", value, "from the cameras' folders")
+    corpus = scan()
+    usable = [source.index.column("usable") for source in corpus.sources]
+    if not any(each.any() for each in usable):
+        corpus.pools()  # it says why
+
+    def column(name: str) -> Any:
+        return np.concatenate(
+            [each.index.column(name)[rows] for each, rows in zip(corpus.sources, usable, strict=True)]
+        )
+
+    location = draft.recipe().data[0].source
+    if not is_musubi(location) and not datasets.recognises(location):  # those bring their own sizes and lengths
+        _fit_size(draft, geometry, np.stack([column("width"), column("height")], axis=1))
+        if (moving := column("frames") > 1).any():
+            rate = float(np.quantile((column("fps.n") / column("fps.d"))[moving], 0.5, method="higher"))
+            if rate < geometry.fps:
+                rate = round(rate, 3) if round(rate, 3) % 1 else round(rate)
+                draft.set("data.fps", rate, f"the footage's own; the model's {geometry.fps} would repeat frames")
+            first = corpus.sources[0]
+            frames = Source(draft.recipe().data[0], first.index, geometry).checks.available()[usable[0]][moving]
+            draft.set("data.frames", _lengths(frames, geometry), "window lengths; a long clip gives several windows")
+    if not column("captioned").any():
+        draft.set("data.default_caption", "a video", "no clip has a caption: write each in a .txt file of its name")
+
+    def refitted() -> Corpus:
+        table: DataSettings = draft.recipe().data[0]
+        own = {name: getattr(table, name) for name in table.model_fields_set - {"source"}}
+        return Corpus([[Source(each.settings.replace(**own), each.index, geometry) for each in corpus.sources]])
+
+    if (shares := _tasks(refitted(), tasks)) != {"t2v": 1}:
+        draft.suggest("data.tasks", shares, "each task's share of the steps")
+    corpus = refitted()
+    corpus.pools()
+    return corpus
+
+
+def _fit_size(draft: Draft, geometry: Geometry, sizes: Ints) -> None:
+    areas = sizes.prod(axis=1)
+    middle = sizes[np.argsort(areas, kind="stable")[(len(areas) - 1) // 2]].tolist()
+    own = [max(side // geometry.multiple, 1) * geometry.multiple for side in middle]
+    width, height = min(list(geometry.resolution), own, key=lambda size: size[0] * size[1])
+    draft.set("data.resolution", [width, height], "a pixel area: each clip keeps its shape")
+    if areas.min() < width * height:
+        draft.set("data.upscale", False, "smaller clips keep their size")
+
+
+def _lengths(frames: Ints, geometry: Geometry) -> list[int]:
+    """The model's usual length if most clips have it, and a shorter one that takes in the rest.
+
+    Every clip gives windows of both, so a length far below the other would swamp it, and is not added.
+    """
+    longest = geometry.round_frames(min(int(np.quantile(frames, 0.5, method="lower")), geometry.frames))
+    within_reach = frames[frames >= min(max(longest // 3, 1 + geometry.temporal), longest)]
+    shortest = geometry.round_frames(min(int(within_reach.min()), longest))
+    return [shortest] if 4 * shortest >= 3 * longest else [shortest, longest]
+
+
+def with_shorter_windows(draft: Draft, geometry: Geometry) -> Iterator[Draft]:
+    """The draft, and then copies in which the longest window is halved, and halved again."""
+    yield draft
+    lengths = draft.values.get("data.frames", [1])
+    for longest in (geometry.round_frames(max(lengths) // share + 1) for share in (2, 4)):
+        if longest > 1:
+            shorter = sorted({min(length, longest) for length in lengths})
+            yield replace(draft, values=draft.values | {"data.frames": shorter})
+
+
+def _tasks(corpus: Corpus, tasks: tuple[str, ...]) -> dict[str, float]:
+    """Each row votes for the task that uses most of what the row holds, of those that it can serve."""
+    votes: Counter[str] = Counter()
+    for source in corpus.sources:
+        served = Source(source.settings.replace(tasks=dict.fromkeys(tasks, 1.0)), source.index, source.geometry).serves
+        left = np.ones(len(source.index), bool)
+        for task in sorted(tasks, key=lambda task: -len(TASKS[task].conditions)):
+            rows = left & served[task]
+            for condition in TASKS[task].conditions:
+                rows &= source.index.count(source.index.streams(condition.role)[0]) > 0
+            votes[task] += int(rows.sum())
+            left &= ~rows
+    shares = {task: max(round(n / votes.total(), 2), 0.01) for task, n in votes.items() if n}
+    return shares if len(shares) > 1 else dict.fromkeys(shares or tasks[:1], 1)
+
+
+def fit_adapter(draft: Draft, corpus: Corpus) -> None:
+    windows = sum(len(pool.windows) for pool in corpus.pools())
+    draft.set("train.steps", min(max(round(20 * windows, -2), 500), 4000), "raise it later to carry on")
+    draft.set("train.batch", 1, "samples in a step, over all ranks")
+    draft.set("lora.rank", 32, "remove this table to train all the weights")
+
+
+def fit_trial(draft: Draft, corpus: Corpus) -> None:
+    """As many steps as a few minutes on a laptop allow."""
+    geometry, batch = corpus.sources[0].geometry, 8
+    tokens = max(geometry.tokens(*shape) for pool in corpus.pools() for shape in pool.windows.shapes)
+    steps = min(max(_TRIAL_TOKENS // (batch * tokens) // 50 * 50, 50), 800)
+    draft.set("train.steps", steps, "raise it later to carry on")
+    draft.set("train.batch", batch, "samples in a step, over all ranks")
+
+
+def prompts_from(corpus: Corpus) -> list[str]:
+    """A few captions from across the data, if the model is to learn from prompts alone."""
+
+    def captions() -> Iterator[str]:
+        for source in (source for source in corpus.sources if "t2v" in source.serves):
+            rows = np.flatnonzero(source.serves["t2v"])
+            for row in (*rows[:: max(len(rows) // _PROMPTS, 1)], *rows[:100]):
+                texts = [caption.text for caption in source.index[int(row)].captions if caption.text]
+                yield " ".join(min(texts, key=len, default=source.settings.default_caption).split())
+
+    return list(islice(dict.fromkeys(captions()), _PROMPTS))

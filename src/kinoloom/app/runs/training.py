@@ -1,0 +1,244 @@
+"""Putting a run's parts together, from its recipe and whatever it has already done."""
+
+import json
+import secrets
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kinoloom.app.recipe import Recipe
+from kinoloom.app.runs.cache_users import remember
+from kinoloom.app.runs.choices import kept_values
+from kinoloom.app.runs.lineage import Lineage
+from kinoloom.app.runs.resuming import check_past, newest_checkpoint, past
+from kinoloom.core.errors import InputError, KinoloomError
+from kinoloom.core.exhaustion import naming_exhaustion
+from kinoloom.core.files import atomic, write_text
+from kinoloom.core.machine import Machine
+from kinoloom.data.plan.draws import Draws
+from kinoloom.data.specs import Scene
+from kinoloom.engine.cache.cache import Cache
+from kinoloom.engine.cache.fill import fill
+from kinoloom.engine.cache.sizing import choose_mode
+from kinoloom.engine.checkpoint.run import Run
+from kinoloom.engine.checkpoint.saver import Saver
+from kinoloom.engine.checkpoint.store import Catalogue, Checkpoint
+from kinoloom.engine.forecast.flops import Arithmetic
+from kinoloom.engine.forecast.memory_check import rehearse
+from kinoloom.engine.forecast.phases import Phase
+from kinoloom.engine.forecast.refusal import refuse_what_cannot_fit
+from kinoloom.engine.forecast.workload import Workload
+from kinoloom.engine.memory.quantization import weight_count
+from kinoloom.engine.parallel.world import World
+from kinoloom.engine.sampling.shape import commonest_shape
+from kinoloom.engine.training.feed import feed
+from kinoloom.engine.training.loop import Every, Loop
+from kinoloom.engine.training.meter import Meter
+from kinoloom.engine.training.metrics import open_journal
+from kinoloom.engine.training.trainer import Trainer
+from kinoloom.engine.training.validation import Validation, listing
+from kinoloom.engine.weights.building import compute_dtype, for_training, load, start_adapter
+from kinoloom.engine.weights.deltas import Layer, read_layers
+from kinoloom.families.base import CODEC, TEXT, Family
+from kinoloom.families.kernels import choose_backend
+from kinoloom.families.network import Network
+from kinoloom.families.trials import try_device
+from kinoloom.io.console import count, say
+from kinoloom.io.storage import redact
+from kinoloom.io.tensors.distributed import Stored
+from kinoloom.tools.evaluation.held_out import HeldOutLoss
+from kinoloom.tools.report.data import describe
+from kinoloom.tools.report.run import write_run_report
+
+
+class TrainingRun:
+    def __init__(self, recipe: Recipe, family: Family, draws: Draws, run: Run, world: World) -> None:
+        self.family, self.draws, self.run, self.world = family, draws, run, world
+        self.catalogue = Catalogue(recipe.train.checkpoints or str(run.folder / "checkpoints"))
+        self.resumed = newest_checkpoint(recipe, self.catalogue, world)
+        self.recipe = recipe = _with_horizon(recipe, self.resumed)
+        world.first(self._refuse_what_cannot_fit)
+        self.cache = Cache(family, recipe.cache, world.device)
+        self.lineage = Lineage(recipe, family, run)
+        self.parent = self.lineage.parent()
+        self.encoders = world.first(lambda: {name: self.cache.keys.encoder(name) for name in (CODEC, TEXT)})
+        self.weights: str | None = None
+        """The fingerprint of the base weights, once they are loaded."""
+
+    @naming_exhaustion("loading")
+    def train(self, scenes: Sequence[Scene]) -> None:
+        recipe, settings, run, world = self.recipe, self.recipe.train, self.run, self.world
+        self._check_past()
+        start, adapter = (self.resumed, None) if self.resumed else self.lineage.begin(world)
+        done = start.step if start else 0
+        if done >= settings.steps and not (done == settings.steps and self._unjudged(scenes)):
+            if not self.resumed:
+                raise InputError(f"train.branch_from is at step {done} already; raise train.steps above that.")
+            self._report()
+            say(f"{run.folder} has already trained {done} steps; raise train.steps to go on.")
+            return
+        dtype = compute_dtype(settings.precision, world.device)
+        try_device(world.device, dtype)
+        tasks = {pool.task for pool in self.draws.plan.pools}
+        inherited = read_layers(run.inherited)
+        network = for_training(self.family, tasks, recipe.lora, world, dtype, settings, inherited)
+        world.first(self.family.check_weights)
+        self._fill_cache()
+        validation = Validation(self.cache, scenes, recipe.validation, recipe.sampling, run.samples, world)
+        validation.encode()
+        if not self.resumed:
+            world.first(lambda: run.damage.rewind(0))
+        damage = world.first(run.damage.read)
+        steps = range(done + 1, settings.steps + 1)
+        with feed(self.draws, self.cache, world, steps, settings.micro_batch, damage) as served:
+            trainer = self._trainer(network, inherited, dtype, start, adapter)
+            workload = Workload.of(self.draws, self.family, recipe.lora)
+            rehearse(trainer, workload)
+            world.first(lambda: self._write_folder(done))
+            self._introduce(trainer, done)
+            with open_journal(run, done, world.rank, settings.wandb_project) as journal:
+                loop = Loop(trainer, run, Saver(self.catalogue, world, settings.keep), journal, self._notes, done)
+                meter = Meter(world, settings.profile, run.folder, Arithmetic(workload).of)
+                loop.train(served, meter, self._hooks(loop, validation))
+        self._report()
+        say(f"Saved step {loop.done}; see {run.report}")
+
+    def _refuse_what_cannot_fit(self) -> None:
+        """A run that resumes has filled its cache, and one that has finished needs no memory."""
+        recipe, resumed, world = self.recipe, self.resumed, self.world
+        due: dict[Phase, object] = {"cache": not resumed, "train": True, "validation": recipe.validation.prompts}
+        if not resumed or resumed.step < recipe.train.steps:
+            phases, machine = [phase for phase in due if due[phase]], Machine.of(world.device)
+            refuse_what_cannot_fit(recipe, self.family, self.draws, machine, world.size, phases, resumed=bool(resumed))
+
+    def _unjudged(self, scenes: Sequence[Scene]) -> bool:
+        """Whether the run stopped between its newest checkpoint and that step's loss or videos."""
+        if not self.resumed:
+            return False
+        step, held_out = self.resumed.step, bool(self.draws.corpus.held_out())
+        return self.world.first(
+            lambda: (held_out and self._lacks_loss(step)) or (bool(scenes) and self._lacks_videos(step))
+        )
+
+    def _lacks_loss(self, step: int) -> bool:
+        return bool(self.resumed) and all(entry["step"] != step for entry in self.run.held_out.read())
+
+    def _lacks_videos(self, step: int) -> bool:
+        return bool(self.resumed) and not listing(self.run.samples, step).exists()
+
+    def _fill_cache(self) -> None:
+        self.world.first(lambda: remember(self.recipe))  # only now, lest a refused resume hide what the run needs
+        mode = self.world.first(lambda: choose_mode(self.cache, self.draws, self.recipe.train.steps))
+        self.cache.writes = mode != "off"
+        if mode == "ahead":
+            fill(self.cache, self.draws, self.world)
+
+    def _past(self, step: int) -> dict[str, Any]:
+        more = {"encoders": self.encoders, "weights": self.weights, "earlier run": self.parent and self.parent["id"]}
+        return past(self.recipe, self.family, self.draws.corpus, step, **more)
+
+    def _check_past(self) -> None:
+        if self.resumed:
+            check_past(self.recipe, self.draws.corpus, self.resumed, self._past(self.resumed.step))
+
+    def _notes(self, step: int) -> dict[str, Any]:
+        scale = self.recipe.lora.scale if self.recipe.lora else 1.0
+        return {"run": self.run.record["id"], "past": self._past(step), "adapter_scale": scale}
+
+    def _report(self, step: int = 0) -> None:
+        try:
+            if self.world.rank == 0:
+                write_run_report([self.run], self.run.report)
+        except (OSError, KinoloomError) as error:
+            say(f"The report could not be refreshed: {error}")
+
+    def _trainer(
+        self,
+        network: Network,
+        inherited: list[Layer],
+        dtype: torch.dtype,
+        start: Checkpoint | None,
+        adapter: Layer | None,
+    ) -> Trainer:
+        recipe, world = self.recipe, self.world
+        swap, scratch = recipe.train.swap_blocks, Path(recipe.cache.path)
+        self.weights = load(network, self.family, inherited, world.device, swap, scratch)
+        self._check_past()
+        if start and start.manifest["past"]["weights"] != self.weights:
+            raise InputError(
+                f"train.branch_from {start.location} was trained over other weights; use its [model] table."
+            )
+        if recipe.lora and not start:
+            start_adapter(network, recipe.lora, recipe.seed, adapter)
+        trainer = Trainer(network, recipe.train, world, dtype, recipe.seed)
+        if start:
+            trainer.restore(Stored(start.location))
+        return trainer
+
+    def _hooks(self, loop: Loop, validation: Validation) -> list[Every]:
+        recipe, run, cache, trainer = self.recipe, self.run, self.cache, loop.trainer
+        held_out = HeldOutLoss(trainer, cache, self.draws, run, loop.journal, loop.saver, recipe.eval, loop.done)
+
+        def validate(step: int) -> None:
+            if self.world.size > 1:  # a failure inside a collective ends the run, and must not cost the checkpoint
+                loop.saver.wait()
+            validation(trainer, step)
+
+        return [
+            Every(held_out.every, lambda step: loop.save(wait=False) if held_out(step) else None, self._lacks_loss),
+            *([Every(recipe.validation.every, validate, self._lacks_videos)] if validation.scenes else []),
+            Every(recipe.train.save_every, self._report),
+        ]
+
+    def _write_folder(self, done: int) -> None:
+        run, recipe, before = self.run, self.recipe, self.run.record
+        self.catalogue.set_aside_after(done)
+        run.write_record(
+            {
+                "id": before.get("id") or secrets.token_hex(8),
+                "parent": self.parent,
+                "model": self.family.settings.given(),
+                "shape": commonest_shape(self.draws).plain(),
+                "checkpoints": recipe.train.checkpoints,
+                **kept_values(recipe, self.family),
+            }
+        )
+        write_text(run.recipe, redact(recipe.to_toml()))
+        write_text(run.folder / "data.json", json.dumps(describe(self.draws.corpus)))
+        for folder in (run.folder / "checkpoints", run.samples):
+            folder.mkdir(exist_ok=True)
+        for place, source in enumerate(self.draws.sources):
+            with atomic(run.index(place), durable=False) as copy:
+                _link_or_copy(source.index.path, copy)
+
+    def _introduce(self, trainer: Trainer, done: int) -> None:
+        settings, world, pools = self.recipe.train, self.world, self.draws.plan.pools
+        total = weight_count(trainer.network)
+        trained = sum(weight.numel() for weight in trainer.weights.values())
+        shares = {pool.task: sum(each.weight for each in pools if each.task == pool.task) for pool in pools}
+        mix = ", ".join(f"{task} {share / sum(shares.values()):.0%}" for task, share in shares.items())
+        dtype = str(trainer.dtype).removeprefix("torch.")
+        say(f"Model: {self.recipe.model.family}, {total:,} parameters, {trained:,} trained with {settings.optimizer}")
+        say(f"Tasks: {mix}")
+        where = count(world.size, f"{world.device.type} rank")
+        say(f"Attention: {choose_backend(world.device, trainer.dtype)}")
+        say(f"Steps {done + 1:,} to {settings.steps:,}, batch {settings.batch}, in {dtype} on {where}")
+
+
+def _with_horizon(recipe: Recipe, resumed: Checkpoint | None) -> Recipe:
+    """Fix where a cosine schedule ends, so that raising `train.steps` does not change the rates already used."""
+    train = recipe.train
+    if train.schedule != "cosine" or train.decay_steps:
+        return recipe
+    horizon = resumed.manifest["past"].get("train.decay_steps") if resumed else None
+    return recipe.replace(train=train.replace(decay_steps=horizon or train.steps))
+
+
+def _link_or_copy(source: Path, copy: Path) -> None:
+    try:
+        copy.hardlink_to(source)  # an index is replaced, never changed
+    except OSError:
+        shutil.copyfile(source, copy)

@@ -1,0 +1,81 @@
+"""Writing files whole or not at all, and telling when one has changed."""
+
+import hashlib
+import json
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from kinoloom.core.errors import InputError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+@contextmanager
+def atomic(path: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yield a temporary path to write to, which becomes `path` if the block succeeds.
+
+    A durable file also survives a power cut. Files that are checked when read, and can be made again, need not.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{secrets.token_hex(8)}{PARTIAL_SUFFIX}")
+    try:
+        with writing(path):
+            yield partial
+            if durable:
+                with partial.open("rb+") as file:
+                    os.fsync(file.fileno())
+            partial.replace(path)
+    finally:
+        with suppress(OSError):  # on a read-only disk, even removing what is not there fails
+            partial.unlink()
+
+
+@contextmanager
+def writing(path: str | Path) -> Iterator[None]:
+    """Name `path` in a failed write's error, which otherwise names no file, or a temporary one."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and (error.filename is None or str(error.filename).endswith(PARTIAL_SUFFIX)):
+            raise OSError(error.errno, os.strerror(error.errno), str(path)) from error
+        raise
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def stamp(path: str | Path) -> str:
+    """What the file system says of a file, or a folder's files. Content cannot change while this stays the same."""
+    if Path(path).is_dir():
+        return digest([(file.name, stamp(file)) for file in _files_in(Path(path))])
+    stat = Path(path).stat()
+    return f"{stat.st_size}:{stat.st_ino}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
+
+
+def digest_file(path: str | Path) -> str:
+    """A hash of a file's content, or of the content and order of a folder's files."""
+    if Path(path).is_dir():
+        return digest([digest_file(file) for file in _files_in(Path(path))])
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.iterdir() if file.is_file() and not file.name.startswith("."))
+
+
+def digest(*parts: Any) -> str:
+    """A 128-bit hash of JSON values. Fractions and paths count as their text."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def check_format(item: str | Path, found: int, supported: int) -> None:
+    """Refuse something that a newer release stored."""
+    if found > supported:
+        raise InputError(f"{item} has format {found}, but this release reads up to {supported}; upgrade Kinoloom.")

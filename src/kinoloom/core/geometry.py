@@ -1,0 +1,97 @@
+"""Sizes and lengths: what a model accepts, and the aspect bucket that a clip goes to."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cache
+from typing import TYPE_CHECKING, Literal, TypeVar
+
+from kinoloom.core.errors import InputError
+
+if TYPE_CHECKING:
+    from numpy import int64
+    from numpy.typing import NDArray
+
+Size = tuple[int, int]
+"""Width and height in pixels."""
+
+Length = TypeVar("Length", int, "NDArray[int64]")
+Fit = Literal["crop", "stretch", "pad"]
+"""How a picture takes a size of another shape."""
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """How a family's pixels map to latents. The first frame is encoded alone, and then `temporal` at a time."""
+
+    spatial: int = 16
+    temporal: int = 4
+    patch: int = 1
+    """Latent pixels along a token's side."""
+    multiple: int = 16
+    """Pixel sides are multiples of this."""
+    stretch: int = 1
+    """Sides are stretched up to a multiple of this before they are encoded."""
+    fps: int = 24
+    resolution: Size = (848, 480)
+    frames: int = 49
+    """With `fps` and `resolution`, the default for data that does not say."""
+
+    def latent_frames(self, frames: int) -> int:
+        return (frames - 1) // self.temporal + 1
+
+    def latent_index(self, frame: int) -> int:
+        """The latent frame that holds a pixel frame."""
+        return -(-frame // self.temporal)
+
+    def round_frames(self, frames: Length) -> Length:
+        """The longest valid length within `frames`."""
+        return frames - (frames - 1) % self.temporal
+
+    def latent_size(self, size: Size) -> Size:
+        width, height = (-(-side // self.stretch) * self.stretch // self.spatial for side in size)
+        return width, height
+
+    def tokens(self, size: Size, frames: int) -> int:
+        return self.latent_frames(frames) * math.prod(side // self.patch for side in self.latent_size(size))
+
+    def check_frames(self, frames: int, item: str) -> None:
+        shorter = self.round_frames(max(frames, 1))
+        if shorter != frames:
+            raise InputError(
+                f"{item} asks for {frames} frames, but this model takes {self.temporal}n+1; "
+                f"use {shorter} or {shorter + self.temporal}."
+            )
+
+    def check_size(self, size: Size, item: str) -> None:
+        if any(side <= 0 or side % self.multiple for side in size):
+            width, height = (max(round(side / self.multiple), 1) * self.multiple for side in size)
+            raise InputError(
+                f"{item} is {size[0]}×{size[1]}, but sides must be multiples of {self.multiple}; use {width}×{height}."
+            )
+
+
+@cache
+def buckets(resolution: Size, multiple: int) -> tuple[Size, ...]:
+    """Sizes of about the area of `resolution`, from 1:4 to 4:1. These are musubi-tuner's."""
+    area = resolution[0] * resolution[1]
+    root = math.isqrt(area)
+    found = {(multiple, multiple)} if root < multiple else set()
+    for width in range(max(root // 2 // multiple, 1) * multiple, root + multiple, multiple):
+        if height := area // width // multiple * multiple:
+            found |= {(width, height), (height, width)}
+    return tuple(sorted(found))
+
+
+def choose_bucket(source: Size, resolution: Size, multiple: int, *, upscale: bool = True) -> Size:
+    """The bucket nearest in aspect. Without `upscale`, a small source keeps its own size, rounded down."""
+    width, height = source
+    if not upscale and width * height <= resolution[0] * resolution[1]:
+        return max(width // multiple, 1) * multiple, max(height // multiple, 1) * multiple
+    return min(buckets(resolution, multiple), key=lambda size: abs(size[0] / size[1] - width / height))
+
+
+def exact_rate(fps: float) -> Fraction:
+    """The rate that a person means: 29.97 is 30000/1001."""
+    ntsc = Fraction(round(fps) * 1000, 1001)
+    return ntsc if abs(fps - ntsc) < 0.005 < abs(fps - round(fps)) else Fraction(fps).limit_denominator(1001)

@@ -1,0 +1,60 @@
+"""A task is data: the conditions that the model is given beside the prompt."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+Kind = Literal["frames", "reference", "aligned"]
+
+
+@dataclass(frozen=True)
+class Frames:
+    """Parts of the target itself, given at their own time."""
+
+    kind: ClassVar[Kind] = "frames"
+    role: str
+    at: tuple[int, ...] = (0,)
+    """Latent frames, with -1 the last. Streams of this `role` in the clip take their place."""
+    length: int = 1
+    """Pixel frames in each part."""
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Pictures of a subject, tied to no time or place."""
+
+    kind: ClassVar[Kind] = "reference"
+    role: str
+    most: int = 4
+
+
+@dataclass(frozen=True)
+class Aligned:
+    """A video that matches the target frame for frame and pixel for pixel."""
+
+    kind: ClassVar[Kind] = "aligned"
+    role: str
+
+
+@dataclass(frozen=True)
+class Task:
+    conditions: tuple[Frames | Reference | Aligned, ...] = ()
+    needs_caption: bool = True
+
+
+TASKS = {
+    "t2v": Task(),
+    "i2v": Task((Frames("first_frame"),)),
+    "key_frames_to_v": Task((Frames("key_frame", at=(0, -1)),)),
+    "multi_imgs_to_v": Task((Reference("reference"),)),
+    "v2v": Task((Aligned("source"),), needs_caption=False),
+    "tiv2v": Task((Aligned("source"), Reference("reference")), needs_caption=False),
+    "control": Task((Aligned("control"),)),
+    "extend": Task((Frames("opening", length=5),)),
+}
+
+TaskName = Literal["t2v", "i2v", "key_frames_to_v", "multi_imgs_to_v", "v2v", "tiv2v", "control", "extend"]
+
+
+def given_length(condition: Frames, context_frames: int | None) -> int:
+    """The pixel frames in each part of a condition. Only a run of frames, as `extend` has, can be set."""
+    return context_frames if context_frames and condition.length > 1 else condition.length

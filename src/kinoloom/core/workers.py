@@ -1,0 +1,144 @@
+"""Sharing work out: among worker processes, and among ranks."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any, TypeVar
+
+from kinoloom.core.errors import KinoloomError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")]
+"""Terminals and schedulers send these to a whole process group. Workers ignore them, and their parent decides."""
+
+PROCESSES: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+
+_function: Callable[[Any], Any]
+
+
+class Team:
+    """The ranks that run a command together. This one is a team of one."""
+
+    rank: int = 0
+    size: int = 1
+
+    def gather(self, value: Item) -> list[Item]:
+        """Every rank's value, on every rank."""
+        return [value]
+
+    def share(self, items: Sequence[Item]) -> Sequence[Item]:
+        """The items that this rank works on."""
+        return items[self.rank :: self.size]
+
+    def collect(self, results: Sequence[Result]) -> list[Result]:
+        """The results of every rank's `share`, in the order of the items."""
+        shares = self.gather(results)
+        return [shares[place % self.size][place // self.size] for place in range(sum(map(len, shares)))]
+
+    def first(self, work: Callable[[], Result]) -> Result:
+        """Have the first rank alone do something, and give its result to all."""
+        return work()
+
+
+def ranks() -> int:
+    """How many ranks torchrun has started, before they have joined."""
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def cores() -> int:
+    """The cores that this rank may count on."""
+    total = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(total // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1)
+
+
+@contextmanager
+def ordered_map(
+    function: Callable[[Item], Result], items: Iterable[Item], workers: int, ahead: int | None = None
+) -> Iterator[Iterator[Result]]:
+    """`map` in worker processes, which start at once and stay `ahead` items in front. With no workers, plain `map`.
+
+    Workers are forked where that is safe, so they share the parent's tables instead of copying them. They must not
+    use torch.
+    """
+    if workers == 0:
+        yield map(function, items)
+        return
+    pool = ProcessPoolExecutor(workers, PROCESSES, initializer=_start, initargs=(function, os.getpid()))
+    waiting = iter(items)
+    pending: deque[Future[Result]] = deque()
+
+    def results() -> Iterator[Result]:
+        try:
+            while pending:
+                while not wait([pending[0]], timeout=1).done:
+                    if not all(process.is_alive() for process in pool._processes.values()):
+                        raise BrokenProcessPool  # the pool itself never notices a death in mid-message
+                result = pending.popleft().result()
+                pending.extend(pool.submit(_call, item) for item in islice(waiting, 1))
+                yield result
+        except BrokenProcessPool:
+            raise KinoloomError(
+                "A worker process was killed, most often for want of memory; run again, with fewer workers if need be."
+            ) from None
+
+    try:
+        first = list(islice(waiting, ahead or 2 * workers))
+        with interrupt_deferred():
+            pending.extend(pool.submit(_call, item) for item in first)
+        yield results()
+    finally:
+        # A worker may be deep in a long read, and holds nothing worth waiting for. Once no one is left to write
+        # results, the pool's thread stops waiting for the rest of one.
+        for process in list(pool._processes.values()):
+            process.kill()
+        pool._result_queue._writer.close()  # type: ignore[attr-defined]
+        pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def interrupt_deferred() -> Iterator[None]:
+    """Put Ctrl-C off until the block ends. Python discards one that arrives during a fork."""
+    arrived: list[int] = []
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGINT, lambda number, frame: arrived.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+        if arrived:
+            signal.raise_signal(signal.SIGINT)
+
+
+def ignore_stop_signals() -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _start(function: Callable[[Any], Any], parent: int) -> None:
+    global _function
+    _function = function
+    ignore_stop_signals()
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+
+
+def _exit_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def _call(item: Any) -> Any:
+    return _function(item)

@@ -1,0 +1,163 @@
+"""What became of every clip."""
+
+import math
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+from kinoloom.core.rng import Ints
+from kinoloom.data.corpus.alignment import early_end
+from kinoloom.data.corpus.source import Source
+from kinoloom.data.corpus.statistics import Footage, Statistics, duplicates, statistics
+from kinoloom.data.formats.folder import ORPHAN
+from kinoloom.data.index.captions import with_trigger
+from kinoloom.data.index.clip import TARGET
+from kinoloom.data.settings.rigs import views
+from kinoloom.data.windows.numbering import Window
+from kinoloom.io.console import count, printable
+from kinoloom.io.storage import redact
+from kinoloom.io.text import legible
+
+__all__ = ["Statistics", "accounts", "orphan_captions", "statistics", "summary"]
+
+_BUCKETS_SHOWN = 6
+_NAMES_SHOWN = 3
+_NOTICEABLE_CROP = 0.005
+
+
+def accounts(source: Source, *, windows: bool) -> Iterator[dict[str, Any]]:
+    """One entry for each clip, as `scan --json` prints it."""
+    cut: dict[int, dict[Window, None]] = {}
+    for task in source.tasks if windows else ():
+        for found in source.windows(task, source.used).by_clip():
+            cut.setdefault(found[0].row, {}).update(dict.fromkeys(found))
+    repeats = duplicates(source)
+    for row, clip in enumerate(source.index):
+        if clip.fault == ORPHAN:
+            continue
+        refusals = {task: refusal for task in source.tasks if (refusal := source.refusal(row, clip, task))}
+        entry: dict[str, Any] = {"id": clip.id, "path": legible(clip.streams[0].location) if clip.streams else ""}
+        not_for = {task: refusal.reason for task, refusal in refusals.items()}
+        if source.settings.rig and not clip.fault and len(clip.having(TARGET)) == views(source.settings):
+            entry["skew_seconds"] = float(source.checks.alignment.skew[row])
+            entry["view_seconds"] = {stream.view: float(stream.duration) for stream in clip.having(TARGET)}
+        if not source.used[row]:
+            first = next(iter(refusals.values()))
+            yield entry | {"status": "rejected", "reason": first.reason, "fault": first.fault, "not_for": not_for}
+            continue
+        target, settings = clip.target, source.settings
+        caption = next((each.text for each in clip.captions if each.text), settings.default_caption)
+        entry |= {
+            "status": "used",
+            "reason": None,
+            "caption": with_trigger(caption, settings.trigger),
+            "width": target.width,
+            "height": target.height,
+            "frames": target.frames if clip.duration == target.duration else math.ceil(clip.duration * target.fps),
+            "fps": float(target.fps),
+            "held_out": bool(source.held_out[row]),
+            "tasks": [task for task in source.tasks if task not in refusals],
+            "not_for": not_for,
+            "duplicate_of": source.index[repeats[row]].id if row in repeats else None,
+        }
+        if windows:
+            entry["windows"] = [
+                {"start": window.start, "frames": window.frames, "width": window.size[0], "height": window.size[1]}
+                for window in cut[row]
+            ]
+        yield entry
+
+
+def orphan_captions(source: Source) -> list[str]:
+    """The paths of the caption files that belong to no clip."""
+    return [legible(source.index[row].target.location) for row in statistics(source, windows=False).orphans.tolist()]
+
+
+def summary(source: Source, reasons: int = 5, *, windows: bool = True) -> str:
+    """A few lines on a source, safe to print. Without `windows`, they leave out all that depends on a recipe.
+
+    The commonest faults, as many as `reasons`, are each explained by an example.
+    """
+    found = statistics(source, windows=windows)
+    head = f"{redact(source.settings.source)}: {count(len(found.used), 'clip')} used"
+    if found.rejected:
+        head += f", {sum(map(len, found.rejected.values())):,} rejected ({_by_fault(found.rejected)})"
+    lines = [
+        *_examples(source, found.rejected, next(iter(source.tasks)), reasons),
+        *_contents(found),
+        *_tasks(source, found, reasons),
+        *(_windows(source, found, found.footage) if found.footage and len(found.used) else ()),
+        *_strays(source, found),
+    ]
+    return printable("\n  ".join(line.replace("\n", "\\n") for line in [head, *lines]))
+
+
+def _by_fault(groups: dict[str, Ints]) -> str:
+    return ", ".join(f"{len(rows):,} {fault}" for fault, rows in groups.items())
+
+
+def _examples(source: Source, groups: dict[str, Ints], task: str, most: int) -> Iterator[str]:
+    """One clip of each fault, and then a second of each, while there is room."""
+    rows = [int(rows[turn]) for turn in range(most) for rows in groups.values() if turn < len(rows)]
+    for row in rows[:most]:
+        if refusal := source.refusal(row, source.index[row], task):
+            yield refusal.reason
+    if 0 < most < (total := sum(map(len, groups.values()))):
+        yield f"and {total - most:,} more; `kinoloom scan --json` lists them all."
+
+
+def _contents(found: Statistics) -> Iterator[str]:
+    videos, images = len(found.used) - len(found.images), len(found.images)
+    parts = [
+        videos and f"{count(videos, 'video')} ({_duration(float(found.seconds.sum()))})",
+        images and count(images, "image"),
+        len(found.held_out) and f"{len(found.held_out):,} held out",
+    ]
+    if len(found.used):
+        yield f"Clips: {', '.join(part for part in parts if isinstance(part, str))}"
+
+
+def _tasks(source: Source, found: Statistics, reasons: int) -> Iterator[str]:
+    for task, rows in found.serving.items() if len(found.serving) > 1 else ():
+        others = found.not_serving[task]
+        yield f"Task {task}: {count(len(rows), 'clip')}" + (f" (left out: {_by_fault(others)})" if others else "")
+        yield from (f"  {line}" for line in _examples(source, others, task, min(reasons, _NAMES_SHOWN)))
+
+
+def _windows(source: Source, found: Statistics, footage: Footage) -> Iterator[str]:
+    settings = source.settings
+    shown = [f"{each.size[0]}×{each.size[1]}×{each.frames} ({each.windows:,})" for each in footage.buckets]
+    total = count(sum(each.windows for each in footage.buckets), "window")
+    yield f"Buckets: {total} in {_some(shown[:_BUCKETS_SHOWN], len(shown))}"
+    if len(cropped := footage.cropped[footage.cropped > _NOTICEABLE_CROP]):
+        verb = {"crop": "Cropped", "pad": "Padded", "stretch": "Stretched"}[settings.fit]
+        yield f"{verb}: {count(len(cropped), 'clip')}, by {cropped.mean():.0%} on average, {cropped.max():.0%} at most"
+    if len(footage.upscaled):
+        yield f"Upscaled: {count(len(footage.upscaled), 'clip')}; lower `resolution`, or set upscale = false"
+    if len(footage.retimed):
+        rate = float(source.checks.rate(source.index[int(footage.retimed[0])]))
+        yield f'Retimed: {count(len(footage.retimed), "clip")}, to {rate:.5g} fps; fps = "source" keeps every frame'
+    if footage.unused_seconds:
+        share = footage.unused_seconds / found.seconds.sum()
+        yield f'Unused: {_duration(footage.unused_seconds)} ({share:.0%}) is in no window; windows = "random" uses all'
+
+
+def _strays(source: Source, found: Statistics) -> Iterator[str]:
+    index = source.index
+    if pairs := list(found.duplicates.items()):
+        shown = [f"{index[row].id} repeats {index[first].id}" for row, first in pairs[:_NAMES_SHOWN]]
+        yield f"Exact duplicates, all used: {_some(shown, len(pairs))}"
+    if len(short := found.used[source.checks.alignment.ends_early[found.used]]):
+        shown = [f"{index[row].id} ({early_end(index[row])})" for row in short[:_NAMES_SHOWN].tolist()]
+        yield f"Cut to their shortest view: {_some(shown, len(short))}"
+    if len(found.orphans):
+        shown = [index[row].id for row in found.orphans[:_NAMES_SHOWN].tolist()]
+        yield f"Captions with no clip: {_some(shown, len(found.orphans))}"
+
+
+def _some(shown: list[str], total: int) -> str:
+    return ", ".join(shown) + (f" and {total - len(shown):,} more" if total > len(shown) else "")
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))

@@ -1,0 +1,82 @@
+"""All the sources of a recipe."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kinoloom.core.errors import InputError
+from kinoloom.core.geometry import Geometry
+from kinoloom.data.corpus.source import Source
+from kinoloom.data.formats.reading import index_source
+from kinoloom.data.index.scanner import Scanner
+from kinoloom.data.settings import DataSettings
+from kinoloom.data.windows.numbering import Windows
+
+_REASONS_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The windows of one source that serve one task. Each pool has an order of its own."""
+
+    source: int
+    task: str
+    weight: float
+    windows: Windows
+
+
+@dataclass(frozen=True)
+class Corpus:
+    parts: Sequence[Sequence[Source]]
+    """For each `[[data]]` table, the data sets that it describes: usually one."""
+
+    @classmethod
+    def scan(cls, tables: Sequence[DataSettings], geometry: Geometry, scanner: Scanner) -> "Corpus":
+        return cls([[Source(*part, geometry) for part in index_source(table, scanner, geometry)] for table in tables])
+
+    @property
+    def sources(self) -> list[Source]:
+        return [source for parts in self.parts for source in parts]
+
+    def pools(self) -> list[Pool]:
+        """What training draws from. A table's weight is shared among its parts by their number of windows."""
+        pools, number = [], 0
+        for parts in self.parts:
+            found = [{task: source.windows(task, ~source.held_out) for task in source.tasks} for source in parts]
+            sizes = [max(map(len, windows.values())) for windows in found]
+            for source, by_task, size in zip(parts, found, sizes, strict=True):
+                for task, windows in by_task.items():
+                    if not len(windows):
+                        raise InputError(_nothing_serves(source, task))
+                    share = size / sum(sizes) * source.tasks[task] / math.fsum(source.tasks.values())
+                    pools.append(Pool(number, task, source.settings.weight * share, windows))
+                number += 1
+        return pools
+
+    def check_tasks(self) -> None:
+        """Refuse a task that a source's clips cannot serve, although they serve another."""
+        for source in self.sources:
+            for task in source.tasks:
+                if source.used.any() and not source.serves[task].any():
+                    raise InputError(_nothing_serves(source, task))
+
+    def held_out(self) -> list[Pool]:
+        """What evaluation draws from."""
+        pools = (
+            Pool(number, task, 1.0, source.windows(task, source.held_out))
+            for number, source in enumerate(self.sources)
+            for task in source.tasks
+        )
+        return [pool for pool in pools if len(pool.windows)]
+
+
+def _nothing_serves(source: Source, task: str) -> str:
+    where, total = source.settings.source, len(source.index)
+    if total == 0:
+        return f"The source {where} has no usable clip: it holds no video or image; check the path."
+    if source.serves[task].any():
+        return f"Every clip of {where} that serves {task} is held out; lower held_out or add clips."
+    refusals = (source.refusal(row, source.index[row], task) for row in range(min(total, _REASONS_SHOWN)))
+    lines = [f"  {refusal.reason}" for refusal in refusals if refusal]
+    rest = [f"  and {total - len(lines):,} more; `kinoloom scan` lists them all."] if total > len(lines) else []
+    return "\n".join([f"The source {where} has no usable clip for {task}:", *lines, *rest])

@@ -1,0 +1,48 @@
+"""One source, scanned: which of its clips serve which task, and in what windows."""
+
+from functools import cache
+
+import numpy as np
+
+from kinoloom.core.geometry import Geometry
+from kinoloom.data.corpus.checks import Checks
+from kinoloom.data.index.clip import Clip
+from kinoloom.data.index.refusals import Check, Mask, Refusal
+from kinoloom.data.index.table import Index
+from kinoloom.data.settings import DataSettings
+from kinoloom.data.windows.numbering import Windows
+
+
+class Source:
+    def __init__(self, settings: DataSettings, index: Index, geometry: Geometry) -> None:
+        self.settings, self.index, self.geometry = settings, index, geometry
+        if settings.context_frames:
+            geometry.check_frames(settings.context_frames, f"context_frames of {settings.source}")
+        self.checks = Checks(index, settings, geometry)
+        self.shortest = cache(self.checks.shortest)
+        self.tasks: dict[str, float] = {task: weight for task, weight in settings.tasks.items() if weight > 0}
+        self._checks: dict[str, list[Check]] = {task: list(self.checks.of(task)) for task in self.tasks}
+        usable = index.column("usable")
+        self.serves: dict[str, Mask] = {
+            task: usable & ~np.any([check.failed for check in checks], axis=0) for task, checks in self._checks.items()
+        }
+        self.used: Mask = np.any(list(self.serves.values()), axis=0)
+        """The clips that serve some task, held-out ones included."""
+        self.held_out: Mask = self.used & (index.column("lot") < settings.held_out)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Source, (self.settings, self.index, self.geometry)
+
+    def windows(self, task: str, among: Mask) -> Windows:
+        """The windows for a task of some of the clips, such as those `held_out`."""
+        rows = np.flatnonzero(self.serves[task] & among)
+        sizes = np.stack([self.index.column("width")[rows], self.index.column("height")[rows]], axis=1)
+        available, shortest = self.checks.available()[rows], self.shortest(task)[rows]
+        return Windows(self.settings, self.geometry, rows, available, shortest, sizes)
+
+    def refusal(self, row: int, clip: Clip, task: str) -> Refusal | None:
+        """Why a clip cannot serve a task, if it cannot."""
+        if clip.fault:
+            return Refusal(clip.fault, clip.reason)
+        failed = (Refusal(check.fault, check.explain(clip)) for check in self._checks[task] if check.failed[row])
+        return next(failed, None)

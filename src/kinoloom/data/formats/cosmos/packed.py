@@ -1,0 +1,64 @@
+"""The JSON member that `kinoloom pack` writes, which says what each of the others is."""
+
+import math
+from dataclasses import replace
+from fractions import Fraction
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from kinoloom.core.errors import InputError, UnusableError
+from kinoloom.core.settings import Ratio, Settings
+from kinoloom.data.index.clip import TARGET, Caption, Clip, Stream
+
+
+class _Member(Settings):
+    role: str = TARGET
+    name: str = ""
+    view: str = ""
+    at_seconds: float | None = None
+
+
+class _Record(Settings):
+    kinoloom: Literal[1]
+    id: Annotated[str, Field(min_length=1)]
+    captions: tuple[Caption, ...] = ()
+    start: Ratio | None = None
+    end: Ratio | None = None
+    streams: dict[str, _Member]
+
+    @model_validator(mode="after")
+    def _weights_are_sound(self) -> Self:
+        if not all(0 <= caption.weight < math.inf for caption in self.captions):
+            raise ValueError("the weight of a caption should be 0 or more")
+        return self
+
+
+def record_of(clip: Clip, streams: dict[str, Stream]) -> str:
+    """The JSON for a clip whose streams are stored under these fields."""
+    members = {
+        field: _Member(role=each.role, name=each.name, view=each.view, at_seconds=each.at_seconds)
+        for field, each in streams.items()
+    }
+    record = _Record(kinoloom=1, id=clip.id, captions=clip.captions, start=clip.start, end=clip.end, streams=members)
+    return record.model_dump_json()
+
+
+def unpack(sample_id: str, document: dict[str, Any], members: dict[str, Stream], cameras: list[str]) -> Clip:
+    """The clip that was packed, with only the views of `cameras` if there are any."""
+    try:
+        record = _Record.checked(document, f"the record of {sample_id} is not as this version packs it; pack again")
+    except InputError as error:
+        raise UnusableError("unreadable captions", str(error)) from None
+    streams = []
+    for field, member in record.streams.items():
+        if cameras and member.view and member.view not in cameras:
+            continue
+        if field not in members and member.role == TARGET:
+            raise UnusableError("missing member", f"{sample_id} has no {field} member; pack it again.")
+        if field in members:
+            streams.append(replace(members[field], **vars(member)))
+    if cameras:
+        streams.sort(key=lambda stream: cameras.index(stream.view) if stream.view else 0)
+    captions = tuple(each for each in record.captions if not cameras or each.view in ("", *cameras))
+    return Clip(record.id, tuple(streams), captions, record.start or Fraction(0), record.end)

@@ -1,0 +1,139 @@
+"""A manifest: a table with one row for each clip."""
+
+import os
+import posixpath
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+from kinoloom.core.errors import InputError, UnusableError
+from kinoloom.data.formats.manifest.cells import (
+    captions_in,
+    items_in,
+    malformed,
+    path_in,
+    resolve,
+    seconds_in,
+    unpacked,
+)
+from kinoloom.data.formats.manifest.columns import Columns, blank
+from kinoloom.data.formats.manifest.tables import Row, read_table
+from kinoloom.data.index.captions import read_caption
+from kinoloom.data.index.clip import Caption, Clip, Stream, rejection
+from kinoloom.data.settings.source import Column
+from kinoloom.io.console import say
+from kinoloom.io.storage.redaction import split_secrets
+from kinoloom.io.text import legible
+
+_ROLES = {"source_video": "source", "first_frame": "first_frame", "mask": "mask"}
+
+
+def list_manifest(
+    location: str, mapping: Mapping[Column, str], folders: Sequence[str] = (), data: bytes | None = None
+) -> list[Clip]:
+    """A clip for each row. Paths resolve from `folders`, or else from the manifest's own. `data` is its content."""
+    columns = Columns(mapping)
+    folders = folders or [os.path.dirname(location)]  # noqa: PTH120 (it may be a URL)
+    rows = read_table(location if data is None else data, columns.known, location)
+    clips = [_clip(row, location, columns, folders) for row in rows]
+    if not columns.seen:
+        return unique(clips)
+    seen = f"its columns are {', '.join(map(repr, columns.seen[:20]))}"
+    if unmatched := columns.unmatched():
+        raise InputError(f"{location} has no column {unmatched[0]!r} ({seen}); correct `columns`.")
+    if not columns.found("video", "image", "file"):
+        raise InputError(f'{location} has no column of files ({seen}); name it with columns = {{ video = "..." }}.')
+    if all(clip.fault == "ambiguous columns" for clip in clips):
+        raise InputError(clips[0].reason)
+    if not columns.found("caption") and not any(clip.captions for clip in clips):
+        say(f'{location} has no column of captions ({seen}); if one is, name it with columns = {{ caption = "..." }}.')
+    return unique(clips)
+
+
+def unique(clips: Iterable[Clip]) -> list[Clip]:
+    """The clips, with `#2`, `#3`… after an id that has come before."""
+    named: dict[str, Clip] = {}
+    uses: dict[str, int] = {}
+    for clip in clips:
+        name = first = legible(clip.id)
+        while name in named:
+            uses[first] = uses.get(first, 1) + 1
+            name = f"{first}#{uses[first]}"
+        named[name] = clip if name == clip.id else replace(clip, id=name)
+    return list(named.values())
+
+
+def control_streams(locations: Iterable[str]) -> list[Stream]:
+    """Controls that have an order but no names."""
+    return [Stream(each, "control", f"control_{n}" if n else "") for n, each in enumerate(locations)]
+
+
+def _clip(row: Row, location: str, columns: Columns, folders: Sequence[str]) -> Clip:
+    """A row's clip. A rejected one keeps as much of its id and path as was read."""
+    name, streams = f"{posixpath.basename(location)} {row.place}", [Stream(location)]
+    try:
+        if row.fault:
+            raise UnusableError("malformed row", row.fault)
+        values = columns.read(row.values)
+        target = next((values[key] for key in ("video", "image", "file") if values.get(key) is not None), None)
+        if target is None:
+            raise UnusableError("malformed row", "names no video or image; give it one, or remove the row.")
+        path = path_in(target, "video or image")
+        name, streams = split_secrets(path)[0].replace("\\", "/").removeprefix("./"), [Stream(resolve(path, folders))]
+        start, end = _span(values)
+        if start or end:
+            name += f"@{float(start):.12g}-{f'{float(end):.12g}' if end else ''}"
+        name = _id(values.get("id")) or name
+        streams += _conditions(values, folders)
+        return Clip(name, tuple(streams), _captions(values, streams[0].location), start, end)
+    except UnusableError as error:
+        return rejection(name, streams[0].location, error.kind, f"{location} {row.place} {error}")
+
+
+def _id(value: Any) -> str:
+    if value is not None and not isinstance(value, str | int | float):
+        raise malformed("id", value, "give text or a number")
+    return "" if value is None else str(value).strip()
+
+
+def _span(values: Mapping[str, Any]) -> tuple[Fraction, Fraction | None]:
+    start, end = (None if values.get(key) is None else seconds_in(values[key], key) for key in ("start", "end"))
+    start = start or Fraction(0)
+    if end is not None and end <= start:
+        raise malformed("end", values["end"], f"give a time after its start, {float(start):g} s")
+    return start, end
+
+
+def _captions(values: Mapping[str, Any], target: str) -> tuple[Caption, ...]:
+    if "caption" in values:
+        return captions_in(values["caption"], values.get("caption_weights"))
+    beside = posixpath.splitext(target)[0] + ".txt"
+    try:
+        return read_caption(beside) if os.path.isfile(beside) else ()  # noqa: PTH113 (it never raises)
+    except UnusableError as error:
+        raise UnusableError(error.kind, f"cannot use its caption: {error}") from None
+
+
+def _conditions(values: Mapping[str, Any], folders: Sequence[str]) -> Iterator[Stream]:
+    def at(value: Any, what: str) -> str:
+        return resolve(path_in(value, what), folders)
+
+    for key, role in _ROLES.items():
+        if values.get(key) is not None:
+            yield Stream(at(values[key], key), role)
+    for reference in items_in(values.get("references")):
+        yield Stream(at(reference, "reference"), "reference")
+    for frame in items_in(values.get("key_frames")):
+        if not isinstance(frame, dict) or not {"image", "time"} <= frame.keys():
+            raise malformed("key frame", frame, 'give {"image": path, "time": seconds}')
+        seconds = float(seconds_in(frame["time"], "key frame's time"))
+        yield Stream(at(frame["image"], "key frame"), "key_frame", at_seconds=seconds)
+    if (control := values.get("control")) is not None:
+        yield from control_streams(at(each, "control") for each in (control if type(control) is list else [control]))
+    controls = unpacked(values.get("controls")) or {}
+    if not isinstance(controls, dict):
+        raise malformed("controls", controls, 'give names and paths, such as {"depth": "depth/a.mp4"}')
+    for name, path in controls.items():
+        if not blank(path):
+            yield Stream(at(path, "control"), "control", legible(str(name)))

@@ -1,0 +1,135 @@
+"""musubi-tuner's dataset config as a source: one part for each of its data sets."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path, PurePath
+
+import numpy as np
+
+from kinoloom.core.errors import InputError
+from kinoloom.core.geometry import Geometry
+from kinoloom.data.formats.folder import Folder, orphans_last
+from kinoloom.data.formats.manifest.cells import resolve
+from kinoloom.data.formats.manifest.rows import control_streams, list_manifest
+from kinoloom.data.formats.musubi_config import DataSet, read_config
+from kinoloom.data.formats.remote import reachable
+from kinoloom.data.index.clip import Clip, Stream
+from kinoloom.data.index.scanner import Scanner
+from kinoloom.data.index.table import Index
+from kinoloom.data.settings import DataSettings
+from kinoloom.io.console import count, say
+from kinoloom.io.media import FOLDER_FPS, IMAGE_SUFFIXES, VIDEO_SUFFIXES
+
+_CONTROL_ORDER = (".mp4", ".webm", ".avi", ".mkv", ".mov", ".flv", ".wmv", ".m4v", ".mpg", ".mpeg")
+
+
+def index_musubi(settings: DataSettings, scanner: Scanner, geometry: Geometry) -> list[tuple[DataSettings, Index]]:
+    config = Path(settings.source)
+    data_sets = [each for each in read_config(config) if each.num_repeats]
+    if not data_sets:
+        raise InputError(f"Every data set in {config} has num_repeats = 0; raise one.")
+    # musubi-tuner resolves paths from where it is started, which is usually the config's folder or one above it.
+    folders = [str(folder) for folder in (Path.cwd(), *config.parents)]
+    places = [_find(config, each, each.key, folders) for each in data_sets]
+    if "hold_last_frame" not in settings.control.model_fields_set:
+        settings = settings.replace(control=settings.control.replace(hold_last_frame=True))
+    parts = []
+    for data_set, place in zip(data_sets, places, strict=True):
+        if data_set.key.endswith("directory"):
+            mixed = len({each.video for each, other in zip(data_sets, places, strict=True) if other == place}) > 1
+            written = PurePath(getattr(data_set, data_set.key).replace("\\", "/")).as_posix()
+            folder = Folder.read(place, f"{written}/" if len(set(places)) > 1 else "")
+            clips = orphans_last(list(_of_its_kind(folder, data_set, mixed=mixed)))
+            if data_set.control_directory:
+                controls = Folder.read(_find(config, data_set, "control_directory", folders))
+                clips = _with_controls(clips, controls, video=data_set.video)
+        else:
+            clips = list_manifest(place, settings.columns, [*folders, str(Path(place).parent)])
+        listing = data_set.model_dump(include={data_set.key, "caption_extension", "control_directory"})
+        index = scanner.index(scanner.path(config, place, listing, settings.columns), reachable(clips, settings))
+        keys = {
+            key: value for key, value in data_set.recipe_keys(geometry).items() if key not in settings.model_fields_set
+        }
+        part = settings.replace(**keys, source=place)
+        for note in _notes(data_set, part, index, geometry):
+            say(f"{place}: {note}")
+        parts.append((part, index))
+    return parts
+
+
+def _find(config: Path, data_set: DataSet, key: str, folders: Sequence[str]) -> str:
+    written = getattr(data_set, key)
+    place = resolve(written, folders)
+    if not os.path.exists(place):  # noqa: PTH110 (it never raises)
+        raise InputError(
+            f"{config} has {key} = {written!r}, which is not found from the working directory, "
+            "the config's folder or those above it; correct the path."
+        )
+    return place
+
+
+def _of_its_kind(folder: Folder, data_set: DataSet, *, mixed: bool) -> Iterator[Clip]:
+    """A data set takes videos or images. If the folder is `mixed`, another data set accounts for the rest."""
+    other, suffixes = ("image", IMAGE_SUFFIXES) if data_set.video else ("video", VIDEO_SUFFIXES)
+    for clip in folder.clips(data_set.caption_extension or ".txt"):
+        path = PurePath(clip.target.location)
+        if path.suffix.lower() not in suffixes:
+            yield clip
+        elif not mixed:
+            rest = f"is not read from a {data_set.key}; add a data set with this folder as its {other}_directory."
+            yield folder.rejected(path.name, f"{other} in the wrong data set", rest)
+
+
+def _with_controls(clips: list[Clip], controls: Folder, *, video: bool) -> list[Clip]:
+    paths = {clip.id: PurePath(clip.target.location) for clip in clips if not clip.fault}
+    find = _video_controls(controls) if video else _image_controls(controls, {path.stem for path in paths.values()})
+
+    def streams(path: PurePath) -> list[Stream]:
+        fault = f"{controls.path} has nothing named like {path.name}; add it."
+        return control_streams(map(controls.at, find(path))) or [Stream(controls.at(path.name), "control", fault=fault)]
+
+    return [clip if clip.fault else replace(clip, streams=(*clip.streams, *streams(paths[clip.id]))) for clip in clips]
+
+
+def _video_controls(controls: Folder) -> Callable[[PurePath], list[str]]:
+    """The same name, else a folder of frames named as the stem, else the stem with another extension."""
+    names = {*controls.files, *(each.name for each in controls.subfolders)}
+    suffixes = ["", *(form for suffix in _CONTROL_ORDER for form in (suffix, suffix.upper()))]
+    return lambda path: [name for name in (path.name, *(path.stem + each for each in suffixes)) if name in names][:1]
+
+
+def _image_controls(controls: Folder, stems: set[str]) -> Callable[[PurePath], list[str]]:
+    """`a.png`, and then `a_0.png`, `a_1.png`… by number. A name that is another image's stem belongs to that one."""
+    found: dict[str, list[tuple[int, str]]] = {}
+    for path in map(PurePath, controls.files):
+        if path.suffix.lower() in IMAGE_SUFFIXES:
+            numbered = None if path.stem in stems else re.fullmatch(r"(.+)_(\d+)", path.stem)
+            stem, number = (numbered[1], int(numbered[2])) if numbered else (path.stem, -1)
+            found.setdefault(stem, []).append((number, path.name))
+    return lambda path: [name for _, name in sorted(found.get(path.stem, ()))]
+
+
+def _notes(data_set: DataSet, part: DataSettings, index: Index, geometry: Geometry) -> Iterator[str]:
+    """Where training will differ from musubi-tuner's."""
+    if data_set.batch_size:
+        yield f"batch_size = {data_set.batch_size} has no effect; train.batch sets one batch for all data."
+    if not part.tasks.get("control") and len(index.streams("control")[0]):
+        yield "its controls are unused; to train on them, set tasks = { control = 1 }."
+    if not data_set.video:
+        return
+    if not (part.buckets and part.upscale):
+        yield "its bucket flags are honoured, though musubi-tuner ignores them when it caches videos."
+    rates = (index.column("fps.n") / index.column("fps.d"))[index.column("frames") > 1]
+    if data_set.source_fps:
+        if differing := int(np.count_nonzero(abs(rates / data_set.source_fps - 1) > 0.002)):
+            yield (
+                f"source_fps = {data_set.source_fps:g} is ignored, and is not the rate of {count(differing, 'clip')}. "
+                f"Each is resampled by its own timestamps, and a folder of frames counts as {FOLDER_FPS} fps."
+            )
+    elif part.fps is None and (changed := int(np.count_nonzero(abs(rates - geometry.fps) > 1e-6))):
+        yield (
+            f"{count(changed, 'clip')} will be resampled to {geometry.fps} fps by timestamps, where musubi-tuner takes "
+            'every frame; set fps = "source" to keep them all.'
+        )

@@ -1,0 +1,108 @@
+"""Which shards a source names, and in what order."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
+
+from kinoloom.core.errors import InputError
+from kinoloom.core.settings import is_url
+from kinoloom.data.formats.cosmos.members import MEDIA
+from kinoloom.data.formats.folder import Folder, walk
+from kinoloom.data.formats.shards.shard import Shard
+from kinoloom.data.formats.shards.wdinfo import list_set, read_entry
+from kinoloom.data.index.clip import Clip
+from kinoloom.data.settings import DataSettings
+from kinoloom.io import storage
+from kinoloom.io.storage.redaction import split_secrets
+
+_TAR = re.compile(r"\.(tar(\.(gz|bz2|xz|zst|lz4))?|tgz)\}*$", re.IGNORECASE)
+_WDINFO = re.compile(r"wdinfo[^/]*\.json\}*$", re.IGNORECASE)
+
+
+def recognises(settings: DataSettings) -> bool:
+    """Whether a source is shards. A folder is, if it holds tars or a wdinfo and no loose video or image."""
+    source = split_secrets(settings.source)[0]
+    if settings.shards or settings.catalogue_entry or _names_files(source):
+        return True
+    if is_url(source):
+        return source.endswith("/") or source.count("/") == 2 or not PurePosixPath(source).suffix
+    found = False
+    for path in _files_below(source, whole=False):
+        if path.rpartition(".")[2].lower() in MEDIA:
+            return False
+        found = found or _names_files(path)
+    return found
+
+
+def list_shards(settings: DataSettings) -> tuple[list[Shard], list[Clip]]:
+    """The shards, and a rejection for each set that is left out."""
+    chosen = settings.shard_keys
+    if settings.catalogue_entry:
+        catalogue = storage.register(settings.source, settings.access)
+        entry = read_entry(catalogue, settings.catalogue_entry)
+        folder = storage.register_like(posixpath.dirname(catalogue), catalogue)
+        files, chosen = _expand(_from(folder, entry.wdinfo), settings), chosen or entry.shard_keys
+    elif settings.shards:
+        files = _expand(_from(storage.register(settings.source, settings.access), settings.shards), settings)
+    else:
+        files = _expand([settings.source], settings)
+
+    def shards_of(file: str) -> list[Shard] | Clip:
+        return list_set(file, settings, chosen) if file.lower().endswith(".json") else [Shard({"": file})]
+
+    found = storage.at_once(shards_of, files)
+    shards = {shard.location: shard for each in found if isinstance(each, list) for shard in each}
+    return list(shards.values()), [each for each in found if isinstance(each, Clip)]
+
+
+def _from(folder: str, patterns: Iterable[str]) -> Iterator[str]:
+    """Patterns as full locations. Those below the folder take any secrets that it has."""
+    secrets = storage.access.lookup(folder)[1]
+    for pattern in patterns:
+        if is_url(pattern):
+            yield pattern
+        elif is_url(folder):
+            yield secrets.added_to(f"{folder.rstrip('/')}/{pattern.lstrip('/')}")
+        else:
+            yield os.path.normpath(Path(folder, pattern))
+
+
+def _expand(patterns: Iterable[str], settings: DataSettings) -> list[str]:
+    files = []
+    for pattern in patterns:
+        found = [
+            file
+            for location in storage.expand(pattern, settings.access)
+            for file in ([location] if _is_file(location) else _in_folder(location, settings))
+        ]
+        if not found:
+            raise InputError(f"{storage.redact(pattern)} matches no tar or wdinfo.json; correct it.")
+        files += found
+    return files
+
+
+def _in_folder(folder: str, settings: DataSettings) -> list[str]:
+    """A folder's wdinfo files, which account for its tars, or else the tars."""
+    below = storage.expand(f"{folder.rstrip('/')}/**", settings.access) if is_url(folder) else _files_below(folder)
+    files = sorted(filter(_names_files, below))
+    return list(filter(_WDINFO.search, files)) or files
+
+
+def _files_below(root: str, *, whole: bool = True) -> Iterator[str]:
+    """If the listing must be `whole`, a folder that cannot be read is an error."""
+    for folder in walk(Path(root)) if os.path.isdir(root) else ():  # noqa: PTH112 (it never raises)
+        if isinstance(folder, Folder):
+            yield from (folder.at(name) for name in folder.files if not name.startswith("."))
+        elif whole:
+            raise InputError(folder.reason)
+
+
+def _names_files(location: str) -> bool:
+    return bool(_TAR.search(location) or _WDINFO.search(location))
+
+
+def _is_file(location: str) -> bool:
+    named = _names_files(location) or location.lower().endswith(".json")
+    return named and (is_url(location) or not os.path.isdir(location))  # noqa: PTH112 (it never raises)

@@ -1,0 +1,135 @@
+"""From one shard to its clips."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+from kinoloom.core.errors import UnusableError
+from kinoloom.core.settings import is_url
+from kinoloom.data.formats.cosmos.keys import keys_of
+from kinoloom.data.formats.cosmos.members import MEDIA, to_clip
+from kinoloom.data.formats.shards.names import is_data, keyed_place, plain_places
+from kinoloom.data.formats.shards.tar import Member, Tar
+from kinoloom.data.index.clip import EMBEDDING, RLE, TARGET, Clip, Stream, rejection
+from kinoloom.data.index.scanner.findings import Finding, as_finding, filled
+from kinoloom.data.index.streams import digest_bytes, digest_remote
+from kinoloom.data.settings import DataSettings
+from kinoloom.io import storage
+
+_LONGEST_TEXT = 1 << 26
+
+Look = Callable[[bytes, str], Finding]
+"""Finds what a member holds, given its bytes and its name."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A plain tar under the key "", or the tars of a wdinfo set that hold the same samples, each under its key."""
+
+    tars: dict[str, str]
+
+    @property
+    def location(self) -> str:
+        return next(iter(self.tars.values()))
+
+
+Sample = dict[str, list[tuple[Tar, Member]]]
+"""Members by field. A field should have one."""
+
+
+class ShardReader:
+    def __init__(
+        self, shard: Shard, versions: list[storage.Version], settings: DataSettings, look: Look, deep: bool
+    ) -> None:
+        self.shard, self.settings, self.look, self.deep = shard, settings, look, deep
+        self.tars = {key: Tar(place, each) for (key, place), each in zip(shard.tars.items(), versions, strict=True)}
+        self.known = keys_of(settings).known
+
+    def clips(self, requests_at_once: int) -> Iterator[Clip]:
+        """Each sample in the order of its first member, and then a rejection for each tar that ends badly."""
+        # A store is slow to answer and a disk is not, and there the cores are already busy with other shards.
+        threads = ThreadPoolExecutor(requests_at_once if is_url(self.shard.location) else 1)
+        try:
+            listings = list(threads.map(Tar.listing, self.tars.values()))
+            samples: dict[str, Sample] = {}
+            for (key, tar), listing in zip(self.tars.items(), listings, strict=True):
+                members = [member for member in listing.members if is_data(member.name)]
+                names = [member.name for member in members]
+                places = [keyed_place(name, key) for name in names] if key else plain_places(names, self.known)
+                for (sample, field), member in zip(places, members, strict=True):
+                    samples.setdefault(sample, {}).setdefault(field, []).append((tar, member))
+            cut = _cut_off(samples) if "" in self.tars and listings[0].fault else set()
+            for clips in threads.map(lambda name: self._clips(name, samples[name], name in cut), samples):
+                yield from clips
+        finally:
+            threads.shutdown(cancel_futures=True)
+        for tar, listing in zip(self.tars.values(), listings, strict=True):
+            if listing.fault:
+                yield rejection(tar.location.rpartition("/")[2], tar.location, listing.fault, listing.reason)
+
+    def _clips(self, name: str, sample: Sample, cut: bool) -> list[Clip]:
+        where = self.shard.location
+        if cut:
+            reason = f"{name} may have lost members in {where}, which cannot be read whole; copy the shard again."
+            return [rejection(name, where, "missing member", reason)]
+        if twice := next((held for held in sample.values() if len(held) > 1), None):
+            reason = f"{twice[0][0].location} holds {twice[0][1].name} more than once; give each sample its own name."
+            return [rejection(name, where, "duplicate member", reason)]
+        streams = {field: _stream(*held[0]) for field, held in sample.items()}
+        behind = {(streams[field].location, streams[field].offset): held[0] for field, held in sample.items()}
+        clip = to_clip(name, streams, lambda each: _text(*behind[each.location, each.offset]), self.settings)
+        if clip.fault:
+            return [replace(clip, reason=f"In {where}, {clip.reason}")]
+
+        found = []
+        for stream in clip.streams:
+            finding = self._inspect(stream.role, *behind[stream.location, stream.offset])
+            if "fault" in finding and stream.role == TARGET:
+                return [replace(clip, fault=finding["kind"], reason=finding["fault"])]
+            found.append(filled(stream, finding))
+        clip = replace(clip, streams=tuple(found))
+        if not clip.duration and not clip.target.still:
+            reason = f"{name} in {where} has no frame between its start and its end; correct them, and pack it again."
+            return [replace(clip, fault="empty span", reason=reason)]
+        return [clip, *self._strays(clip, sample)]
+
+    def _inspect(self, role: str, tar: Tar, member: Member) -> Finding:
+        """A member is read only to hash it, if it is local, or to decode it, if no index gives its measures."""
+        local, media = not is_url(tar.location), role not in (EMBEDDING, RLE)
+        finding: Finding = {}
+        if media and member.measures and not self.deep:
+            finding, media = as_finding(Stream("", **dict(member.measures))), False
+        data = tar.read(member.offset, member.size) if local or media else b""
+        if media:
+            finding = self.look(data, f"{member.name} in {tar.location}")
+        return finding | ({"digest": digest_bytes(data)} if local else {})
+
+    def _strays(self, clip: Clip, sample: Sample) -> Iterator[Clip]:
+        """`walk.v2.mp4` beside `walk.mp4` may be a clip of its own, so it is not passed over in silence."""
+        used = {stream.offset for stream in clip.streams}
+        for field, [(tar, member)] in sample.items():
+            key, extension = field.partition(".")[0], field.rpartition(".")[2]
+            alike = extension in MEDIA and extension in sample and key != extension
+            if alike and key not in self.known and member.offset not in used and not member.measures:
+                reason = (
+                    f"{member.name} in {tar.location} has a dot in its name, which makes it a part of {clip.id}; "
+                    "if it is a clip of its own, rename it or give it a caption."
+                )
+                yield rejection(member.name, tar.location, "dotted name", reason)
+
+
+def _stream(tar: Tar, member: Member) -> Stream:
+    stream = Stream(tar.location, offset=member.offset, length=member.size, stamp=tar.stamp)
+    return replace(stream, digest=digest_remote(stream))
+
+
+def _text(tar: Tar, member: Member) -> bytes:
+    if member.size > _LONGEST_TEXT:
+        raise UnusableError("unreadable captions", f"{member.name} is too large to be captions; correct it.")
+    return tar.read(member.offset, member.size) if member.text is None else member.text.encode()
+
+
+def _cut_off(samples: dict[str, Sample]) -> set[str]:
+    """In a tar that breaks off, the samples with fewer members than the first, or with only one."""
+    usual = max(len(next(iter(samples.values()), {})), 2)
+    return {name for name, sample in samples.items() if len(sample) < usual}

@@ -1,0 +1,1 @@
+"""What exists: clips, the index that lists them, and the scanner that fills it."""

@@ -1,0 +1,101 @@
+"""From the clips that a source lists to an index, looking only into files that are new or changed."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from hashlib import sha256
+from pathlib import Path
+
+from kinoloom.core.files import digest
+from kinoloom.core.workers import Item, Result, Team, cores, ordered_map
+from kinoloom.data.index.clip import TARGET, Clip
+from kinoloom.data.index.scanner.cache import Memory
+from kinoloom.data.index.scanner.findings import Finding, filled, look, settled
+from kinoloom.data.index.scanner.isolation import Lost, isolated_map
+from kinoloom.data.index.table import Index
+from kinoloom.io.console import progress
+
+
+@dataclass(frozen=True)
+class Scanner:
+    """What the reader of any source format works with."""
+
+    folder: Path
+    """Where indexes are kept."""
+    team: Team = field(default_factory=Team)
+    deep: bool = False
+    """Decode every frame, to find damage in the middle of a file."""
+    seconds_per_file: float = 300
+    """After this, and more for a large file, it is taken to hang."""
+
+    def path(self, *identity: object) -> Path:
+        return self.folder / f"{digest(*identity)}.arrow"
+
+    def map(self, label: str, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """`map`, in chunks over every core of every rank. A few items stay in this process."""
+        share = self.team.share(items)
+        size = min(len(share) // (8 * cores()) + 1, 64)
+        chunks = [share[start : start + size] for start in range(0, len(share), size)]
+        results = []
+        with (
+            ordered_map(partial(_map, function), chunks, cores() if len(share) > 8 else 0) as done,
+            progress(label, len(share)) as advance,
+        ):
+            for chunk in done:
+                results += chunk
+                advance(by=len(chunk))
+        return self.team.collect(results)
+
+    def index(self, path: Path, listed: Iterable[Clip]) -> Index:
+        """The index of some clips. It is written anew only if they or their files have changed."""
+        clips = list(listed)
+        locations = (each.location for clip in clips if not clip.fault for each in clip.streams if not each.fault)
+        memory = Memory(path, locations)
+        unknown = self.team.first(lambda: memory.unknown(deep=self.deep))
+        new = dict(zip(unknown, self._look(unknown, memory), strict=True))
+        self.team.first(lambda: _update(path, clips, memory, new))
+        return Index(path)
+
+    def _look(self, stamps: dict[str, str], memory: Memory) -> list[Finding]:
+        share, seconds = self.team.share(list(stamps)), self.seconds_per_file
+        found: dict[str, Finding] = {}
+        with progress("Scanning", len(share)) as advance:
+
+            def done(location: str, result: Finding | Lost) -> None:
+                found[location] = settled(location, result, seconds)
+                memory.note(location, stamps[location], found[location])
+                advance()
+
+            isolated_map(partial(look, deep=self.deep, seconds=seconds), share, done)
+        return self.team.collect([found[location] for location in share])
+
+
+def _map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    return list(map(function, items))
+
+
+def _update(path: Path, clips: list[Clip], memory: Memory, new: dict[str, Finding]) -> None:
+    listing = sha256()
+    for clip in clips:
+        listing.update(repr(clip).encode())
+    if not memory.still_holds(listing.hexdigest(), new):
+        findings = memory.findings(new)
+        Index.write(path, (_complete(clip, findings) for clip in clips))
+        memory.save(listing.hexdigest(), findings)
+    memory.finish()
+
+
+def _complete(clip: Clip, findings: dict[str, Finding]) -> Clip:
+    """The clip with what is known of its streams. A fault in the target rejects it, and one elsewhere is noted."""
+    if clip.fault:
+        return clip
+    clip = replace(
+        clip, streams=tuple(each if each.fault else filled(each, findings[each.location]) for each in clip.streams)
+    )
+    for target in clip.having(TARGET):
+        if target.fault:
+            return replace(clip, fault=findings.get(target.location, {}).get("kind", "unreadable"), reason=target.fault)
+        if clip.start >= target.duration:
+            seconds = f"{float(clip.start):g} s, but its file ends at {float(target.duration):.2f} s"
+            return replace(clip, fault="starts too late", reason=f"{clip.id} starts at {seconds}; correct its start.")
+    return clip

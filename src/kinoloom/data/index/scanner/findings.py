@@ -1,0 +1,110 @@
+"""Looking into a file or a shard's member, in an isolated worker that ends if it takes too long."""
+
+import signal
+import time
+from contextlib import nullcontext, suppress
+from dataclasses import fields, replace
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from kinoloom.core.errors import KinoloomError, UnusableError
+from kinoloom.core.settings import is_url
+from kinoloom.data.index.clip import Stream
+from kinoloom.data.index.scanner.isolation import Lost, time_limit
+from kinoloom.data.index.streams import inspect, measure, open_stream
+from kinoloom.io.media import verify
+
+Finding = dict[str, Any]
+"""The fields that a scan adds to a stream, as JSON. A rejection has `fault` and `kind`, and perhaps `passing`."""
+
+_SETTLED_NS = 50_000_000
+"""File times move in ticks, so a file written this recently could change again and keep its stamp."""
+_SLOWEST_BYTES_PER_SECOND = 1e6
+_SLOWEST_DECODE = 100
+"""Seconds to decode a second of video."""
+
+_FRACTIONS = [field.name for field in fields(Stream) if field.type is Fraction]
+_AGAIN = "try it again with `kinoloom scan --deep`."
+
+
+def look(location: str, *, deep: bool, seconds: float) -> Finding:
+    """What a file holds."""
+    listed, allowed = Stream(location), seconds
+    with suppress(OSError):  # inspecting it says what is wrong
+        stat = Path(location).stat()
+        if (unsettled := _SETTLED_NS - abs(time.time_ns() - stat.st_ctime_ns)) > 0:
+            time.sleep(unsettled / 1e9)
+        sizes = [each.stat().st_size for each in Path(location).iterdir()] if Path(location).is_dir() else []
+        allowed += sum(sizes, stat.st_size) / _SLOWEST_BYTES_PER_SECOND
+    try:
+        # A slow network is no fault of the file's.
+        with nullcontext() if is_url(location) else time_limit(allowed):
+            found = inspect(listed)
+        if deep:
+            _verify(found, open_stream(found), location, allowed)
+    except Exception as error:
+        return _failure(location, error)
+    return as_finding(found)
+
+
+def look_at_member(data: bytes, name: str, *, deep: bool, seconds: float) -> Finding:
+    """What the bytes of a shard's member hold."""
+    allowed = seconds + len(data) / _SLOWEST_BYTES_PER_SECOND
+    try:
+        with time_limit(allowed):
+            found = measure(Stream(""), data, name)
+        if deep:
+            _verify(found, data, name, allowed)
+    except Exception as error:
+        return _failure(name, error)
+    return as_finding(found)
+
+
+def settled(name: str, result: Finding | Lost, seconds: float) -> Finding:
+    """A worker's finding, or the rejection of the file that ended it."""
+    if not isinstance(result, Lost):
+        return result
+    if result.timed_out:
+        return _rejection(
+            "too slow", f"{name} was not read within its limit of over {seconds:g} s; re-encode it, or {_AGAIN}"
+        )
+    if -result.exit_code == getattr(signal, "SIGKILL", None):
+        reason = f"{name} was being read when its worker was killed, most often for want of memory; {_AGAIN}"
+        return _rejection("crashed", reason, passing=True)
+    return _rejection(
+        "crashed", f"{name} crashed its decoder (exit code {result.exit_code}); re-encode it, or {_AGAIN}"
+    )
+
+
+def as_finding(found: Stream) -> Finding:
+    listed = Stream(found.location)
+    added = {name: value for name, value in vars(found).items() if value != getattr(listed, name)}
+    return added | {name: added[name].as_integer_ratio() for name in _FRACTIONS if name in added}
+
+
+def filled(stream: Stream, finding: Finding) -> Stream:
+    if "fault" in finding:
+        return replace(stream, fault=finding["fault"])
+    exact: Finding = {name: Fraction(*finding[name]) for name in _FRACTIONS if name in finding}
+    return replace(stream, **finding | exact)
+
+
+def _verify(found: Stream, source: Path | bytes, name: str, allowed: float) -> None:
+    with time_limit(allowed + _SLOWEST_DECODE * float(found.duration)):
+        verify(source, name=name)
+
+
+def _failure(name: str, error: Exception) -> Finding:
+    """No one file may stop a scan, whatever it makes a decoder do. An outage or a denial must."""
+    if isinstance(error, UnusableError):
+        of_storage = isinstance(error.__cause__, OSError) and bool(error.__cause__.strerror)
+        return _rejection(error.kind, error.message, passing=of_storage and error.kind != "missing")
+    if isinstance(error, KinoloomError):
+        raise error
+    reason = f"{name} made its decoder fail ({error!r}); re-encode it, or {_AGAIN}"
+    return _rejection("crashed", reason, passing=isinstance(error, MemoryError | OSError))
+
+
+def _rejection(kind: str, reason: str, *, passing: bool = False) -> Finding:
+    return {"kind": kind, "fault": reason, "passing": passing}

@@ -1,0 +1,89 @@
+"""Reading the file, object or byte range behind a stream."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from kinoloom.core.errors import InputError, OutageError, UnusableError
+from kinoloom.core.files import digest, digest_file, stamp
+from kinoloom.core.settings import is_url
+from kinoloom.data.index.clip import Stream
+from kinoloom.io import storage
+from kinoloom.io.media import Source, probe
+
+
+def open_stream(stream: Stream) -> Path | bytes:
+    """What the decoder reads. A file that has changed since the scan is refused, as its cache key would be wrong."""
+    location = stream.location
+    if is_url(location):
+        return storage.cached(
+            location,
+            (stream.stamp, stream.offset, stream.length),
+            lambda: storage.read_bytes(location, stream.offset, stream.length, stamp=stream.stamp),
+        )
+    with _on_disk(location):
+        if stream.length is None:
+            if stamp(location) == stream.stamp or not stream.digest or digest_file(location) == stream.digest:
+                return Path(location)
+        elif Path(location).stat().st_size >= stream.offset + stream.length:
+            data = storage.read_bytes(location, stream.offset, stream.length)
+            if stamp(location) == stream.stamp or digest_bytes(data) == stream.digest:
+                return data
+    raise storage.ChangedError("changed", f"{location} has changed since the scan; put the earlier file back.")
+
+
+def stream_bytes(stream: Stream) -> bytes:
+    """The whole of a stream, such as a stored embedding."""
+    found = open_stream(stream)
+    return found if isinstance(found, bytes) else storage.read_bytes(found)
+
+
+@contextmanager
+def _on_disk(location: str) -> Iterator[None]:
+    """A file that is gone is damage. If its folder is gone too, the disk is more likely to be unmounted."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) and Path(location).parent.is_dir():
+            raise UnusableError("missing", f"{location} has been removed since the scan; put it back.") from error
+        raise OutageError(f"{location} cannot be read ({error.strerror}); put it back and run again.") from error
+
+
+def digest_bytes(data: bytes) -> str:
+    """What `digest_file` gives for a file of these bytes, so a clip keeps its cached latents when it is packed."""
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def digest_remote(stream: Stream) -> str:
+    """Names content without reading it. An ETag may be only a time and a size, so the location counts too."""
+    return digest(stream.location, stream.stamp, stream.offset, stream.length)
+
+
+def measure(stream: Stream, source: Source, name: str) -> Stream:
+    """The stream with the timing of its content, which messages call `name`. Raises `UnusableError`."""
+    return replace(stream, **vars(probe(source, name=name)))
+
+
+def inspect(stream: Stream) -> Stream:
+    """A whole file or object with its stamp, digest and timing. Raises `UnusableError`."""
+    location, name = stream.location, storage.redact(stream.location)
+    try:
+        if is_url(location):
+            stream = replace(stream, stamp=storage.version(location).stamp)
+            return measure(replace(stream, digest=digest_remote(stream)), location, name)
+        stream = measure(replace(stream, stamp=stamp(location)), location, name)
+        return replace(stream, digest=digest_file(location))
+    except (FileNotFoundError, storage.MissingError) as error:
+        raise UnusableError("missing", f"{name} does not exist; correct its path.") from error
+    except OSError as error:
+        raise UnusableError("unreadable", f"{name} cannot be read ({error.strerror}); check it.") from error
+
+
+def loose_stream(path: str | Path, role: str) -> Stream:
+    """A file that the user names outside any source, such as the first frame of a sample."""
+    try:
+        return inspect(Stream(str(path), role))
+    except UnusableError as error:
+        raise InputError(str(error)) from error

@@ -1,0 +1,213 @@
+"""The index: an immutable Arrow table of clips and rejections, mapped from disk so that processes share it."""
+
+import os
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from dataclasses import fields
+from fractions import Fraction
+from functools import cached_property
+from hashlib import sha256
+from itertools import accumulate, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from kinoloom.core import rng
+from kinoloom.core.files import atomic, check_format, digest
+from kinoloom.core.settings import is_url
+from kinoloom.data.index.clip import TARGET, Caption, Clip, Stream
+from kinoloom.io.storage import access
+from kinoloom.io.text import legible
+
+FORMAT = 1
+
+_TEXT, _INT, _REAL = pa.string(), pa.int64(), pa.float64()
+_FRACTION = pa.struct([("n", _INT), ("d", _INT)])
+_TIMING = [("width", _INT), ("height", _INT), ("frames", _INT), ("fps", _FRACTION), ("duration", _FRACTION)]
+_STREAM = pa.struct(
+    [
+        ("location", pa.binary()),  # a file's name need not be text
+        *((name, _TEXT) for name in ("role", "name", "view", "stamp", "digest", "fault")),
+        *[("at_seconds", _REAL), ("offset", _INT), ("length", _INT), *_TIMING, ("gap", _REAL)],
+    ]
+)
+_CAPTION = pa.struct(
+    [("text", _TEXT), ("weight", _REAL), ("style", _TEXT), ("view", _TEXT), ("start_frame", _INT), ("end_frame", _INT)]
+)
+_SCHEMA = pa.schema(
+    [
+        *[("id", _TEXT), ("streams", pa.list_(_STREAM)), ("captions", pa.list_(_CAPTION))],
+        *[("start", _FRACTION), ("end", _FRACTION), ("fault", _TEXT), ("reason", _TEXT)],
+        # The rest repeats the above in flat columns, for arithmetic over all clips at once.
+        *_TIMING,
+        *[("usable", pa.bool_()), ("captioned", pa.bool_()), ("views", _INT)],
+        ("lot", _REAL),  # from 0 to 1: a clip is held out if this is below the recipe's share
+        ("content", _INT),  # a hash of all that training takes from the clip
+    ],
+    metadata={"format": str(FORMAT)},
+)
+_ROWS_AT_ONCE = 8192
+_BYTES_PER_BATCH = 1 << 28
+_UNSTORABLE = (UnicodeError, OverflowError, pa.ArrowException)
+
+
+class Index:
+    """Row order is the source's own, and decides the order of training."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+        check_format(path, int(self.table.schema.metadata[b"format"]), FORMAT)
+
+    @classmethod
+    def write(cls, path: Path, clips: Iterable[Clip], made_from: str = "") -> "Index":
+        rest = iter(clips)
+        return cls.join(path, map(tabulate, iter(lambda: list(islice(rest, _ROWS_AT_ONCE)), [])), made_from)
+
+    @classmethod
+    def join(cls, path: Path, tables: Iterable[pa.Table], made_from: str = "") -> "Index":
+        """Write tables of clips one after another, in few batches, as opening the file costs a seek for each."""
+        schema = _SCHEMA.with_metadata({"format": str(FORMAT), "made_from": made_from})
+        with atomic(path) as partial, pa.ipc.new_file(str(partial), schema) as file:
+            held, size = [], 0
+            for table in filter(len, tables):
+                held.append(table)
+                size += table.nbytes
+                if size >= _BYTES_PER_BATCH or len(held) >= 4096:  # each may be a mapping, and those are limited
+                    file.write_table(pa.concat_tables(held).combine_chunks())
+                    held, size = [], 0
+            if held:
+                file.write_table(pa.concat_tables(held).combine_chunks())
+        return cls(path)
+
+    @classmethod
+    def kept(cls, path: Path, made_from: str) -> "Index | None":
+        """The index at a path, if it is whole and was made from the same things."""
+        try:
+            index = cls(path)
+        except (OSError, ValueError):
+            return None
+        return index if index.table.schema.metadata.get(b"made_from") == made_from.encode() else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A process that was not forked also needs to know how the streams are reached.
+        return _reopen, (self.path, access.table)
+
+    def __len__(self) -> int:
+        return self.table.num_rows
+
+    def __getitem__(self, row: int) -> Clip:
+        batches, starts = self._clips
+        place = bisect_right(starts, row) - 1
+        return _clip(batches[place].slice(row - starts[place], 1).to_pylist()[0])
+
+    def __iter__(self) -> Iterator[Clip]:
+        for batch in self._clips[0]:
+            for start in range(0, len(batch), _ROWS_AT_ONCE):
+                yield from map(_clip, batch.slice(start, _ROWS_AT_ONCE).to_pylist())
+
+    @cached_property
+    def _clips(self) -> tuple[list[pa.RecordBatch], list[int]]:
+        """The batches, and the row that each starts at."""
+        batches = self.table.select([field.name for field in fields(Clip)]).to_batches()
+        return batches, list(accumulate(map(len, batches), initial=0))
+
+    def column(self, name: str) -> NDArray[Any]:
+        """A flat column. The numerator and denominator of a fraction are `fps.n` and `fps.d`."""
+        return self.table.select([name.partition(".")[0]]).flatten()[name].to_numpy()
+
+    def streams(self, role: str) -> tuple[NDArray[np.int64], pa.Table]:
+        """Every stream of a role as a flat table, and the row of the clip that each belongs to."""
+        import pyarrow.compute as pc
+
+        table = pa.Table.from_struct_array(pc.list_flatten(self.table["streams"])).flatten()
+        chosen = pc.equal(table["role"], role)
+        return pc.list_parent_indices(self.table["streams"]).filter(chosen).to_numpy(), table.filter(chosen)
+
+    def count(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        """How often each clip is among some rows, such as those of `streams`."""
+        return np.bincount(rows, minlength=len(self))
+
+    def fingerprint(self, rows: NDArray[np.bool_]) -> str:
+        """Names the content and order of some clips, wherever they are stored and whatever they are called."""
+        return sha256(self.column("content")[rows].tobytes()).hexdigest()[:32]
+
+
+def _reopen(path: Path, stores: access.Table) -> Index:
+    access.table.update(stores)
+    return Index(path)
+
+
+def tabulate(clips: list[Clip]) -> pa.Table:
+    """Clips as rows of an index. One that Arrow cannot hold becomes a rejection."""
+    try:
+        return pa.Table.from_pylist(list(map(_row, clips)), _SCHEMA)
+    except _UNSTORABLE:
+        if len(clips) > 1:
+            return pa.concat_tables([tabulate(clips[: len(clips) // 2]), tabulate(clips[len(clips) // 2 :])])
+    name = clips[0].id
+    reason = f"{name} has a name or caption that is not Unicode, or a number out of range; correct it."
+    return pa.Table.from_pylist([_row(Clip(name, fault="malformed", reason=reason))], _SCHEMA)
+
+
+def _ratio(value: Fraction) -> dict[str, int]:
+    return {"n": value.numerator, "d": value.denominator}
+
+
+def _plain(item: Any) -> dict[str, Any]:
+    return {name: _ratio(value) if type(value) is Fraction else value for name, value in vars(item).items()}
+
+
+def _exact(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: Fraction(value["n"], value["d"]) if type(value) is dict else value for name, value in row.items()}
+
+
+def _is_file(stream: Stream) -> bool:
+    return stream.length is None and not is_url(stream.location)
+
+
+def _name(stream: Stream, clip: Clip) -> object:
+    """Names a stream wherever it is stored, which the digest of a shard's member does not: it may be an ETag."""
+    return stream.digest if stream.length is None else (clip.id, stream.length, stream.frames)
+
+
+def _row(clip: Clip) -> dict[str, Any]:
+    """A file's name may hold bytes that are not text. Its location keeps them, and ids and messages spell them out."""
+    usable = not clip.fault
+    target = clip.target if usable else Stream("")
+    row = _plain(clip) | {
+        "id": legible(clip.id),
+        "reason": legible(clip.reason),
+        "streams": [
+            _plain(each) | {"location": os.fsencode(each.location), "fault": legible(each.fault)}
+            for each in clip.streams
+        ],
+        "captions": list(map(vars, clip.captions)),
+    }
+    content = [(each.role, each.name, each.view, each.at_seconds, _name(each, clip)) for each in clip.streams]
+    return row | {
+        "width": target.width,
+        "height": target.height,
+        "frames": target.frames,
+        "fps": _ratio(target.fps),
+        "duration": _ratio(clip.duration if usable else Fraction(0)),
+        "usable": usable,
+        "captioned": any(caption.text for caption in clip.captions),
+        "views": len(clip.having(TARGET)),
+        "lot": rng.key(target.digest if usable and _is_file(target) else clip.id) / 2**63,
+        "content": int(digest(content, row["captions"], row["start"], row["end"])[:15], 16),
+    }
+
+
+def _stream(row: dict[str, Any]) -> Stream:
+    row["location"] = os.fsdecode(row["location"])
+    return Stream(**_exact(row))
+
+
+def _clip(row: dict[str, Any]) -> Clip:
+    row["streams"] = tuple(map(_stream, row["streams"]))
+    row["captions"] = tuple(Caption(**caption) for caption in row["captions"])
+    return Clip(**_exact(row))

@@ -1,0 +1,74 @@
+"""Which controls an example gets, and how each is made. Every view gets the same ones, made the same way."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import combinations
+
+from kinoloom.data.choices import Choices
+from kinoloom.data.controls.effects import Blur, Edges, OneObject, Paint, effect
+from kinoloom.data.index.clip import RLE, Clip
+from kinoloom.data.settings.controls import ControlOptions, ControlSettings
+from kinoloom.data.specs import Cut, Effect, Given
+
+_MASK_SHARE = 0.2
+
+
+def draw_controls(
+    settings: ControlSettings, stored: Sequence[Given], views: Sequence[Clip], targets: Sequence[Cut], choices: Choices
+) -> list[Given]:
+    """The active controls: those `stored` in the clip, and otherwise made from each view's target or objects."""
+    options, held = settings.control, {given.name: given.cuts for given in stored}
+
+    def objects(showing: Effect) -> list[Cut]:
+        return [_objects(view, target, showing) for view, target in zip(views, targets, strict=True)]
+
+    givens = []
+    for name in _active(settings.controls or tuple(held), options.active, choices):
+        cuts: Sequence[Cut]
+        region: Effect | None = None
+        if name == "seg" and options.seg == "rle" and name in settings.controls:
+            cuts = objects(Paint(_key(choices, "seg colours")))
+        elif name in held:
+            cuts = [replace(cut, hold=options.hold_last_frame) for cut in held[name]]
+        elif name == "inpaint":
+            cuts, region = targets, OneObject(_key(choices, name), invert=choices.pick("invert", [False, True]))
+        else:
+            made = _computed(name, options, choices)
+            cuts = [replace(target, effect=made) for target in targets]
+
+        share = options.mask_probability
+        if region is None and share and choices.pick(f"{name} masked", [False, True], [1 - share, share]):
+            region = OneObject(_key(choices, f"{name} mask"), _MASK_SHARE)
+        if region:
+            cuts = [replace(cut, mask=mask) for cut, mask in zip(cuts, objects(region), strict=True)]
+        givens.append(Given("aligned", name, tuple(cuts)))
+    return givens
+
+
+def _active(names: tuple[str, ...], weights: tuple[float, ...] | None, choices: Choices) -> tuple[str, ...]:
+    """A drawn number of the names, each set of that number equally likely. All, if no number has weight."""
+    shares = {
+        chosen: weight / math.comb(len(names), count)
+        for count, weight in enumerate(weights or (), start=1)
+        if weight > 0
+        for chosen in combinations(names, count)
+    }
+    return choices.pick("controls", list(shares), list(shares.values())) if shares else names
+
+
+def _computed(name: str, options: ControlOptions, choices: Choices) -> Effect:
+    preset = options.edge if name == "edge" else options.blur
+    if preset != "random":
+        return effect(name, preset)
+    return Edges.drawn(choices.free(name)) if name == "edge" else Blur.drawn(choices.free(name))
+
+
+def _objects(view: Clip, target: Cut, showing: Effect) -> Cut:
+    """The objects have no size or rate of their own: they lie over the target's frames."""
+    shape = {name: getattr(target.stream, name) for name in ("width", "height", "frames", "fps", "duration")}
+    return replace(target.of(replace(view.having(RLE)[0], **shape)), effect=showing)
+
+
+def _key(choices: Choices, purpose: str) -> int:
+    return int(choices.free(purpose).integers(2**63))

@@ -1,0 +1,120 @@
+"""All that is random in a step, as a function of the seed, the step and the slot."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from itertools import product
+from typing import Any
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from kinoloom.core import flow, rng
+from kinoloom.core.errors import InputError
+from kinoloom.core.settings import Probability, Settings
+from kinoloom.core.tasks import Kind
+from kinoloom.data.corpus.corpus import Corpus
+from kinoloom.data.plan.examples import draw_example
+from kinoloom.data.plan.order import Plan
+from kinoloom.data.specs import Example, Scene
+
+MOST_ATTEMPTS = 64
+
+
+class Exclusion(Settings):
+    clip: str
+    """The clip's id, as `scan` and `metrics.jsonl` give it."""
+    from_step: PositiveInt = 1
+    """The first step without it."""
+
+
+class DrawSettings(Settings):
+    """The keys of `[train]` that decide what a step sees."""
+
+    batch: PositiveInt = 1
+    """Samples in a step, over all ranks."""
+    timesteps: flow.Timesteps = "lognorm"
+    """How noise levels are drawn."""
+    shift: PositiveFloat = 3.0
+    """Timestep shift. Above 1, more steps are spent near noise."""
+    caption_dropout: Probability = 0.1
+    """How often the caption is left out, which guidance needs."""
+    condition_dropout: dict[Kind, Probability] = Field(default_factory=dict)
+    """How often each kind of condition (`frames`, `reference`, `aligned`) is left out."""
+    exclude: tuple[Exclusion, ...] = ()
+    """Clips to replace from a given step on, as `{ clip = "a.mp4", from_step = 501 }`. No other draw changes."""
+
+    @property
+    def dropout(self) -> dict[str, float]:
+        rates = [("caption", self.caption_dropout), *self.condition_dropout.items()]
+        return {part: rate for part, rate in rates if rate > 0}
+
+    def variants(self, scene: Scene) -> Iterator[Scene]:
+        """The scene as it is, and then all that dropout can make of it."""
+        parts = [part for part in self.dropout if part == "caption" or any(g.kind == part for g in scene.givens)]
+        for choice in product(*([(), (part,)] for part in parts)):
+            yield _without(scene, [part for chosen in choice for part in chosen])
+
+
+@dataclass(frozen=True)
+class Draw:
+    example: Example
+    sigma: float
+    key: int
+    """Seeds the latent sample and the noise."""
+    attempt: int = 0
+    """Above 0 for a substitute."""
+
+
+class Draws:
+    def __init__(
+        self, corpus: Corpus, settings: DrawSettings, seed: int, experts: Sequence[tuple[float, float]] = ((0, 1),)
+    ) -> None:
+        self.corpus, self.settings, self.seed, self.experts = corpus, settings, seed, experts
+        self.sources = corpus.sources
+        self.plan = Plan(corpus.pools(), settings.batch, seed)
+        self._step = lru_cache(1)(self.plan.at)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Draws, (self.corpus, self.settings, self.seed, self.experts)
+
+    def at(self, step: int, slot: int, attempt: int = 0) -> Draw:
+        """One slot of a step. Each later `attempt` gives another substitute, and excluded clips are passed over."""
+        settings, chance = self.settings, partial(rng.generator, self.seed, step, slot)
+        pool, windows = self._step(step)
+        excluded = {each.clip for each in settings.exclude if step >= each.from_step}
+        for number in range(attempt, MOST_ATTEMPTS):
+            window = self.plan.substitute(step, slot, number) if number else windows[slot]
+            example = draw_example(self.sources[pool.source], window, pool.task, chance)
+            if example.clip not in excluded:
+                dropped = [part for part, rate in settings.dropout.items() if chance("drop", part).random() < rate]
+                sigma = flow.draw_sigma(settings.timesteps, settings.shift, chance("sigma"), self._expert(step))
+                example = replace(example, scene=_without(example.scene, dropped))
+                return Draw(example, sigma, rng.key(self.seed, step, slot), number)
+        raise InputError(
+            f"Step {step} finds no clip in {self.sources[pool.source].settings.source} that is neither excluded "
+            "nor damaged; shorten train.exclude, or put the files back."
+        )
+
+    def unknown_exclusions(self) -> set[str]:
+        unknown = {each.clip for each in self.settings.exclude}
+        for source in self.sources if unknown else ():
+            unknown.difference_update(source.index.column("id"))
+        return unknown
+
+    def _expert(self, step: int) -> tuple[float, float]:
+        """The range of the expert that a draw of sigma falls in, so that sigma keeps its distribution over steps."""
+        if len(self.experts) == 1:
+            return self.experts[0]
+        chance = rng.generator(self.seed, step, "expert")
+        sigma = flow.draw_sigma(self.settings.timesteps, self.settings.shift, chance)
+        return next(within for within in self.experts if within[0] <= sigma < within[1])
+
+
+def replaced_attempts(damage: Sequence[Mapping[str, Any]]) -> dict[tuple[int, int], int]:
+    """For each step and slot that a run's damage log names, the attempt that took the damaged one's place."""
+    return {(entry["step"], entry["slot"]): entry["attempt"] + 1 for entry in damage}
+
+
+def _without(scene: Scene, parts: Sequence[str]) -> Scene:
+    captions = ("",) * len(scene.captions) if "caption" in parts else scene.captions
+    return replace(scene, captions=captions, givens=tuple(given for given in scene.givens if given.kind not in parts))

@@ -1,0 +1,122 @@
+"""What a model is asked for, in training or sampling, described without reading any pixels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kinoloom.core.geometry import Fit, Size
+from kinoloom.core.tasks import Kind
+from kinoloom.data.index.clip import MASK, Caption, Stream
+
+Pixels = NDArray[np.uint8]
+"""RGB frames, [T, H, W, 3]."""
+
+WHITE = Stream("", MASK, digest="white", frames=1)
+"""The loss mask of a clip that has none, which is read from no file. Padding is black in it, as in any mask."""
+
+
+class Effect(Protocol):
+    """A change to decoded frames, such as finding edges. A frozen dataclass, as its `repr` goes into cache keys."""
+
+    def __call__(self, pixels: Pixels) -> Pixels: ...
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Frames of a stream at a size. Frame k is shown at `start + k / fps` seconds."""
+
+    stream: Stream
+    size: Size
+    frames: Sequence[int] = range(1)
+    fps: Fraction = Fraction(1)
+    start: Fraction = Fraction(0)
+    fit: Fit = "crop"
+    effect: Effect | None = None
+    mask: "Cut | None" = None
+    """The cut is black wherever this one is."""
+    inset: Size | None = None
+    """The picture's size within its padding, where that follows another stream's."""
+    hold: bool = False
+    """Whether the stream's last frame answers for those past its end."""
+
+    @property
+    def picture(self) -> Size:
+        """The size before any padding."""
+        if self.fit != "pad":
+            return self.size
+        if self.inset:
+            return self.inset
+        sides = self.stream.width, self.stream.height
+        scale = min(map(Fraction, self.size, sides))
+        width, height = (max(int(side * scale + Fraction(1, 2)), 1) for side in sides)
+        return width, height
+
+    def of(self, stream: Stream) -> "Cut":
+        """The same frames of another stream, pixel for pixel."""
+        return replace(self, stream=stream, inset=self.picture if self.fit == "pad" else None)
+
+    def pick(self, *positions: int) -> "Cut":
+        """Some of this cut's frames."""
+        frames = tuple(self.frames[position] for position in positions)
+        return replace(self, frames=frames, mask=self.mask and self.mask.pick(*positions))
+
+    def identity(self) -> list[Any]:
+        """All that the pixels depend on. The stream's name and place are no part of it."""
+        timing = len(self.frames) if self.stream.still else (self.start, self.fps, list(self.frames))
+        fit = (self.fit, self.stream.categorical, self.fit == "pad" and (self.picture, self.stream.role == MASK))
+        changes = self.effect and repr(self.effect), self.mask and self.mask.identity()
+        return [self.stream.digest, timing, self.size, *fit, *changes]
+
+
+@dataclass(frozen=True)
+class Given:
+    """One input of a task: a frame, a reference image or an aligned video."""
+
+    kind: Kind
+    name: str
+    """Such as `first_frame`, `source` or `depth`."""
+    cuts: tuple[Cut, ...]
+    """One for each view."""
+    at: int = 0
+    """The latent frame where given frames begin, or a reference's place among the references."""
+    weight: float = 1.0
+
+
+@dataclass(frozen=True)
+class Scene:
+    """A video to make: its shape, prompts and inputs."""
+
+    task: str
+    size: Size
+    frames: int
+    fps: Fraction
+    captions: tuple[str, ...]
+    """One for each view."""
+    givens: tuple[Given, ...] = ()
+    """Dropout removes some, so a family must accept any part of its task's inputs."""
+    view_ids: tuple[int, ...] = (0,)
+
+    def given(self, kind: Kind) -> tuple[Given, ...]:
+        return tuple(given for given in self.givens if given.kind == kind)
+
+
+@dataclass(frozen=True)
+class Example:
+    """A scene with its right answer."""
+
+    clip: str
+    scene: Scene
+    targets: tuple[Cut, ...]
+    """One for each view."""
+    masks: tuple[Cut, ...] = ()
+    """One for each view, or none: white where the loss counts."""
+    repeatable: bool = True
+    """False for a draw that will never come again, and is not worth caching."""
+    caption: Caption | None = None
+    """The caption that was drawn, before any trigger, prefix or dropout."""
+    part: int = 0
+    """The number of the caption window or section that it was cut from."""

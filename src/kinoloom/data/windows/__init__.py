@@ -1,0 +1,1 @@
+"""Windows: the frames of a clip that make one sample."""

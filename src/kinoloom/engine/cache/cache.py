@@ -1,0 +1,112 @@
+"""The main process's half of loading: encode what was not cached, and make samples of the results."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from kinoloom.core import rng
+from kinoloom.data.plan.draws import Draw
+from kinoloom.engine.cache.encoding import Encoders, assemble
+from kinoloom.engine.cache.fetch import Fetched, repeats
+from kinoloom.engine.cache.keys import Keys
+from kinoloom.engine.cache.settings import CacheSettings
+from kinoloom.engine.cache.store import Store, tensors
+from kinoloom.families.base import CODEC, Family, Job, Tensors
+from kinoloom.families.batch import Batch, Context
+from kinoloom.io.storage import redact
+from kinoloom.io.text import legible
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A draw, encoded: one row of a `Batch`."""
+
+    clip: str
+    latents: Tensor
+    noise: Tensor
+    sigma: float
+    context: Context
+    loss_mask: Tensor | None
+    slot: int = 0
+    """Its place in its step."""
+
+
+class Cache:
+    """Cached and live encoding differ only in whether `store` is consulted."""
+
+    def __init__(self, family: Family, settings: CacheSettings, device: torch.device) -> None:
+        self.family, self.settings = family, settings
+        self.keys = keys = Keys.under(settings, family, "float32" if device.type == "cpu" else "bfloat16")
+        dtypes = defaultdict(partial(getattr, torch, keys.dtype), {CODEC: getattr(torch, keys.codec_dtype)})
+        self.encoders = Encoders(family, device, dtypes, settings.stream_encoders)
+        self.store = None if settings.mode == "off" else Store.under(settings.path)
+        self.writes = True
+        """Turned off where the cache would not fit. What it already holds is still used."""
+        self.workers = settings.worker_count
+
+    def keep(self, key: str, job: Job, result: Tensors) -> None:
+        if self.store is not None and self.writes:
+            about = {"encoder": job.encoder, "weights": self.keys.encoder(job.encoder), "text": legible(job.text[:200])}
+            for cut in job.cuts[:1]:
+                about |= {
+                    "file": legible(Path(redact(cut.stream.location)).name),
+                    "fps": str(cut.fps),
+                    "size": "{}x{}".format(*cut.size),
+                }
+                about["frames"] = f"{cut.frames[0]}-{cut.frames[-1]}"
+            self.store.write(key, result, about)
+
+    def result(self, job: Job) -> Tensors:
+        """One job's result, outside of training."""
+        key = self.keys.of(job)
+        if entry := self.store is not None and self.store.read(key):
+            return tensors(entry)
+        self.keep(key, job, result := self.encoders.encode(job))
+        return result
+
+    def sample(self, draw: Draw, fetched: Fetched) -> Sample:
+        example = draw.example
+        results = {key: tensors(entry) for key, entry in fetched.entries.items()}
+
+        def result(job: Job) -> Tensors:
+            key = self.keys.of(job)
+            if key not in results:
+                results[key] = self.encoders.encode(job, fetched.pixels[key])
+                if repeats(job, example):
+                    self.keep(key, job, results[key])
+            return results[key]
+
+        posteriors = [result(self.family.latent_job(cut)) for cut in example.targets]
+        mean, std = (torch.stack([view[part] for view in posteriors]).float() for part in ("mean", "std"))
+        latents = mean + std * torch.from_numpy(rng.normal(mean.shape, draw.key, "latent")) if std.any() else mean
+        mask = None if fetched.loss_mask is None else torch.from_numpy(fetched.loss_mask)
+        context = assemble(self.family, example.scene, result)
+        return Sample(example.clip, latents, torch.from_numpy(fetched.noise), draw.sigma, context, mask)
+
+
+def micro_batches(samples: Sequence[Sample], most: int) -> Iterator[list[Sample]]:
+    """Samples in groups of one shape."""
+    ordered = sorted(samples, key=lambda sample: sample.latents.shape)
+    for _, group in groupby(ordered, key=lambda sample: sample.latents.shape):
+        alike = list(group)
+        yield from (alike[start : start + most] for start in range(0, len(alike), most))
+
+
+def collate(samples: Sequence[Sample]) -> Batch:
+    masks = None
+    if any(sample.loss_mask is not None for sample in samples):
+        whole = torch.ones_like(samples[0].latents[:, :1])
+        masks = torch.stack([whole if sample.loss_mask is None else sample.loss_mask for sample in samples])
+    return Batch(
+        torch.stack([sample.latents for sample in samples]),
+        torch.stack([sample.noise for sample in samples]),
+        torch.tensor([sample.sigma for sample in samples], dtype=torch.float32),
+        [sample.context for sample in samples],
+        masks,
+    )

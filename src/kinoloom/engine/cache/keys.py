@@ -1,0 +1,71 @@
+"""Cache keys: a hash of everything that an encoder's result depends on, and of nothing else."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kinoloom.core.files import atomic, digest, digest_file, stamp
+from kinoloom.data.formats import datasets
+from kinoloom.engine.cache.settings import CacheSettings
+from kinoloom.families.base import CODEC, Family, Job
+from kinoloom.io.console import say
+from kinoloom.io.media import PIXELS_VERSION
+
+_WORTH_REMEMBERING = 64 << 20
+"""Smaller files are simply hashed each time."""
+
+
+@dataclass(frozen=True)
+class Keys:
+    family: Family
+    dtype: str
+    codec_dtype: str
+    folder: Path
+    """Where the hashes of large weight files are remembered."""
+    imported: bool = False
+    """Entries from other programs have keys of their own, so no other recipe sees them. These omit the dtype."""
+    _encoders: dict[str, str] = field(default_factory=dict, compare=False)
+
+    @classmethod
+    def under(cls, settings: CacheSettings, family: Family, usual_dtype: str) -> "Keys":
+        """`usual_dtype` is the device's. It serves where no precision was chosen, as in the first release's runs."""
+        dtype = usual_dtype if settings.dtype == "auto" else settings.dtype
+        codec_dtype = dtype if settings.vae_dtype == "auto" else settings.vae_dtype
+        return cls(family, dtype, codec_dtype, Path(settings.path, "hashes"), settings.imported)
+
+    def of(self, job: Job) -> str:
+        dtype = self.codec_dtype if job.encoder == CODEC else self.dtype
+        pixels = [PIXELS_VERSION, *(cut.identity() for cut in job.cuts)] if job.cuts else []
+        if any(datasets.lacks_pixels(cut.stream) for cut in job.cuts):  # the codec makes them
+            pixels.append(self.encoder(CODEC))
+            if self.codec_dtype != dtype and not self.imported:
+                pixels.append(self.codec_dtype)
+        amendment = None if self.imported else self.family.amendment(job)
+        options = dict(job.options) | ({"amendment": amendment} if amendment else {})
+        return digest(self.encoder(job.encoder), None if self.imported else dtype, pixels, job.text, options)
+
+    def encoder(self, name: str) -> str:
+        """The fingerprint of an encoder's weights and templates, wherever they are stored."""
+        if name not in self._encoders:
+            spec = self.family.encoder(name)
+            hashes = [self._hash(file) for file in files_in(spec.files)]
+            self._encoders[name] = digest(name, spec.identity, hashes, *["imported"] * self.imported)
+        return self._encoders[name]
+
+    def _hash(self, file: Path) -> str:
+        if file.stat().st_size < _WORTH_REMEMBERING:
+            return digest_file(file)
+        note = self.folder / digest(file.resolve(), stamp(file))
+        if not note.exists():
+            say(f"Hashing {file}, once")
+            with atomic(note) as partial:
+                partial.write_text(digest_file(file))
+        return note.read_text()
+
+
+def files_in(paths: Iterable[Path]) -> Iterator[Path]:
+    for path in paths:
+        if path.is_dir():
+            yield from files_in(entry for entry in sorted(path.iterdir()) if not entry.name.startswith("."))
+        else:
+            yield path

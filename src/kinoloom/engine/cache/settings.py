@@ -1,0 +1,34 @@
+"""The `[cache]` table."""
+
+from typing import Literal
+
+from pydantic import Field, NonNegativeInt
+
+from kinoloom.core.settings import Folder, Settings
+from kinoloom.core.workers import cores
+
+Mode = Literal["auto", "ahead", "lazy", "off"]
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+
+
+class CacheSettings(Settings):
+    """Where indexes and encoded clips are kept. No choice here but the precisions and `imported` changes a step."""
+
+    path: Folder = Field(".kinoloom", validate_default=True)
+    """The folder. Any number of recipes and runs may share one."""
+    mode: Mode = "auto"
+    """Fill the cache `ahead` of training, as training goes (`lazy`), or not at all (`off`). `auto` goes by size."""
+    dtype: Dtype = "auto"
+    """What encoders compute in. By default it is chosen when a run begins: bfloat16 on a GPU, and float32 on a CPU."""
+    vae_dtype: Dtype = "auto"
+    """What the VAE computes in. By default `dtype` if that is set, and else on a GPU what the model's owner uses."""
+    imported: bool = False
+    """Use the entries that `kinoloom cache import` has read, though nothing proves what encoded them."""
+    stream_encoders: bool | None = None
+    """Stream the prompt encoders' layers from their files. By default, where they would crowd the GPU."""
+    workers: NonNegativeInt | None = None
+    """Processes on each rank that decode clips and read the cache. By default half the cores, up to 8."""
+
+    @property
+    def worker_count(self) -> int:
+        return min(max(cores() // 2, 1), 8) if self.workers is None else self.workers

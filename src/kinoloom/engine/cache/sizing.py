@@ -1,0 +1,98 @@
+"""How large a cache will grow, and so when to fill it."""
+
+import shutil
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from kinoloom.data.corpus.source import Source
+from kinoloom.data.index.refusals import Mask
+from kinoloom.data.plan.draws import Draws, DrawSettings
+from kinoloom.data.windows.numbering import Windows
+from kinoloom.engine.cache.cache import Cache
+from kinoloom.engine.cache.fill import window_jobs
+from kinoloom.engine.cache.settings import Mode
+from kinoloom.families.base import CODEC, TEXT, Job
+from kinoloom.io.console import byte_size, say
+
+_ALWAYS_AHEAD = 10_000
+"""So few windows are encoded ahead even for a short run."""
+_NEVER_AHEAD = 200_000
+"""Merely listing the jobs of more windows than this would delay every restart by minutes."""
+_CLIPS_TRIED, _WINDOWS_TRIED = 16, 4
+
+
+def choose_mode(cache: Cache, draws: Draws, steps: int) -> Mode:
+    """Print a forecast of the cache's size, and settle `auto` by it."""
+    counts: dict[int, int] = defaultdict(int)
+    for pool in draws.plan.pools:  # the tasks of a source share its windows
+        counts[pool.source] = max(counts[pool.source], len(pool.windows) // pool.windows.settings.repeats)
+    windows, size = sum(counts.values()), sum(forecast_bytes(cache, draws.settings, each) for each in draws.sources)
+    free = shutil.disk_usage(next(path for path in Path(cache.settings.path, "_").parents if path.exists())).free
+
+    mode, drawn = cache.settings.mode, steps * draws.settings.batch
+    if mode == "auto":
+        mode = "lazy" if size * min(drawn / windows, 1) < free / 2 else "off"
+        if worth_filling(windows, drawn) and size < free / 2:
+            mode = "ahead"
+    how = {"ahead": "filling it now", "lazy": "filling it as training goes", "off": "encoding what it lacks live"}[mode]
+    say(f"Cache: about {byte_size(size)}, with {byte_size(free)} free; {how}")
+    return mode
+
+
+def worth_filling(windows: int, drawn: int) -> bool:
+    """Whether a run that draws `drawn` samples from so many windows encodes them ahead, given room on the disk."""
+    return windows <= min(max(drawn, _ALWAYS_AHEAD), _NEVER_AHEAD)
+
+
+def forecast_bytes(cache: Cache, settings: DrawSettings, source: Source) -> float:
+    """From a few windows of a few clips, the longest among them.
+
+    Latents grow with the tokens of all the windows, and prompts with the clips. What clips share counts once.
+    """
+    used = np.flatnonzero(source.used)
+    ranked = used[np.argsort(source.checks.available()[used], kind="stable")]
+    tried = np.zeros_like(source.used)
+    tried[ranked[[*_spread(len(ranked), _CLIPS_TRIED), -1]]] = True
+    of_windows: dict[str, float] = {}
+    of_clips: dict[str, int] = {}
+    users: dict[str, set[int]] = defaultdict(set)
+    for task in source.tasks:
+        for windows in source.windows(task, tried).by_clip():
+            places = _spread(len(windows), _WINDOWS_TRIED)
+            for window in (windows[place] for place in places):
+                for job, kind in window_jobs(cache.family, settings, source, window, task):
+                    key = cache.keys.of(job)
+                    users[key].add(window.row)
+                    if kind == "latents" or not all(cut.stream.still for cut in job.cuts):
+                        of_windows[key] = _bytes(cache, job) * len(windows) / len(places)
+                    else:
+                        of_clips[key] = _bytes(cache, job)
+    clips = len(used) / int(tried.sum())
+    latents = sum(of_windows.values()) * _tokens(source, source.used) / _tokens(source, tried)
+    return latents + sum(size * (1 if len(users[key]) > 1 else clips) for key, size in of_clips.items())
+
+
+def _tokens(source: Source, among: Mask) -> int:
+    """In the windows of some clips, for the task that has most."""
+
+    def of(windows: Windows) -> int:
+        counts = np.diff(windows.shape_bounds).tolist()
+        return sum(source.geometry.tokens(*shape) * n for shape, n in zip(windows.shapes, counts, strict=True))
+
+    return max(of(source.windows(task, among)) for task in source.tasks)
+
+
+def _spread(total: int, most: int) -> list[int]:
+    """The middles of equal parts."""
+    parts = min(total, most)
+    return [(2 * part + 1) * total // (2 * parts) for part in range(parts)]
+
+
+def _bytes(cache: Cache, job: Job) -> int:
+    family = cache.family
+    if job.encoder != CODEC:
+        return family.prompt_bytes * (job.encoder == TEXT)
+    tokens = sum(family.geometry.tokens(cut.size, len(cut.frames)) for cut in job.cuts)
+    return tokens * 2 * family.channels * family.geometry.patch**2 * cache.encoders.dtype(CODEC).itemsize

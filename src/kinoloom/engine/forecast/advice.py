@@ -1,0 +1,185 @@
+"""Which settings make every phase of a job fit a machine."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.util import find_spec
+from itertools import islice, product
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, get_args
+
+from kinoloom.core.machine import Machine
+from kinoloom.engine.forecast.phases import PHASES, JobForecaster, Phase, Usage, tile_of
+from kinoloom.engine.memory.checkpointing import Level
+from kinoloom.engine.training.settings import TrainSettings
+from kinoloom.engine.weights.building import has_frozen_blocks
+
+if TYPE_CHECKING:
+    from kinoloom.app.recipe import Recipe
+
+Changes = dict[str, Any]
+"""Values by dotted key, such as `train.swap_blocks`."""
+
+LEVELS: tuple[Level, ...] = get_args(Level)
+CONTEXT_BYTES = 0.8e9
+"""What CUDA itself takes of a GPU."""
+_USABLE = 0.9
+"""On a GPU the allocator leaves gaps and kernels have workspaces. The host has its system, and pages of files."""
+_TILES = (512, 384, 256, 192, 128)
+_LOSSY = ("model.vae_tile", "train.fp8", "train.nf4", "train.optimizer")
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The bytes that a phase may take."""
+
+    gpu: float = math.inf
+    host: float = math.inf
+
+    @classmethod
+    def of(cls, machine: Machine, share: float = _USABLE) -> "Limits":
+        """By default with room to spare. With a `share` of 1, all that there is."""
+        gpu = machine.gpu_bytes * share - CONTEXT_BYTES if machine.gpu_bytes else math.inf
+        return cls(gpu, machine.host_bytes * share)
+
+    def admit(self, usage: Usage) -> bool:
+        return usage.gpu_bytes <= self.gpu and usage.host_bytes <= self.host
+
+
+@dataclass(frozen=True)
+class Proposal:
+    recipe: "Recipe"
+    changes: Changes
+
+    @property
+    def overrides(self) -> list[str]:
+        return [f"{key}={str(value).lower()}" for key, value in self.changes.items()]
+
+    @property
+    def lossy(self) -> list[str]:
+        """The keys among the changes that alter results."""
+        return [key for key in self.changes if key in _LOSSY]
+
+
+def propose(
+    job: JobForecaster, recipe: "Recipe", limits: Limits, phases: Collection[Phase] = PHASES, *, exact: bool = False
+) -> Proposal | None:
+    """The fastest settings with which `phases` fit. Those that change results come only if no exact ones fit.
+
+    With `exact` they never come, as a run that has begun may not change them.
+    """
+    search = _Search(job, limits, phases)
+    for loss in islice(search.losses(recipe), 1 if exact else None):
+        for encoding in search.encodings(rounded := _changed(recipe, loss)):
+            for layout in search.layouts(prepared := _changed(rounded, encoding)):
+                if search.fits(found := _changed(prepared, layout)):
+                    changes = (loss | layout | encoding).items()
+                    return Proposal(found, {key: value for key, value in changes if value != attrgetter(key)(recipe)})
+    return None
+
+
+def remedies(train: TrainSettings, *, adapter: bool, ranks: int) -> list[str]:
+    """What is left to try for a step, the cheapest first."""
+    tighter = LEVELS[LEVELS.index(train.checkpointing) + 1 :]
+    options = {
+        "train.micro_batch=1": min(train.micro_batch, train.batch) > 1,
+        f"train.checkpointing={' or '.join(tighter)}": bool(tighter),
+        "a higher parallel.sequence or parallel.shard": ranks > 1,
+        "a higher train.swap_blocks": adapter and ranks == 1,
+        "train.fp8=true": adapter and not train.quantization,
+        "train.nf4=true": adapter and not train.nf4,
+        "train.optimizer=adamw8bit": not adapter and train.optimizer != "adamw8bit",
+        "a [lora] table": not adapter,
+        "fewer frames or a lower resolution": True,
+    }
+    return [option for option, helps in options.items() if helps]
+
+
+@dataclass(frozen=True)
+class _Search:
+    """Three kinds of changes, each listed from the best to the worst."""
+
+    job: JobForecaster
+    limits: Limits
+    phases: Collection[Phase]
+
+    def fits(self, recipe: "Recipe") -> bool:
+        """A trace takes seconds, so a step is first held to what it takes at least."""
+        if "train" in self.phases:
+            room = self.limits.gpu if self.job.machine.gpu_bytes else self.limits.host
+            if self.job.step.floor(recipe.train, recipe.parallel) > room:
+                return False
+            keeps_more = recipe.train.checkpointing in LEVELS[:2]
+            if keeps_more and not self.fits(_changed(recipe, {"train.checkpointing": "full"})):
+                return False
+        return all(self.limits.admit(self.job.usage(recipe, phase)) for phase in self.phases)
+
+    def losses(self, recipe: "Recipe") -> Iterator[Changes]:
+        """What changes results: nothing, then the VAE's tile, 8-bit weights, an 8-bit optimizer, and 4-bit weights."""
+        train, step = recipe.train, self.job.demands.step
+        tiled = self.job.family.codec_cost().parameters > 0
+        tiles = [{"model.vae_tile": tile} for tile in _TILES if tiled and tile < (tile_of(recipe) or max(step.size))]
+        narrow = "train" in self.phases and find_spec("torchao") and (train.optimizer == "adamw" or not self._frozen)
+        optimizers: list[Changes] = [{}, {"train.optimizer": "adamw8bit"}] if narrow else [{}]
+        eight: list[Changes] = [{}, {"train.fp8": True}] if self._frozen and not train.quantization else [{}]
+        rounding = [weights | optimizer for optimizer, weights in product(optimizers, eight)]
+        if self._frozen and not train.nf4:
+            rounding += [{"train.fp8": False, "train.nf4": True} | optimizer for optimizer in optimizers]
+        return (changes | tile for changes in rounding for tile in [{}, *tiles])
+
+    def encodings(self, recipe: "Recipe") -> Iterator[Changes]:
+        """How encoders and workers run. Unless they run beside the network, only the best that fits matters."""
+        most = recipe.cache.worker_count
+        workers: list[Changes] = [{}, *({"cache.workers": count} for count in (4, 2, 1, 0) if count < most)]
+        streaming: list[Changes] = [{}, {"cache.stream_encoders": True}]
+        options = (fewer | stream for fewer, stream in product(workers, streaming))
+        if "cache" not in self.phases:
+            return options
+        fitting = (each for each in options if self.limits.admit(self.job.usage(_changed(recipe, each), "cache")))
+        return fitting if self.job.demands.live else islice(fitting, 1)
+
+    def layouts(self, recipe: "Recipe") -> Iterator[Changes]:
+        """Where the network's tensors go: recomputing costs less than trading tokens, and that less than copying."""
+        ranks, parallel = self.job.ranks, recipe.parallel
+        if "train" not in self.phases:
+            yield from self._swaps(recipe, {}) if self._frozen else [{}]
+            return
+        heads = self.job.family.heads
+        sequences = [size for size in range(parallel.sequence, ranks + 1) if ranks % size == heads % size == 0]
+        for shard, sequence in product(dict.fromkeys([parallel.shard or ranks, ranks]), sequences):
+            split = {"parallel.sequence": sequence} | ({"parallel.shard": shard} if parallel.shard else {})
+            for level, samples in product(LEVELS, dict.fromkeys([recipe.train.micro_batch, 1])):
+                yield {"train.checkpointing": level, "train.micro_batch": samples, "train.swap_blocks": 0} | split
+        for level in LEVELS[2:] if self._frozen and ranks == 1 else ():
+            yield from self._swaps(recipe, {"train.checkpointing": level, "train.micro_batch": 1})
+
+    def _swaps(self, recipe: "Recipe", changes: Changes) -> Iterator[Changes]:
+        """The fewest swapped blocks that fit the GPU; then all, which takes least of the host.
+
+        Without a GPU only all are tried: that costs little time there, and leaves the host room to cache their file.
+        """
+        blocks = len(self.job.step.network.blocks())
+
+        def fits_gpu(count: int) -> bool:
+            usages = self.job.phases(_changed(recipe, changes | {"train.swap_blocks": count}), self.phases)
+            return all(usage.gpu_bytes <= self.limits.gpu for usage in usages.values())
+
+        if fits_gpu(blocks):
+            fewest = bisect_left(range(blocks), True, key=fits_gpu) if self.job.machine.gpu_bytes else blocks
+            yield from (changes | {"train.swap_blocks": count} for count in (fewest, blocks))
+
+    @cached_property
+    def _frozen(self) -> bool:
+        """Whether the phases have frozen weights to round or to swap."""
+        if "train" in self.phases:
+            return has_frozen_blocks(self.job.step.network)
+        return "sample" in self.phases
+
+
+def _changed(recipe: "Recipe", changes: Mapping[str, Any]) -> "Recipe":
+    for key, value in changes.items():
+        table, name = key.split(".")
+        recipe = recipe.replace(**{table: getattr(recipe, table).replace(**{name: value})})
+    return recipe

@@ -1,0 +1,85 @@
+"""What a job's data asks of memory: its largest sample, the videos that it makes, and the pixels on their way."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from kinoloom.core import rng
+from kinoloom.data.plan.draws import Draws
+from kinoloom.data.plan.examples import draw_example
+from kinoloom.data.windows.numbering import Windows
+from kinoloom.engine.cache.fetch import example_jobs, repeats
+from kinoloom.engine.cache.fill import PASS_BYTES
+from kinoloom.engine.cache.sizing import worth_filling
+from kinoloom.engine.checkpoint.run import Run
+from kinoloom.engine.forecast.workload import Workload
+from kinoloom.engine.sampling.shape import Shape, commonest_shape
+from kinoloom.families.base import CODEC, TEXT, Family
+
+if TYPE_CHECKING:
+    from kinoloom.app.recipe import Recipe
+
+_WINDOWS_TRIED = 2000
+
+
+@dataclass(frozen=True)
+class Demands:
+    step: Workload
+    """The largest bucket."""
+    validation: Workload
+    sample: Workload
+    encoders: frozenset[str] = frozenset({CODEC, TEXT})
+    live: frozenset[str] = frozenset()
+    """The encoders that run beside the network, as the cache does not hold their results ahead of training."""
+    pass_bytes: int = 0
+    """The most pixels that a worker decodes from a clip at once."""
+    passes: int = 0
+    """The most passes that there are to decode."""
+    inherits: bool = False
+    """Whether training goes on from an earlier run, whose weights are merged into the model's."""
+
+    @classmethod
+    def of(cls, recipe: "Recipe", family: Family, data: Draws | Shape) -> "Demands":
+        """Those of a run that draws from `data`, or of generating videos of that shape."""
+        if isinstance(data, Shape):
+            tasks = frozenset(task for table in recipe.data for task, weight in table.tasks.items() if weight)
+            video = Workload(family, recipe.lora, tasks, data.size, data.frames, len(data.view_ids))
+            return cls(video, video, video)
+        step, usual = Workload.of(data, family, recipe.lora), commonest_shape(data)
+        sample = replace(step, size=usual.size, frames=usual.frames, views=len(usual.view_ids))
+        asked = usual.but(size=recipe.validation.size, frames=recipe.validation.frames)
+        encoders, random = _encoders(family, data)
+        windows = sum(len(pool.windows) // pool.windows.settings.repeats for pool in data.plan.pools)
+        mode = recipe.cache.mode
+        ahead = mode == "ahead" or (mode == "auto" and worth_filling(windows, recipe.train.steps * recipe.train.batch))
+        per_clip = max(_most_of_a_clip(pool.windows) for pool in data.plan.pools)
+        return cls(
+            step,
+            replace(sample, size=asked.size, frames=asked.frames),
+            sample,
+            encoders,
+            random if ahead else encoders,
+            max(min(per_clip * step.pixel_bytes, PASS_BYTES), step.pixel_bytes),
+            windows,
+            Run.holding(recipe.model.path) is not None,
+        )
+
+
+def _encoders(family: Family, draws: Draws) -> tuple[frozenset[str], frozenset[str]]:
+    """The encoders that training uses, and those among them whose inputs are random, and so never cached."""
+    jobs = []
+    for pool in draws.plan.pools:
+        (window,) = pool.windows.at(np.array([len(pool.windows) - 1]))
+        example = draw_example(draws.sources[pool.source], window, pool.task, partial(rng.generator, 0))
+        jobs += [(job.encoder, repeats(job, example)) for job in example_jobs(family, example)]
+    return frozenset(name for name, _ in jobs), frozenset(name for name, cached in jobs if not cached)
+
+
+def _most_of_a_clip(windows: Windows) -> int:
+    """About the most windows that one clip gives, from a sample of them all."""
+    stride = max(len(windows) // _WINDOWS_TRIED, 1)
+    tried = set(windows.at(np.arange(0, len(windows), stride)))
+    return max(Counter(window.row for window in tried).values()) * stride

@@ -1,0 +1,21 @@
+"""Trying the largest bucket before the first step, so that a lack of memory shows at once."""
+
+from kinoloom.core.errors import InputError
+from kinoloom.core.exhaustion import naming_exhaustion
+from kinoloom.engine.forecast.advice import remedies
+from kinoloom.engine.forecast.workload import Workload
+from kinoloom.engine.training.trainer import Share, Trainer
+
+
+def rehearse(trainer: Trainer, workload: Workload) -> None:
+    """Every rank calls this. The gradients are thrown away, and no weight, draw or log changes."""
+    settings, world = trainer.settings, trainer.world
+    samples, passes = settings.micro_batches(world.data_size)
+    passes = min(passes, 2)  # from the second on, a pass begins with all gradients in memory
+    sample = workload.sample(trainer.network)
+    remedy = "; ".join(remedies(settings, adapter=bool(workload.lora), ranks=world.size))
+    try:
+        with naming_exhaustion("step", detail=f"on the largest bucket ({workload})", remedy=remedy, error=InputError):
+            trainer.backward(0, Share([sample] * samples * passes, sample, passes))
+    finally:
+        trainer.network.zero_grad()

@@ -1,0 +1,134 @@
+"""A forward and backward pass on tensors that have shapes but no storage, counting bytes and arithmetic.
+
+It runs the family's own code through the CPU's operators, whatever device the run is for.
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+from kinoloom.engine.cache.cache import collate
+from kinoloom.engine.forecast.tracker import Moment, Tally
+from kinoloom.engine.forecast.workload import Workload
+from kinoloom.engine.memory.checkpointing import Level
+from kinoloom.engine.parallel.apply import wrap_blocks
+from kinoloom.engine.training.objective import sample_losses
+from kinoloom.engine.weights.building import trainable_network
+from kinoloom.families.attention import SequenceGroup
+from kinoloom.families.network import Network
+
+
+@dataclass(frozen=True)
+class Trace:
+    moments: list[Moment]
+    """One for each new allocation."""
+    flops: int
+    forward_bytes: int
+    """The peak of the forward pass, less the blocks' inputs. Under full checkpointing, that of generating a video."""
+    block_inputs: list[int]
+    """The bytes of each block's input, which offloading keeps on the host."""
+
+
+def trace(
+    workload: Workload,
+    dtype: torch.dtype,
+    level: Level,
+    samples: int = 1,
+    sequence: int = 1,
+    *,
+    sharded: bool = False,
+    network: Network | None = None,
+) -> Trace:
+    """Trace one micro-batch. A `network` with nothing quantized saves building one, and is left as it was."""
+    network = network or trainable_network(workload.family, workload.tasks, workload.lora, dtype, stored={})
+    batch = collate([workload.sample(network)] * samples)
+    mode, tally, blocks = FakeTensorMode(allow_non_fake_inputs=True), Tally(), network.blocks()
+    inside = {module for block in blocks for module in block.modules()}
+    lasts = {each[-1] for each in network.modules() if isinstance(each, nn.ModuleList) and each}
+    with ExitStack() as undo:
+
+        def fake(modules: Iterable[nn.Module], gathered: torch.dtype | None = None) -> None:
+            for module in modules:
+                for name, weight in list(module.named_parameters(recurse=False)):
+                    with _disable_current_modes(), mode:  # weights are no part of the tally
+                        empty = torch.empty(weight.shape, dtype=gathered or weight.dtype)
+                    undo.callback(setattr, module, name, weight)
+                    setattr(module, name, stand_in := nn.Parameter(empty, weight.requires_grad))
+                    if stand_in.requires_grad:
+                        stand_in.register_post_accumulate_grad_hook(tally.note_gradient)
+
+        fake(module for module in network.modules() if module not in inside)
+        undo.callback(setattr, network, "sequence", network.sequence)
+        network.sequence = SequenceGroup(size=sequence)
+        wrap_blocks(network, level, torch.device("cpu"))
+        repeats = _Repeats(tally, lambda block: fake(block.modules(), dtype if sharded else None))
+        for block in blocks:
+            undo.callback(delattr, block, "forward")
+            block.forward = partial(repeats.call, block, block.forward, block in lasts)
+        # The mode is not entered: what follows from neither weights nor latents stays real, for a network to branch on.
+        batch = replace(batch, latents=mode.from_tensor(batch.latents), noise=mode.from_tensor(batch.noise))
+        with tally, torch.enable_grad(), torch.random.fork_rng(devices=[]):
+            loss = sample_losses(network.train(), batch, dtype).sum()
+            flops, forward = tally.flops, max(at.activations - at.block_inputs for at in tally.moments)
+            loss.backward()
+    return Trace(tally.moments, flops, forward, repeats.inputs)
+
+
+@dataclass(frozen=True)
+class _Cost:
+    """Of a block's forward pass."""
+
+    outputs: list[tuple[torch.Size, torch.dtype]]
+    kept: int
+    """Bytes, beside the outputs."""
+    flops: int
+
+
+class _Repeats:
+    """Tracing a block takes a second. In a row of like blocks, all after the second but the last copy the second."""
+
+    def __init__(self, tally: Tally, prepare: Callable[[nn.Module], None]) -> None:
+        self.tally, self.prepare = tally, prepare
+        self.inputs: list[int] = []
+        self._kind: object = None
+        self._costs: list[_Cost] = []
+
+    def call(self, block: nn.Module, forward: Callable[..., Any], last: bool, *args: Any, **kwargs: Any) -> Any:
+        tally, kind = self.tally, [(weight.shape, weight.requires_grad) for weight in block.parameters()]
+        tally.note_block_input(args[0])
+        self.inputs.append(args[0].nbytes)
+        if kind != self._kind:
+            self._kind, self._costs = kind, []
+        if len(self._costs) >= 2 and not last:
+            trained = sum(weight.numel() for weight in block.parameters() if weight.requires_grad)
+            result = _StandIn.apply(tally, self._costs[1], trained, *(x for x in args if isinstance(x, Tensor)))
+            return result if len(result) > 1 else result[0]
+        self.prepare(block)
+        live, flops = tally.live, tally.flops
+        result = forward(*args, **kwargs)
+        outputs = result if isinstance(result, tuple) else (result,)
+        kept = max(tally.live - live - sum(each.nbytes for each in outputs), 0)
+        self._costs.append(_Cost([(each.shape, each.dtype) for each in outputs], kept, tally.flops - flops))
+        self._kind = None if last else kind
+        return result
+
+
+class _StandIn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tally: Tally, cost: _Cost, trained: int, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.tally, ctx.trained = tally, trained
+        ctx.save_for_backward(inputs[0].new_empty(cost.kept, dtype=torch.uint8), *inputs)
+        tally.flops += cost.flops
+        return tuple(inputs[0].new_empty(shape, dtype=dtype) for shape, dtype in cost.outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.tally.gradients += ctx.trained
+        return None, None, None, *(torch.empty_like(x) if x.requires_grad else None for x in ctx.saved_tensors[1:])

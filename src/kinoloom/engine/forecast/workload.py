@@ -1,0 +1,69 @@
+"""A run's largest samples, made up without reading a clip or loading an encoder."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from kinoloom.core.geometry import Size
+from kinoloom.core.tasks import TASKS
+from kinoloom.data.plan.draws import Draws
+from kinoloom.data.settings.rigs import views
+from kinoloom.engine.cache.cache import Sample
+from kinoloom.engine.weights.settings import LoraSettings
+from kinoloom.families.base import Family
+from kinoloom.families.formats import formats_of
+from kinoloom.families.network import Network
+
+_MOST_TEXT_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Workload:
+    family: Family
+    lora: LoraSettings | None
+    tasks: frozenset[str]
+    size: Size
+    frames: int
+    views: int = 1
+
+    @classmethod
+    def of(cls, draws: Draws, family: Family, lora: LoraSettings | None) -> "Workload":
+        tasks = frozenset(pool.task for pool in draws.plan.pools)
+        each = (
+            cls(family, lora, tasks, *pool.windows.shapes[-1], views(draws.sources[pool.source].settings))
+            for pool in draws.plan.pools
+        )
+        return max(each, key=lambda workload: workload.tokens)
+
+    @property
+    def tokens(self) -> int:
+        return self.views * self.family.geometry.tokens(self.size, self.frames)
+
+    @property
+    def pixel_bytes(self) -> int:
+        return 3 * self.views * self.frames * self.size[0] * self.size[1]
+
+    def __str__(self) -> str:
+        cameras = f" in {self.views} views" if self.views > 1 else ""
+        return f"{self.size[0]}×{self.size[1]}×{self.frames}{cameras}, {self.tokens:,} tokens"
+
+    def sample(self, network: Network) -> Sample:
+        """Random, from a generator of its own. The caption is as long as the family says is usual."""
+        family, geometry, generator = self.family, self.family.geometry, torch.Generator().manual_seed(0)
+
+        def noise(*shape: int) -> torch.Tensor:
+            return torch.randn(shape, generator=generator)
+
+        width, height = geometry.latent_size(self.size)
+        latents = noise(self.views, family.channels, geometry.latent_frames(self.frames), height, width)
+        context = formats_of(family).probe(network, latents, noise)
+        width = context.states[0]["text"].shape[1]
+        text = noise(min(math.ceil(family.prompt_bytes / 2 / width), _MOST_TEXT_TOKENS), width)
+        context = replace(
+            context,
+            states=(context.states[0] | {"text": text},) * self.views,
+            conditions=context.conditions if any(TASKS[task].conditions for task in self.tasks) else (),
+            view_ids=tuple(range(self.views)),
+        )
+        return Sample("", latents, noise(*latents.shape), sum(family.experts[0]) / 2, context, None)

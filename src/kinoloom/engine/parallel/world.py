@@ -1,0 +1,173 @@
+"""The ranks that torchrun started: NCCL on GPUs and gloo on CPUs. With no torchrun, a world of one."""
+
+import os
+import re
+import secrets
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from kinoloom.core.errors import KinoloomError
+from kinoloom.core.workers import Item, Result, Team, ranks
+from kinoloom.engine.parallel.settings import ParallelSettings
+from kinoloom.engine.parallel.unused_gpu import warn_of_unused_gpu
+from kinoloom.families.attention import SequenceGroup
+from kinoloom.io.console import say
+
+warnings.filterwarnings("ignore", "FSDP2.* returned a view tensor")  # nothing changes a prediction in place
+
+_HUNG_UP = re.compile("Connection (closed|reset) by peer|Broken pipe")
+_LOST = (
+    "Another rank has ended, perhaps killed or out of memory; its own output or torchrun's says which. "
+    "What was stored is intact, and the same command carries on, on any number of ranks."
+)
+
+
+class World(Team):
+    def __init__(self, device: torch.device, settings: ParallelSettings) -> None:
+        self.device = device
+        self.sequence = SequenceGroup()
+        self.mesh: DeviceMesh | None = None
+        """Replicas by shards. A sequence group shares weights like any other ranks."""
+        self.background: dist.ProcessGroup | None = None
+        """For the thread that writes checkpoints."""
+        if not dist.is_initialized():
+            return
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        timeout = timedelta(minutes=settings.timeout_minutes)
+        self._host, self.background = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
+        grid = torch.arange(self.size).view(-1, settings.shard or self.size)
+        axes = [dist.new_subgroups_by_enumeration(each.tolist(), timeout)[0] for each in (grid.T, grid)]
+        self.mesh = DeviceMesh.from_group(axes, device.type, grid, mesh_dim_names=("replicate", "shard"))
+        if settings.sequence > 1:
+            group, _ = dist.new_subgroups(settings.sequence, timeout=timeout)
+            self._sequence_host, _ = dist.new_subgroups(settings.sequence, timeout=timeout, backend="gloo")
+            self.sequence = SequenceGroup(group, self.rank % settings.sequence, settings.sequence)
+
+    @property
+    def data_rank(self) -> int:
+        """Which samples this rank works on. A sequence group counts as one."""
+        return self.rank // self.sequence.size
+
+    @property
+    def data_size(self) -> int:
+        return self.size // self.sequence.size
+
+    def gather(self, value: Item) -> list[Item]:
+        return [value] if self.mesh is None else _gather(value, self._host)
+
+    def first(self, work: Callable[[], Result]) -> Result:
+        box: list[Any] = [work() if self.rank == 0 else None]
+        if self.mesh is not None:
+            dist.broadcast_object_list(box, 0, group=self._host)
+        return box[0]
+
+    def gather_in_sequence(self, value: Item) -> list[Item]:
+        return [value] if self.sequence.size == 1 else _gather(value, self._sequence_host)
+
+    def gather_in_background(self, value: Item) -> list[Item]:
+        return [value] if self.background is None else _gather(value, self.background)
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.mesh is not None:
+            dist.all_reduce(tensor)
+        return tensor
+
+
+def _gather(value: Any, group: Any) -> list[Any]:
+    values: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group=group)
+    return values
+
+
+def default_device() -> torch.device:
+    warn_of_unused_gpu()
+    return torch.device(f"cuda:{os.environ.get('LOCAL_RANK', '0')}" if torch.cuda.is_available() else "cpu")
+
+
+@contextmanager
+def join(settings: ParallelSettings, team: Team | None = None) -> Iterator[World]:
+    """Join the other ranks for the length of a command, unless `team` has. If one fails, all exit with its message."""
+    if isinstance(team, World):
+        yield team
+        return
+    place = default_device()
+    if place.type == "cuda":
+        torch.cuda.set_device(place)
+    if dist.is_initialized() or ranks() == 1:
+        yield World(place, settings)
+        return
+    timeout = timedelta(minutes=settings.timeout_minutes)
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    store = _fresh(store, rank, size)
+    backend = "nccl" if place.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    world = World(place, settings)
+    alarm = _Alarm(store, rank)
+    try:
+        yield world
+        world.gather(None)
+    except KinoloomError as error:
+        alarm.ring(error.exit_code, str(error))
+    except Exception as error:
+        alarm.ring(1, _LOST if _HUNG_UP.search(str(error)) and "gloo" in str(error) else traceback.format_exc())
+    alarm.over.set()
+    dist.destroy_process_group()
+
+
+def _fresh(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """A part of torchrun's store that no earlier attempt has used.
+
+    The store outlives a restart, and ranks that read the old addresses in it fail to connect. Nodes count restarts
+    differently, so the first rank names the part, in answer to tickets that are themselves new.
+    """
+    name = ticket = secrets.token_hex(8)
+    if rank == 0:
+        while store.add(f"{name}/arrived", 0) < size - 1:
+            asked = store.multi_get([f"ticket/{other}" for other in range(1, size)])
+            store.multi_set([f"answer/{each.decode()}" for each in asked], [name] * len(asked))  # type: ignore[attr-defined]
+            time.sleep(0.02)
+    else:
+        store.set(f"ticket/{rank}", ticket)
+        name = store.get(f"answer/{ticket}").decode()
+        store.add(f"{name}/arrived", 1)
+    return dist.PrefixStore(name, store)
+
+
+class _Alarm:
+    """A key in torchrun's store that every rank watches, since a rank inside a collective hears nothing else."""
+
+    def __init__(self, store: dist.Store, rank: int) -> None:
+        self.store, self.rank = store, rank
+        self.over, self._leaving = threading.Event(), threading.Lock()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def ring(self, code: int, message: str) -> NoReturn:
+        """The first failure stands. Later ones are most often its echo, such as a closed connection."""
+        report = f"{self.rank} {code} {message}"
+        with suppress(dist.DistError):
+            report = self.store.compare_set("alarm", "", report).decode()
+        self._leave(report)
+
+    def _watch(self) -> None:
+        with suppress(dist.DistError):
+            while not self.over.wait(0.5):
+                if self.store.check(["alarm"]):
+                    self._leave(self.store.get("alarm").decode())
+
+    def _leave(self, report: str) -> NoReturn:
+        self._leaving.acquire()
+        rank, code, message = report.split(" ", 2)
+        if self.rank in (0, int(rank)):
+            say(f"Error on rank {rank}: {message}", any_rank=True)
+        time.sleep(1)  # the store may live in this process, and the others have yet to read it
+        os._exit(int(code))

@@ -1,0 +1,189 @@
+"""From what a user asks for to a scene, by the same path as a training clip."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from kinoloom.core.errors import InputError
+from kinoloom.core.tasks import TASKS, Frames, Reference
+from kinoloom.data.controls.effects import effect
+from kinoloom.data.index.clip import CONTROL, TARGET, Clip, Stream
+from kinoloom.data.index.streams import loose_stream
+from kinoloom.data.plan.conditions import across_views, givens_of
+from kinoloom.data.specs import Cut, Example, Given, Scene
+from kinoloom.engine.sampling.settings import Request
+from kinoloom.engine.sampling.shape import Shape
+from kinoloom.families.base import Family
+from kinoloom.io import storage
+from kinoloom.io.text import read_text
+
+_VIEW = "{view}"
+
+
+def read_prompts(location: str) -> list[str]:
+    """The lines of a text file, but for the blank ones."""
+    name = storage.redact(location)
+    lines = [line.strip() for line in read_text(storage.read_bytes(location), name).split("\n") if line.strip()]
+    if not lines:
+        raise InputError(f"{name} is empty; write one prompt on each line.")
+    return lines
+
+
+def scene_of(request: Request, shape: Shape, family: Family) -> Scene:
+    return example_of(request, shape, family).scene
+
+
+def example_of(request: Request, shape: Shape, family: Family, length: int | None = None) -> Example:
+    """Check a request and its files, before any model loads. The example's targets are the request's `video`, if any.
+
+    `length` is the frames of a long video, which is made `shape.frames` at a time.
+    """
+    geometry, frames = family.geometry, length or shape.frames
+    geometry.check_frames(shape.frames, "The sample")
+    geometry.check_size(shape.size, "The sample")
+    clips = [Clip("", tuple(_streams(each, shape, frames))) for each in _by_view(request, shape)]
+    task = _task(request, {stream.role for stream in clips[0].streams} - {TARGET})
+    family.check(task, len(clips))
+    if len(request.references) > (room := min(Reference.most, geometry.latent_frames(shape.frames) - 1)):
+        raise InputError(f"{shape.frames} frames take at most {room} reference(s); give fewer, or ask for more frames.")
+
+    wholes = [Cut(clip.target if request.video else Stream(""), shape.size, range(frames), shape.fps) for clip in clips]
+    if request.extend:
+        views = [[_opening(clip.having("opening")[0], shape)] for clip in clips]
+    else:
+        views = [
+            list(givens_of(clip, task, whole, geometry, context_frames=shape.opening))
+            for clip, whole in zip(clips, wholes, strict=True)
+        ]
+    givens = tuple(across_views(views))
+    for cut in (cut for given in givens for cut in given.cuts):
+        _need(cut)
+    if len({given.at for given in givens}) < len(request.key_frames):
+        raise InputError("Two key frames fall in the same latent frame; spread key_times, or ask for more frames.")
+
+    captions = shape.captions(request.prompt, request.view_prompts)
+    scene = Scene(task, shape.size, frames, shape.fps, captions, givens, shape.view_ids)
+    shown = min(frames, *map(frames_left, wholes))
+    example = Example("", scene, tuple(replace(whole, frames=range(shown)) for whole in wholes if request.video))
+    if task == CONTROL or request.control_weights:
+        return steer(example, [*request.controls, *request.computed], request.control_weights)
+    return example
+
+
+def steer(example: Example, controls: Sequence[str], weights: Mapping[str, float]) -> Example:
+    """The example under these controls, or with none named under its own.
+
+    A control is the name of one that the example has, or else `edge` or `blur`, which is computed from its target,
+    with an optional preset as in `blur:high`. `weights` are by name, and `all` stands for the rest.
+    """
+    scene = example.scene
+    givens = scene.givens if scene.task == CONTROL else ()
+    own = {given.name: given for given in givens if given.kind == "aligned"}
+    chosen = {}
+    for control in controls or own:
+        name, _, preset = control.partition(":")
+        if control in own:
+            chosen[control] = own[control]
+        else:
+            made = effect(name, preset or "medium")
+            cuts = _whole(example, f"The {name} control is computed from a video")
+            chosen[name] = Given("aligned", name, tuple(replace(cut, effect=made) for cut in cuts))
+    if not chosen:
+        raise InputError("There is no control to weigh; give one, or leave the weight out.")
+    if unknown := sorted(weights.keys() - {"all", *chosen}):
+        raise InputError(f"There is a weight for {unknown[0]!r} but no such control; choose from {', '.join(chosen)}.")
+    weighed = (replace(given, weight=weights.get(name, weights.get("all", 1.0))) for name, given in chosen.items())
+    others = (given for given in givens if given.kind != "aligned")
+    return replace(example, scene=replace(scene, task=CONTROL, givens=(*weighed, *others)))
+
+
+def start_of(example: Example, sigma_max: float) -> tuple[Cut, ...]:
+    """The video that sampling starts from at this noise level: the one being edited, or else the target."""
+    if not 0 < sigma_max <= 1:
+        raise InputError(f"sigma_max is {sigma_max}; give a noise level above 0 and at most 1.")
+    if sigma_max == 1:
+        return ()
+    edited = [given.cuts for given in example.scene.given("aligned") if given.name == "source"]
+    return edited[0] if edited else _whole(example, f"A sigma_max of {sigma_max:g} starts from a video")
+
+
+def frames_left(cut: Cut) -> int:
+    """How many frames the stream has from the cut's first on. A picture lasts as long as it is asked to."""
+    stream = cut.stream
+    return len(cut.frames) if stream.still else math.ceil((stream.duration - cut.start) * cut.fps) - cut.frames[0]
+
+
+def _whole(example: Example, reason: str) -> tuple[Cut, ...]:
+    if not example.targets:
+        raise InputError(f"{reason}, and there is none; give one as `video`.")
+    for cut in example.targets:
+        _need(replace(cut, frames=range(cut.frames[0], cut.frames[0] + example.scene.frames)))
+    return example.targets
+
+
+def _need(cut: Cut) -> None:
+    frames, needed = cut.frames[0] + frames_left(cut), cut.frames[-1] + 1
+    if frames < needed and not cut.stream.still:
+        raise InputError(
+            f"{cut.stream.location} has {frames} frames at {float(cut.fps):.5g} fps, but {needed} are needed; "
+            "ask for fewer frames, or give a longer video."
+        )
+
+
+def _by_view(request: Request, shape: Shape) -> list[Request]:
+    names = [view.name for view in shape.views]
+
+    def path_for(name: str, path: str) -> str:
+        if len(names) > 1 and _VIEW not in path and path not in request.references:
+            raise InputError(
+                f"The run has {len(names)} cameras, but {path} is one file; "
+                f"write {_VIEW} in the path where their names ({', '.join(names)}) go."
+            )
+        return path.replace(_VIEW, name)
+
+    return [request.with_paths(partial(path_for, name)) for name in names]
+
+
+def _streams(request: Request, shape: Shape, frames: int) -> list[Stream]:
+    singles = {TARGET: request.video, "first_frame": request.image}
+    singles |= {"source": request.source_video, "opening": request.extend}
+    last, count = float((frames - 1) / shape.fps), len(request.key_frames)
+    times = request.key_times or [last * place / max(count - 1, 1) for place in range(count)]
+    if len(times) != count or any(round(time * shape.fps) >= frames for time in times):
+        raise InputError(f"key_times is {list(times)}; give one time for each key frame, from 0 to {last:.3f} s.")
+    return [
+        *(loose_stream(path, role) for role, path in singles.items() if path),
+        *(
+            replace(loose_stream(path, "key_frame"), at_seconds=at)
+            for path, at in zip(request.key_frames, times, strict=True)
+        ),
+        *(loose_stream(path, "reference") for path in request.references),
+        *(replace(loose_stream(path, CONTROL), name=name) for name, path in request.controls.items()),
+    ]
+
+
+def _task(request: Request, roles: set[str]) -> str:
+    inputs = {name: {condition.role for condition in task.conditions} for name, task in TASKS.items()}
+    if request.computed:
+        roles = roles | {CONTROL}
+    if request.task and request.video:
+        roles = roles | {each.role for each in TASKS[request.task].conditions if isinstance(each, Frames)}
+    if request.task and inputs[request.task] != roles:
+        needed = " and ".join(sorted(inputs[request.task])) or "no input"
+        raise InputError(f"The task {request.task} takes {needed}; give just that, or leave the task out.")
+    for name in inputs:
+        if inputs[name] == roles:
+            return name
+    raise InputError(f"No task takes {' and '.join(sorted(roles))} together; leave one out.")
+
+
+def _opening(stream: Stream, shape: Shape) -> Given:
+    """The video's last frames, or an image alone."""
+    length = 1 if stream.still else shape.opening
+    if length >= shape.frames:
+        raise InputError(f"{shape.frames} frames leave nothing to add to the {length} given; ask for more frames.")
+    cut = Cut(stream, shape.size, range(length), shape.fps)
+    _need(cut)
+    end = frames_left(cut)
+    return Given("frames", "opening", (replace(cut, frames=range(end - length, end)),))

@@ -1,0 +1,116 @@
+"""Denoising with guidance."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from kinoloom.core import flow, rng
+from kinoloom.data.specs import Cut, Pixels, Scene
+from kinoloom.engine.cache.encoding import Encoders, assemble
+from kinoloom.engine.sampling.settings import SamplingSettings
+from kinoloom.families.base import CODEC, Codec, Family, Job, Tensors
+from kinoloom.families.batch import Context
+from kinoloom.families.network import Network
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """An encoded scene, ready to denoise."""
+
+    context: Context
+    negative: Context
+    """The same inputs under the negative prompt."""
+    noise: Tensor
+    """[V, C, F, H, W]"""
+    start: Tensor | None = None
+    """Clean latents to begin from, where sampling starts below pure noise."""
+    held: Tensor | None = None
+    """Clean latents that the first frames are held to, whether or not the network is told of them."""
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Its three stages are apart, so that a caller may free the encoders, or agree with other ranks, between them."""
+
+    family: Family
+    network: Network
+    encoders: Encoders
+    settings: SamplingSettings
+    dtype: torch.dtype = torch.float32
+    """What the network computes in."""
+
+    @property
+    def sharded(self) -> bool:
+        return hasattr(self.network, "reshard")
+
+    def prepare(
+        self,
+        scene: Scene,
+        seed: int,
+        *,
+        start: Sequence[Cut] = (),
+        held: Sequence[Cut] = (),
+        prompts: dict[str, Tensors] | None = None,
+    ) -> Prepared:
+        """`start` and `held` have a cut for each view. `prompts` keeps encoded text from one call to the next."""
+        known = {} if prompts is None else prompts
+
+        def encode(job: Job) -> Tensors:
+            if job.cuts:
+                return self.encoders.encode(job)
+            if repr(job) not in known:
+                known[repr(job)] = self.encoders.encode(job)
+            return known[repr(job)]
+
+        def latents(cuts: Sequence[Cut]) -> Tensor | None:
+            return torch.stack([encode(self.family.latent_job(cut))["mean"] for cut in cuts]).float() if cuts else None
+
+        noise = torch.from_numpy(rng.normal(self.family.latent_shape(scene), seed, "sample"))
+        contexts = [assemble(self.family, each, encode) for each in guiding_scenes(scene, self.settings)]
+        return Prepared(contexts[0], contexts[-1], noise, latents(start), latents(held))
+
+    @torch.no_grad()
+    def denoise(self, batch: Sequence[Prepared], sigma_max: float = 1.0) -> Tensor:
+        """Latents [B, V, C, F, H, W] for scenes of one shape."""
+        device = next(self.network.parameters()).device
+        contexts = [each.context.to(device) for each in batch]
+        negatives = [each.negative.to(device) for each in batch]
+        solver = self.family.solver(self.settings.steps, self.settings.shift, sigma_max)
+        starts = [
+            each.noise if each.start is None else flow.add_noise(each.start, each.noise, solver.sigmas[0])
+            for each in batch
+        ]
+        x = torch.stack(starts).to(device)
+        for index, level in enumerate(solver.sigmas):
+            x = _hold(x, batch, level)
+            sigma = torch.full((len(batch),), level, device=device)
+            with torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32):
+                velocity = self.network(x, sigma, contexts).float()
+                if (guidance := self.settings.guidance_at(level, self.family.boundary)) != 1:
+                    velocity = self.network(x, sigma, negatives).float().lerp(velocity, guidance)
+            x = solver.step(index, x, velocity)
+        return self.network.finish(_hold(x, batch, 0.0), contexts)
+
+    @torch.no_grad()
+    def decode(self, latents: Tensor) -> list[Pixels]:
+        """The frames of each view of one sample."""
+        codec = cast(Codec, self.encoders[CODEC])
+        return [codec.decode(view.to(self.encoders.device)) for view in latents]
+
+
+def guiding_scenes(scene: Scene, settings: SamplingSettings) -> list[Scene]:
+    """A scene, and where there is guidance, the same inputs under the negative prompt."""
+    opposite = replace(scene, captions=(settings.negative_prompt,) * len(scene.captions))
+    return [scene, opposite] if settings.guided else [scene]
+
+
+def _hold(x: Tensor, batch: Sequence[Prepared], sigma: float) -> Tensor:
+    """`x` with each sample's held latents written in, at the noise level of the rest."""
+    for place, each in enumerate(batch):
+        if each.held is not None:
+            x, frames = x.clone(), each.held.shape[2]  # a multistep solver keeps the tensors that it has seen
+            x[place, :, :, :frames] = flow.add_noise(each.held, each.noise[:, :, :frames], sigma)
+    return x

@@ -1,0 +1,123 @@
+"""The `[sampling]` and `[validation]` tables, and what a user may ask a model for."""
+
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+
+from kinoloom.core.errors import InputError
+from kinoloom.core.settings import Location, Settings
+from kinoloom.core.tasks import TaskName
+
+Table = TypeVar("Table", bound=Settings)
+
+Guidance = NonNegativeFloat | tuple[NonNegativeFloat, NonNegativeFloat]
+"""One scale, or [low, high]: one for the expert for low noise, and one for that for high noise."""
+
+
+def checked(table: type[Table], **values: Any) -> Table:
+    """Settings from a command's arguments or a file's row. Those that are None keep their defaults."""
+    try:
+        return table.parse({name: value for name, value in values.items() if value is not None})
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise InputError(f"{fault['loc'][0]} is {fault['input']!r}: {fault['msg'].lower()}.") from None
+
+
+class SamplingSettings(Settings):
+    """How videos are generated. The family gives the defaults."""
+
+    steps: PositiveInt = 50
+    """Steps of the solver."""
+    guidance: Guidance = 6.0
+    """Classifier-free guidance, or [low, high] for two experts. At 1 the negative prompt is not run."""
+    shift: PositiveFloat = 7.0
+    """Timestep shift."""
+    negative_prompt: str = ""
+    """What guidance moves away from."""
+
+    @property
+    def guided(self) -> bool:
+        """Whether any step runs the negative prompt."""
+        return self.guidance not in (1, (1, 1))
+
+    def guidance_at(self, sigma: float, boundary: float | None) -> float:
+        """The guidance at a noise level. The expert for high noise serves from `boundary` up."""
+        if not isinstance(self.guidance, tuple):
+            return self.guidance
+        low, high = self.guidance
+        return high if boundary is None or sigma >= boundary else low
+
+    def check(self, boundary: float | None, table: str = "sampling") -> None:
+        if isinstance(self.guidance, tuple) and boundary is None:
+            raise InputError(
+                f"{table}.guidance is {list(self.guidance)}, one for each of two experts, but this model has no "
+                "experts; give one number."
+            )
+
+
+class Request(Settings):
+    """One video to generate. Its inputs decide the task. In their paths, `{view}` stands for each camera's name."""
+
+    prompt: str = ""
+    """What the video shows, or the edit to make."""
+    view_prompts: dict[str, str] = Field(default_factory=dict)
+    """Prompts for single cameras by name, in place of `prompt`."""
+    image: Location | None = None
+    """The first frame."""
+    key_frames: tuple[Location, ...] = ()
+    """Frames to pass through."""
+    key_times: tuple[NonNegativeFloat, ...] = ()
+    """Their times in seconds. By default they are spread from the first frame to the last."""
+    references: tuple[Location, ...] = ()
+    """Pictures of the subject."""
+    source_video: Location | None = None
+    """A video to edit."""
+    extend: Location | None = None
+    """A video to continue from its last frames."""
+    controls: dict[str, Location] = Field(default_factory=dict)
+    """Control videos by name, such as `edge`."""
+    video: Location | None = None
+    """A video that the model is not shown as it is: controls are computed from it, and sampling may start from it."""
+    computed: tuple[str, ...] = ()
+    """Controls to compute from `video`, each a kind with an optional preset, such as `edge` or `blur:high`."""
+    control_weights: dict[str, NonNegativeFloat] = Field(default_factory=dict)
+    """The weight of each control by name, by default 1. The name `all` stands for the rest."""
+    task: TaskName | None = None
+    """The task, if it is to be checked against the inputs. Frames that it needs and is not given come from `video`."""
+
+    def with_paths(self, change: Callable[[str], str]) -> Self:
+        singles = {name: getattr(self, name) for name in ("image", "source_video", "extend", "video")}
+        return self.replace(
+            **{name: path and change(path) for name, path in singles.items()},
+            key_frames=tuple(map(change, self.key_frames)),
+            references=tuple(map(change, self.references)),
+            controls={name: change(path) for name, path in self.controls.items()},
+        )
+
+
+class ValidationSettings(Settings):
+    """Videos written to the run's `samples` folder while it trains. What is not set here comes from `[sampling]`."""
+
+    prompts: tuple[str | Request, ...] = ()
+    """What to generate: prompts, or tables with a task's inputs such as `{ prompt = "a cat", image = "cat.png" }`."""
+    every: PositiveInt = 250
+    """Steps between rounds. The last step always has one."""
+    frames: PositiveInt | None = None
+    """By default, the length most trained on."""
+    size: tuple[PositiveInt, PositiveInt] | None = None
+    """By default, the size most trained on."""
+    steps: PositiveInt | None = None
+    """Steps of the solver."""
+    guidance: Guidance | None = None
+    """Classifier-free guidance, or [low, high] for two experts."""
+    shift: PositiveFloat | None = None
+    """Timestep shift."""
+    seed: NonNegativeInt = 0
+    """The first prompt's seed. It stays the same from round to round, so that rounds can be compared."""
+    ema: bool = True
+    """Use the averaged weights, where `train.ema` keeps them."""
+
+    def over(self, sampling: SamplingSettings) -> SamplingSettings:
+        shared = SamplingSettings.model_fields
+        return sampling.replace(**{name: value for name, value in self if name in shared and value is not None})

@@ -1,0 +1,87 @@
+"""The size, length, rate and cameras of the videos that a run makes."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from fractions import Fraction
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from kinoloom.core import rng
+from kinoloom.core.errors import InputError
+from kinoloom.core.geometry import Size
+from kinoloom.data.plan.draws import Draws
+from kinoloom.data.plan.examples import draw_example
+from kinoloom.data.settings import DataSettings
+from kinoloom.data.specs import Scene
+
+
+@dataclass(frozen=True)
+class View:
+    """A camera, and how training made its prompt."""
+
+    name: str
+    prefix: str = ""
+    captioned: bool = True
+
+
+@dataclass(frozen=True)
+class Shape:
+    size: Size
+    frames: int
+    fps: Fraction
+    view_ids: tuple[int, ...] = (0,)
+    opening: int = 5
+    """The frames that `extend` is given."""
+    cameras: tuple[View, ...] = ()
+
+    @classmethod
+    def of(cls, scene: Scene, data: DataSettings) -> "Shape":
+        """The shape of a scene that was drawn from `data`."""
+        cameras = tuple(
+            View(camera.name, data.prefix(camera), data.caption_camera in (None, camera.name))
+            for camera in data.selected
+        )
+        shape = cls(scene.size, scene.frames, scene.fps, scene.view_ids, cameras=cameras)
+        return shape.but(opening=data.context_frames)
+
+    @classmethod
+    def parse(cls, values: dict[str, Any]) -> "Shape":
+        size, fps, view_ids = tuple(values["size"]), Fraction(values["fps"]), tuple(values["view_ids"])
+        cameras = tuple(View(**camera) for camera in values.get("cameras", ()))
+        return cls(size, values["frames"], fps, view_ids, values["opening"], cameras)
+
+    def plain(self) -> dict[str, Any]:
+        return asdict(self) | {"fps": str(self.fps)}
+
+    def but(self, **changes: Any) -> "Shape":
+        """With those of the changes that are not None."""
+        return replace(self, **{name: value for name, value in changes.items() if value is not None})
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        """With no rig, a view is named by its id."""
+        return self.cameras or tuple(View(str(number)) for number in self.view_ids)
+
+    def captions(self, prompt: str, own: Mapping[str, str]) -> tuple[str, ...]:
+        """Each view's prompt, made as in training. `own` has those of the views that differ."""
+        names = [view.name for view in self.views]
+        if unknown := sorted(own.keys() - names):
+            raise InputError(f"The run has no camera {unknown[0]!r}; choose from {', '.join(names)}.")
+        texts = ((view.prefix, own.get(view.name, prompt if view.captioned else "")) for view in self.views)
+        return tuple(" ".join(filter(None, parts)) for parts in texts)
+
+
+def commonest_shape(draws: Draws) -> Shape:
+    """The size, length and rate that a run trains on most."""
+    shares: defaultdict[tuple[Size, int], float] = defaultdict(float)
+    for pool in draws.plan.pools:
+        for shape, count in zip(pool.windows.shapes, np.diff(pool.windows.shape_bounds).tolist(), strict=True):
+            shares[shape] += pool.weight * count / len(pool.windows)
+    shape = max(shares, key=shares.__getitem__)
+    pool = max((pool for pool in draws.plan.pools if shape in pool.windows.shapes), key=lambda pool: pool.weight)
+    (window,) = pool.windows.at(pool.windows.shape_bounds[[pool.windows.shapes.index(shape)]])
+    scene = draw_example(draws.sources[pool.source], window, pool.task, partial(rng.generator, 0)).scene
+    return Shape.of(scene, draws.sources[pool.source].settings)

@@ -1,0 +1,120 @@
+"""Getting each step's samples ready ahead of time, in worker processes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from kinoloom.core.errors import KinoloomError, OutageError, UnusableError
+from kinoloom.core.workers import ordered_map
+from kinoloom.data.plan.draws import Draw, Draws, replaced_attempts
+from kinoloom.engine.cache.cache import Cache, Sample, micro_batches
+from kinoloom.engine.cache.fetch import Fetched, fetch
+from kinoloom.engine.cache.keys import Keys
+from kinoloom.engine.cache.store import Store
+from kinoloom.engine.parallel.world import World
+from kinoloom.engine.training.trainer import Share
+
+Damage = dict[str, Any]
+"""A line of `damage.jsonl`: the `step`, `slot` and `attempt` of a draw, its `clip` and the `reason`."""
+
+
+@dataclass(frozen=True)
+class Served:
+    """One step. All but `share` is the same on every rank."""
+
+    share: Share
+    task: str
+    clips: list[str]
+    """In slot order."""
+    tokens: int
+    damage: list[Damage]
+
+
+class HaltError(KinoloomError):
+    """A step cannot be had. Every rank raises this together, so they can still save."""
+
+
+@dataclass(frozen=True)
+class _Fetcher:
+    """Runs in the workers."""
+
+    draws: Draws
+    keys: Keys
+    store: Store | None
+    attempts: Mapping[tuple[int, int], int]
+    """The attempt to begin at, for draws that were replaced before a restart."""
+
+    def __call__(self, order: tuple[int, Sequence[int]]) -> list[tuple[Draw, Fetched, list[Damage]]] | KinoloomError:
+        step, slots = order
+        try:
+            return [self._slot(step, slot) for slot in slots]
+        except KinoloomError as error:
+            return error
+        except OSError as error:
+            return OutageError(f"A clip of step {step} cannot be read ({error}); check the disk, and run again.")
+
+    def _slot(self, step: int, slot: int) -> tuple[Draw, Fetched, list[Damage]]:
+        damage: list[Damage] = []
+        attempt = self.attempts.get((step, slot), 0)
+        while True:
+            draw = self.draws.at(step, slot, attempt)
+            try:
+                return draw, fetch(draw, self.keys, self.store), damage
+            except UnusableError as error:
+                place = {"step": step, "slot": slot, "attempt": draw.attempt}
+                damage.append(place | {"clip": draw.example.clip, "reason": str(error)})
+                attempt = draw.attempt + 1
+
+
+@dataclass
+class _Loaded:
+    samples: dict[int, Sample] = field(default_factory=dict)
+    damage: list[Damage] = field(default_factory=list)
+    fault: str = ""
+
+
+@contextmanager
+def feed(
+    draws: Draws, cache: Cache, world: World, steps: range, micro_batch: int, damage: Sequence[Damage] = ()
+) -> Iterator[Iterator[Served]]:
+    """The steps in order. The members of a sequence group each load some of its samples, and then exchange them."""
+    batch, geometry = draws.settings.batch, cache.family.geometry
+    own = range(batch)[world.data_rank :: world.data_size]
+    # With more ranks than slots, a rank that has none still needs a sample, to run with no weight.
+    slots = (own or [world.data_rank % batch])[world.sequence.rank :: world.sequence.size]
+    chunks = [slots[start : start + micro_batch] for start in range(0, len(slots), micro_batch)]
+    fetcher = _Fetcher(draws, cache.keys, cache.store, replaced_attempts(damage))
+
+    def load(results: Iterator[Any]) -> _Loaded:
+        loaded = _Loaded()
+        try:
+            for chunk in chunks:
+                if isinstance(result := next(results), KinoloomError):
+                    raise result
+                for slot, (draw, fetched, damaged) in zip(chunk, result, strict=True):
+                    loaded.samples[slot] = replace(cache.sample(draw, fetched), slot=slot)
+                    loaded.damage += damaged if own else []
+        except KinoloomError as error:
+            loaded.fault = str(error)
+        return loaded
+
+    def serve(results: Iterator[Any]) -> Served:
+        loaded = load(results)
+        held = {slot: each for part in world.gather_in_sequence(loaded.samples) for slot, each in part.items()}
+        samples = [held[slot] for slot in own if slot in held]
+        listed = {slot: (sample.clip, sample.latents[:, 0].numel()) for slot, sample in loaded.samples.items() if own}
+        passes = len(list(micro_batches(samples, micro_batch)))
+        faults, counts, lists, damages = zip(*world.gather((loaded.fault, passes, listed, loaded.damage)), strict=True)
+        if any(faults):
+            raise HaltError(max(faults))
+        by_slot = {slot: entry for each in lists for slot, entry in each.items()}
+        clips, sizes = zip(*(by_slot[slot] for slot in range(batch)), strict=True)
+        filler = min(held.values(), key=lambda sample: sample.latents.numel())
+        found = sorted((entry for each in damages for entry in each), key=lambda e: (e["slot"], e["attempt"]))
+        tokens = sum(sizes) // geometry.patch**2
+        return Served(Share(samples, filler, max(counts)), filler.context.task, list(clips), tokens, found)
+
+    orders = ((step, chunk) for step in steps for chunk in chunks)
+    with ordered_map(fetcher, orders, cache.workers, ahead=cache.workers + len(chunks)) as results:
+        yield (serve(results) for _ in steps)

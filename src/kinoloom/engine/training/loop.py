@@ -1,0 +1,186 @@
+"""The training loop. It knows no task and no family."""
+
+import math
+import signal
+import threading
+import time
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from kinoloom.core.errors import ExhaustedError, KinoloomError
+from kinoloom.core.exhaustion import exhausted, naming_exhaustion
+from kinoloom.core.workers import STOP_SIGNALS
+from kinoloom.engine.checkpoint.run import Run
+from kinoloom.engine.checkpoint.saver import Saver
+from kinoloom.engine.training.feed import HaltError, Served
+from kinoloom.engine.training.meter import Meter
+from kinoloom.engine.training.metrics import Journal
+from kinoloom.engine.training.trainer import Outcome, Trainer
+from kinoloom.io.console import count, progress, say
+
+_MOST_SKIPS = 3
+_LEAST_DRAWS = 200
+
+
+@dataclass(frozen=True)
+class Every:
+    """Work to do at intervals and at the last step, such as validation. All ranks call it."""
+
+    steps: int
+    work: Callable[[int], None]
+    missed: Callable[[int], bool] = lambda step: False
+    """Whether a step's work is still to do. A checkpoint is saved first, so a run can stop between the two."""
+
+
+@dataclass
+class Loop:
+    trainer: Trainer
+    run: Run
+    saver: Saver
+    journal: Journal
+    notes: Callable[[int], dict[str, Any]]
+    """What a checkpoint's manifest says of a step."""
+    done: int = 0
+    """The last step taken."""
+
+    def __post_init__(self) -> None:
+        self._saved = self.done
+        self._skipped = 0
+        self._idle: set[str] = set()
+        self._damaged = self.trainer.world.first(lambda: len(self.run.damage.read()))
+
+    @naming_exhaustion("step")
+    def train(self, steps: Iterator[Served], meter: Meter, hooks: Sequence[Every] = ()) -> None:
+        settings, world = self.trainer.settings, self.trainer.world
+        with _stop_requests() as stop, progress("Training", settings.steps, self.done) as advance:
+            try:
+                self._catch_up(hooks)
+                while self.done < settings.steps:
+                    began = time.perf_counter()
+                    served = next(steps)
+                    waited = time.perf_counter() - began
+                    self._note_damage(served)
+                    with meter.tracing(self.done + 1):
+                        outcome = self.trainer.step(self.done + 1, served.share)
+                    self.done += 1
+                    speed = meter.read(time.perf_counter() - began, waited, served.tokens, served.share.samples)
+                    stops, shares = zip(*world.gather((stop.is_set(), outcome.by_slot)), strict=True)
+                    losses = [loss for _, loss in sorted(ChainMap(*shares).items())]
+                    self._log(served, outcome, losses, speed)
+                    self._note_idle(served, outcome)
+                    self._note_skip(served, outcome, losses)
+                    advance(f"loss {outcome.loss:.4f}  {meter}")
+                    if any(stops):
+                        say(f"Stopping after step {self.done}; the same command resumes.")
+                        break
+                    self._between_steps(hooks)
+            except HaltError as halt:
+                self.save()
+                raise KinoloomError(f"{halt} The run is saved at step {self.done}.") from None
+            except Exception as error:
+                if isinstance(error, ExhaustedError) or exhausted(error):
+                    self.saver.wait()  # the checkpoint that is being written is sound
+                raise
+            self.save()
+
+    def save(self, *, wait: bool = True) -> None:
+        if self.done > self._saved:
+            if not self.trainer.weights_are_finite():
+                self.saver.wait()
+                raise KinoloomError(
+                    f"The weights are no longer finite at step {self.done}, and were not saved; start a new run "
+                    "from the last checkpoint with train.branch_from and a lower learning_rate."
+                )
+            self.journal.sync()
+            self.saver.save(self.done, self.trainer.state(), self.notes(self.done))
+            self._saved = self.done
+        if wait:
+            self.saver.wait()
+
+    def _catch_up(self, hooks: Sequence[Every]) -> None:
+        for hook in hooks if self.done else ():
+            if self._due(hook.steps) and self.trainer.world.first(partial(hook.missed, self.done)):
+                hook.work(self.done)
+
+    def _between_steps(self, hooks: Sequence[Every]) -> None:
+        self.saver.check()
+        if self._due(self.trainer.settings.save_every):
+            self.save(wait=False)
+        for hook in hooks:
+            if self._due(hook.steps):
+                hook.work(self.done)
+
+    def _due(self, every: int) -> bool:
+        return self.done % every == 0 or self.done == self.trainer.settings.steps
+
+    def _log(self, served: Served, outcome: Outcome, losses: list[float], speed: dict[str, float]) -> None:
+        entry = {"step": self.done, "task": served.task, "samples": served.clips}
+        entry["sample_losses"] = [float(f"{loss:.4g}") if math.isfinite(loss) else None for loss in losses]
+        numbers = {"loss": outcome.loss, "grad_norm": outcome.grad_norm, "learning_rate": outcome.learning_rate}
+        self.journal.write(entry | numbers | speed | ({} if outcome.finite else {"skipped": True}))
+
+    def _note_damage(self, served: Served) -> None:
+        settings = self.trainer.settings
+        self._damaged += len(served.damage)
+        draws = max((self.done + 1) * settings.batch, _LEAST_DRAWS)
+        if served.damage and self._damaged > settings.damage_limit * draws:
+            raise HaltError(
+                f"{count(self._damaged, 'draw')} met damaged clips, more than train.damage_limit allows. The latest: "
+                f"{served.damage[-1]['reason']} Restore the files, raise the limit, or list them in train.exclude "
+                f"with from_step = {self.done + 1}."
+            )
+        for entry in served.damage if self.trainer.world.rank == 0 else ():
+            say(f"Step {entry['step']} draws another clip in place of {entry['clip']}: {entry['reason']}")
+            self.run.damage.append(entry)
+
+    def _note_idle(self, served: Served, outcome: Outcome) -> None:
+        if outcome.grad_norm == 0 and served.task not in self._idle:
+            self._idle.add(served.task)
+            say(
+                f"Step {self.done} learnt nothing, as its gradient is zero. If every {served.task} step does so, that "
+                "task reaches no weight that trains; drop it, or train more of the model."
+            )
+
+    def _note_skip(self, served: Served, outcome: Outcome, losses: list[float]) -> None:
+        self._skipped = 0 if outcome.finite else self._skipped + 1
+        if outcome.finite:
+            return
+        suspects = [clip for clip, loss in zip(served.clips, losses, strict=True) if not math.isfinite(loss)]
+        names = ", ".join(dict.fromkeys(suspects or served.clips))
+        fault = f"Step {self.done} gave a non-finite loss or gradient on {names}"
+        if self._skipped == _MOST_SKIPS:
+            self.saver.wait()
+            raise KinoloomError(
+                f"{fault}, as did the {_MOST_SKIPS - 1} steps before it. None was applied or saved. List the "
+                f"clips in train.exclude with from_step = {self._saved + 1}, or set a lower train.learning_rate in a "
+                "new run that has train.branch_from."
+            )
+        say(f"{fault}; the weights stay as they were.")
+
+
+@contextmanager
+def _stop_requests() -> Iterator[threading.Event]:
+    """Turn SIGTERM, SIGUSR1, SIGHUP and a first Ctrl-C into a flag, so that the step in hand is saved."""
+    stop = threading.Event()
+
+    def request(number: int, frame: Any) -> None:
+        if number == signal.SIGINT and stop.is_set():
+            raise KeyboardInterrupt
+        stop.set()
+
+    main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, request) for number in STOP_SIGNALS if main and not _ignored(number)}
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _ignored(number: int) -> bool:
+    """As under nohup."""
+    return number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN

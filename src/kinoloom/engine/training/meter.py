@@ -1,0 +1,79 @@
+"""How fast training goes, and how much memory it takes."""
+
+import resource
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from kinoloom.engine.cache.cache import Sample
+from kinoloom.engine.parallel.world import World
+from kinoloom.io.console import byte_size, say
+
+_TERAFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "GB200": 2500,
+    "B200": 2250,
+    "A100": 312,
+    "L40S": 362,
+    "GeForce RTX 4090": 165,
+    "GeForce RTX 5090": 209,
+}
+"""Dense bfloat16 with float32 sums, by the first of these names that a GPU's own contains."""
+
+
+def peak_flops(gpu: str) -> float | None:
+    return next((1e12 * rate for name, rate in _TERAFLOPS.items() if name in gpu and "Laptop" not in gpu), None)
+
+
+class Meter:
+    """`flops` gives the arithmetic that samples need. It is called only on rank 0, and only on a known GPU."""
+
+    def __init__(
+        self, world: World, profile: int | None, folder: Path, flops: Callable[[Sequence[Sample]], float]
+    ) -> None:
+        self.world, self.device, self.profile, self.folder, self.flops = world, world.device, profile, folder, flops
+        measured = world.rank == 0 and self.device.type == "cuda"
+        self.ceiling = peak_flops(torch.cuda.get_device_name(self.device)) if measured else None
+        self._latest: dict[str, float] = {}
+
+    def read(self, seconds: float, waited: float, tokens: int, samples: Sequence[Sample]) -> dict[str, float]:
+        """A step's figures, as `metrics.jsonl` names them. `samples` are this rank's own."""
+        self._latest = {
+            "seconds": seconds,
+            "data_wait_seconds": waited,
+            "tokens_per_second": tokens / seconds,
+            "peak_memory_bytes": float(self._peak()),
+        }
+        if self.ceiling:
+            self._latest["mfu"] = self.flops(samples) / self.world.sequence.size / seconds / self.ceiling
+        return self._latest
+
+    @contextmanager
+    def tracing(self, step: int) -> Iterator[None]:
+        """Around each step. For the chosen one, each rank writes a trace that Perfetto opens."""
+        if step != self.profile:
+            yield
+            return
+        with torch.profiler.profile(record_shapes=True, acc_events=True) as profiler:
+            yield
+        path = self.folder / "profile" / f"step-{step}-rank-{self.world.rank}.json.gz"
+        path.parent.mkdir(exist_ok=True)
+        profiler.export_chrome_trace(str(path))
+        say(f"Wrote a trace of step {step} to {path}")
+
+    def __str__(self) -> str:
+        latest = self._latest
+        mfu = f"  MFU {latest['mfu']:.0%}" if "mfu" in latest else ""
+        return f"{latest['tokens_per_second']:,.0f} tokens/s  {byte_size(latest['peak_memory_bytes'])}{mfu}"
+
+    def _peak(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

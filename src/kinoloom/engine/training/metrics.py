@@ -1,0 +1,78 @@
+"""Writing down each step: `metrics.jsonl`, TensorBoard, and Weights & Biases if asked."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from kinoloom.core.files import writing
+from kinoloom.engine.checkpoint.run import Run
+
+Plotter = Callable[[int, dict[str, float]], None]
+
+
+class Journal:
+    """Only the first rank's has a run to write to."""
+
+    def __init__(self, run: Run | None, plotters: Sequence[Plotter] = ()) -> None:
+        self.run, self.plotters = run, plotters
+
+    def write(self, entry: dict[str, Any]) -> None:
+        if self.run is None:
+            return
+        numbers = {name: value for name, value in entry.items() if isinstance(value, float)}
+        self.run.metrics.append(entry | {name: None for name, value in numbers.items() if not math.isfinite(value)})
+        self.plot(entry["step"], numbers | {f"loss/{entry['task']}": entry["loss"]})
+
+    def plot(self, step: int, numbers: dict[str, float]) -> None:
+        for plotter in self.plotters:
+            plotter(step, numbers)
+
+    def sync(self) -> None:
+        """Before a checkpoint, so that the log is never behind it."""
+        if self.run is not None:
+            self.run.metrics.sync()
+
+
+@contextmanager
+def open_journal(run: Run, step: int, rank: int, wandb_project: str | None = None) -> Iterator[Journal]:
+    """Carry on after `step`, forgetting what a killed process logged beyond it."""
+    if rank != 0:
+        yield Journal(None)
+        return
+    run.metrics.rewind(step)
+    with ExitStack() as stack:
+        plotters = [stack.enter_context(_tensorboard(run, step))]
+        if wandb_project:
+            plotters.append(stack.enter_context(_wandb(run, wandb_project)))
+        yield Journal(run, plotters)
+
+
+@contextmanager
+def _tensorboard(run: Run, step: int) -> Iterator[Plotter]:
+    from torch.utils.tensorboard import SummaryWriter
+
+    def plot(step: int, numbers: dict[str, float]) -> None:
+        with writing(folder):
+            for name, value in numbers.items():
+                board.add_scalar(name, value, step)
+
+    folder = run.folder / "tensorboard"
+    with writing(folder):
+        board = SummaryWriter(folder, purge_step=step + 1, max_queue=1000, flush_secs=20)
+    try:
+        yield plot
+    finally:
+        with writing(folder):
+            board.close()
+
+
+@contextmanager
+def _wandb(run: Run, project: str) -> Iterator[Plotter]:
+    import wandb
+
+    with wandb.init(
+        project=project, name=run.folder.name, id=run.record["id"], resume="allow", dir=run.folder
+    ) as remote:
+        remote.define_metric("*", step_metric="step")  # its own counter cannot be wound back on a resume
+        yield lambda step, numbers: remote.log({"step": step, **numbers})

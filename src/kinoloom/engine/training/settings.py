@@ -1,0 +1,113 @@
+"""The `[train]` table."""
+
+import math
+from importlib.util import find_spec
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from kinoloom.core.errors import InputError
+from kinoloom.core.settings import Location, Probability
+from kinoloom.data.plan.draws import DrawSettings
+
+_FREE = {
+    *("steps", "micro_batch", "precision", "checkpointing", "save_every", "keep", "checkpoints", "branch_from"),
+    *("damage_limit", "exclude", "wandb_project", "compile", "swap_blocks", "profile", "check_memory"),
+}
+"""Keys that change only how a run is computed or stored, or only its future."""
+
+
+class TrainSettings(DrawSettings):
+    """How to train. The family gives the defaults."""
+
+    steps: PositiveInt = 2000
+    """Optimizer steps. Raise it to continue a finished run."""
+    micro_batch: PositiveInt = 1
+    """Samples that a rank runs at once. The rest of its share of the batch is accumulated."""
+
+    optimizer: Literal["muon", "adamw", "adamw8bit"] = "muon"
+    """`muon` trains matrices with Muon and the rest with AdamW. `adamw8bit` needs the `8bit` extra."""
+    learning_rate: NonNegativeFloat = 1e-5
+    """The rate after warm-up. Muon's updates are scaled to the size of AdamW's, so one rate serves both."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate rises from zero."""
+    schedule: Literal["constant", "cosine"] = "constant"
+    """The rate after warm-up."""
+    decay_steps: PositiveInt | None = None
+    """The step at which a cosine schedule ends. By default, `steps` as it was when the run began."""
+    final_rate_share: Probability = 0.1
+    """Where a cosine schedule ends, as a share of `learning_rate`."""
+    weight_decay: NonNegativeFloat = 0.01
+    """Decoupled weight decay."""
+    max_grad_norm: NonNegativeFloat = 1.0
+    """The gradient is clipped to this norm; 0 turns clipping off."""
+    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Keep a moving average of the weights with this decay, such as 0.999."""
+
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """What the network computes in: by default bfloat16 on a GPU. Trainable weights are always float32."""
+    checkpointing: Literal["none", "attention", "full", "offload"] = "full"
+    """Activation checkpointing, from the fastest to the smallest."""
+    compile: bool = False
+    """Compile the blocks. It takes minutes at the start, and then serves every bucket."""
+    fp8: bool = False
+    """Store the blocks' frozen weights in 8 bits. This rounds them by about 2.6%."""
+    nf4: bool = False
+    """Store the blocks' frozen weights in 4 bits. This rounds them by about 9%."""
+    swap_blocks: NonNegativeInt = 0
+    """Keep the frozen weights of so many blocks off the GPU, and stream them in. Training so needs a single rank."""
+    check_memory: bool = True
+    """Refuse to cache, train, sample or evaluate where the forecast says that memory would run out."""
+    profile: PositiveInt | None = None
+    """Write a profiler trace of this step to the run's `profile` folder."""
+
+    save_every: PositiveInt = 250
+    """Steps between checkpoints. The last step is always saved."""
+    keep: PositiveInt = 3
+    """How many checkpoints to keep."""
+    checkpoints: Location | None = None
+    """A folder or object-store URL for checkpoints, in place of the run's own `checkpoints`."""
+    branch_from: Location | None = None
+    """A checkpoint of another run to carry on from, with its optimizer and step."""
+    damage_limit: Probability = 0.05
+    """The run stops once a greater share of its draws (counted as at least 200) has met damaged clips."""
+    wandb_project: str | None = None
+    """Also log to this Weights & Biases project. It needs the `wandb` extra."""
+
+    @property
+    def quantization(self) -> Literal["fp8", "nf4"] | None:
+        """What the blocks' frozen weights are rounded to as they load."""
+        return "nf4" if self.nf4 else "fp8" if self.fp8 else None
+
+    def check_quantization(self) -> None:
+        if self.fp8 and self.nf4:
+            raise InputError("train.fp8 and train.nf4 are both set; leave one out.")
+
+    def check(self, ranks: int) -> None:
+        self.check_quantization()
+        if self.swap_blocks and ranks > 1:
+            raise InputError(
+                f"train.swap_blocks needs a single rank, not {ranks}; leave it out, as the ranks share the weights."
+            )
+        if self.optimizer == "adamw8bit" and not find_spec("torchao"):
+            raise InputError('train.optimizer = "adamw8bit" needs torchao; install Kinoloom with its `8bit` extra.')
+
+    def micro_batches(self, data_ranks: int) -> tuple[int, int]:
+        """The most samples that a rank runs at once, and how many such passes make its share of a step."""
+        share = math.ceil(self.batch / data_ranks)
+        return min(share, self.micro_batch), math.ceil(share / self.micro_batch)
+
+    def learning_rate_at(self, step: int) -> float:
+        if step <= self.warmup_steps:
+            return self.learning_rate * step / self.warmup_steps
+        if self.schedule == "constant":
+            return self.learning_rate
+        done = min((step - self.warmup_steps) / max((self.decay_steps or self.steps) - self.warmup_steps, 1), 1)
+        return self.learning_rate * (
+            self.final_rate_share + (1 - self.final_rate_share) * (1 + math.cos(math.pi * done)) / 2
+        )
+
+    def past(self, step: int) -> dict[str, Any]:
+        """The values that the steps up to `step` depend on."""
+        excluded = sorted([each.clip, each.from_step] for each in self.exclude if each.from_step <= step)
+        return {name: value for name, value in self.plain().items() if name not in _FREE} | {"exclude": excluded}

@@ -1,0 +1,129 @@
+"""One optimizer step."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kinoloom.core import rng
+from kinoloom.engine.cache.cache import Sample, collate, micro_batches
+from kinoloom.engine.parallel.world import World
+from kinoloom.engine.training.objective import sample_losses
+from kinoloom.engine.training.optimizer import Optimizer
+from kinoloom.engine.training.settings import TrainSettings
+from kinoloom.engine.weights.loading import local, named_weights
+from kinoloom.families.network import Network
+from kinoloom.io.tensors.distributed import Stored
+
+
+@dataclass(frozen=True)
+class Share:
+    """This rank's part of a step."""
+
+    samples: Sequence[Sample]
+    filler: Sample
+    """Run with no weight where this rank has fewer micro-batches than another, since all must run as many."""
+    passes: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    loss: float
+    grad_norm: float
+    learning_rate: float
+    by_slot: dict[int, float]
+    """The losses of this rank's samples."""
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
+
+
+class Trainer:
+    def __init__(self, network: Network, settings: TrainSettings, world: World, dtype: torch.dtype, seed: int) -> None:
+        self.network, self.settings, self.world, self.dtype, self.seed = network, settings, world, dtype, seed
+        self.weights = {name: weight for name, weight in named_weights(network).items() if weight.requires_grad}
+        self.optimizer = Optimizer(self.weights, settings, world.mesh)
+        self.average = {name: weight.detach().clone() for name, weight in self.weights.items()} if settings.ema else {}
+
+    def state(self) -> dict[str, Tensor]:
+        """All that a checkpoint holds. Frozen weights are no part of it."""
+        parts = {"model": dict[str, Tensor](self.weights), "optimizer": self.optimizer.state, "ema": self.average}
+        return {f"{part}/{name}": tensor.detach() for part in parts for name, tensor in parts[part].items()}
+
+    def restore(self, stored: Stored) -> None:
+        """Take a checkpoint's state. If it kept no average, this run's begins at its weights."""
+        state = self.state()
+        stored.load_into({name: state[name] for name in state if name in stored or not name.startswith("ema/")})
+        for name in (name for name in self.average if f"ema/{name}" not in stored):
+            state[f"ema/{name}"].copy_(state[f"model/{name}"])
+
+    def step(self, step: int, share: Share) -> Outcome:
+        """Learn from a batch. If the loss or the gradient is not finite, nothing changes."""
+        slots, losses = self.backward(step, share)
+        grads = [local(weight.grad) for weight in self.weights.values() if weight.grad is not None]
+        replicas = self.world.mesh.size(0) if self.world.mesh else 1
+        squares = torch.stack(torch._foreach_norm(grads)).square().sum() / replicas
+        totals = self.world.sum(torch.stack([losses.sum() / self.world.sequence.size / self.settings.batch, squares]))
+        loss, square, *own = torch.cat([totals, losses]).tolist()  # the step's one wait for the device
+        by_slot = dict(zip(slots, own, strict=True))
+        outcome = Outcome(loss, math.sqrt(square), self.settings.learning_rate_at(step), by_slot)
+        if outcome.finite:
+            if outcome.grad_norm > self.settings.max_grad_norm > 0:
+                torch._foreach_mul_(grads, self.settings.max_grad_norm / outcome.grad_norm)
+            self.optimizer.step(outcome.learning_rate)
+            self._update_average(step)
+        self.network.zero_grad()
+        return outcome
+
+    def backward(self, step: int, share: Share) -> tuple[list[int], Tensor]:
+        """Accumulate the gradient of the whole batch's mean loss. Returns this rank's slots and their losses."""
+        world = self.world
+        self.network.train()
+        groups = list(micro_batches(share.samples, self.settings.micro_batch))
+        losses = [torch.zeros(0, device=world.device)]
+        for place in range(share.passes):
+            real = place < len(groups)
+            if world.mesh is not None:  # replicas need to agree only once, on the sum
+                self.network.set_requires_all_reduce(place == share.passes - 1)  # type: ignore[operator]
+            torch.manual_seed(rng.key(self.seed, step, world.data_rank, place))  # for dropout inside the network
+            batch = collate(groups[place] if real else [share.filler]).to(world.device)
+            each = sample_losses(self.network, batch, self.dtype)
+            # Sharding averages over all ranks, and a sequence group counts its samples once for each member.
+            (each.sum() * (real * world.data_size / self.settings.batch)).backward()
+            if real:
+                losses.append(each.detach())
+        return [sample.slot for group in groups for sample in group], torch.cat(losses)
+
+    def weights_are_finite(self) -> bool:
+        tensors = [local(tensor) for tensor in self.state().values()]
+        return all(self.world.gather(bool(torch.stack([tensor.isfinite().all() for tensor in tensors]).all())))
+
+    @contextmanager
+    def evaluating(self, *, ema: bool) -> Iterator[Network]:
+        """The network for inference, with the averaged weights in place if asked. Training is not disturbed."""
+        self._swap(ema)
+        try:
+            yield self.network.eval()
+        finally:
+            for module in self.network.modules():  # with no backward pass, a sharded module stays gathered
+                getattr(module, "reshard", lambda: None)()
+            self._swap(ema)
+
+    @torch.no_grad()
+    def _swap(self, ema: bool) -> None:
+        for name in self.average if ema else ():
+            weight, average = local(self.weights[name]), local(self.average[name])
+            held = weight.clone()
+            weight.copy_(average)
+            average.copy_(held)
+
+    @torch.no_grad()
+    def _update_average(self, step: int) -> None:
+        if self.settings.ema:
+            decay = min(self.settings.ema, step / (step + 9))  # so that the starting weights are soon forgotten
+            averages, weights = ([local(x) for x in group.values()] for group in (self.average, self.weights))
+            torch._foreach_lerp_(averages, weights, 1 - decay)

@@ -1,0 +1,79 @@
+"""Videos of fixed prompts and seeds, written while a run trains."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from kinoloom.core.exhaustion import naming_exhaustion
+from kinoloom.core.files import write_text
+from kinoloom.data.specs import Scene
+from kinoloom.engine.cache.cache import Cache
+from kinoloom.engine.parallel.world import World
+from kinoloom.engine.sampling.sampler import Sampler
+from kinoloom.engine.sampling.settings import SamplingSettings, ValidationSettings
+from kinoloom.engine.sampling.videos import Order, SamplingError, encode_ahead, write_inputs, write_videos
+from kinoloom.engine.training.trainer import Trainer
+from kinoloom.io.console import say
+
+
+@dataclass(frozen=True)
+class Validation:
+    """Writes `step-N/0000.mp4`… and beside them `samples.json`, which lists each file's prompt, task and inputs."""
+
+    cache: Cache
+    scenes: Sequence[Scene]
+    settings: ValidationSettings
+    sampling: SamplingSettings
+    folder: Path
+    world: World
+
+    def encode(self) -> None:
+        """Encode the prompts into the cache, or read them from it. Call this before the network is loaded."""
+        with self._harmless("before the first step"):
+            settings = self.settings.over(self.sampling)
+            encode_ahead(self.cache.encoders, self._orders(0), settings, self.world, self.cache.result)
+
+    def __call__(self, trainer: Trainer, step: int) -> None:
+        orders = self._orders(step)
+        with self._harmless(f"at step {step}"):
+            with trainer.evaluating(ema=self.settings.ema) as network:
+                settings = self.settings.over(self.sampling)
+                sampler = Sampler(self.cache.family, network, self.cache.encoders, settings, trainer.dtype)
+                write_videos(sampler, orders, self.world)
+            if self.world.rank == 0:
+                write_text(listing(self.folder, step), json.dumps(list(map(_describe, orders)), indent=1))
+
+    def _orders(self, step: int) -> list[Order]:
+        folder = listing(self.folder, step).parent
+        return [Order(scene, self.settings.seed + n, folder / f"{n:04d}.mp4") for n, scene in enumerate(self.scenes)]
+
+    @contextmanager
+    def _harmless(self, when: str) -> Iterator[None]:
+        """A failure is reported, and does not end the run."""
+        try:
+            with naming_exhaustion("validation"):
+                yield
+        except Exception as error:
+            if self.world.size > 1 and not isinstance(error, SamplingError | OSError):
+                raise  # it struck in the middle of a collective, which the other ranks cannot leave
+            say(f"Validation failed {when}, and training goes on: {error}")
+            self.cache.encoders.release()
+
+
+def listing(folder: Path, step: int) -> Path:
+    """The file that describes a step's videos. It is written last."""
+    return folder / f"step-{step:08d}" / "samples.json"
+
+
+def _describe(order: Order) -> dict[str, object]:
+    scene = order.scene
+    inputs = write_inputs(scene, order.path.parent, order.path.stem)
+    return {
+        "file": order.path.name,
+        "prompt": scene.captions[0],
+        "task": scene.task,
+        "seed": order.seed,
+        "inputs": inputs,
+    }

@@ -1,0 +1,1 @@
+"""Bytes in and out: object stores, media, text, tensor files and the console."""

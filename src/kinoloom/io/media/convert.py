@@ -1,0 +1,135 @@
+"""From a decoded frame to upright 8-bit RGB at the wanted size, in one pass of FFmpeg's scaler."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Literal, NamedTuple, cast
+
+import av
+import numpy as np
+from av.sidedata.sidedata import Type as SideData
+from av.video.reformatter import ColorPrimaries, ColorTrc
+from numpy.typing import NDArray
+
+from kinoloom.core.geometry import Size
+from kinoloom.io.media.filters import FilterChain
+from kinoloom.io.media.tonemap import needs_tone_map, tone_map
+
+PIXELS_VERSION = 1
+"""Part of every cache key. Raise it with any change that alters decoded pixels."""
+
+BACKGROUND = 255
+"""The grey level, white, that shows through transparent pixels."""
+
+Fit = Literal["crop", "stretch"]
+Pixels = NDArray[np.uint8]
+
+
+class Orientation(NamedTuple):
+    """What makes a stored frame upright: swap its axes, then mirror either."""
+
+    swap: bool = False
+    mirror_x: bool = False
+    mirror_y: bool = False
+
+    @classmethod
+    def of(cls, frame: av.VideoFrame) -> "Orientation":
+        matrix = frame.side_data.get(SideData.DISPLAYMATRIX)
+        if matrix is None:
+            return cls()
+        # The stored point (x, y) is shown at (ax + cy, bx + dy).
+        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+        return cls(True, c < 0, b < 0) if abs(b) > abs(a) else cls(False, a < 0, d < 0)
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A decoded frame, with what its stream says of it."""
+
+    frame: av.VideoFrame
+    pixel_aspect: Fraction = Fraction(1)
+    trust_mastering: bool = True
+    """Whether the frame's HDR mastering data, or its lack of any, holds for the whole clip."""
+
+    @property
+    def size(self) -> Size:
+        """The size as displayed. Like players, this keeps the stored height and corrects the width."""
+        width, height = max(round(self.frame.width * self.pixel_aspect), 1), self.frame.height
+        return (height, width) if Orientation.of(self.frame).swap else (width, height)
+
+
+def flatten(rgba: Pixels) -> Pixels:
+    """Composite straight alpha on the background."""
+    colour, alpha = rgba[..., :3].astype(np.uint16), rgba[..., 3:].astype(np.uint16)
+    return ((colour * alpha + BACKGROUND * (255 - alpha) + 127) // 255).astype(np.uint8)
+
+
+class Converter:
+    """Turns the pictures of one clip into RGB arrays of one size."""
+
+    def __init__(self, size: Size, fit: Fit, threads: int = 1, *, nearest: bool = False) -> None:
+        self.size = size
+        self._fit = fit
+        self._threads = threads
+        self._nearest = nearest
+        self._chain: FilterChain | None = None
+        self._built_for: object = None
+
+    def __call__(self, picture: Picture) -> Pixels:
+        frame = picture.frame
+        if frame.format.has_palette or any(component.is_alpha for component in frame.format.components):
+            # Before scaling, or the colour hidden under transparent pixels would bleed into the edges.
+            frame = av.VideoFrame.from_ndarray(flatten(_array(frame.reformat(format="rgba", threads=1))), "rgb24")
+        deep = needs_tone_map(frame)
+        if not deep:  # Near enough to sRGB as it is, and the scaler refuses the reserved values that some files carry.
+            frame.color_trc, frame.color_primaries = ColorTrc.UNSPECIFIED, ColorPrimaries.UNSPECIFIED
+
+        filters = list(self._filters(picture, deep))
+        needed = (frame.width, frame.height, frame.format.name, frame.colorspace, frame.color_range, filters)
+        if self._chain is None or needed != self._built_for:  # Any of these may change in mid-stream.
+            self._chain, self._built_for = FilterChain(frame, filters, self._threads), needed
+        frame = self._chain(frame)
+        return tone_map(frame, picture.trust_mastering) if deep else _array(frame)
+
+    def _filters(self, picture: Picture, deep: bool) -> Iterator[str]:
+        source, orientation = picture.frame, Orientation.of(picture.frame)
+        # Turning comes last, when there are fewest pixels, so until then sizes are as stored.
+        width, height = self.size[::-1] if orientation.swap else self.size
+        kept_width, kept_height = source.width, source.height
+        if self._fit == "crop":
+            aspect = Fraction(width, height) / picture.pixel_aspect
+            kept_width = min(source.width, max(round(source.height * aspect), 1))
+            kept_height = min(source.height, max(round(source.width / aspect), 1))
+        if source.interlaced_frame:
+            # One field is one moment in time. Unlike a motion-adaptive filter, it needs no neighbouring frames.
+            yield "field=top"
+            kept_height = (kept_height + 1) // 2
+        yield f"crop=w={kept_width}:h={kept_height}:exact=1"
+
+        kernel = "neighbor" if self._nearest else "area" if kept_width > width or kept_height > height else "bicubic"
+        # Without the other two flags, every channel comes out one or two levels too dark.
+        yield f"scale=w={width}:h={height}:flags={kernel}+accurate_rnd+full_chroma_int:threads={self._threads}"
+        # The scaler has vector code for planar RGB only. Interleaving afterwards gives the same pixels twice as fast.
+        yield "format=gbrp16le" if deep else "format=gbrp"
+
+        if orientation.swap:
+            yield "transpose=cclock_flip"
+        if orientation.mirror_x:
+            yield "hflip"
+        if orientation.mirror_y:
+            yield "vflip"
+        yield "format=rgb48le" if deep else "format=rgb24"
+
+
+def resize(pixels: Pixels, size: Size, fit: Fit) -> Pixels:
+    """Frames that are already in memory, scaled as they would be from a file."""
+    if pixels.shape[2:0:-1] == size:
+        return pixels
+    convert = Converter(size, fit)
+    return np.stack(
+        [convert(Picture(av.VideoFrame.from_ndarray(np.ascontiguousarray(each), "rgb24"))) for each in pixels]
+    )
+
+
+def _array(frame: av.VideoFrame) -> Pixels:
+    return cast(Pixels, frame.to_ndarray())

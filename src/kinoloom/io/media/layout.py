@@ -1,0 +1,148 @@
+"""Finding a video's frames without decoding them. Headers lie about counts and rates, so packets are the witness."""
+
+from array import array
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+from av.container import InputContainer
+from av.video.stream import VideoStream
+
+from kinoloom.core.errors import UnusableError
+from kinoloom.io.media import limits
+from kinoloom.io.media.container import open_stream, packets
+from kinoloom.io.media.source import File
+from kinoloom.io.media.timeline import Timeline
+from kinoloom.io.media.truncation import truncated
+
+_FALLBACK_FPS = Fraction(25)  # What FFmpeg assumes of a stream that states no rate.
+_LONG = 1000  # Frames. Reading every packet of a shorter local video costs next to nothing.
+_REMEMBERED = 64  # Layouts, of about 1 MB for an hour of video.
+
+
+@dataclass(frozen=True)
+class Layout:
+    timeline: Timeline
+    key_ticks: list[int]
+    """Roughly where decoding can start."""
+    stamped: bool
+    """Whether a decoded frame is known by its timestamp. If not, frames can only be counted from the start."""
+
+
+_recent: dict[str, Layout] = {}
+
+
+def find_layout(file: File, container: InputContainer, stream: VideoStream) -> Layout:
+    """Long videos are remembered, since one gives many windows and finding its layout may read it all."""
+    key = file.version
+    layout = _recent.get(key) or _read_layout(file, container, stream)
+    if key and key not in _recent and len(layout.timeline) > _LONG and not file.outage:
+        if len(_recent) >= _REMEMBERED:
+            _recent.clear()
+        _recent[key] = layout
+    return layout
+
+
+def _read_layout(file: File, container: InputContainer, stream: VideoStream) -> Layout:
+    if not _has_index(container, stream, longer_than=1 if file.remote else _LONG):
+        return _from_packets(file, container, stream)
+    if layout := _from_index(container, stream):
+        return layout
+    with open_stream(file) as afresh:
+        return _from_packets(file, *afresh)
+
+
+def _has_index(container: InputContainer, stream: VideoStream, *, longer_than: int) -> bool:
+    # Only MP4 lists every frame, and a fragmented one counts too few in its header.
+    return container.format.name.startswith("mov") and longer_than < len(stream.index_entries) <= stream.frames
+
+
+def _from_index(container: InputContainer, stream: VideoStream) -> Layout | None:
+    """The layout of an MP4 at a constant rate, which spares a short window the reading of a long file.
+
+    The index has decoding times only. They give the times shown if they are evenly spaced and both ends agree.
+    """
+    entries = [(entry.timestamp, entry.is_keyframe, entry.is_discard) for entry in stream.index_entries]
+    times, keys, hidden = np.array(entries).T
+    step = int(times[1] - times[0])
+    first = next(packets(container, stream), None)
+    if step <= 0 or np.any(np.diff(times) != step) or hidden.any() or first is None or first.pts is None:
+        return None
+    ticks = range(first.pts, first.pts + step * len(times), step)
+    container.seek(ticks[-1], stream=stream)
+    last = max(packets(container, stream), key=lambda packet: packet.pts or 0, default=None)
+    if not first.is_keyframe or last is None or last.pts != ticks[-1] or not _is_written(bytes(last), stream):
+        return None
+    return Layout(_timeline(ticks, last.duration, stream), [ticks[n] for n in np.flatnonzero(keys)], stamped=True)
+
+
+def _from_packets(file: File, container: InputContainer, stream: VideoStream) -> Layout:
+    budget = limits.Budget(file.label)
+    shown: list[tuple[int | None, int | None]] = []
+    key_ticks: list[int] = []
+    started, ordered, last_dts, packet = False, True, None, None
+    for packet in packets(container, stream):
+        budget.check()
+        # A broadcast capture may open with frames that refer to ones before the cut.
+        started |= packet.is_keyframe
+        if packet.is_keyframe and packet.pts is not None:
+            key_ticks.append(packet.pts)
+        if started and not packet.is_discard:  # Edit lists hide frames that others need.
+            shown.append((packet.pts, packet.duration))
+            if packet.dts is not None:
+                ordered &= last_dts is None or packet.dts >= last_dts
+                last_dts = packet.dts
+    if packet is not None and (packet.is_corrupt or not _is_written(bytes(packet), stream)):
+        raise truncated(file.label, "its last frame is incomplete")
+    if not shown:
+        raise _no_frames(file.label)
+
+    timed = sorted((pts, duration or 0) for pts, duration in shown if pts is not None)
+    if len(timed) < len(shown) or not ordered:  # A bare stream has no clock, and joined recordings restart theirs.
+        return Layout(Timeline.steady(len(shown), stream.guessed_rate or _FALLBACK_FPS), [], stamped=False)
+    ticks = array("q", (pts for pts, _ in timed))
+    # AVI stores no display times, and the ones that FFmpeg makes up are wrong where frames are reordered.
+    stamped = len(set(ticks)) == len(ticks) and not (container.format.name == "avi" and stream.has_b_frames)
+    if key_ticks and ticks[0] < key_ticks[0]:
+        # Frames shown ahead of the first key frame may or may not refer to ones that were cut off.
+        origin = _first_decoded_tick(file)
+        ticks = array("q", (tick for tick in ticks if tick >= origin)) or ticks
+    return Layout(_timeline(ticks, timed[-1][1], stream), sorted(key_ticks), stamped)
+
+
+def _is_written(data: bytes, stream: VideoStream) -> bool:
+    """Downloaders set aside a file's full size as zeros, which only an uncompressed frame can be."""
+    return any(data) or stream.codec_context.name == "rawvideo"
+
+
+def _first_decoded_tick(file: File) -> int:
+    with open_stream(file) as (container, stream):
+        for frame in container.decode(stream):
+            return frame.pts or 0
+    raise _no_frames(file.label)
+
+
+def _timeline(ticks: "array[int] | range", last_duration: int | None, stream: VideoStream) -> Timeline:
+    assert stream.time_base is not None
+    time_base, count = stream.time_base, len(ticks)
+    offsets = np.asarray(ticks) - ticks[0]
+    held = (last_duration or 0) * time_base
+    for rate in map(_unrounded, filter(None, (stream.guessed_rate, stream.average_rate))):
+        # Matroska rounds to milliseconds. Believing that would give 24 fps clips an extra frame at 24 fps.
+        step = float(1 / rate / time_base)
+        if np.abs(offsets - step * np.arange(count)).max() <= min(1, step / 4) and held * rate < 1.5:
+            return Timeline(ticks, time_base, count / rate)
+    span = int(offsets[-1]) * time_base
+    if span == 0:
+        return Timeline(ticks, time_base, held or count / _FALLBACK_FPS)
+    return Timeline(ticks, time_base, span + (held or Timeline(ticks, time_base, span).interval))
+
+
+def _unrounded(rate: Fraction) -> Fraction:
+    """Matroska and FLV store NTSC rates inexactly, so that 60000/1001 comes back as 19001/317."""
+    ntsc = Fraction(round(rate) * 1000, 1001)
+    return ntsc if abs(ntsc / rate - 1) < 1e-5 else rate
+
+
+def _no_frames(name: str) -> UnusableError:
+    return UnusableError("no frames", f"{name} has a video stream with no frame that can be shown; remove it.")

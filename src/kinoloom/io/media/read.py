@@ -1,0 +1,215 @@
+"""Probing and reading any source: a video, a still, an animation or a folder of frames."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from fractions import Fraction
+from numbers import Integral
+from typing import Protocol, get_args
+
+import av
+import numpy as np
+
+from kinoloom.core.errors import InputError, UnusableError
+from kinoloom.core.geometry import Size
+from kinoloom.io.media import limits
+from kinoloom.io.media.convert import Converter, Fit, Picture, Pixels
+from kinoloom.io.media.images import FrameFolder, ImageFile, image_format
+from kinoloom.io.media.source import Source, label, local_path, open_source
+from kinoloom.io.media.timeline import Number, Timeline, checked_rate, exact
+from kinoloom.io.media.video import open_video
+
+
+@dataclass(frozen=True)
+class MediaInfo:
+    """A clip as displayed. `fps` is the mean rate, `frames / duration`, and `duration` is in seconds."""
+
+    width: int
+    height: int
+    frames: int
+    fps: Fraction
+    duration: Fraction
+    gap: float = field(default=0.0, compare=False)
+    """The longest time from one frame to the next, in seconds."""
+
+    @property
+    def still(self) -> bool:
+        return self.frames == 1
+
+    def frames_at(self, fps: Number) -> int:
+        """How many frames the clip has once resampled: frame k exists while `k / fps` is below the duration."""
+        rate = checked_rate(fps)
+        return 1 if self.still else math.ceil(self.duration * rate)
+
+
+class _Reader(Protocol):
+    timeline: Timeline
+
+    def displayed_size(self) -> Size: ...
+
+    def pictures(self, numbers: Sequence[int]) -> Generator[Picture, None, None]: ...
+
+    def verify(self) -> None: ...
+
+
+def probe(source: Source, *, name: str = "") -> MediaInfo:
+    """The true size, frame count and duration. Of a video, only the first frame is decoded.
+
+    Here and below, `name` is what messages call the source.
+    """
+    name = name or label(source)
+    with _open(source, name) as reader:
+        frames, duration = len(reader.timeline), reader.timeline.duration
+        return MediaInfo(*_displayed_size(reader, name), frames, frames / duration, duration, reader.timeline.gap)
+
+
+def verify(source: Source, *, name: str = "") -> None:
+    """Decode every frame, and raise `UnusableError` at the first sign of damage."""
+    with _open(source, name or label(source)) as reader:
+        reader.verify()
+
+
+def read_video(
+    source: Source,
+    *,
+    start_seconds: Number = 0.0,
+    frames: int | None = None,
+    fps: Number | None = None,
+    size: Size | None = None,
+    threads: int = 1,
+) -> Pixels:
+    """Read a window of a video or image as uint8 RGB, `[T, H, W, 3]`.
+
+    With no `frames` the window runs to the end, and with no `fps` it holds every source frame. The picture covers
+    `size`, which is (width, height), and is cropped about its centre.
+    """
+    name, start = label(source), _start(start_seconds)
+    rate = None if fps is None else checked_rate(fps)
+    wanted = None if frames is None else _whole(frames, "frames", least=1)
+    size = None if size is None else _size(size)
+    with _open(source, name, _whole(threads, "threads", least=1)) as reader:
+        timeline = reader.timeline
+        if rate is None or len(timeline) == 1:
+            first = timeline.last_before(start + timeline.interval / 2)
+            available = len(timeline) - first if start < timeline.duration else 0
+            if not 0 < (wanted or available) <= available:
+                raise _too_short(name, timeline, start, wanted or 1, f"{available} frames")
+            numbers = list(range(first, first + (wanted or available)))
+        else:
+            indices = range(wanted or max(math.ceil((timeline.duration - start) * rate), 1))
+            numbers = _resample(name, timeline, start, rate, indices)
+        return _gather(reader, numbers, Converter(size or _displayed_size(reader, name), "crop", threads))
+
+
+def read_frames(
+    source: Source,
+    *,
+    fps: Number,
+    indices: Iterable[int],
+    size: Size,
+    start_seconds: Number = 0,
+    fit: Fit = "crop",
+    nearest: bool = False,
+    hold: bool = False,
+    name: str = "",
+) -> Pixels:
+    """Read frames `indices` of the clip as resampled at `fps` from `start_seconds`, in one pass.
+
+    Indices are sorted, and may repeat or leave gaps. A still answers every index with itself. With `nearest`,
+    scaling blends no colours. With `hold`, the last frame answers for those past the end.
+    """
+    name, start, rate, size = name or label(source), _start(start_seconds), checked_rate(fps), _size(size)
+    indices = [_whole(index, "An index", least=0) for index in indices]
+    if not indices or indices != sorted(indices):
+        raise InputError(f"The indices for {name} are empty or out of order; give one or more, sorted.")
+    if fit not in get_args(Fit):
+        raise InputError(f"fit is {fit!r}; use 'crop' or 'stretch'.")
+    with _open(source, name) as reader:
+        if hold or len(reader.timeline) == 1:
+            numbers = reader.timeline.resample(start, rate, indices)
+        else:
+            numbers = _resample(name, reader.timeline, start, rate, indices)
+        return _gather(reader, numbers, Converter(size, fit, nearest=nearest))
+
+
+@contextmanager
+def _open(source: Source, name: str, threads: int = 1) -> Iterator[_Reader]:
+    path = local_path(source)
+    if path and os.path.isdir(path):  # noqa: PTH112 (it never raises, which leaves that to `open_source`)
+        yield FrameFolder(path)
+        return
+    with open_source(source, name) as file:
+        try:
+            format = image_format(file)
+            with nullcontext(ImageFile(file, format)) if format else open_video(file, threads) as reader:
+                limits.check_duration(file.label, reader.timeline.duration)
+                yield reader
+        except av.error.MemoryError:
+            raise  # No fault of the file's.
+        except av.FFmpegError as error:
+            raise UnusableError(
+                "unreadable", f"{file.label} cannot be decoded ({error.strerror}); copy it again or re-encode it."
+            ) from error
+
+
+def _displayed_size(reader: _Reader, name: str) -> Size:
+    size = reader.displayed_size()
+    limits.check_pixels(name, *size)
+    return size
+
+
+def _resample(name: str, timeline: Timeline, start: Fraction, fps: Fraction, indices: Sequence[int]) -> list[int]:
+    seconds = max(timeline.duration - start, Fraction(0))
+    available = math.ceil(seconds * fps)
+    if indices[-1] >= available:
+        arithmetic = f"{float(seconds):.3f} s × {float(fps):g} fps = {available} frames"
+        raise _too_short(name, timeline, start, indices[-1] + 1, arithmetic)
+    return timeline.resample(start, fps, indices)
+
+
+def _too_short(name: str, timeline: Timeline, start: Fraction, needed: int, available: str) -> UnusableError:
+    return UnusableError(
+        "too short",
+        f"{name} has {len(timeline)} frames at {float(len(timeline) / timeline.duration):.5g} fps, which last "
+        f"{float(timeline.duration):.3f} s. From {float(start):g} s that leaves {available}, but the read needs "
+        f"{needed}; ask for fewer or start earlier.",
+    )
+
+
+def _gather(reader: _Reader, numbers: list[int], convert: Converter) -> Pixels:
+    """Source frames `numbers`, each decoded and converted once however often it repeats."""
+    width, height = convert.size
+    output = np.empty((len(numbers), height, width, 3), np.uint8)
+    repeats, filled = Counter(numbers), 0
+    with closing(reader.pictures(list(repeats))) as pictures:
+        for count, picture in zip(repeats.values(), pictures, strict=True):
+            output[filled : filled + count] = convert(picture)
+            filled += count
+    return output
+
+
+def _start(start_seconds: Number) -> Fraction:
+    start = exact(start_seconds, "start_seconds")
+    if start < 0:
+        raise InputError(f"start_seconds is {start_seconds}; give 0 or more.")
+    return start
+
+
+def _whole(value: object, name: str, *, least: int) -> int:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} is {value!r}; give a whole number, {least} or more.")
+    return int(value)
+
+
+def _size(size: Size) -> Size:
+    try:
+        width, height = size
+    except (TypeError, ValueError):
+        raise InputError(f"size is {size!r}; give (width, height).") from None
+    width, height = _whole(width, "The width", least=1), _whole(height, "The height", least=1)
+    if width * height > limits.MAX_PIXELS:
+        raise InputError(f"size is {width}×{height}; ask for at most {limits.MAX_PIXELS:,} pixels.")
+    return width, height

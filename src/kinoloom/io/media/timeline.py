@@ -1,0 +1,75 @@
+"""When each frame is shown, and which one answers for a moment in time. All arithmetic is exact."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from numbers import Rational, Real
+
+import numpy as np
+
+from kinoloom.core.errors import InputError
+from kinoloom.core.geometry import exact_rate
+
+Number = Fraction | int | float
+
+
+def exact(value: Number, name: str) -> Fraction:
+    """The fraction that a number stands for: 0.1 is 1/10."""
+    if not isinstance(value, Real) or not math.isfinite(value):
+        raise InputError(f"{name} is {value!r}; give a finite number.")
+    if isinstance(value, Rational):
+        return Fraction(int(value.numerator), int(value.denominator))
+    return Fraction(float(value)).limit_denominator(1_000_000)
+
+
+def checked_rate(fps: Number) -> Fraction:
+    """A caller's `fps`. A float means what it does in a recipe."""
+    rate = exact(fps, "fps")
+    if rate > 0 and not isinstance(fps, Rational):
+        rate = exact_rate(float(fps))
+    if rate <= 0:
+        raise InputError(f"fps is {fps}; give a rate above 0.")
+    return rate
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Frame n appears at `(ticks[n] - ticks[0]) * time_base` seconds, and the last one ends at `duration`."""
+
+    ticks: Sequence[int]
+    time_base: Fraction
+    duration: Fraction
+
+    @classmethod
+    def steady(cls, frames: int, fps: Fraction) -> "Timeline":
+        return cls(range(frames), 1 / fps, frames / fps)
+
+    def __len__(self) -> int:
+        return len(self.ticks)
+
+    @cached_property
+    def interval(self) -> Fraction:
+        """The median time between frames, in seconds."""
+        if len(self) == 1:
+            return self.duration
+        return Fraction(float(np.median(np.diff(self.ticks)))) * self.time_base
+
+    @property
+    def gap(self) -> float:
+        """The longest time from one frame to the next, in seconds."""
+        return float(int(np.diff(self.ticks).max(initial=0)) * self.time_base)
+
+    def resample(self, start: Fraction, fps: Fraction, indices: Iterable[int]) -> list[int]:
+        """The source frame for each output frame k: the last whose timestamp is below `start + k/fps + slack`.
+
+        The slack, half of the shorter frame interval, keeps timestamps that a container rounded on the right side.
+        """
+        slack = min(self.interval, 1 / fps) / 2
+        return [self.last_before(start + k / fps + slack) for k in indices]
+
+    def last_before(self, seconds: Fraction) -> int:
+        tick = self.ticks[0] + math.ceil(seconds / self.time_base)
+        return max(bisect_left(self.ticks, tick) - 1, 0)

@@ -1,0 +1,126 @@
+"""Telling a store's passing faults from its refusals, and waiting the first kind out."""
+
+import errno
+import random
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from kinoloom.core.errors import InputError, KinoloomError, OutageError
+from kinoloom.io.storage.access import lookup
+from kinoloom.io.storage.redaction import redact
+
+Result = TypeVar("Result")
+
+_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.1, 20.0
+_CLIENTS = ("aiobotocore", "aiohttp", "botocore", "fsspec", "gcsfs", "google", "requests", "s3fs")
+_NO_CREDENTIALS = ("NoCredentialsError", "DefaultCredentialsError")
+_EXPIRED = ("RefreshError", "SSOTokenLoadError", "TokenRetrievalError", "UnauthorizedSSOTokenError")
+_INVALID = ("ParamValidationError", "InvalidURL", "InvalidUrlClientError", "SSLCertVerificationError")
+_BUSY = ("RequestTimeout", "SlowDown", "Throttling", "ThrottlingException", "IncompleteBody")
+_LASTING = (
+    *(errno.ENOSPC, errno.EDQUOT, errno.EROFS),
+    *(errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL),
+)
+_jitter = random.SystemRandom()  # forked workers would share any other generator's state, and retry in step
+
+
+class MissingError(InputError):
+    """The store answered that there is no such object."""
+
+
+class DeniedError(InputError):
+    """The store answered that this user may not do that."""
+
+
+def retry(work: Callable[[], Result], item: str | Path) -> Result:
+    """Do a storage call on `item`, again after throttling, server errors, timeouts and short reads.
+
+    Errors are raised without their causes, whose text may hold a signed URL.
+    """
+    check_name(str(item))
+    retries = lookup(str(item))[0].retries
+    attempt = 0
+    while True:
+        try:
+            return work()
+        except KinoloomError:
+            raise
+        except Exception as error:
+            if not _from_storage(error):
+                raise
+            if refusal := _refusal(error, redact(str(item))):
+                raise refusal from None
+            if attempt == retries:
+                raise OutageError(
+                    f"{redact(str(item))} did not answer in {attempt + 1} tries ({_describe(error)}); "
+                    "run again when the storage is back."
+                ) from None
+        time.sleep(min(_FIRST_WAIT_SECONDS * 2**attempt, _LONGEST_WAIT_SECONDS) * _jitter.uniform(0.5, 1))
+        attempt += 1
+
+
+def check_name(location: str) -> None:
+    if "\0" in location:
+        raise InputError(f"{redact(location)!r} holds a null character, which no path does; correct it.")
+
+
+def status_of(error: BaseException) -> int:
+    """The HTTP status behind a client's error, or 0."""
+    return _answer(error)[0]
+
+
+def _from_storage(error: Exception) -> bool:
+    return isinstance(error, OSError) or type(error).__module__.partition(".")[0] in _CLIENTS or bool(status_of(error))
+
+
+def _refusal(error: BaseException, item: str) -> InputError | None:
+    """The error to raise at once, if trying again cannot help."""
+    status, code = _answer(error)
+    if status in (408, 429) or status >= 500 or code in _BUSY:
+        return None
+    # fsspec calls any failed HTTP request a missing file, and keeps the truth as the cause.
+    root = list(_causes(error))[-1]
+    if code == "NoSuchBucket":
+        return MissingError(f"The bucket of {item} does not exist; check its name and the endpoint, or create it.")
+    if status in (404, 410) or isinstance(root, FileNotFoundError | NotADirectoryError):
+        return MissingError(f"{item} does not exist; check the path.")
+    kinds = {type(each).__name__ for each in _causes(error) if not getattr(each, "retryable", False)}
+    if kinds.intersection(_EXPIRED):
+        return DeniedError(f"The credentials for {item} have expired or been withdrawn; log in again.")
+    if kinds.intersection(_NO_CREDENTIALS):
+        return DeniedError(f"No credentials were found for {item}; set them, or set `anonymous` for a public bucket.")
+    if status in (401, 403) or isinstance(root, PermissionError):
+        return DeniedError(f"Access to {item} is denied{f' ({code})' if code else ''}; check the credentials.")
+    if status >= 400 or kinds.intersection(_INVALID) or getattr(root, "errno", None) in _LASTING:
+        return InputError(f"The storage refused {item} ({_describe(error)}); check the location and its settings.")
+    return None
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _answer(error: BaseException) -> tuple[int, str]:
+    """The HTTP status, or 0, and S3's name for it, wherever botocore, aiohttp or gcsfs put them."""
+    if any(type(each).__module__ == "aiohttp.http_exceptions" for each in _causes(error)):
+        return 0, ""  # aiohttp gives status 400 to an answer that it could not parse, such as one cut short
+    for each in _causes(error):
+        if isinstance(response := getattr(each, "response", None), dict):
+            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+            return status, response.get("Error", {}).get("Code", "")
+        if isinstance(status := getattr(each, "status", None) or getattr(each, "code", None), int):
+            return status, ""
+    # gcsfs turns these two answers into built-in errors, and leaves no trace of them but the words.
+    return {"Bad Request": 400, "Forbidden": 403}.get(str(error).partition(":")[0], 0), ""
+
+
+def _describe(error: BaseException) -> str:
+    status, code = _answer(error)
+    if status:  # The body of an answer may quote the request, signature and all.
+        return f"HTTP {status} {'' if code == str(status) else code}".strip()
+    root = list(_causes(error))[-1]
+    return redact(getattr(root, "strerror", None) or str(root) or type(root).__name__)

@@ -1,0 +1,1 @@
+"""Tensor files: checkpoints, mapped weights and quantized matrices."""

@@ -1,0 +1,244 @@
+"""Reading and writing torch's distributed checkpoints, with checksums, and with no code run on reading."""
+
+import io
+import math
+import os
+import warnings
+import zlib
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.filesystem import FileSystem
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+
+from kinoloom.core.errors import InputError, KinoloomError
+from kinoloom.io import storage
+from kinoloom.io.pickles import Bounded, Budget, Refused
+
+warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)", UserWarning)
+
+_READ_AHEAD = 1 << 16
+"""A rank reads scattered pieces of each file."""
+
+
+def start_saving(
+    state: dict[str, Tensor], location: str, group: dist.ProcessGroup | None
+) -> tuple[Future[Any], dict[str, list[int]]]:
+    """Copy `state` to the host and write it in the background.
+
+    Once the future is done, the dict holds the size and CRC-32 of each file that this rank wrote.
+    """
+    writer: Any = dcp.FileSystemWriter(".", sync_files=False)
+    writer.fs = _Files(location)
+    writer.path = writer.fs.root
+    future: Any = dcp.async_save(state, storage_writer=writer, process_group=group, no_dist=group is None)
+    return future, writer.fs.written
+
+
+class Stored(Mapping[str, Tensor]):
+    """The tensors of a checkpoint whose names begin with `prefix`, each read whole when asked for."""
+
+    def __init__(self, location: str, prefix: str = "") -> None:
+        self.location, self.prefix = location, prefix
+        self._reader = _Reader(location)
+        self._entries = {
+            name.removeprefix(prefix): entry
+            for name, entry in self._reader.metadata.state_dict_metadata.items()
+            if name.startswith(prefix) and isinstance(entry, TensorStorageMetadata)  # anything else is a pickle
+        }
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __getitem__(self, name: str) -> Tensor:
+        tensor = torch.empty(self._entries[name].size, dtype=self._entries[name].properties.dtype)
+        self.load_into({name: tensor})
+        return tensor
+
+    def load_into(self, state: Mapping[str, Tensor]) -> None:
+        """Fill tensors, or this rank's shards of them, whatever layout they were saved from."""
+        for name, tensor in state.items():
+            if name not in self._entries or self._entries[name].size != tensor.shape:
+                raise InputError(
+                    f"The checkpoint {storage.redact(self.location)} has no {name} of shape {list(tensor.shape)}; "
+                    "use its [model], [lora], tasks and optimizer, or take only its weights with model.path."
+                )
+        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+        named = {self.prefix + name: tensor for name, tensor in state.items()}
+
+        def load() -> None:
+            with _plain_errors():
+                dcp.load(named, storage_reader=self._reader, planner=planner, no_dist=True)
+
+        try:
+            storage.retry(load, self.location)
+        except (KinoloomError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise _damaged(self.location, error) from error
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """torch wraps the ranks' errors in one that is not an `Exception`."""
+    try:
+        yield
+    except dcp.CheckpointException as wrapped:
+        raise next(iter(wrapped.failures.values()))[0] from None
+
+
+def wait_for(saving: Future[Any]) -> None:
+    with _plain_errors():
+        saving.result()
+
+
+class _Reader(dcp.FileSystemReader):
+    def __init__(self, location: str) -> None:
+        super().__init__(".")
+        self.fs = files = _Files(location)
+        self.path = files.root
+        self.metadata = _read_metadata(location)
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return self.metadata
+
+
+def _read_metadata(location: str) -> Metadata:
+    data = storage.read_bytes(f"{location}/.metadata")
+    try:
+        metadata = _MetadataUnpickler(io.BytesIO(data), Budget(len(data))).load()
+        for name, entry in metadata.state_dict_metadata.items():
+            if not isinstance(name, str) or (isinstance(entry, TensorStorageMetadata) and not _is_whole(entry)):
+                raise ValueError("a tensor is not listed whole")
+    except Refused as error:
+        name = storage.redact(location)
+        raise InputError(f"The .metadata of {name} holds {error}, which is not data; do not use it.") from None
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise _damaged(location, error) from error
+    return metadata
+
+
+def _is_whole(entry: TensorStorageMetadata) -> bool:
+    """torch would leave any part of a tensor that no chunk covers as it found it in memory."""
+    inside = all(
+        0 <= start <= start + length <= side
+        for chunk in entry.chunks
+        for start, length, side in zip(chunk.offsets, chunk.sizes, entry.size, strict=True)
+    )
+    covered = sum(chunk.sizes.numel() for chunk in entry.chunks)
+    return inside and covered == math.prod(entry.size) and isinstance(entry.properties.dtype, torch.dtype)
+
+
+def _damaged(location: str, error: Exception) -> InputError:
+    fault = f"{type(error).__name__}: {str(error)[:200]}"
+    return InputError(
+        f"The checkpoint {storage.redact(location)} cannot be read ({fault}); copy it again, or use another."
+    )
+
+
+class _MetadataUnpickler(Bounded):
+    """torch pickles a checkpoint's table of contents. This admits the plain records that it is made of."""
+
+    _RECORDS = frozenset(
+        {
+            *(
+                ("torch.distributed.checkpoint.metadata", name)
+                for name in (
+                    *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+                    *("TensorStorageMetadata", "ChunkStorageMetadata", "BytesStorageMetadata"),
+                )
+            ),
+            ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+            ("torch.serialization", "_get_layout"),
+            ("torch", "Size"),
+            ("collections", "OrderedDict"),
+            ("pathlib", "PosixPath"),
+            ("pathlib._local", "PosixPath"),
+        }
+    )
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) in self._RECORDS or (module == "torch" and isinstance(vars(torch).get(name), torch.dtype)):
+            return super().find_class(module, name)
+        raise Refused(f"{module}.{name}"[:200])
+
+
+class _Files(FileSystem):
+    """torch's file interface over any store, measuring what is written on the way."""
+
+    def __init__(self, location: str) -> None:
+        self.store, self.root = storage.filesystem(location)
+        self.written: dict[str, list[int]] = {}
+        self._retry = partial(storage.retry, item=location)
+        self._local = "file" in self.store.protocol
+
+    @contextmanager
+    def create_stream(self, path: Any, mode: str) -> Iterator[Any]:
+        if "r" in mode:
+            with self.store.open(path, mode, block_size=_READ_AHEAD) as file:
+                yield file
+            return
+        # A stream to a store cannot be taken up again after a fault, but the upload of a file can be repeated.
+        with Path(path).open("wb") if self._local else NamedTemporaryFile() as file:
+            try:
+                yield (measured := _Measured(file))
+            except RuntimeError as error:  # torch's zip writer reports a failed write as an unexpected position
+                raise measured.fault or error from None
+            file.flush()
+            if self._local:
+                os.fsync(file.fileno())
+            else:
+                self._retry(lambda: self.store.put_file(file.name, path))
+        self.written[path.rpartition("/")[2].removesuffix(".tmp")] = [measured.size, measured.crc]
+
+    def concat_path(self, path: Any, suffix: str) -> str:
+        return f"{path}/{suffix}"
+
+    def rename(self, path: Any, new_path: Any) -> None:
+        self._retry(lambda: self.store.mv(path, new_path))
+
+    def mkdir(self, path: Any) -> None:
+        if self._local:  # an object store has no folders, and would try to make the bucket
+            self.store.makedirs(path, exist_ok=True)
+
+    def exists(self, path: Any) -> bool:
+        return self._retry(lambda: self.store.exists(path))
+
+    def rm_file(self, path: Any) -> None:
+        self._retry(lambda: self.store.rm_file(path))
+
+
+class _Measured(io.RawIOBase):
+    def __init__(self, file: Any) -> None:
+        self.file, self.size, self.crc = file, 0, 0
+        self.fault: OSError | None = None
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self.size
+
+    def write(self, data: Any) -> int:
+        try:
+            self.file.write(data)
+        except OSError as error:
+            self.fault = error
+            raise
+        self.size, self.crc = self.size + len(data), zlib.crc32(data, self.crc)
+        return len(data)

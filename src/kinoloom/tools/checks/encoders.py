@@ -1,0 +1,57 @@
+"""Whether the VAE and the other encoders load, and give something of use."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from kinoloom.data.decode import decode
+from kinoloom.data.formats import datasets
+from kinoloom.data.specs import Cut
+from kinoloom.engine.cache.cache import Cache
+from kinoloom.families.base import Job
+from kinoloom.io.console import count
+from kinoloom.io.media import resize
+from kinoloom.tools.checks.examples import Case
+from kinoloom.tools.checks.findings import Verdict
+from kinoloom.tools.evaluation.scores import psnr, squared_error
+
+LEAST_DECIBELS = 20.0
+"""An error of a tenth of the range in every pixel."""
+
+
+def check_encoders(cache: Cache, jobs: Sequence[Job]) -> Verdict:
+    """Encode jobs into the cache, with one encoder in memory at a time."""
+    names = sorted({job.encoder for job in jobs})
+    for name in names:
+        try:
+            results = (cache.result(job) for job in jobs if job.encoder == name)
+            finite = all(tensor.isfinite().all() for result in results for tensor in result.values())
+        finally:
+            cache.encoders.release()
+        if not finite:
+            remedy = 'check its weights, or set cache.dtype = "float32"'
+            return Verdict("failed", f"the {name} encoder gave values that are not finite; {remedy}.")
+    return Verdict("passed", f"{' and '.join(names)} loaded, and gave finite values for {count(len(jobs), 'input')}")
+
+
+def check_round_trip(cache: Cache, cases: Sequence[Case]) -> Verdict:
+    """The clips come back from their latents."""
+    cuts = [case.right.example.targets[0] for case in cases]
+    try:
+        scores = [_round_trip(cache, cut) for cut in cuts if not datasets.lacks_pixels(cut.stream)]
+    finally:
+        cache.encoders.release()
+    if not scores:
+        return Verdict("skipped", "the source holds latents, and no pixels to compare them with")
+    mean = fmean(scores)
+    detail = f"{count(len(scores), 'clip')} came back at a PSNR of {mean:.1f} dB (at least {LEAST_DECIBELS:.0f})"
+    if not mean >= LEAST_DECIBELS:
+        return Verdict("failed", f"{detail}; check that model.vae is this model's own, and whole.", {"psnr": mean})
+    return Verdict("passed", detail, {"psnr": mean})
+
+
+def _round_trip(cache: Cache, cut: Cut) -> float:
+    (pixels,) = decode([cut])
+    returned = cache.encoders.decode(cache.result(cache.family.latent_job(cut))["mean"])
+    if returned.shape != pixels.shape:  # a VAE may work on a stretched picture
+        returned = resize(returned, cut.size, "stretch")
+    return psnr(fmean(squared_error(*pair) for pair in zip(returned, pixels, strict=True)))

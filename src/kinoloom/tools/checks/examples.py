@@ -1,0 +1,75 @@
+"""The few examples that a check measures on, each with captions that do not describe it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from kinoloom.core import rng
+from kinoloom.core.geometry import Geometry
+from kinoloom.data.plan.draws import Draw, Draws
+from kinoloom.data.specs import Cut, Example
+from kinoloom.tools.evaluation.examples import fixed_examples
+
+_CLIPS, _FRAMES = 4, 17
+_UNRELATED = (
+    "A black and white film of a steam train crossing a bridge in heavy snow.",
+    "A cartoon octopus juggling oranges on a bright pink stage.",
+    "An aerial view of a volcano erupting at night, with rivers of lava.",
+    "A close-up of green lines of code scrolling down a dark screen.",
+)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One clip under several captions. The draws share their latents and noise, so only the caption differs."""
+
+    whole: Example
+    """As training sees it, before it was cut short."""
+    right: Draw
+    wrong: tuple[Draw, ...]
+    """Under an unrelated caption, and under the least like its own of the other clips'. None, if it has no caption."""
+
+
+def cases_of(draws: Draws, geometry: Geometry) -> list[Case]:
+    """A few clips at the recipe's size, from every source and task, cut short to save time."""
+    whole = fixed_examples(draws.corpus, draws.plan.pools, _CLIPS, draws.seed)
+    examples = [shortened(example, geometry.round_frames(_FRAMES)) for example in whole]
+    cases = []
+    for place, example in enumerate(examples):
+        right, own = Draw(example, 0.0, rng.key(draws.seed, "check", place)), example.scene.captions[0]
+        others = [each.scene.captions[0] for each in examples]
+        captions = [_UNRELATED[place % len(_UNRELATED)], *_least_like(own, others)] if own.strip() else []
+        cases.append(
+            Case(whole[place], right, tuple(replace(right, example=_captioned(example, each)) for each in captions))
+        )
+    return cases
+
+
+def shortened(example: Example, frames: int) -> Example:
+    """An example's first frames. One that is given frames beyond those stays whole."""
+    scene = example.scene
+    late = any(given.at or len(given.cuts[0].frames) >= frames for given in scene.given("frames"))
+    if scene.frames <= frames or late:
+        return example
+
+    def start(cuts: Sequence[Cut]) -> tuple[Cut, ...]:
+        return tuple(cut.pick(*range(frames)) for cut in cuts)
+
+    givens = tuple(replace(each, cuts=start(each.cuts)) if each.kind == "aligned" else each for each in scene.givens)
+    scene = replace(scene, frames=frames, givens=givens)
+    return replace(example, scene=scene, targets=start(example.targets), masks=start(example.masks))
+
+
+def _least_like(caption: str, others: Sequence[str]) -> list[str]:
+    """The one that shares the fewest words with it, if any differs."""
+    words = _words(caption)
+    different = [each for each in others if _words(each) and _words(each) != words]
+    return sorted(different, key=lambda each: len(words & _words(each)) / len(words | _words(each)))[:1]
+
+
+def _words(caption: str) -> set[str]:
+    return set(re.findall(r"\w+", caption.lower()))
+
+
+def _captioned(example: Example, caption: str) -> Example:
+    return replace(example, scene=replace(example.scene, captions=(caption,) * len(example.scene.captions)))

@@ -1,0 +1,154 @@
+"""Choosing what a run is judged on. Every item is checked here, before any model loads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from kinoloom.core.errors import InputError
+from kinoloom.core.settings import Location, Settings
+from kinoloom.core.tasks import TaskName
+from kinoloom.data.corpus.corpus import Corpus, Pool
+from kinoloom.data.formats.cosmos.item_sets import index_range
+from kinoloom.data.index.scanner import Scanner
+from kinoloom.data.settings import DataSettings
+from kinoloom.data.specs import Example
+from kinoloom.engine.sampling.chunks import Chunks, lengthen
+from kinoloom.engine.sampling.requests import example_of
+from kinoloom.engine.sampling.settings import Request
+from kinoloom.engine.sampling.shape import Shape
+from kinoloom.families.base import Family
+from kinoloom.io import storage
+from kinoloom.io.console import say
+from kinoloom.tools.evaluation.examples import fixed_examples
+from kinoloom.tools.evaluation.item_sets import Item, clip_items, item_of, listed_items
+from kinoloom.tools.evaluation.settings import EvalSettings
+from kinoloom.tools.evaluation.sweep import Cell, Sweep
+
+
+class Choice(Settings):
+    """The options of `kinoloom eval` that say which videos to make."""
+
+    items: Location | None = None
+    start_index: NonNegativeInt = 0
+    end_index: PositiveInt | None = None
+    videos: NonNegativeInt = 8
+    task: TaskName | None = None
+    size: tuple[PositiveInt, PositiveInt] | None = None
+    frames: PositiveInt | None = None
+    length: PositiveInt | None = None
+    overlap: PositiveInt | None = None
+
+
+@dataclass
+class Subject:
+    """Call `choose`, and then `cells`."""
+
+    choice: Choice
+    tables: Sequence[DataSettings]
+    family: Family
+    shape: Shape
+    tasks: Sequence[str]
+    """Those that the run trained on."""
+
+    title: str = ""
+    held_out: bool | None = None
+    """Whether the run's own clips were held out of training. None for other items, of which that is not known."""
+    examples: list[Example] = field(default_factory=list)
+    """What the loss is measured on."""
+    items: dict[int, Item] = field(default_factory=dict)
+    left_out: dict[str, str] = field(default_factory=dict)
+
+    def choose(self, settings: EvalSettings, scanner: Scanner, sweep: Sweep) -> None:
+        choice, geometry = self.choice, self.family.geometry
+        self.shape = self.shape.but(size=choice.size, frames=choice.frames)
+        geometry.check_frames(self.shape.frames, "--frames")
+        geometry.check_size(self.shape.size, "--size")
+        self._chunks(self.shape.frames)
+        # A sweep over controls gives every item the same task, so each clip need serve only one.
+        steered = sweep.control != (None,) or sweep.control_weight != (None,)
+        task = choice.task or (("control" if "control" in self.tasks else self.tasks[0]) if steered else None)
+        if choice.items:
+            found = self._items(choice.items, task, settings, scanner)
+            self.title = storage.redact(choice.items)
+        else:
+            found = self._own_clips(task, settings, scanner)
+            self.title = "Held-out clips" if self.held_out else "Training clips (none is held out)"
+        if found or choice.items:
+            places = index_range(len(found), choice.start_index, choice.end_index, self.title)
+            self.items = {place: found[place] for place in places}
+
+    def cells(self, sweep: Sweep, contexts: dict[int, str]) -> list[Cell]:
+        """`contexts` name, for each step, whatever else decides a video. An item that cannot serve is `left_out`."""
+        ready = {}
+        for number, item in self.items.items():
+            try:
+                ready[number] = self._read(item)
+            except InputError as error:
+                self.left_out[item.name] = str(error)
+        cells = []
+        for point in sweep.points():
+            for number, (example, chunks) in ready.items():
+                name = self.items[number].name
+                try:
+                    cells.append(Cell.of(name, number, example, point, chunks, contexts[point["step"]]))
+                except InputError as error:
+                    self.left_out.setdefault(name, str(error))
+        return self.usable(cells)
+
+    def usable(self, cells: Sequence[Cell]) -> list[Cell]:
+        """An item that is left out goes from every column, so that all have the same items. Some must remain."""
+        kept = [cell for cell in cells if cell.item not in self.left_out]
+        if self.left_out and not kept:
+            item, fault = next(iter(self.left_out.items()))
+            raise InputError(f"No item can be used. The first is {item}: {fault}")
+        return kept
+
+    def _items(self, location: str, task: str | None, settings: EvalSettings, scanner: Scanner) -> list[Item]:
+        opening = next((each for each in ("i2v", "extend") if each in self.tasks), None)
+        data = next((each for each in self.tables if task in each.tasks), self.tables[0])
+        listed = listed_items(location, data.access, None if task == "control" else task or opening)
+        if listed is not None:
+            return listed
+        tasks = {task: 1.0} if task else data.tasks
+        table = self._shaped(data).replace(source=location, tasks=tasks)
+        return clip_items(Corpus.scan([table], self.family.geometry, scanner), settings.seed)
+
+    def _own_clips(self, task: str | None, settings: EvalSettings, scanner: Scanner) -> list[Item]:
+        if task and task not in self.tasks:
+            raise InputError(f"--task is {task}, but the run trained on {', '.join(self.tasks)}; choose one of those.")
+        corpus = Corpus.scan(self.tables, self.family.geometry, scanner)
+        self.held_out = bool(corpus.held_out())
+        if not self.held_out:
+            say("No clip is held out, so training clips stand in, and cannot show overfitting; set data.held_out.")
+        self.examples = fixed_examples(corpus, self._pools(corpus), settings.window_count, settings.seed)
+        if (shaped := list(map(self._shaped, self.tables))) != list(self.tables):
+            corpus = Corpus.scan(shaped, self.family.geometry, scanner)
+        pools, count = [pool for pool in self._pools(corpus) if task in (None, pool.task)], self.choice.videos
+        if count and not pools:
+            raise InputError("No held-out clip serves that task at that length; change --task or --frames.")
+        return list(map(item_of, fixed_examples(corpus, pools, count, settings.seed)[:count]))
+
+    def _pools(self, corpus: Corpus) -> list[Pool]:
+        return corpus.held_out() if self.held_out else corpus.pools()
+
+    def _shaped(self, data: DataSettings) -> DataSettings:
+        choice = self.choice
+        if choice.size:
+            data = data.replace(resolution=choice.size, buckets=False, size_table=None)
+        if choice.frames:
+            data = data.replace(frames=(choice.frames,))
+        # A long video starts at the head of its clip, to have the most of it ahead.
+        return data.replace(windows="head") if choice.length and data.cut_from == "clip" else data
+
+    def _read(self, item: Item) -> tuple[Example, Chunks | None]:
+        found, length = item.read(), self.choice.length
+        if isinstance(found, Request):
+            return example_of(found, self.shape, self.family, length), self._chunks(self.shape.frames)
+        self.family.check(found.scene.task, len(found.scene.captions))
+        chunks = self._chunks(found.scene.frames) if found.scene.frames > 1 else None
+        return (lengthen(found, length) if chunks and length else found), chunks
+
+    def _chunks(self, frames: int) -> Chunks | None:
+        choice, shape = self.choice, self.shape.but(frames=frames)
+        return Chunks.plan(shape, choice.length, choice.overlap, self.family.geometry, self.tasks)

@@ -1,0 +1,86 @@
+"""Measuring the held-out loss while a run trains, and telling which checkpoint is the best."""
+
+import math
+from typing import Any
+
+from kinoloom.core.errors import KinoloomError
+from kinoloom.core.exhaustion import naming_exhaustion
+from kinoloom.data.plan.draws import Draws
+from kinoloom.engine.cache.cache import Cache
+from kinoloom.engine.checkpoint.run import Run
+from kinoloom.engine.checkpoint.saver import Saver
+from kinoloom.engine.training.metrics import Journal
+from kinoloom.engine.training.trainer import Trainer
+from kinoloom.io.console import count, say
+from kinoloom.tools.evaluation.examples import fixed_examples
+from kinoloom.tools.evaluation.loss import FixedLoss
+from kinoloom.tools.evaluation.settings import EvalSettings
+
+
+class HeldOutLoss:
+    """Appends to `held_out.jsonl`. Every rank makes one before the step after `done`, and calls it."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        cache: Cache,
+        draws: Draws,
+        run: Run,
+        journal: Journal,
+        saver: Saver,
+        settings: EvalSettings,
+        done: int,
+    ) -> None:
+        self.trainer, self.cache, self.journal, self.saver, self.settings = trainer, cache, journal, saver, settings
+        self.every = settings.every or trainer.settings.save_every
+        self.examples = fixed_examples(draws.corpus, draws.corpus.held_out(), settings.window_count, settings.seed)
+        self.log = run.held_out
+        self._loss: FixedLoss | None = None
+        self._best = trainer.world.first(lambda: self._resume(done))
+        if self._best:
+            saver.spare = {self._best["step"]}
+        if settings.keep_best and not self.examples:
+            say("No clip is held out, so eval.keep_best has nothing to go by; set held_out in [[data]], or raise it.")
+
+    @naming_exhaustion("eval")
+    def __call__(self, step: int) -> bool:
+        """Measure and log. Returns whether this step is to be saved as the best; pruning then spares it."""
+        if not self.examples:
+            return False
+        trainer = self.trainer
+        try:
+            self._loss = self._loss or FixedLoss(self.examples, self.settings, self.cache, trainer.world)
+        except KinoloomError as error:
+            say(f"Step {step} has no held-out loss, and training goes on: {error}")
+            return False
+        with trainer.evaluating(ema=self.settings.ema) as network:
+            losses = self._loss.measure(network, trainer.dtype, trainer.settings.micro_batch)
+        entry: dict[str, Any] = {"step": step} | self._loss.summary(losses)
+        say(f"Step {step:,}: held-out loss {entry['loss']:.4f} on {count(entry['windows'], 'window')}")
+        if not math.isfinite(entry["loss"]):
+            return False
+        if trainer.world.rank == 0:
+            self.log.append(entry)
+            self.log.sync()
+        by_task = {f"held_out/{task}": loss for task, loss in entry["tasks"].items()}
+        self.journal.plot(step, {"held_out/loss": entry["loss"]} | by_task)
+        if not (self.settings.keep_best and _beats(entry, self._best)):
+            return False
+        self.saver.wait()  # or a save in flight could prune the last best before this one is stored
+        self._best, self.saver.spare = entry, {step}
+        return True
+
+    def _resume(self, done: int) -> dict[str, Any] | None:
+        """Forget what came after `done`. Returns the best entry whose checkpoint is still there."""
+        if self.log.path.exists():
+            self.log.rewind(done)
+        best, saved = None, self.saver.catalogue.steps() if self.settings.keep_best else []
+        for entry in self.log.read():
+            if entry["step"] in saved and _beats(entry, best):
+                best = entry
+        return best
+
+
+def _beats(entry: dict[str, Any], best: dict[str, Any] | None) -> bool:
+    """A loss on other windows or noise levels cannot be compared, so it starts afresh."""
+    return best is None or entry["fingerprint"] != best["fingerprint"] or entry["loss"] < best["loss"]

@@ -1,0 +1,122 @@
+"""What to generate from: prompts, a table of requests, one of Cosmos's item folders, or the clips of a source."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import PurePath
+
+from kinoloom.core import rng
+from kinoloom.core.errors import InputError
+from kinoloom.core.settings import is_url, locate
+from kinoloom.data.corpus.corpus import Corpus
+from kinoloom.data.corpus.source import Source
+from kinoloom.data.formats.cosmos.item_sets import ItemFolder
+from kinoloom.data.formats.manifest.cells import resolve, unpacked
+from kinoloom.data.formats.manifest.columns import Columns, blank
+from kinoloom.data.formats.manifest.tables import TABLE_SUFFIXES, Row, read_table
+from kinoloom.data.plan.examples import draw_example
+from kinoloom.data.specs import Example
+from kinoloom.engine.sampling.requests import read_prompts
+from kinoloom.engine.sampling.settings import Request, checked
+from kinoloom.io import storage
+
+_TEXT_KEYS = ("prompt", "task")
+
+
+@dataclass(frozen=True)
+class Item:
+    name: str
+    read: Callable[[], Request | Example]
+    """Raises `InputError` for a damaged item."""
+
+
+def listed_items(location: str, access: storage.Access, task: str | None) -> list[Item] | None:
+    """The items of an item set, or None if the location is rather a source of clips.
+
+    `task` is for a prompt with a video, from which the task's frames are then taken.
+    """
+    location = storage.register(locate(location), access)
+    if not is_url(location) and not re.search(r"[*{]", location) and not os.path.lexists(location):
+        raise InputError(f"The items {location} do not exist; correct the path.")
+    suffix = PurePath(location).suffix.lower()
+    if suffix == ".txt":
+        lines = read_prompts(location)
+        return [Item(f"{place:04d}", partial(Request, prompt=line)) for place, line in enumerate(lines)]
+    if suffix in TABLE_SUFFIXES:
+        return None if location.endswith("wdinfo.json") else _table(location)
+    return None if suffix in (".tar", ".toml") else _folder(ItemFolder(location, access), task)
+
+
+def clip_items(corpus: Corpus, seed: int) -> list[Item]:
+    """The first window of every clip for each task that it serves, or its refusal if it serves none."""
+    return [item for source in corpus.sources for item in _clips(source, seed)]
+
+
+def item_of(example: Example) -> Item:
+    first = example.targets[0]
+    seconds = float(first.start + first.frames[0] / first.fps)
+    return Item(f"{example.clip} {example.scene.task}" + (f" from {seconds:.2f} s" if seconds else ""), lambda: example)
+
+
+def _clips(source: Source, seed: int) -> Iterator[Item]:
+    wanted = list(source.tasks)
+    heads = {task: {each[0].row: each[0] for each in source.windows(task, source.used).by_clip()} for task in wanted}
+    for row in range(len(source.index)):
+        clip, served = source.index[row], [task for task in wanted if row in heads[task]]
+        for task in served:
+            chance = partial(rng.generator, seed, "eval", clip.id)
+            yield Item(f"{clip.id} {task}", partial(draw_example, source, heads[task][row], task, chance))
+        if not served and (refusal := source.refusal(row, clip, wanted[0])):
+            yield Item(clip.id, partial(_refuse, refusal.reason))
+
+
+def _refuse(reason: str) -> Example:
+    raise InputError(reason)
+
+
+def _table(location: str) -> list[Item] | None:
+    """A table with a column of videos is a training manifest, unless it computes controls. Any other holds requests."""
+    rows, columns = list(read_table(storage.read_bytes(location), lambda name: True, location)), Columns({})
+    for row in rows:
+        columns.read(dict.fromkeys(row.values))
+    if columns.found("video", "file") and not {"computed", "control_weights"} & {*columns.seen}:
+        return None
+    return [Item(f"{place:04d}", partial(_request, row, location)) for place, row in enumerate(rows)]
+
+
+def _request(row: Row, location: str) -> Request:
+    if row.fault:
+        raise InputError(f"{location} {row.place} {row.fault}")
+    values = {{"caption": "prompt", "first_frame": "image"}.get(key, key): each for key, each in row.values.items()}
+    values = {key: each if key in _TEXT_KEYS else unpacked(each) for key, each in values.items() if not blank(each)}
+    folders = [os.path.dirname(location)]  # noqa: PTH120 (it may be a URL)
+
+    def placed(value: object) -> object:
+        if isinstance(value, dict):
+            return {name: placed(each) for name, each in value.items()}
+        if isinstance(value, list):
+            return list(map(placed, value))
+        path = resolve(value, folders) if isinstance(value, str) else value
+        return storage.register_like(path, location) if isinstance(path, str) and is_url(path) else path
+
+    paths = ("image", "key_frames", "references", "source_video", "extend", "controls", "video")
+    return checked(Request, **{key: placed(each) if key in paths else each for key, each in values.items()})
+
+
+def _folder(folder: ItemFolder, task: str | None) -> list[Item] | None:
+    if not any(name.endswith(".pkl") for name in folder.names):
+        return None
+    # Numbered videos are either layout's; the pickles tell, through `ext`.
+    paired = {name.removesuffix(".pkl") for name in folder.names if name.endswith(".pkl")} <= {*folder.videos}
+    stems = folder.numbered if not paired and {*folder.videos} <= {*folder.numbered} else folder.videos
+
+    def request(stem: str) -> Request:
+        item = folder.item(stem)
+        prompt = Request(prompt=item["prompt"])
+        if "ext" in item:
+            return prompt.replace(extend=f"{folder.path}/{folder.opening(stem, item)}")
+        return prompt.replace(video=f"{folder.path}/{stem}.mp4", task=task) if f"{stem}.mp4" in folder.names else prompt
+
+    return [Item(stem, partial(request, stem)) for stem in stems]

@@ -1,0 +1,86 @@
+"""The training loss on fixed windows, noise and noise levels."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from kinoloom.core import rng
+from kinoloom.core.errors import KinoloomError, UnusableError
+from kinoloom.core.files import digest
+from kinoloom.data.plan.draws import Draw
+from kinoloom.data.specs import Example
+from kinoloom.engine.cache.cache import Cache, Sample, collate, micro_batches
+from kinoloom.engine.cache.fetch import fetch
+from kinoloom.engine.parallel.world import World
+from kinoloom.engine.training.objective import sample_losses
+from kinoloom.families.network import Network
+from kinoloom.io.console import say
+from kinoloom.tools.evaluation.examples import identity
+from kinoloom.tools.evaluation.settings import EvalSettings
+
+
+class FixedLoss:
+    """Encodes its examples once, each rank its share, and then measures any number of networks on them."""
+
+    def __init__(self, examples: Sequence[Example], settings: EvalSettings, cache: Cache, world: World) -> None:
+        """If encoding fails on one rank, all raise `KinoloomError`. A damaged clip is only reported and left out."""
+        self.world, self.sigmas = world, sorted(set(settings.sigmas))
+        places = range(len(examples))[world.data_rank :: world.data_size] if world.sequence.rank == 0 else ()
+        samples, damage, fault, idle = {}, [], "", not cache.encoders.loaded
+        for place in places:
+            draw = Draw(examples[place], 0.0, rng.key(settings.seed, "eval", place))
+            try:
+                samples[place] = cache.sample(draw, fetch(draw, cache.keys, cache.store))
+            except UnusableError as error:
+                damage.append(f"The loss leaves out {draw.example.clip}: {error}")
+            except KinoloomError as error:
+                fault = str(error)
+                break
+        if idle:
+            cache.encoders.release()
+        faults, damages, kept = zip(*world.gather((fault, damage, list(samples))), strict=True)
+        for message in sorted({message for each in damages for message in each}):
+            say(message)
+        if any(faults) or not any(kept):
+            raise KinoloomError(max(faults) or "No clip to measure the loss on can be read; put the files back.")
+
+        self.examples = {place: examples[place] for place in sorted(place for each in kept for place in each)}
+        self.samples: dict[int, Sample] = world.gather_in_sequence(samples)[0]
+        self.fingerprint = digest(settings.seed, self.sigmas, [*map(identity, self.examples.values())])[:12]
+        """Losses can be compared where this is the same."""
+        own = list(self.samples.values())[:1]
+        self._filler = (own if all(world.gather(bool(own))) else max(world.gather(own), key=len))[0]
+
+    @torch.no_grad()
+    def measure(self, network: Network, dtype: torch.dtype, micro_batch: int) -> dict[int, list[float]]:
+        """Each example's loss at each noise level, on every rank."""
+        place_of = {id(sample): place for place, sample in self.samples.items()}
+        groups = list(micro_batches(list(self.samples.values()), micro_batch))
+        # Sharded weights need every rank in every pass, and at one sigma so that all are in one expert.
+        passes = max(self.world.gather(len(groups)))
+        own: dict[int, list[float]] = {place: [] for place in self.samples}
+        for number in range(passes):
+            group = groups[number] if number < len(groups) else []
+            batch = collate(group or [self._filler]).to(self.world.device)
+            for sigma in self.sigmas:
+                losses = sample_losses(network, replace(batch, sigma=torch.full_like(batch.sigma, sigma)), dtype)
+                for sample, loss in zip(group, losses.tolist(), strict=False):
+                    own[place_of[id(sample)]].append(loss)
+        return dict(sorted({place: row for each in self.world.gather(own) for place, row in each.items()}.items()))
+
+    def summary(self, losses: dict[int, list[float]]) -> dict[str, Any]:
+        """The means, as `held_out.jsonl` has them."""
+        tasks: dict[str, list[float]] = {}
+        for place, row in losses.items():
+            tasks.setdefault(self.examples[place].scene.task, []).extend(row)
+        columns = zip(*losses.values(), strict=True)
+        return {
+            "loss": fmean(map(fmean, losses.values())),
+            "windows": len(losses),
+            "tasks": {task: fmean(values) for task, values in tasks.items()},
+            "sigmas": {f"{sigma:g}": fmean(column) for sigma, column in zip(self.sigmas, columns, strict=True)},
+            "fingerprint": self.fingerprint,
+        }

@@ -1,0 +1,135 @@
+"""Reading an export back and comparing it with what was trained, one tensor at a time."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from kinoloom.core.errors import KinoloomError
+from kinoloom.engine.weights.deltas import Layer, stack
+from kinoloom.engine.weights.loading import allocate, empty_network, named_weights, pour
+from kinoloom.families.base import Family
+from kinoloom.families.common.files import read_tensors
+from kinoloom.families.common.modules import matched
+from kinoloom.families.common.names import Named
+from kinoloom.families.formats import Piece, formats_of
+from kinoloom.tools.export.adapters import read_pairs
+from kinoloom.tools.export.pairs import modules_of, pair_of
+
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+"""Of a prediction's relative error. Rounding adds up through a deep network, so tensors are held to much less."""
+
+_CHUNK = 1 << 17
+"""Numbers that are compared at once: so few stay in the processor's cache."""
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The largest relative difference that a check found, and the most that it allows."""
+
+    of: Literal["updates", "tensors", "predictions"]
+    difference: float
+    tolerance: float
+
+
+class Check:
+    """Each method raises `KinoloomError` on a mismatch. `stored` is the type of the export's numbers."""
+
+    def __init__(self, family: Family, stored: torch.dtype) -> None:
+        self.family, self.stored = family, stored
+
+    def adapter(self, path: Path, trained: Sequence[Layer]) -> Comparison:
+        """Compare each layer's update with the sum of the trained ones. This reads none of the base model's weights.
+
+        An update is as large as its layer, so both are applied to a few random vectors, and never multiplied out.
+        """
+        unread, generator = set(modules_of(trained)), torch.Generator().manual_seed(0)
+        worst, tolerance = 0.0, max(8 * torch.finfo(self.stored).eps, 1e-5)
+        for name, (down, up) in read_pairs(path, self.family):
+            if name not in unread and up.any():  # a fused layer is padded with zeros for its parts that did not train
+                raise self._mismatch(f"it adapts {name}, which was not trained")
+            unread.discard(name)
+            vectors = torch.randn(down.shape[1], 8, generator=generator)
+            expected = torch.zeros(len(up), 8)
+            for layer in trained:
+                if pair := pair_of(layer, name):
+                    expected += layer.scale * (pair[1] @ (pair[0] @ vectors))
+            if not (difference := _relative(up @ (down @ vectors), expected)) <= tolerance:
+                raise self._mismatch(f"the update of {name} is not the trained one")
+            worst = max(worst, difference)
+        if unread:
+            raise self._mismatch(f"the update of {min(unread)} is not the trained one, but missing")
+        return Comparison("updates", worst, tolerance)
+
+    def tensors(self, files: Mapping[Path, Sequence[Piece]], trained: Callable[[Piece], Iterable[Named]]) -> Comparison:
+        """Each stored number may differ by rounding alone from that in `trained`, which gives a piece's tensors."""
+        worst, limits = 0.0, torch.finfo(self.stored)
+        for piece, stored in self._read(files):
+            for name, expected in trained(piece):
+                for found, wanted in zip(_chunks(stored.pop(name)), _chunks(expected), strict=True):
+                    # Below `tiny`, rounding no longer shrinks with the number.
+                    difference = float((found - wanted).abs_().div_(wanted.abs().add_(limits.tiny / 2)).max())
+                    if not difference <= 2 * limits.eps:
+                        raise self._mismatch(f"its {name} is not the trained one")
+                    worst = max(worst, difference)
+        return Comparison("tensors", worst, 2 * limits.eps)
+
+    @torch.no_grad()
+    def predictions(self, files: Mapping[Path, Sequence[Piece]], layers: Sequence[Layer]) -> Comparison:
+        """One network holds the trained weights and then the exported ones, and predicts with each."""
+        network = empty_network(self.family).requires_grad_(False).eval()
+        allocate(network, _CPU)
+        pour(named_weights(network), stack(self.family.weights(), layers), "The trained model")
+        predict = self._probe(network)
+        if not (expected := predict()).isfinite().all():
+            raise KinoloomError("The trained model's predictions are not finite; export an earlier --step.")
+        for piece, stored in self._read(files):
+            pour(named_weights(network.get_submodule(piece.module)), stored.items(), f"The exported {piece.module}")
+        difference, tolerance = _relative(predict(), expected), TOLERANCES[self.stored]
+        if not difference <= tolerance:
+            raise self._mismatch(f"its predictions differ by {difference:.1e}, where {tolerance:.0e} is allowed")
+        return Comparison("predictions", difference, tolerance)
+
+    def _read(self, files: Mapping[Path, Sequence[Piece]]) -> Iterator[tuple[Piece, dict[str, Tensor]]]:
+        """Each piece's tensors under our names, as views of the mapped file. They must fit it one to one."""
+        network = empty_network(self.family)
+        for path, pieces in files.items():
+            stored = dict(read_tensors(path))
+            unread = set(stored)
+            for piece in pieces:
+                weights = named_weights(network.get_submodule(piece.module))
+                wanted = {piece.prefix + piece.names.native(name) for name in weights}
+                own = ((name.removeprefix(piece.prefix), each) for name, each in stored.items() if name in wanted)
+                yield piece, dict(matched(weights, piece.names.from_native(own), f"The exported {piece.module}"))
+                unread -= wanted
+            if unread:
+                raise self._mismatch(f"its {min(unread)} has no place in the model")
+
+    def _probe(self, network: torch.nn.Module) -> Callable[[], Tensor]:
+        """A call of the network on a tiny random video, in the middle of each expert's range."""
+        formats, generator = formats_of(self.family), torch.Generator().manual_seed(0)
+
+        def noise(*shape: int) -> Tensor:
+            return torch.randn(shape, generator=generator)
+
+        noisy = noise(1, 1, self.family.channels, 2, formats.probe_side, formats.probe_side)
+        contexts = [formats.probe(network, noisy[0], noise)]
+        sigmas = [torch.tensor([sum(ends) / 2]) for ends in self.family.experts]
+        return lambda: torch.cat([network(noisy, sigma, contexts) for sigma in sigmas])
+
+    def _mismatch(self, fault: str) -> KinoloomError:
+        remedy = "please report this" if self.stored == torch.float32 else "use --dtype float32"
+        return KinoloomError(f"The export was read back, and {fault}. Nothing was written; {remedy}.")
+
+
+def _chunks(tensor: Tensor) -> Iterator[Tensor]:
+    return (chunk.float() for chunk in tensor.flatten().split(_CHUNK) if len(chunk))
+
+
+def _relative(found: Tensor, expected: Tensor) -> float:
+    error = (found - expected).norm()
+    return float(error / expected.norm()) if error else 0.0

@@ -1,0 +1,185 @@
+"""From a run's layers to checked files."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from kinoloom.core.errors import InputError, KinoloomError
+from kinoloom.core.exhaustion import exhausted
+from kinoloom.core.machine import Machine
+from kinoloom.engine.weights.building import base_fingerprint, stored_schemes
+from kinoloom.engine.weights.deltas import Layer
+from kinoloom.engine.weights.loading import empty_network, named_weights
+from kinoloom.families.base import Family
+from kinoloom.families.common.names import Named, Pair
+from kinoloom.families.formats import FormatName, Piece, formats_of
+from kinoloom.io.console import say
+from kinoloom.tools.export.checking import Check, Comparison
+from kinoloom.tools.export.pairs import joined, modules_of
+from kinoloom.tools.export.staging import staged
+from kinoloom.tools.export.writing import SUFFIX, Writer
+
+_PEFT_FILE = "pytorch_lora_weights.safetensors"
+_UNCHECKED = "The export is unchecked, as it could not be read back"
+_QUANTIZED = (
+    "The base model is quantized, and these weights keep its rounding; "
+    "to merge into a 16-bit file instead, name one with model.transformer=FILE."
+)
+_NO_BASE = "The base model was not compared with the one that the run was trained on"
+
+
+@dataclass
+class Export:
+    paths: list[Path]
+    """A file or folder for each part of the network that was trained."""
+    comparison: Comparison | None = None
+    """The strictest that was made, or None if the export is unchecked."""
+    warnings: list[str] = field(default_factory=list)
+    """What the user should know, such as what could not be checked."""
+
+    @contextmanager
+    def checking(self, otherwise: str) -> Iterator[None]:
+        """A mismatch is raised, and rejects the export. Any other failure only adds a warning that begins so."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, KinoloomError) and not exhausted(error):
+                raise
+            reason = "the host ran out of memory" if exhausted(error) else f"{type(error).__name__}: {error}"
+            self.warnings.append(f"{otherwise} ({reason}).")
+
+
+class Exporter:
+    """`base` is the fingerprint that the family's own weights had in training, if they must still have it."""
+
+    def __init__(
+        self,
+        family: Family,
+        format: FormatName,
+        dtype: torch.dtype,
+        header: Mapping[str, str],
+        base: str | None = None,
+    ) -> None:
+        self.family, self.formats, self.base = family, formats_of(family), base
+        self.writer = Writer(format, self.formats.dialect(format), dtype, header)
+        self.check = Check(family, dtype)
+
+    def adapter(self, adapters: Sequence[Layer], out: Path) -> Export:
+        """Write adapters as one, which has the scale of the last."""
+        modules, scale = modules_of(adapters), adapters[-1].scale or 1.0
+        self.writer.check_mapped(modules)
+        parts: dict[str, dict[str, Callable[[], Pair]]] = defaultdict(dict)
+        for name in modules:
+            part, module = self.formats.split(name)
+            parts[part][module] = partial(joined, adapters, name, scale)
+        usual = self.writer.for_peft and len(parts) == 1 and not self.formats.labels
+        folder, names = self._places(out, {part: _PEFT_FILE if usual else self._file(part) for part in parts})
+        export = Export([folder / name for name in names.values()], warnings=self._check_base_if_here())
+        with staged(folder, names.values(), self._inputs()) as stage:
+            for part, name in names.items():
+                self.writer.adapter(stage / name, part, parts[part], scale)
+            with export.checking(_UNCHECKED):
+                export.comparison = self.check.adapter(stage, adapters)
+        return export
+
+    def weights(self, layers: Sequence[Layer], out: Path) -> Export:
+        """Write the base model with the layers applied."""
+        writer, dialect, network = self.writer, self.writer.dialect, empty_network(self.family)
+        writer.check_mapped(named_weights(network))
+        if writer.format == "diffusers" and _is_file(out):
+            raise InputError(f"--out {out} names a file, but diffusers keeps whole weights in a folder; name one.")
+        in_folders = (writer.format == "diffusers" or dialect.config) and not _is_file(out)
+        pieces = {part: self.formats.pieces(dialect, part) for part in self._parts_to_write(layers)}
+        folder, names = self._places(out, {part: part if in_folders else self._file(part) for part in pieces})
+        export, trained = Export([folder / name for name in names.values()]), partial(self._trained, layers)
+        self._check_base(self.base and base_fingerprint(self.family))
+        if stored_schemes(self.family):
+            export.warnings.append(_QUANTIZED)
+        with staged(folder, names.values(), self._inputs()) as stage:
+            for part, name in names.items():
+                say(f"Writing {folder / name}")
+                layout = _stored(pieces[part], lambda piece: named_weights(network.get_submodule(piece.module)).items())
+                tensors = _stored(pieces[part], trained)
+                if in_folders:
+                    config = json.loads(getattr(network, part).to_json_string())
+                    config = dialect.config(part, config) if dialect.config else config
+                    writer.folder(stage / name, part, layout, tensors, config)
+                else:
+                    writer.file(stage / name, part, layout, tensors)
+            say("Reading the export back, to compare it with the trained model")
+            files = {stage / name: pieces[part] for part, name in names.items()}
+            with export.checking(_UNCHECKED):
+                export.comparison = self.check.tensors(files, trained)
+            if Machine.of(torch.device("cpu")).holds_network(sum(weight.numel() for weight in network.parameters())):
+                with export.checking("The predictions were not compared"):
+                    export.comparison = self.check.predictions(files, layers)
+        return export
+
+    def _parts_to_write(self, layers: Sequence[Layer]) -> list[str]:
+        """Those that training changed. Parts that share modules go together, less any that another holds whole."""
+        borrowed = {module for modules in self.writer.dialect.borrowed.values() for module in modules}
+        changed = {self.formats.split(name)[0] for layer in layers for name in layer.tensors}
+        chosen = self.formats.parts if borrowed or not changed else changed
+        return [part for part in self.formats.parts if part in chosen and part not in borrowed]
+
+    def _trained(self, layers: Sequence[Layer], piece: Piece) -> Iterator[Named]:
+        """A piece's tensors with the layers applied. Unlike `stack`, this merges nothing outside the piece."""
+        inside = f"{piece.module}."
+        for name, tensor in self.family.weights():
+            if name.startswith(inside):
+                for layer in layers:
+                    tensor = layer.over(name, tensor)
+                yield name.removeprefix(inside), tensor
+
+    def _check_base_if_here(self) -> list[str]:
+        """A LoRA is exported without its base, so one that cannot be read, or needs a download, only gets a warning."""
+        if self.base is None:
+            return []
+        if self.family.usual_weights and not self.family.weights_on_disk:
+            return [f"{_NO_BASE}, as it is not on this machine."]
+        try:
+            found = base_fingerprint(self.family)
+        except Exception as error:
+            return [f"{_NO_BASE}: {'the host ran out of memory.' if exhausted(error) else error}"]
+        self._check_base(found)
+        return []
+
+    def _check_base(self, fingerprint: str | None) -> None:
+        if fingerprint != self.base:
+            raise InputError(
+                f"The weights of {self.family.settings.path or self.family.settings.family} are not those that the "
+                "run was trained on; restore them, or name the ones to use with model.path=FOLDER."
+            )
+
+    def _file(self, part: str) -> str:
+        return self.formats.labels.get(part, part) + SUFFIX
+
+    def _places(self, out: Path, names: dict[str, str]) -> tuple[Path, dict[str, str]]:
+        """The folder, and each part's name in it."""
+        if not _is_file(out):
+            return out, names
+        if len(names) > 1:
+            raise InputError(
+                f"--out {out} names a file, but this model has {' and '.join(names.values())}; name a folder."
+            )
+        return out.parent, dict.fromkeys(names, out.name)
+
+    def _inputs(self) -> list[Path]:
+        values = self.family.settings.plain().values()
+        return [Path(value) for value in values if isinstance(value, str) and Path(value).is_absolute()]
+
+
+def _stored(pieces: Sequence[Piece], tensors: Callable[[Piece], Iterable[Named]]) -> Iterator[Named]:
+    """The pieces' tensors, fused and named as their file has them."""
+    for piece in pieces:
+        yield from ((piece.prefix + name, tensor) for name, tensor in piece.names.to_native(tensors(piece)))
+
+
+def _is_file(out: Path) -> bool:
+    return out.suffix == SUFFIX

@@ -1,0 +1,94 @@
+"""Previews as video and image files, with a listing that says what each one shows."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kinoloom.core.errors import InputError
+from kinoloom.core.files import write_text
+from kinoloom.core.workers import cores, ordered_map
+from kinoloom.data.specs import Cut, Pixels
+from kinoloom.io.console import progress, say
+from kinoloom.io.media import write_image, write_video
+from kinoloom.io.storage import redact
+from kinoloom.tools.report.previews import Preview, View, filmstrip
+
+LISTING = "previews.json"
+
+_OWN_NAME = re.compile(r"\d{4,}(-[\w-]+)?\.(mp4|png)")
+_STRIP_FRAMES = 4
+_FEW = 8
+"""Workers would take longer to start than so few previews take to make."""
+
+
+def check_folder(folder: Path, sources: Sequence[str]) -> None:
+    """Previews look like clips, so they must neither replace any nor be taken for some by the next scan."""
+    if folder.exists() and not (folder / LISTING).is_file() and (folder.is_file() or any(folder.iterdir())):
+        raise InputError(f"{folder} holds other things than previews; give --previews a new or empty folder.")
+    for source in sources:
+        if folder.resolve().is_relative_to(Path(source).resolve()):
+            raise InputError(f"{folder} is inside the source {source}, and would be trained on; choose another folder.")
+
+
+@dataclass(frozen=True)
+class PreviewFiles:
+    folder: Path
+    width: int | None = None
+    """None keeps the size as trained, up to `widest`."""
+    widest: int | None = None
+    stills: bool = False
+    """Write a strip of frames in place of each video."""
+
+    def write(self, previews: Sequence[Preview]) -> list[dict[str, Any]]:
+        """Replace the folder's previews, and return its listing. One that cannot be decoded has a `fault` there."""
+        write_text(self.folder / LISTING, "[]")
+        for file in self.folder.iterdir():
+            if _OWN_NAME.fullmatch(file.name):
+                file.unlink()
+        entries = []
+        workers = min(cores(), _FEW) if len(previews) > _FEW else 0
+        with (
+            ordered_map(self._entry, enumerate(previews), workers) as made,
+            progress("Previews", len(previews)) as step,
+        ):
+            for entry in made:
+                entries.append(entry)
+                if entry["fault"]:
+                    say(f"No preview of {entry['clip']}: {entry['fault']}")
+                step()
+        write_text(self.folder / LISTING, json.dumps(entries, indent=1))
+        return entries
+
+    def _entry(self, numbered: tuple[int, Preview]) -> dict[str, Any]:
+        number, preview = numbered
+        entry = {"clip": redact(preview.clip), "task": preview.task, "window": preview.window}
+        try:
+            views = [self._view(view, _stem(f"{number:04d}", view.camera)) for view in preview.views]
+        except InputError as error:
+            return entry | {"views": [], "fault": redact(str(error))}
+        return entry | {"views": views, "fault": None}
+
+    def _view(self, view: View, stem: str) -> dict[str, Any]:
+        own = view.target.size[0]
+        target, *others = view.pixels(self.width or (self.widest if self.widest and own > self.widest else None))
+        inputs = [
+            {"name": name, "file": self._file(_stem(stem, str(place), name), pixels, cut)}
+            for place, ((name, cut), pixels) in enumerate(zip(view.inputs, others, strict=True), 1)
+        ]
+        file = self._file(stem, target, view.target)
+        return {"camera": view.camera, "caption": view.caption, "file": file, "inputs": inputs}
+
+    def _file(self, stem: str, pixels: Pixels, cut: Cut) -> str:
+        if self.stills or len(pixels) == 1:
+            write_image(self.folder / f"{stem}.png", filmstrip(pixels, _STRIP_FRAMES))
+            return f"{stem}.png"
+        write_video(self.folder / f"{stem}.mp4", pixels, cut.fps)
+        return f"{stem}.mp4"
+
+
+def _stem(*parts: str) -> str:
+    """Cameras and controls are named by the data, which must not choose where a file goes."""
+    return re.sub(r"\W+", "-", " ".join(parts))[:120].strip("-")

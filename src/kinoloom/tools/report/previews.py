@@ -1,0 +1,126 @@
+"""A few examples from a corpus, as training would cut them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
+from itertools import chain, islice, zip_longest
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from kinoloom.core import rng
+from kinoloom.data.corpus.corpus import Corpus
+from kinoloom.data.corpus.source import Source
+from kinoloom.data.decode import decode
+from kinoloom.data.index.captions import with_trigger
+from kinoloom.data.index.clip import EMBEDDING, RLE, TARGET, Stream
+from kinoloom.data.plan.examples import draw_example
+from kinoloom.data.specs import Cut, Pixels
+from kinoloom.data.windows.numbering import Window
+from kinoloom.tools.report.choosing import spread
+
+_STORED_SECONDS = Fraction(3)
+_STORED_FPS = Fraction(30)
+_STORED_SIDE = 640
+
+
+class View(NamedTuple):
+    camera: str
+    caption: str
+    target: Cut
+    inputs: list[tuple[str, Cut]]
+    """Conditions, controls and the loss mask, by name."""
+
+    def pixels(self, width: int | None) -> list[Pixels]:
+        """The target and then each input. They are decoded at their training size, and only then scaled to be seen."""
+        return [_scaled(each, width) for each in decode([self.target, *(cut for _, cut in self.inputs)])]
+
+
+@dataclass(frozen=True)
+class Preview:
+    clip: str
+    task: str
+    """Empty where there is no recipe, and the clip is shown as it is stored."""
+    views: list[View]
+
+    @property
+    def window(self) -> str:
+        cut = self.views[0].target
+        size = "×".join(map(str, cut.size if self.task else (cut.stream.width, cut.stream.height)))
+        if cut.stream.still:
+            return size
+        start = float(cut.start + cut.frames[0] / cut.fps)
+        return f"{size}, {len(cut.frames)} frames at {float(cut.fps):.5g} fps from {start:.2f} s"
+
+
+def choose(corpus: Corpus, count: int, *, windows: bool) -> list[Preview]:
+    """The same ones every time. Sources and tasks take turns, and within each every bucket comes before any repeats."""
+    if windows:
+        turns = [_as_trained(source, task, count) for source in corpus.sources for task in source.tasks]
+    else:
+        turns = [_as_stored(source, count) for source in corpus.sources]
+    return list(islice(filter(None, chain.from_iterable(zip_longest(*turns))), count))
+
+
+def filmstrip(pixels: Pixels, frames: int) -> Pixels:
+    """Some frames side by side, from the first to the last, as one picture."""
+    return np.concatenate([pixels[frame] for frame in spread(range(len(pixels)), frames)], axis=1)
+
+
+def _as_trained(source: Source, task: str, count: int) -> Iterator[Preview]:
+    chance = rng.generator("preview", task)
+    trained = source.serves[task] & ~source.held_out
+    if not trained.any():
+        return
+    buckets = sorted(source.windows(task, trained).rows_by_size().values(), key=len, reverse=True)
+    drawn = [*(chance.choice(rows) for rows in buckets), *chance.permutation(np.flatnonzero(trained))[:count]]
+    for row in dict.fromkeys(map(int, drawn)):
+        own = source.windows(task, np.arange(len(trained)) == row)
+        (window,) = own.at(chance.integers(len(own), size=1))
+        yield _preview(source, window, task)
+
+
+def _preview(source: Source, window: Window, task: str) -> Preview:
+    example = draw_example(source, window, task, partial(rng.generator, "preview", window.row))
+    inputs = [(given.name, given.cuts) for given in example.scene.givens]
+    inputs += [("loss mask", example.masks)] if example.masks else []
+    views = [
+        View(target.stream.view, caption, target, [(name, cuts[place]) for name, cuts in inputs])
+        for place, (target, caption) in enumerate(zip(example.targets, example.scene.captions, strict=True))
+    ]
+    return Preview(example.clip, task, views)
+
+
+def _as_stored(source: Source, count: int) -> Iterator[Preview]:
+    settings = source.settings
+    for row in np.sort(rng.generator("preview").permutation(np.flatnonzero(source.used))[:count]).tolist():
+        clip, views = source.index[row], []
+        opening = partial(_opening, start=clip.start, seconds=min(clip.duration, _STORED_SECONDS))
+        for target in clip.having(TARGET):
+            texts = (each.text for each in clip.captions if each.text and each.view in ("", target.view))
+            caption = with_trigger(next(texts, settings.default_caption), settings.trigger)
+            others = (each for each in clip.seen_from(target.view).streams if each.role not in (TARGET, EMBEDDING, RLE))
+            inputs = [(each.name or each.role, opening(each)) for each in others if each.frames and not each.fault]
+            views.append(View(target.view, caption, opening(target), inputs))
+        yield Preview(clip.id, "", views)
+
+
+def _opening(stream: Stream, start: Fraction, seconds: Fraction) -> Cut:
+    scale = min(_STORED_SIDE / max(stream.width, stream.height), 1)
+    size = max(round(stream.width * scale), 1), max(round(stream.height * scale), 1)
+    if stream.still or start >= stream.duration:
+        return Cut(stream, size)
+    fps = min(stream.fps, _STORED_FPS)
+    return Cut(stream, size, range(max(math.ceil(min(seconds, stream.duration - start) * fps), 1)), fps, start)
+
+
+def _scaled(pixels: Pixels, width: int | None) -> Pixels:
+    _, height, own, _ = pixels.shape
+    if width is None or width == own:
+        return pixels
+    size = width, max(round(height * width / own), 1)
+    kernel = Image.Resampling.NEAREST if width > own else Image.Resampling.BILINEAR
+    return np.stack([np.asarray(Image.fromarray(frame).resize(size, kernel)) for frame in pixels])

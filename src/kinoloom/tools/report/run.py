@@ -1,0 +1,123 @@
+"""The page of a run, or of several side by side."""
+
+import json
+import math
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kinoloom.engine.checkpoint.run import Run
+from kinoloom.tools.report.choosing import highest, spread, varying
+from kinoloom.tools.report.curves import health_charts, loss_charts
+from kinoloom.tools.report.evaluations import evaluations
+from kinoloom.tools.report.galleries import Cell, Gallery
+from kinoloom.tools.report.page import figure, write_page
+from kinoloom.tools.report.records import Records
+
+_CHECKPOINTS = 8
+_STEPS_LISTED = 8
+_RECENT_STEPS = 50
+
+
+class Step(NamedTuple):
+    step: int
+    task: str
+    loss: float | None
+    usual: float | None
+    clips: list[tuple[str, float | None]]
+    """With their own losses, the highest first. One that is not finite has none."""
+
+
+def write_run_report(runs: Sequence[Run], path: Path) -> None:
+    """Videos are linked, not copied, so the page belongs with the runs' folders."""
+    found = [Records(run, name) for run, name in zip(runs, _names(runs), strict=True)]
+    write_page(
+        "run.html",
+        path,
+        runs=found,
+        families=sorted({each.record.get("model", {}).get("family", "") for each in found}),
+        size=found[0].record.get("shape", {}).get("size", (16, 9)),
+        headlines=[_headlines(each) for each in found],
+        evaluations=evaluations(found, path),
+        samples=_samples(found, path),
+        losses=loss_charts(found),
+        health=health_charts(found),
+        steps=[_notable_steps(each) for each in found],
+        differences=_differences([each.recipe for each in found]),
+    )
+
+
+def _differences(recipes: list[dict[str, Any]]) -> dict[str, list[str]]:
+    """Each recipe's value of the keys on which they differ."""
+
+    def shown(recipe: dict[str, Any], key: str) -> str:
+        return json.dumps(recipe[key], default=str, ensure_ascii=False) if key in recipe else "–"
+
+    return {key: [shown(recipe, key) for recipe in recipes] for key in varying(recipes) if key != "output"}
+
+
+def _names(runs: Sequence[Run]) -> list[str]:
+    """The folders' names, or as much of their paths as tells them apart."""
+    folders = [run.folder.resolve() for run in runs]
+    names = [folder.name for folder in folders]
+    if len(set(names)) == len(set(folders)):
+        return names
+    return [str(folder.relative_to(os.path.commonpath(folders))) for folder in folders]
+
+
+def _headlines(run: Records) -> dict[str, tuple[str, str]]:
+    """Figures by name, each with a note."""
+    history, planned = run.history, run.recipe.get("train.steps")
+    done = int(history["step"][-1]) if len(history) else 0
+    lines = {"Steps": (figure(done), f"of {figure(planned)}" if planned else "")}
+    if len(losses := history["loss"][np.isfinite(history["loss"])]):
+        recent = losses[-min(_RECENT_STEPS, math.ceil(len(losses) / 10)) :]
+        lines["Loss"] = figure(recent.mean()), f"mean of the last {len(recent)}" if len(recent) > 1 else "at the end"
+    # Losses compare only while the held-out clips are the same ones.
+    alike = [entry for entry in run.held_out if entry.get("fingerprint") == run.held_out[-1].get("fingerprint")]
+    if held := [(entry["loss"], entry["step"]) for entry in alike if entry.get("loss") is not None]:
+        lines["Held-out loss"] = figure(held[-1][0]), "best {} at step {}".format(*map(figure, min(held)))
+    if seconds := float(np.nansum(history["seconds"])):
+        waited = np.nansum(history["data_wait_seconds"]) / seconds
+        lines["Training time"] = str(timedelta(seconds=round(seconds))), f"{waited:.0%} waiting for data"
+    if run.data:
+        rejected = sum(group["count"] for source in run.data for group in source["rejected"])
+        lines["Clips"] = figure(sum(source["used"] for source in run.data)), f"{rejected:,} left out"
+    return lines
+
+
+def _samples(runs: Sequence[Records], page: Path) -> Gallery:
+    cells: list[Cell] = []
+    for run in runs:
+        listings = sorted(run.run.samples.glob("step-*/samples.json"))
+        for listing in spread(listings, max(_CHECKPOINTS // len(runs), 1)):
+            with run.reading(listing):
+                settings = run.among(runs) | {"step": int(listing.parent.name.removeprefix("step-"))}
+                cells += [Cell.of(entry, listing.parent, page, **settings) for entry in run.read(listing)]
+    return Gallery.of(cells)
+
+
+def _notable_steps(run: Records) -> dict[str, list[Step]]:
+    history = run.history
+    usual = history.usual_loss()
+
+    def step(row: int) -> Step:
+        entry, level = history.entry(row), float(usual[row]) if np.isfinite(usual[row]) else None
+        clips = zip_longest(entry.get("samples", ()), entry.get("sample_losses", ()))
+        ranked = sorted(clips, key=lambda each: -math.inf if each[1] is None else -each[1])
+        return Step(entry["step"], entry.get("task", ""), entry.get("loss"), level, ranked)
+
+    # The first steps nearly always have the highest loss, and would hide a bad clip met later.
+    with np.errstate(divide="ignore", invalid="ignore"):
+        excess = np.where(history["loss"] > usual, history["loss"] / usual, np.nan)
+    lists = {
+        "Highest loss": highest(history["loss"], _STEPS_LISTED),
+        "Furthest above their neighbours": highest(excess, _STEPS_LISTED),
+        f"Skipped as not finite: {len(history.skipped):,}": history.skipped[-_STEPS_LISTED:],
+    }
+    return {title: list(map(step, rows.tolist())) for title, rows in lists.items() if len(rows)}

@@ -1,0 +1,33 @@
+"""One member's trouble costs one sample."""
+
+import os
+import sys
+import time
+
+import pytest
+
+from kinoloom.data.formats.shards.index import index_shards
+from kinoloom.data.index.scanner import Scanner, findings
+from tests.data.formats.shards.tars import outcome, samples, scan, table, video, write
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the patch reaches workers only by a fork")
+def test_a_member_that_hangs_or_crashes_its_decoder_stops_nothing(tmp_path, monkeypatch):
+    measure, faults = findings.measure, {"1": lambda: os._exit(7), "2": lambda: time.sleep(60), "5": lambda: 1 / 0}
+
+    def failing(stream, data, name):
+        faults.get(name[0], int)()
+        return measure(stream, data, name)
+
+    monkeypatch.setattr(findings, "measure", failing)
+    write(tmp_path / "set/a.tar", samples(range(4)))
+    write(tmp_path / "set/b.tar", samples(range(4, 6)))
+    index = index_shards(table(tmp_path / "set"), Scanner(tmp_path / "index", seconds_per_file=1.5))
+    assert [what for _, what in outcome(index)] == ["clip 0", "crashed", "too slow", "clip 3", "clip 4", "crashed"]
+    assert index[1].reason.startswith(f"1.mp4 in {tmp_path}/set/a.tar crashed its decoder")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_caption_reads_as_it_would_outside_the_tar(tmp_path, encoding):
+    path = write(tmp_path / "a.tar", [("a.mp4", video()), ("a.txt", "the café\r\n".encode(encoding))])
+    assert outcome(scan(path, tmp_path)) == [("a", "the café")]

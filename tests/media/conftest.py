@@ -1,1 +1,0 @@
-from tests.storage.fixtures import short_waits_and_no_stores, site  # noqa: F401

@@ -1,3 +1,0 @@
-from tests.cache.conftest import hunyuan, loaded, omniweaving
-
-__all__ = ["hunyuan", "loaded", "omniweaving"]

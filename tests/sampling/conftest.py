@@ -1,1 +1,0 @@
-from tests.sampling.fixtures import loaded_once, no_model, rig, run, seen  # noqa: F401
