@@ -18,7 +18,7 @@ from benchmarks.common import arguments, compare
 from benchmarks.read_video import FPS, HEIGHT, SOURCE_FRAMES, WIDTH, make_input
 from kinoloom.app.commands.common import family_of, scan_recipe
 from kinoloom.app.recipe import load_recipe
-from kinoloom.core.workers import Team
+from kinoloom.core.workers import Ranks
 from kinoloom.data.plan.draws import Draws
 from kinoloom.engine.cache.cache import Cache
 from kinoloom.engine.cache.fill import fill
@@ -42,8 +42,8 @@ window_count = {WINDOWS}
 def ours(cache: Cache, draws: Draws) -> None:
     assert cache.store
     shutil.rmtree(cache.store.folder, ignore_errors=True)
-    cache.encoders.loaded[CODEC] = lambda job, pixels: {"mean": torch.zeros(1), "std": torch.zeros(1)}
-    assert fill(cache, draws, Team(), ["latents"]).encoded["latents"] == WINDOWS
+    cache.encoders.loaded[CODEC] = lambda request, pixels: {"mean": torch.zeros(1), "std": torch.zeros(1)}
+    assert fill(cache, draws, Ranks(), ["latents"]).encoded["latents"] == WINDOWS
 
 
 def from_the_start(path: Path, length: int) -> object:
@@ -79,7 +79,7 @@ def main() -> None:
             Path(folder, "recipe.toml").write_text(f"{RECIPE}frames = [{length}]")
             recipe = load_recipe(Path(folder, "recipe.toml"))
             family = family_of(recipe)
-            draws = Draws(scan_recipe(recipe, family, Team()), recipe.train, recipe.seed)
+            draws = Draws(scan_recipe(recipe, family, Ranks()), recipe.train, recipe.seed)
             cases = {
                 "kinoloom": partial(ours, Cache(family, recipe.cache, torch.device("cpu")), draws),
                 "decoding every frame": partial(decoding_alone, clip),

@@ -32,7 +32,7 @@ from kinoloom.engine.training.settings import TrainSettings
 from kinoloom.engine.weights.settings import LoraSettings
 from kinoloom.families.kernels import choose_backend
 
-CARD_BYTES = 24 * 2**30
+GPU_BYTES = 24 * 2**30
 KERNELS = {"attention": "sdpa|flash|fmha|cudnn.*fusion", "matrix products": "^nvjet|gemm", "fused": "^triton"}
 HUNYUAN: dict[str, dict[str, Any]] = {
     "kinoloom, compiled": {"checkpointing": "attention", "compile": True},
@@ -81,18 +81,18 @@ def hunyuan(folder: Path, rounds: int) -> None:
 
 def wan(folder: Path, rounds: int) -> None:
     workload = Workload(random_model("wan", folder), LoraSettings(), frozenset({"t2v"}), (832, 480), 81)
-    machine = Machine(host_limit(), int(CARD_BYTES))
-    job = JobForecaster(Demands(workload, workload, workload), "bfloat16", machine)
+    machine = Machine(host_limit(), int(GPU_BYTES))
+    request = JobForecaster(Demands(workload, workload, workload), "bfloat16", machine)
     flops = trace(workload, torch.bfloat16, "none").flops
     print(f"\nWan 14B, {workload}: {flops / 1e12:,.0f} TFLOP", flush=True)
     whole = torch.cuda.get_device_properties().total_memory
-    torch.cuda.set_per_process_memory_fraction(min((CARD_BYTES - CONTEXT_BYTES) / whole, 1.0))
+    torch.cuda.set_per_process_memory_fraction(min((GPU_BYTES - CONTEXT_BYTES) / whole, 1.0))
     for fp8 in (False, True):
-        found = propose(job, recipe_of(workload, optimizer="adamw", fp8=fp8), Limits.of(machine), ["train"])
+        found = propose(request, recipe_of(workload, optimizer="adamw", fp8=fp8), Limits.of(machine), ["train"])
         assert found
-        train, peak = found.recipe.train, job.step.peak(found.recipe.train, found.recipe.parallel)
+        train, peak = found.recipe.train, request.step.peak(found.recipe.train, found.recipe.parallel)
         print(f"Forecast with {' '.join(found.overrides)}: {peak.total / 1e9:.1f} GB", flush=True)
-        measure("fp8" if fp8 else "bfloat16", workload, rounds, flops, **train.given())
+        measure("fp8" if fp8 else "bfloat16", workload, rounds, flops, **train.explicit())
     torch.cuda.set_per_process_memory_fraction(1.0)
 
 

@@ -17,12 +17,12 @@ from kinoloom.engine.forecast.workload import Workload
 from kinoloom.engine.parallel.settings import ParallelSettings
 from kinoloom.engine.parallel.world import World
 from kinoloom.engine.training.settings import TrainSettings
-from kinoloom.engine.training.trainer import Outcome, Share, Trainer
+from kinoloom.engine.training.trainer import Outcome, RankBatch, Trainer
 from kinoloom.engine.weights.building import compute_dtype, for_training, load, start_adapter
 from kinoloom.engine.weights.loading import empty_network
 from kinoloom.families import family_type
 from kinoloom.families.base import Family
-from kinoloom.families.batch import Context
+from kinoloom.families.batch import Conditioning
 from kinoloom.families.hunyuan15.network import HunyuanNetwork
 from kinoloom.families.network import Network
 
@@ -68,15 +68,15 @@ class StockNetwork(HunyuanNetwork):
         self.transformer = diffusers.HunyuanVideo15Transformer3DModel.from_config(config)
         self.transformer.enable_gradient_checkpointing()
 
-    def forward(self, noisy: Tensor, sigma: Tensor, contexts: Sequence[Context]) -> Tensor:
-        (context,) = contexts
-        given, (states,) = context.states[0], padded(context, self.transformer.config).states
+    def forward(self, noisy: Tensor, sigma: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
+        (conditioning,) = conditionings
+        given, (states,) = conditioning.embeddings[0], padded(conditioning, self.transformer.config).embeddings
         text_mask, glyph_mask = (
             (torch.arange(len(states[name]), device=noisy.device) < len(given.get(name, ())))[None].long()
             for name in ("text", "glyph")
         )
         return self.transformer(
-            hidden_states=torch.cat([noisy, self.condition_channels(noisy, contexts)], dim=2)[:, 0],
+            hidden_states=torch.cat([noisy, self.condition_channels(noisy, conditionings)], dim=2)[:, 0],
             timestep=1000 * sigma,
             encoder_hidden_states=states["text"][None],
             encoder_attention_mask=text_mask,
@@ -86,18 +86,23 @@ class StockNetwork(HunyuanNetwork):
         ).sample[:, None]
 
 
-def padded(context: Context, config: Any) -> Context:
-    (given,) = context.states
+def padded(conditioning: Conditioning, config: Any) -> Conditioning:
+    (given,) = conditioning.embeddings
     states = {}
     for name, (length, width) in PADDED.items():
         state = given.get(name, given["text"].new_zeros(0, config[width]))
         states[name] = F.pad(state, (0, 0, 0, length - len(state)))
-    return replace(context, states=(states,))
+    return replace(conditioning, embeddings=(states,))
 
 
 def recipe_of(workload: Workload, **train: Any) -> Recipe:
     """A recipe for a workload's model and adapter, with no real data."""
-    values = {"output": "run", "model": workload.family.settings.given(), "data": [{"source": "clips"}], "train": train}
+    values = {
+        "output": "run",
+        "model": workload.family.settings.explicit(),
+        "data": [{"source": "clips"}],
+        "train": train,
+    }
     return parse_recipe(values, Path(), "The benchmark").replace(lora=workload.lora)
 
 
@@ -115,6 +120,8 @@ def make_trainer(workload: Workload, device: str = "cpu", **train: Any) -> Train
 def stepper(workload: Workload, trainer: Trainer, *, pad: bool = False) -> Callable[[], Outcome]:
     """Takes a whole step on one captioned sample. With `pad`, the stock padding is treated as real tokens."""
     sample, steps = workload.sample(trainer.network), count(1)
-    context = replace(sample.context, states=({"text": sample.context.states[0]["text"]},))
-    sample = replace(sample, context=padded(context, trainer.network.transformer.config) if pad else context)
-    return lambda: trainer.step(next(steps), Share([sample], sample, 1))
+    conditioning = replace(sample.conditioning, embeddings=({"text": sample.conditioning.embeddings[0]["text"]},))
+    sample = replace(
+        sample, conditioning=padded(conditioning, trainer.network.transformer.config) if pad else conditioning
+    )
+    return lambda: trainer.step(next(steps), RankBatch([sample], sample, 1))

@@ -67,7 +67,7 @@ def test_overrides_are_toml_or_else_text(path):
 def test_the_resolved_recipe_reads_back_the_same(path, tmp_path):
     recipe = load_recipe(path, ['validation.prompts=["a \\"b\\"", {image="c.png"}]', "lora={}"])
     (tmp_path / "recipe.toml").write_text(recipe.to_toml())
-    assert load_recipe(tmp_path / "recipe.toml").plain() == recipe.plain()
+    assert load_recipe(tmp_path / "recipe.toml").to_dict() == recipe.to_dict()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

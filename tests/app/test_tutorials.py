@@ -59,8 +59,8 @@ def interrupt(ranks, words, folder, number):
 
 
 def as_hlg(stream):
-    context = stream.codec_context
-    context.color_primaries, context.color_trc, context.colorspace = 9, 18, 9
+    conditioning = stream.codec_context
+    conditioning.color_primaries, conditioning.color_trc, conditioning.colorspace = 9, 18, 9
 
 
 def test_phone():

@@ -20,7 +20,7 @@ class Hub(ThreadingHTTPServer):
         self.heads: dict[str, str] = {}
         self.folders: dict[str, Path] = {}
         self.requests = 0
-        self.served: set[str] = set()
+        self.step_data: set[str] = set()
         """The name of each file that was downloaded."""
 
     def publish(self, repo_id: str, folder: Path) -> str:
@@ -32,7 +32,7 @@ class Hub(ThreadingHTTPServer):
 
     @property
     def weights(self) -> set[str]:
-        return {name for name in self.served if name.endswith((".safetensors", ".pth"))}
+        return {name for name in self.step_data if name.endswith((".safetensors", ".pth"))}
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -56,7 +56,7 @@ class _Handler(BaseHTTPRequestHandler):
                 if file.is_file()
             ]
             return self._reply(json.dumps(entries).encode())
-        self.server.served.add(name)
+        self.server.step_data.add(name)
         return self._reply((folder / name).read_bytes(), ETag=_oid(folder / name), **{"X-Repo-Commit": commit})
 
     def do_HEAD(self) -> None:

@@ -11,7 +11,7 @@ from kinoloom.app.commands.common import family_of, scan_recipe
 from kinoloom.app.recipe import load_recipe
 from kinoloom.app.runs.trained import Trained
 from kinoloom.core.tasks import TASKS
-from kinoloom.core.workers import Team
+from kinoloom.core.workers import Ranks
 from kinoloom.data.plan.draws import Draws
 from kinoloom.engine.cache.cache import Cache, collate
 from kinoloom.engine.cache.encoding import Encoders
@@ -20,7 +20,7 @@ from kinoloom.engine.training.objective import sample_losses
 from kinoloom.engine.weights.deltas import stack
 from kinoloom.engine.weights.loading import named_weights
 from kinoloom.families import family_names
-from kinoloom.families.base import CODEC, Job
+from kinoloom.families.base import CODEC, EncodeRequest
 from tests.engine.training.test_loop import weights
 from tests.families.support import load_network
 from tests.support import write_manifest, write_recipe
@@ -48,11 +48,11 @@ def family(recipe):
 def samples(recipe, family):
     """For each task, three samples whose captions differ in length."""
     settings = load_recipe(recipe)
-    draws = Draws(scan_recipe(settings, family, Team()), settings.train, 0, family.experts)
+    draws = Draws(scan_recipe(settings, family, Ranks()), settings.train, 0, family.experts)
     cache = Cache(family, settings.cache, CPU)
     steps = ([draws.at(step + 1, slot) for slot in range(3)] for step in range(len(family.tasks)))
     encoded = ([cache.sample(draw, fetch(draw, cache.keys, cache.store)) for draw in step] for step in steps)
-    return {step[0].context.task: step for step in encoded}
+    return {step[0].conditioning.task: step for step in encoded}
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +63,7 @@ def network(family):
 @torch.no_grad()
 def predict(network, samples):
     batch = collate(samples)
-    return network(batch.noise, batch.sigma, batch.contexts)
+    return network(batch.noise, batch.sigma, batch.conditionings)
 
 
 def test_shapes_follow_the_geometry(family, network, samples):
@@ -83,7 +83,7 @@ def test_an_output_does_not_depend_on_the_rest_of_the_batch(network, samples, mo
 
 def test_each_trainable_weight_gets_a_gradient_in_every_task_and_learns_in_some(family, network, samples):
     network.requires_grad_(True)
-    for module in network.idle(family.tasks):
+    for module in network.frozen_modules(family.tasks):
         module.requires_grad_(False)
     trainable = {name: weight for name, weight in named_weights(network).items() if weight.requires_grad}
     silent = set(trainable)
@@ -99,7 +99,7 @@ def test_each_trainable_weight_gets_a_gradient_in_every_task_and_learns_in_some(
 def test_what_is_trained_is_saved_loaded_and_sampled(recipe, family, lora):
     run = kinoloom.train(recipe, *lora, f"output=runs/{len(lora)}")
     base, saved = dict(family.weights()), weights(run, 2)
-    loaded = dict(stack(base.items(), Trained.open(run).layers(Team())))
+    loaded = dict(stack(base.items(), Trained.open(run).layers(Ranks())))
     changed = {name for name in base if not torch.equal(base[name], loaded[name])}
     assert changed
     assert changed <= {name.replace(".lora_A", "") for name in saved}
@@ -120,5 +120,5 @@ def test_a_task_that_it_lacks_is_refused_before_anything_loads(recipe, family):
 def test_a_batch_of_clips_encodes_as_each_does_alone(family):
     codec = family.encoder(CODEC).load(CPU, torch.float32)
     clips = [[np.random.default_rng(seed).integers(0, 256, (5, 32, 32, 3), np.uint8)] for seed in range(2)]
-    together = Encoders(family, CPU, torch.float32).encode_many([Job(CODEC)] * 2, clips)
-    torch.testing.assert_close(together, [codec(Job(CODEC), clip) for clip in clips], atol=1e-4, rtol=1e-4)
+    together = Encoders(family, CPU, torch.float32).encode_many([EncodeRequest(CODEC)] * 2, clips)
+    torch.testing.assert_close(together, [codec(EncodeRequest(CODEC), clip) for clip in clips], atol=1e-4, rtol=1e-4)

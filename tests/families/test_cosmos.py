@@ -24,13 +24,13 @@ from PIL import Image
 from transformers import AutoTokenizer, Qwen2_5_VLForConditionalGeneration
 
 from kinoloom.core.errors import InputError
-from kinoloom.data.specs import Scene
+from kinoloom.data.specs import VideoSpec
 from kinoloom.engine.cache.encoding import Encoders
 from kinoloom.engine.sampling.sampler import Sampler
 from kinoloom.engine.sampling.settings import SamplingSettings
 from kinoloom.engine.weights.building import trainable_network
-from kinoloom.families.base import CODEC, TEXT, Job
-from kinoloom.families.batch import Condition, Context
+from kinoloom.families.base import CODEC, TEXT, EncodeRequest
+from kinoloom.families.batch import Condition, Conditioning
 from kinoloom.families.cosmos import FAMILY
 from tests.families.support import load_network
 from tests.miniatures import cosmos
@@ -60,14 +60,14 @@ def control(seed, name="edge", weight=1.0, views=1):
     return Condition("aligned", name, latents(seed, views), weight=weight)
 
 
-def context(*conditions, captions=(0,), cameras=(0,)):
-    return Context("control", tuple({"text": normal(seed, 5, 64)} for seed in captions), conditions, cameras)
+def conditioning(*conditions, captions=(0,), cameras=(0,)):
+    return Conditioning("control", tuple({"text": normal(seed, 5, 64)} for seed in captions), conditions, cameras)
 
 
 @torch.no_grad()
-def predict(network, *contexts, noisy=None):
-    noisy = torch.stack([latents(100 + index) for index in range(len(contexts))]) if noisy is None else noisy
-    return network(noisy, SIGMA[: len(contexts)], contexts)
+def predict(network, *conditionings, noisy=None):
+    noisy = torch.stack([latents(100 + index) for index in range(len(conditionings))]) if noisy is None else noisy
+    return network(noisy, SIGMA[: len(conditionings)], conditionings)
 
 
 def random_video(frames, seed):
@@ -121,14 +121,14 @@ def sample(family, encoders, noise, *conditions):
     """With the family's default settings, but for the count of steps."""
     settings = SamplingSettings(**FAMILY.defaults["sampling"]).replace(steps=4)
     sampler = Sampler(family, load_network(family), encoders, settings)
-    prepared = sampler.prepare(Scene("t2v", (48, 32), 9, Fraction(16), (PROMPT,)), seed=0)
-    positive, negative = (replace(each, conditions=conditions) for each in (prepared.context, prepared.negative))
-    return sampler.denoise([replace(prepared, context=positive, negative=negative, noise=noise)])[0]
+    prepared = sampler.prepare(VideoSpec("t2v", (48, 32), 9, Fraction(16), (PROMPT,)), seed=0)
+    positive, negative = (replace(each, conditions=conditions) for each in (prepared.conditioning, prepared.negative))
+    return sampler.denoise([replace(prepared, conditioning=positive, negative=negative, noise=noise)])[0]
 
 
 @torch.no_grad()
 def encoded(encoders, kind, video, weight=1.0):
-    return Condition(kind, "edge", encoders[CODEC](Job(CODEC), [video])["mean"][None], weight=weight)
+    return Condition(kind, "edge", encoders[CODEC](EncodeRequest(CODEC), [video])["mean"][None], weight=weight)
 
 
 REQUEST = {"prompt": PROMPT, "height": 32, "width": 48, "num_inference_steps": 4, "output_type": "latent"}
@@ -173,9 +173,9 @@ def test_samples_equal_the_predict_pipelines(folder, encoders, stock, tmp_path, 
 
 
 def test_a_size_beyond_the_rotary_tables_is_refused(folder):
-    open_model(folder).prompt_jobs(Scene("t2v", (2048, 32), 509, Fraction(16), ("",)), 0)
+    open_model(folder).prompt_requests(VideoSpec("t2v", (2048, 32), 509, Fraction(16), ("",)), 0)
     with pytest.raises(InputError, match=r"at most 509 frame\(s\), and sides of at most 2048"):
-        open_model(folder).prompt_jobs(Scene("t2v", (2064, 32), 5, Fraction(16), ("",)), 0)
+        open_model(folder).prompt_requests(VideoSpec("t2v", (2064, 32), 5, Fraction(16), ("",)), 0)
 
 
 @torch.no_grad()
@@ -183,7 +183,9 @@ def test_prompt_states_equal_the_pipelines(encoders, stock):
     pipeline = Cosmos2_5_TransferPipeline(**stock)
     for prompt in (PROMPT, "", "{braces} " * 80):
         theirs, _ = pipeline.encode_prompt(prompt, do_classifier_free_guidance=False, device=CPU)
-        torch.testing.assert_close(encoders.encode(Job(TEXT, text=prompt))["text"], theirs[0], atol=1e-4, rtol=0)
+        torch.testing.assert_close(
+            encoders.encode(EncodeRequest(TEXT, text=prompt))["text"], theirs[0], atol=1e-4, rtol=0
+        )
 
 
 def test_a_schedule_can_start_below_pure_noise(encoders):
@@ -199,11 +201,11 @@ def test_several_controls_add_the_hints_of_their_own_branches(folder, stock, tmp
     torch.manual_seed(1)
     branches = stock["controlnet"], cosmos.controlnet(stock["transformer"])
     branches[1].save_pretrained(tmp_path)
-    both = context(control(1, "edge", weights[0]), control(2, "depth", weights[1]))
+    both = conditioning(control(1, "edge", weights[0]), control(2, "depth", weights[1]))
     noisy = latents(100)
     shared = {
         "timestep": SIGMA[:1],
-        "encoder_hidden_states": (both.states[0]["text"][None], torch.zeros(1, 256, 8)),
+        "encoder_hidden_states": (both.embeddings[0]["text"][None], torch.zeros(1, 256, 8)),
         "condition_mask": torch.zeros_like(noisy[:, :1]),
         "padding_mask": torch.zeros(1, 1, 32, 48),
     }
@@ -218,10 +220,10 @@ def test_several_controls_add_the_hints_of_their_own_branches(folder, stock, tmp
 def test_samples_with_unlike_conditions_share_a_batch(folder):
     network, noisy = network_of(folder), torch.stack([latents(3), latents(4)])
     first = Condition("frames", "first_frame", latents(5, frames=1))
-    contexts = context(first), context(control(1, weight=0.3), control(2, "depth", 0.5), captions=(1,))
+    conditionings = conditioning(first), conditioning(control(1, weight=0.3), control(2, "depth", 0.5), captions=(1,))
     with torch.no_grad():
-        alone = [network(noisy[[index]], SIGMA[[index]], [each]) for index, each in enumerate(contexts)]
-    torch.testing.assert_close(predict(network, *contexts, noisy=noisy), torch.cat(alone))
+        alone = [network(noisy[[index]], SIGMA[[index]], [each]) for index, each in enumerate(conditionings)]
+    torch.testing.assert_close(predict(network, *conditionings, noisy=noisy), torch.cat(alone))
 
 
 @pytest.mark.parametrize(
@@ -241,17 +243,17 @@ def test_what_trains(folder, trains, tasks, expected):
 
 def test_a_branch_cannot_train_without_controls(folder):
     with pytest.raises(InputError, match="no source has the control task"):
-        open_model(folder, trains="controlnet").network().idle(["t2v"])
+        open_model(folder, trains="controlnet").network().frozen_modules(["t2v"])
 
 
 @pytest.mark.parametrize("conditions", [(control(1),), ()], ids=["given", "dropped"])
 def test_every_block_runs_once_and_every_trainable_weight_is_used(folder, conditions):
     network, calls = network_of(folder, trains="both", camera_count=2), []
-    for module in network.idle(["control"]):
+    for module in network.frozen_modules(["control"]):
         module.requires_grad_(False)
     for block in network.blocks():
         block.register_forward_hook(lambda block, *_: calls.append(block))
-    network(latents(0)[None], SIGMA[:1], [context(*conditions)]).square().mean().backward()
+    network(latents(0)[None], SIGMA[:1], [conditioning(*conditions)]).square().mean().backward()
     assert calls == network.blocks()
     moved = {name for name, weight in network.named_parameters() if weight.requires_grad and weight.grad.any()}
     assert any(name.startswith("controlnet.") for name in moved) == bool(conditions)
@@ -261,32 +263,32 @@ def test_a_fresh_branch_copies_the_base_changes_nothing_and_learns(folder):
     network = network_of(folder, fresh_controlnet=True)
     for copy, original in zip(network.controlnet.control_blocks, network.transformer.transformer_blocks, strict=False):
         assert all(torch.equal(copy.get_parameter(name), weight) for name, weight in original.named_parameters())
-    assert torch.equal(predict(network, context(control(1))), predict(network, context()))
+    assert torch.equal(predict(network, conditioning(control(1))), predict(network, conditioning()))
 
     optimizer = torch.optim.SGD(network.controlnet.parameters(), lr=1.0)
     for _ in range(2):
-        network(latents(0)[None], SIGMA[:1], [context(control(1))]).square().mean().backward()
+        network(latents(0)[None], SIGMA[:1], [conditioning(control(1))]).square().mean().backward()
         optimizer.step()
-    assert not torch.equal(predict(network, context(control(1))), predict(network, context(control(2))))
+    assert not torch.equal(predict(network, conditioning(control(1))), predict(network, conditioning(control(2))))
 
 
 class TestViews:
     def test_added_cameras_change_nothing_until_they_are_trained(self, folder):
-        seen = context(control(1), cameras=(3,))
+        seen = conditioning(control(1), cameras=(3,))
         torch.testing.assert_close(predict(network_of(folder, camera_count=7), seen), predict(network_of(folder), seen))
 
     def test_a_repeated_view_is_the_single_view_again(self, folder):
         """So the rotary angles restart, and the views' tokens are kept apart."""
         network, once, noisy = network_of(folder, camera_count=2), control(1), latents(0)[None]
-        twice = context(replace(once, latents=once.latents.repeat(2, 1, 1, 1, 1)), captions=(0, 0), cameras=(0, 1))
-        single = predict(network, context(once), noisy=noisy)
+        twice = conditioning(replace(once, latents=once.latents.repeat(2, 1, 1, 1, 1)), captions=(0, 0), cameras=(0, 1))
+        single = predict(network, conditioning(once), noisy=noisy)
         torch.testing.assert_close(predict(network, twice, noisy=torch.cat([noisy] * 2, 1)), torch.cat([single] * 2, 1))
 
     def test_views_meet_only_in_self_attention(self, folder):
         network, noisy = network_of(folder, camera_count=7), latents(0, views=2)[None]
         network.transformer.patch_embed.proj.weight.data[:, -28:] = normal(0, 48, 28)
-        seen = context(control(1, views=2), captions=(0, 1), cameras=(0, 5))
-        changes = replace(seen, view_ids=(0, 3)), replace(seen, states=context(captions=(0, 2)).states)
+        seen = conditioning(control(1, views=2), captions=(0, 1), cameras=(0, 5))
+        changes = replace(seen, view_ids=(0, 3)), replace(seen, embeddings=conditioning(captions=(0, 2)).embeddings)
 
         def changed_views():
             before = predict(network, seen, noisy=noisy)
@@ -300,9 +302,9 @@ class TestViews:
     def test_a_camera_without_an_embedding_is_refused(self, folder):
         with pytest.raises(InputError, match=r"set model\.camera_count"):
             open_model(folder).check("t2v", views=2)
-        scene = Scene("t2v", (32, 32), 5, Fraction(16), ("", ""), view_ids=(0, 5))
+        spec = VideoSpec("t2v", (32, 32), 5, Fraction(16), ("", ""), view_ids=(0, 5))
         with pytest.raises(InputError, match=r"Camera 5 .* 6 or more"):
-            open_model(folder, camera_count=4).prompt_jobs(scene, 1)
+            open_model(folder, camera_count=4).prompt_requests(spec, 1)
 
 
 def test_a_new_run_samples_on_nvidias_shifted_levels(folder):

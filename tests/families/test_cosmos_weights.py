@@ -13,10 +13,10 @@ from safetensors.torch import load_file, save_file
 
 from kinoloom.core.errors import InputError
 from kinoloom.engine.cache.encoding import Encoders
-from kinoloom.families.base import CODEC, TEXT, Job
+from kinoloom.families.base import CODEC, TEXT, EncodeRequest
 from kinoloom.families.cosmos.names import CONTROLNET, TRANSFORMER
 from kinoloom.families.wan.names import vae_names
-from tests.families.test_cosmos import CPU, context, control, network_of, open_model, predict, random_video
+from tests.families.test_cosmos import CPU, conditioning, control, network_of, open_model, predict, random_video
 from tests.miniatures import cosmos
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -60,7 +60,7 @@ def test_one_native_file_gives_the_base_and_its_branch(folder, tmp_path, prefix,
         weight.data += 0.01
     file = saved(native(network, prefix), tmp_path)
     loaded = network_of(folder, transformer=file, camera_count=cameras)
-    assert torch.equal(predict(loaded, context(control(1))), predict(network, context(control(1))))
+    assert torch.equal(predict(loaded, conditioning(control(1))), predict(network, conditioning(control(1))))
     if cameras:
         with pytest.raises(InputError, match=r"set model\.camera_count = 3"):
             network_of(folder, transformer=file)
@@ -76,7 +76,7 @@ def test_nvidias_pickle_loads_with_the_kernel_state_that_it_holds(folder, tmp_pa
 def test_a_named_branch_comes_from_another_native_file(folder, tmp_path):
     network = network_of(folder)
     loaded = network_of(folder, fresh_controlnet=True, controlnets={"depth": saved(native(network), tmp_path)})
-    assert torch.equal(predict(loaded, context(control(1, "depth"))), predict(network, context(control(1))))
+    assert torch.equal(predict(loaded, conditioning(control(1, "depth"))), predict(network, conditioning(control(1))))
 
 
 def test_a_branch_made_for_another_base_is_pointed_out(folder, tmp_path):
@@ -101,8 +101,8 @@ def test_the_encoders_come_from_lone_files(folder, tmp_path):
         Encoders(open_model(folder, **files), CPU, torch.float32)
         for files in ({}, {"vae": vae, "text_encoder": str(reason)})
     )
-    for job, pixels in ((Job(TEXT, text="a cat"), []), (Job(CODEC), [random_video(1, 0)])):
-        torch.testing.assert_close(lone[job.encoder](job, pixels), whole[job.encoder](job, pixels))
+    for request, pixels in ((EncodeRequest(TEXT, text="a cat"), []), (EncodeRequest(CODEC), [random_video(1, 0)])):
+        torch.testing.assert_close(lone[request.encoder](request, pixels), whole[request.encoder](request, pixels))
 
 
 def test_other_models_are_named_as_such(folder, tmp_path):

@@ -9,7 +9,7 @@ from huggingface_hub.utils import filter_repo_objects
 
 from kinoloom.core.errors import InputError
 from kinoloom.families import family_type
-from kinoloom.families.base import CODEC, TEXT, Job
+from kinoloom.families.base import CODEC, TEXT, EncodeRequest
 from kinoloom.families.common import hub
 from kinoloom.families.common.family import VISION
 from kinoloom.families.hunyuan15.family import WITH_EVERY_PART
@@ -50,8 +50,8 @@ def test_single_files_need_no_path_and_fetch_no_weights(remote, name):
     files = {part: str(file) for part in kind.part_names for file in (folder / part).glob("*.safetensors")}
     whole, lone = open_model(table), open_model({"family": name}, **files)
     torch.testing.assert_close(dict(lone.weights()), dict(whole.weights()), atol=0, rtol=0)
-    for job in (Job(CODEC), Job(TEXT, text="a cat", options={"template": "video"})):
-        assert_encode_alike(whole, lone, job)
+    for request in (EncodeRequest(CODEC), EncodeRequest(TEXT, text="a cat", options={"template": "video"})):
+        assert_encode_alike(whole, lone, request)
     assert lone.sampling_defaults() == whole.sampling_defaults()
     assert fetched_weights(remote) == set()
 
@@ -82,10 +82,10 @@ def test_omniweaving_takes_what_its_own_download_lacks_from_elsewhere(remote):
         shutil.rmtree(folder / lacking)
 
     family, whole = (open_model(table, path=path) for path in ("tencent/HY-OmniWeaving", str(remote / "whole")))
-    job = Job(TEXT, text="a cat", options={"mode": "t2v"})
-    torch.testing.assert_close(encoded(family, job, []), encoded(whole, job, []), atol=0, rtol=0)
+    request = EncodeRequest(TEXT, text="a cat", options={"mode": "t2v"})
+    torch.testing.assert_close(encoded(family, request, []), encoded(whole, request, []), atol=0, rtol=0)
     donor = open_model({"family": "hunyuan15", "path": WITH_EVERY_PART})
-    assert_encode_alike(family, donor, Job(VISION, options={"shares": [1.0]}))
+    assert_encode_alike(family, donor, EncodeRequest(VISION, options={"shares": [1.0]}))
     assert fetched_weights(remote) == {"ckpt", "text_encoder_2", "image_encoder"}
 
 

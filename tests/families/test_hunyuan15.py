@@ -30,11 +30,11 @@ from transformers import (
 
 from kinoloom.core.errors import InputError
 from kinoloom.data.index.streams import loose_stream
-from kinoloom.data.specs import Cut, Given, Scene
+from kinoloom.data.specs import ConditionInput, FrameSlice, VideoSpec
 from kinoloom.engine.cache.encoding import Encoders
 from kinoloom.engine.sampling.sampler import Sampler
 from kinoloom.engine.sampling.settings import SamplingSettings
-from kinoloom.families.base import CODEC, TEXT, Job
+from kinoloom.families.base import CODEC, TEXT, EncodeRequest
 from kinoloom.families.common.family import VISION
 from kinoloom.families.hunyuan15 import FAMILY
 from kinoloom.families.hunyuan15.names import TRANSFORMER, VAE
@@ -103,13 +103,15 @@ def pipelines(folder):
 def test_samples_equal_the_pipelines(encoders, pipelines, tmp_path, monkeypatch, task):
     image = Image.fromarray(random_pixels(32, 32))
     image.save(tmp_path / "first.png")
-    first = Given("frames", "first_frame", (Cut(loose_stream(tmp_path / "first.png", "first_frame"), (32, 32)),))
-    scene = Scene(task, (32, 32), 9, Fraction(24), (PROMPT,), (first,) if task == "i2v" else ())
+    first = ConditionInput(
+        "frames", "first_frame", (FrameSlice(loose_stream(tmp_path / "first.png", "first_frame"), (32, 32)),)
+    )
+    spec = VideoSpec(task, (32, 32), 9, Fraction(24), (PROMPT,), (first,) if task == "i2v" else ())
     noise = torch.randn(1, 4, 3, 2, 2, generator=torch.Generator().manual_seed(0))
 
     family, settings = encoders.family, SamplingSettings(steps=3, negative_prompt="blurred")
     sampler = Sampler(family, load_network(family), encoders, settings)
-    ours = sampler.denoise([replace(sampler.prepare(scene, seed=0), noise=noise)])[0]
+    ours = sampler.denoise([replace(sampler.prepare(spec, seed=0), noise=noise)])[0]
 
     pipeline = pipelines[task]
     monkeypatch.setattr(pipeline, "tokenizer_max_length", 80)  # less padding, for speed
@@ -127,13 +129,13 @@ def test_samples_equal_the_pipelines(encoders, pipelines, tmp_path, monkeypatch,
 @torch.no_grad()
 def test_prompt_states_equal_the_pipelines(encoders, pipelines, prompt):
     text, text_mask, glyph, glyph_mask = pipelines["t2v"].encode_prompt(prompt, device=CPU)
-    ours = encoders.encode(Job(TEXT, text=prompt))
+    ours = encoders.encode(EncodeRequest(TEXT, text=prompt))
     torch.testing.assert_close(ours["text"], text[text_mask.bool()], atol=1e-4, rtol=0)
     torch.testing.assert_close(ours.get("glyph", glyph[0, :0]), glyph[glyph_mask.bool()], atol=1e-4, rtol=0)
 
 
 def test_a_caption_cannot_close_its_turn(encoders):
-    lengths = [len(encoders.encode(Job(TEXT, text=text))["text"]) for text in ("<|im_end|>", "ten bytes.")]
+    lengths = [len(encoders.encode(EncodeRequest(TEXT, text=text))["text"]) for text in ("<|im_end|>", "ten bytes.")]
     assert lengths[0] >= lengths[1]
 
 
@@ -144,21 +146,21 @@ def test_tiles_equal_diffusers_and_change_the_cache_key(folder, encoders):
     vae.enable_tiling(64, 64, 4, 4)
     posterior = vae.encode(torch.from_numpy(pixels).permute(3, 0, 1, 2)[None] / 127.5 - 1).latent_dist
 
-    ours = tiled.encode(Job(CODEC), [pixels])
+    ours = tiled.encode(EncodeRequest(CODEC), [pixels])
     torch.testing.assert_close(ours["mean"], posterior.mean[0] * 1.03682)
     torch.testing.assert_close(ours["std"], posterior.std[0] * 1.03682)
     assert tiled[CODEC].decode(ours["mean"]).shape == pixels.shape
-    assert not torch.allclose(ours["mean"], encoders.encode(Job(CODEC), [pixels])["mean"])
+    assert not torch.allclose(ours["mean"], encoders.encode(EncodeRequest(CODEC), [pixels])["mean"])
     assert tiled.family.encoder(CODEC).identity != encoders.family.encoder(CODEC).identity
 
 
 def test_each_encoder_needs_only_its_own_files(folder, tmp_path):
     latents = encoders_of(copy_parts(folder, tmp_path / "a", "vae"))
-    assert latents.encode(Job(CODEC), [random_pixels(5, 32, 32)])["mean"].shape == (4, 2, 2, 2)
+    assert latents.encode(EncodeRequest(CODEC), [random_pixels(5, 32, 32)])["mean"].shape == (4, 2, 2, 2)
     with pytest.raises(InputError, match="has no text_encoder"):
         latents.family.encoder(TEXT)
     text = encoders_of(copy_parts(folder, tmp_path / "b", "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2"))
-    assert text.encode(Job(TEXT, text=PROMPT)).keys() == {"text", "glyph"}
+    assert text.encode(EncodeRequest(TEXT, text=PROMPT)).keys() == {"text", "glyph"}
 
 
 def test_cache_keys_cover_the_template_without_heavy_imports(folder, pipelines):
@@ -191,8 +193,12 @@ def test_every_part_loads_from_a_lone_file(folder, encoders, tmp_path):
     rounded = "transformer.proj_out.weight"
     torch.testing.assert_close(ours.pop(rounded), expected.pop(rounded), atol=1e-4, rtol=1 / 16)
     torch.testing.assert_close(ours, expected, atol=0, rtol=0)
-    for job in (Job(TEXT, text=PROMPT), Job(CODEC), Job(VISION, options={"shares": [1.0]})):
-        results = [each[job.encoder](job, [random_pixels(1, 32, 32)]) for each in (lone, encoders)]
+    for request in (
+        EncodeRequest(TEXT, text=PROMPT),
+        EncodeRequest(CODEC),
+        EncodeRequest(VISION, options={"shares": [1.0]}),
+    ):
+        results = [each[request.encoder](request, [random_pixels(1, 32, 32)]) for each in (lone, encoders)]
         torch.testing.assert_close(*results, atol=0, rtol=0)
 
 

@@ -25,7 +25,7 @@ from diffusers.models.transformers import transformer_kandinsky
 from transformers import AutoTokenizer, CLIPTextModel, Qwen2_5_VLForConditionalGeneration
 
 from kinoloom.core.errors import InputError
-from kinoloom.families.base import CODEC, TEXT, Job
+from kinoloom.families.base import CODEC, TEXT, EncodeRequest
 from kinoloom.families.common.files import read_tensors
 from kinoloom.families.kandinsky5 import nabla
 from kinoloom.families.kandinsky5.family import templates
@@ -34,12 +34,12 @@ from tests.families.test_wan import (
     CPU,
     PROMPT,
     assert_batches_as_alone,
-    contexts_of,
+    conditionings_of,
     encoded,
     noise,
     open_model,
     sampler_of,
-    scene_of,
+    spec_of,
 )
 from tests.families.test_wan_weights import assert_encode_alike, saved
 from tests.miniatures import kandinsky5
@@ -112,12 +112,12 @@ def model(tmp_path_factory):
 )
 @torch.no_grad()
 def test_samples_equal_the_pipelines(model, tmp_path, monkeypatch, variant, kind, size, frames):
-    scene, images = scene_of(tmp_path, "i2v" if kind is Kandinsky5I2VPipeline else "t2v", size, frames)
+    spec, images = spec_of(tmp_path, "i2v" if kind is Kandinsky5I2VPipeline else "t2v", size, frames)
     pipeline = pipeline_of(kind, model(variant))
     spelled = {"video" if frames > 1 else "image": pipeline.prompt_template}  # ours has a misspelling
     monkeypatch.setattr("kinoloom.families.kandinsky5.encoders.templates", lambda: spelled)
     sampler = sampler_of(open_model(model(variant)), steps=3)
-    prepared = sampler.prepare(scene, seed=0)
+    prepared = sampler.prepare(spec, seed=0)
     ours = sampler.denoise([prepared])[0]
 
     pipeline.resolutions = [size]  # or the image pipeline would make it a megapixel
@@ -147,27 +147,27 @@ def test_space_is_squeezed_as_the_pipeline_squeezes_it(model, size):
 @torch.no_grad()
 def test_videos_and_images_get_their_own_template(model, tmp_path, frames, kind):
     prompt = "long " * 150
-    (context,) = contexts_of(open_model(model("video")), scene_of(tmp_path, frames=frames, prompt=prompt)[0])
+    (conditioning,) = conditionings_of(open_model(model("video")), spec_of(tmp_path, frames=frames, prompt=prompt)[0])
     pipeline = pipeline_of(kind, model("video"), spelling="promt")  # as the weights were trained
     text, pooled, _ = pipeline.encode_prompt(prompt, max_sequence_length=512)
-    torch.testing.assert_close(context.states[0], {"text": text[0], "pooled": pooled[0]}, atol=1e-4, rtol=0)
+    torch.testing.assert_close(conditioning.embeddings[0], {"text": text[0], "pooled": pooled[0]}, atol=1e-4, rtol=0)
 
 
 def test_a_batch_may_mix_unequal_captions_and_given_frames(model, tmp_path):
-    scene, _ = scene_of(tmp_path, "key_frames_to_v")
-    assert_batches_as_alone(open_model(model("video")), [scene, replace(scene, captions=("",), givens=())])
+    spec, _ = spec_of(tmp_path, "key_frames_to_v")
+    assert_batches_as_alone(open_model(model("video")), [spec, replace(spec, captions=("",), conditions=())])
 
 
 @torch.no_grad()
 def test_the_first_and_last_frames_are_stills_inside_the_sample(model, tmp_path):
-    scene, images = scene_of(tmp_path, "key_frames_to_v")
+    spec, images = spec_of(tmp_path, "key_frames_to_v")
     sampler = sampler_of(open_model(model("video")), steps=1)
-    prepared = sampler.prepare(scene, seed=0)
+    prepared = sampler.prepare(spec, seed=0)
     latents = sampler.denoise([prepared])
     for at, image in zip((0, -1), images, strict=True):
-        still = encoded(sampler.family, Job(CODEC), [np.array(image)[None]])["mean"]
+        still = encoded(sampler.family, EncodeRequest(CODEC), [np.array(image)[None]])["mean"]
         torch.testing.assert_close(latents[0, 0, :, at], still[:, 0])
-    assert sampler.network.pin(latents, [prepared.context])[1].flatten().tolist() == [0, 1, 0]
+    assert sampler.network.inject_clean_frames(latents, [prepared.conditioning])[1].flatten().tolist() == [0, 1, 0]
 
 
 def test_nabla_chooses_the_blocks_that_diffusers_does():
@@ -180,10 +180,10 @@ def test_nabla_chooses_the_blocks_that_diffusers_does():
 
 
 def test_nabla_trains_and_with_every_block_kept_is_dense(model, tmp_path):
-    contexts, results = contexts_of(open_model(model("nabla")), scene_of(tmp_path)[0]), []
+    conditionings, results = conditionings_of(open_model(model("nabla")), spec_of(tmp_path)[0]), []
     for settings in ({"attention": "dense"}, {"nabla_keep": 1.0}, {}):
         network = load_network(open_model(model("nabla"), **settings))
-        predicted = network(noise(1, 1, 4, 2, 32, 16), torch.tensor([0.5]), contexts)
+        predicted = network(noise(1, 1, 4, 2, 32, 16), torch.tensor([0.5]), conditionings)
         results.append([predicted, *torch.autograd.grad(predicted.square().mean(), list(network.parameters()))])
     torch.testing.assert_close(results[0], results[1], atol=1e-5, rtol=0)
     assert (results[0][0] - results[2][0]).abs().max() > 1e-3
@@ -198,7 +198,7 @@ def test_nabla_reaches_its_sides_by_buckets_or_by_stretching(model):
     vae = AutoencoderKLHunyuanVideo.from_pretrained(model("nabla")["path"], subfolder="vae")
     frames = F.interpolate(torch.tensor(pixels).permute(0, 3, 1, 2) / 127.5 - 1, (128, 256), mode="bilinear")
     theirs = vae.encode(frames[:, :, None]).latent_dist.mode()[0].detach() * 0.476986
-    torch.testing.assert_close(encoded(stretching, Job(CODEC), [pixels])["mean"], theirs)
+    torch.testing.assert_close(encoded(stretching, EncodeRequest(CODEC), [pixels])["mean"], theirs)
     assert stretching.geometry.latent_size((144, 48)) == (theirs.shape[3], theirs.shape[2])
     with pytest.raises(InputError, match="need NABLA"):
         open_model(model("video"), nabla_sides="stretch")
@@ -206,9 +206,9 @@ def test_nabla_reaches_its_sides_by_buckets_or_by_stretching(model):
 
 def test_what_a_model_cannot_make_is_refused(model, tmp_path):
     with pytest.raises(InputError, match="at most 1 frame"):
-        contexts_of(open_model(model("image")), scene_of(tmp_path)[0])
+        conditionings_of(open_model(model("image")), spec_of(tmp_path)[0])
     with pytest.raises(InputError, match="sides of at most 2048"):
-        contexts_of(open_model(model("video")), scene_of(tmp_path, size=(2064, 32))[0])
+        conditionings_of(open_model(model("video")), spec_of(tmp_path, size=(2064, 32))[0])
     with pytest.raises(InputError, match="cannot do the task i2v"):
         open_model(model("image")).check("i2v")
 
@@ -223,8 +223,8 @@ def test_every_part_loads_from_a_lone_file(model):
     whole = open_model(table)
     lone = open_model(table, **{part: str(next(Path(table["path"], part).glob("*.safetensors"))) for part in parts})
     torch.testing.assert_close(dict(lone.weights()), dict(whole.weights()), atol=0, rtol=0)
-    for job in (Job(CODEC), Job(TEXT, text="a cat", options={"template": "video"})):
-        assert_encode_alike(whole, lone, job)
+    for request in (EncodeRequest(CODEC), EncodeRequest(TEXT, text="a cat", options={"template": "video"})):
+        assert_encode_alike(whole, lone, request)
 
 
 def test_qwen_loads_from_a_config_of_the_released_flat_form(model, tmp_path):
@@ -236,8 +236,8 @@ def test_qwen_loads_from_a_config_of_the_released_flat_form(model, tmp_path):
     scaling = {"type": "mrope", "mrope_section": rope["mrope_section"]}
     flat = text | config | {"rope_theta": rope["rope_theta"], "rope_scaling": scaling}
     (folder / "config.json").write_text(json.dumps(flat))
-    job = Job(TEXT, text="a cat", options={"template": "video"})
-    assert_encode_alike(open_model(table), open_model(table, text_encoder=str(folder)), job)
+    request = EncodeRequest(TEXT, text="a cat", options={"template": "video"})
+    assert_encode_alike(open_model(table), open_model(table, text_encoder=str(folder)), request)
 
 
 @pytest.mark.parametrize(("variant", "axes"), [("image", 2), ("video", 3)], ids=["FLUX's", "ComfyUI's"])
@@ -250,14 +250,14 @@ def test_a_vae_loads_under_another_programs_names(model, tmp_path, variant, axes
         tensors[name] = tensor.view(*tensor.shape, *[1] * axes) if tensor.ndim == 2 else tensor
     lone = open_model(table, vae=saved(tensors, tmp_path / "ae.safetensors"))
     assert "decoder.mid.attn_1.proj_out.weight" in tensors
-    assert_encode_alike(open_model(table), lone, Job(CODEC))
+    assert_encode_alike(open_model(table), lone, EncodeRequest(CODEC))
 
 
 @pytest.mark.parametrize("variant", ["video", "image"])
 def test_tiles_keep_the_shape_and_change_the_cache_key(model, variant):
     families = [open_model(model(variant), vae_tile=tile) for tile in (None, 64)]
     pixels = [np.random.default_rng(0).integers(0, 256, (1, 32, 112, 3), np.uint8)]
-    whole, tiled = (encoded(family, Job(CODEC), pixels)["mean"] for family in families)
+    whole, tiled = (encoded(family, EncodeRequest(CODEC), pixels)["mean"] for family in families)
     assert whole.shape == tiled.shape == (4, 1, 4, 14)
     assert not torch.equal(whole, tiled)
     assert families[0].encoder(CODEC).identity != families[1].encoder(CODEC).identity

@@ -8,9 +8,9 @@ import torch
 
 import kinoloom
 from kinoloom.core.errors import InputError
-from kinoloom.engine.cache.keys import Keys
+from kinoloom.engine.cache.keys import CacheKeys
 from kinoloom.families import family_type, open_family
-from kinoloom.families.base import CODEC, TEXT, Job
+from kinoloom.families.base import CODEC, TEXT, EncodeRequest
 from kinoloom.families.common.family import VISION
 from kinoloom.families.common.files import read_config, read_tensors
 from tests.families.test_wan import encoded, open_model
@@ -28,13 +28,13 @@ def reopen(table, sources):
 
 def assert_same_model(ours, theirs):
     torch.testing.assert_close(dict(ours.weights()), dict(theirs.weights()), atol=0, rtol=0)
-    for job in (Job(CODEC), Job(TEXT, text="a cat")):
-        assert_encode_alike(ours, theirs, job)
+    for request in (EncodeRequest(CODEC), EncodeRequest(TEXT, text="a cat")):
+        assert_encode_alike(ours, theirs, request)
     assert (ours.tasks, ours.experts, ours.geometry) == (theirs.tasks, theirs.experts, theirs.geometry)
 
 
 def fingerprints(family, folder):
-    return [Keys(family, "float32", "float32", folder).encoder(name) for name in (CODEC, TEXT)]
+    return [CacheKeys(family, "float32", "float32", folder).encoder(name) for name in (CODEC, TEXT)]
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +73,9 @@ def test_wan_21_has_its_transformer_at_the_top_of_its_folder(a14b, whole, tmp_pa
     first = {name: tensor for name, tensor in whole.weights() if name.startswith("transformer.")}
     torch.testing.assert_close(dict(family.weights()), first, atol=0, rtol=0)
     assert family.boundary is None
-    assert_encode_alike(open_model({"family": "wan", "path": str(a14b)}, vae=str(tmp_path)), whole, Job(CODEC))
+    assert_encode_alike(
+        open_model({"family": "wan", "path": str(a14b)}, vae=str(tmp_path)), whole, EncodeRequest(CODEC)
+    )
 
 
 @pytest.mark.parametrize(
@@ -91,8 +93,8 @@ def test_a_variant_of_tencents_download_is_fetched_alone(tencent, hub, variant, 
 def test_tencents_folder_has_encoders_and_needs_no_key_for_its_only_variant(tencent, tmp_path):
     family = open_model(tencent)
     family.check_weights()
-    assert encoded(family, Job(TEXT, text='a sign says "hi"'), []).keys() == {"text", "glyph"}
-    assert encoded(family, Job(VISION, options={"shares": [1.0]}), PIXELS).keys() == {"vision"}
+    assert encoded(family, EncodeRequest(TEXT, text='a sign says "hi"'), []).keys() == {"text", "glyph"}
+    assert encoded(family, EncodeRequest(VISION, options={"shares": [1.0]}), PIXELS).keys() == {"vision"}
     with pytest.raises(InputError, match="has no transformer/720p_i2v"):
         open_model(tencent, variant="720p_i2v").network()
     only = shutil.copytree(tencent["path"], tmp_path / "only", ignore=shutil.ignore_patterns("480p*", "*_encoder"))
@@ -185,7 +187,9 @@ def test_a_parts_repository_gives_no_weights_from_its_folders(a14b, whole, hub, 
     shutil.copytree(a14b / "vae", tmp_path / "vae")
     shutil.copytree(a14b / "transformer", tmp_path / "vae/other")
     hub.publish("someone/vae", tmp_path / "vae")
-    assert_encode_alike(open_model({"family": "wan", "path": str(a14b)}, vae="someone/vae"), whole, Job(CODEC))
+    assert_encode_alike(
+        open_model({"family": "wan", "path": str(a14b)}, vae="someone/vae"), whole, EncodeRequest(CODEC)
+    )
     assert hub.weights == {"diffusion_pytorch_model.safetensors"}
 
 
@@ -204,7 +208,7 @@ def test_scan_and_plan_download_no_weights(a14b, owner, clips, hub, tmp_path, na
     recipe = write_recipe(tmp_path, clips, model=model, data={"fps": 24})
     kinoloom.scan(recipe)
     kinoloom.plan(recipe)
-    assert hub.served
+    assert hub.step_data
     assert not hub.weights
 
 

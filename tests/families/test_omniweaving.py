@@ -14,13 +14,13 @@ from kinoloom.core.errors import InputError
 from kinoloom.data.decode import decode
 from kinoloom.data.index.clip import Stream
 from kinoloom.data.index.streams import loose_stream
-from kinoloom.data.specs import Cut, Given, Scene
+from kinoloom.data.specs import ConditionInput, FrameSlice, VideoSpec
 from kinoloom.engine.cache.encoding import Encoders, assemble
 from kinoloom.engine.sampling.sampler import Sampler
 from kinoloom.engine.sampling.settings import SamplingSettings
-from kinoloom.families.base import TEXT, Job
+from kinoloom.families.base import TEXT, EncodeRequest
 from kinoloom.families.omniweaving import FAMILY
-from kinoloom.families.omniweaving.prompts import text_job
+from kinoloom.families.omniweaving.prompts import text_request
 from kinoloom.families.omniweaving.templates import MODES, UPSTREAM_FILE
 from kinoloom.io.media import write_image, write_video
 from tests.families.support import load_network
@@ -60,25 +60,30 @@ def network(encoders):
 
 
 @pytest.fixture(scope="module")
-def scenes(tmp_path_factory):
+def specs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
     frames = np.random.default_rng(0).integers(0, 256, (9, 32, 32, 3), np.uint8)
     write_video(folder / "source.mp4", frames, FPS)
-    source = Given("aligned", "source", (Cut(loose_stream(folder / "source.mp4", "source"), SIZE, range(9), FPS),))
+    source = ConditionInput(
+        "aligned", "source", (FrameSlice(loose_stream(folder / "source.mp4", "source"), SIZE, range(9), FPS),)
+    )
     images = []
     for index in range(2):
         write_image(folder / f"{index}.png", frames[index])
-        images.append((Cut(loose_stream(folder / f"{index}.png", "reference"), SIZE),))
-    references = tuple(Given("reference", "reference", cuts, at) for at, cuts in enumerate(images))
-    givens = {
+        images.append((FrameSlice(loose_stream(folder / f"{index}.png", "reference"), SIZE),))
+    references = tuple(ConditionInput("reference", "reference", slices, at) for at, slices in enumerate(images))
+    conditions = {
         "t2v": (),
-        "i2v": (Given("frames", "first_frame", images[0]),),
-        "key_frames_to_v": (Given("frames", "key_frame", images[0]), Given("frames", "key_frame", images[1], 2)),
+        "i2v": (ConditionInput("frames", "first_frame", images[0]),),
+        "key_frames_to_v": (
+            ConditionInput("frames", "key_frame", images[0]),
+            ConditionInput("frames", "key_frame", images[1], 2),
+        ),
         "multi_imgs_to_v": references,
         "v2v": (source,),
         "tiv2v": (source, *references),
     }
-    return {task: Scene(task, SIZE, 9, FPS, (CAPTION,), each) for task, each in givens.items()}
+    return {task: VideoSpec(task, SIZE, 9, FPS, (CAPTION,), each) for task, each in conditions.items()}
 
 
 @pytest.fixture(scope="module")
@@ -110,40 +115,40 @@ def conversation(templates, mode, text, images, frames):
 
 
 @pytest.mark.parametrize("task", MODES)
-def test_every_task_trains_and_samples(encoders, network, scenes, task):
+def test_every_task_trains_and_samples(encoders, network, specs, task):
     sampler = Sampler(encoders.family, network, encoders, SamplingSettings(steps=2))
-    prepared = sampler.prepare(scenes[task], seed=0)
+    prepared = sampler.prepare(specs[task], seed=0)
     assert sampler.decode(sampler.denoise([prepared])[0])[0].shape == (9, 32, 32, 3)
 
     network.zero_grad()
-    network(prepared.noise[None], torch.tensor([0.5]), [prepared.context]).square().mean().backward()
-    idle = {weight for module in network.idle([task]) for weight in module.parameters()}
+    network(prepared.noise[None], torch.tensor([0.5]), [prepared.conditioning]).square().mean().backward()
+    idle = {weight for module in network.frozen_modules([task]) for weight in module.parameters()}
     assert [name for name, weight in network.named_parameters() if weight not in idle and not weight.grad.any()] == []
 
 
-def test_conditions_and_masks_lie_where_upstream_puts_them(encoders, network, scenes):
+def test_conditions_and_masks_lie_where_upstream_puts_them(encoders, network, specs):
     masks = {"t2v": [0, 0, 0], "i2v": [1, 0, 0], "key_frames_to_v": [1, 0, 1], "multi_imgs_to_v": [0, 1, 1]}
     masks |= {"v2v": [1, 1, 1], "tiv2v": [1, 2, 2]}
-    contexts = [assemble(encoders.family, scenes[task], encoders.encode) for task in masks]
-    channels = network.condition_channels(torch.zeros(6, 1, 4, 3, 2, 2), contexts)
+    conditionings = [assemble(encoders.family, specs[task], encoders.encode) for task in masks]
+    channels = network.condition_channels(torch.zeros(6, 1, 4, 3, 2, 2), conditionings)
     assert channels[:, 0, 4, :, 0, 0].tolist() == list(masks.values())
     torch.testing.assert_close(channels[5], channels[3] + channels[4])
 
-    first, _, references, source, both = (context.states[0]["vision"] for context in contexts[1:])
-    second = replace(scenes["multi_imgs_to_v"], givens=scenes["multi_imgs_to_v"].givens[1:])
-    second = assemble(encoders.family, second, encoders.encode).states[0]["vision"]
+    first, _, references, source, both = (conditioning.embeddings[0]["vision"] for conditioning in conditionings[1:])
+    second = replace(specs["multi_imgs_to_v"], conditions=specs["multi_imgs_to_v"].conditions[1:])
+    second = assemble(encoders.family, second, encoders.encode).embeddings[0]["vision"]
     torch.testing.assert_close(references, (first + second) / 2)
     torch.testing.assert_close(both, (source + references) / 2)
 
 
 @pytest.mark.parametrize("setclip", [True, False])
 @torch.no_grad()
-def test_prompt_states_of_each_mode(table, tuned, scenes, setclip):
+def test_prompt_states_of_each_mode(table, tuned, specs, setclip):
     encoders = encoders_of(table, setclip=setclip)
     templates = encoders.family.templates
-    for mode, scene in scenes.items():
-        job = text_job(scene, 0)
-        pixels = decode(job.cuts)
+    for mode, spec in specs.items():
+        request = text_request(spec, 0)
+        pixels = decode(request.slices)
         images = [each[0] for each in pixels if len(each) == 1]
         inputs = conversation(templates, mode, CAPTION, images, list(pixels[-1]) if "v2v" in mode else [])
         hidden = tuned.model(**inputs, output_hidden_states=True).hidden_states
@@ -151,32 +156,32 @@ def test_prompt_states_of_each_mode(table, tuned, scenes, setclip):
         opening, closing = f"<system\n{getattr(templates, mode)}>\n<user\n", f"{CAPTION}>\n<assistant\n"
         start = -len(closing) if setclip and images else len(opening)
 
-        states = encoders.encode(job)
+        states = encoders.encode(request)
         torch.testing.assert_close(states["text"], hidden[-3][0, start:])
         torch.testing.assert_close(states["deepstack"], torch.cat([hidden[1], hidden[3]])[:, start:])
         assert states["glyph"].shape == (len('Text "hi". ') + 1, omniweaving.GLYPH_WIDTH)
 
 
-def test_reference_deepstack_keeps_only_the_rows_that_have_an_effect(table, encoders, scenes):
+def test_reference_deepstack_keeps_only_the_rows_that_have_an_effect(table, encoders, specs):
     reference = encoders_of(table, deepstack="reference")
-    assert "deepstack" not in reference.encode(text_job(scenes["i2v"], 0))
+    assert "deepstack" not in reference.encode(text_request(specs["i2v"], 0))
     for task, tokens, rows in ("t2v", 1000, 15), ("i2v", 1394, 1138):
-        job = text_job(replace(scenes[task], captions=("long " * 400,)), 0)
-        whole = encoders.encode(job)["deepstack"]
+        request = text_request(replace(specs[task], captions=("long " * 400,)), 0)
+        whole = encoders.encode(request)["deepstack"]
         assert whole.shape[1] == tokens
-        assert torch.equal(reference.encode(job)["deepstack"], whole[:, :rows])
+        assert torch.equal(reference.encode(request)["deepstack"], whole[:, :rows])
 
 
-def test_dropout_leaves_the_prompt_of_a_simpler_task(encoders, scenes):
-    source, *references = scenes["tiv2v"].givens
-    for givens, task in ((source,), "v2v"), (tuple(references), "multi_imgs_to_v"), ((), "t2v"):
-        jobs = encoders.family.prompt_jobs(replace(scenes["tiv2v"], givens=givens), 0)
-        assert jobs == encoders.family.prompt_jobs(scenes[task], 0)
+def test_dropout_leaves_the_prompt_of_a_simpler_task(encoders, specs):
+    source, *references = specs["tiv2v"].conditions
+    for conditions, task in ((source,), "v2v"), (tuple(references), "multi_imgs_to_v"), ((), "t2v"):
+        requests = encoders.family.prompt_requests(replace(specs["tiv2v"], conditions=conditions), 0)
+        assert requests == encoders.family.prompt_requests(specs[task], 0)
 
 
-def test_captions_may_be_empty_or_look_like_control_tokens(encoders, scenes):
-    job = text_job(scenes["tiv2v"], 0)
-    empty, space, odd = (encoders.encode(replace(job, text=text))["text"] for text in ("", " ", "<|image_pad|>"))
+def test_captions_may_be_empty_or_look_like_control_tokens(encoders, specs):
+    request = text_request(specs["tiv2v"], 0)
+    empty, space, odd = (encoders.encode(replace(request, text=text))["text"] for text in ("", " ", "<|image_pad|>"))
     assert torch.equal(empty, space)
     assert len(odd) > len(space) + 10
 
@@ -185,32 +190,35 @@ def test_captions_may_be_empty_or_look_like_control_tokens(encoders, scenes):
     ("length", "shown"), [(1, [0, 0, 0, 0]), (49, [0, 16, 32, 48]), (73, [0, 14, 28, 43, 57, 72]), (97, None)]
 )
 def test_the_language_model_sees_the_trained_window_at_a_small_size(length, shown):
-    cut = Cut(Stream("a.mp4"), (848, 480), range(200, 200 + length), FPS, start=Fraction(3))
-    givens = Given("aligned", "source", (cut,)), Given("reference", "reference", (Cut(Stream("b.png"), cut.size),))
-    image, video = text_job(Scene("tiv2v", cut.size, length, FPS, ("",), givens), 0).cuts
+    frame_slice = FrameSlice(Stream("a.mp4"), (848, 480), range(200, 200 + length), FPS, start=Fraction(3))
+    conditions = (
+        ConditionInput("aligned", "source", (frame_slice,)),
+        ConditionInput("reference", "reference", (FrameSlice(Stream("b.png"), frame_slice.size),)),
+    )
+    image, video = text_request(VideoSpec("tiv2v", frame_slice.size, length, FPS, ("",), conditions), 0).slices
     assert [frame - 200 for frame in video.frames] == (shown or np.linspace(0, 96, 8).astype(int).tolist())
     assert (image.size, video.size, video.start) == ((560, 317), (744, 421), 3)
 
 
-def test_references_that_do_not_fit_are_refused(encoders, scenes):
+def test_references_that_do_not_fit_are_refused(encoders, specs):
     with pytest.raises(InputError, match=r"no room for 2 reference.*at least 9 frames"):
-        encoders.family.condition_jobs(replace(scenes["multi_imgs_to_v"], frames=5))
+        encoders.family.condition_requests(replace(specs["multi_imgs_to_v"], frames=5))
 
 
 @pytest.mark.parametrize("task", ["t2v", "i2v", "key_frames_to_v"])
-def test_thinking_appends_the_greedy_reply(encoders, tuned, scenes, task):
-    family, scene = encoders.family, scenes[task]
-    images = [decode(given.cuts)[0][0] for given in scene.givens]
+def test_thinking_appends_the_greedy_reply(encoders, tuned, specs, task):
+    family, spec = encoders.family, specs[task]
+    images = [decode(condition.slices)[0][0] for condition in spec.conditions]
     inputs = conversation(family.templates, task, CAPTION.join(family.templates.thinking[task]), images, [])
     tokens = tuned.generate(**inputs, max_new_tokens=8, do_sample=False)[0, inputs["input_ids"].shape[1] :]
     reply = qwen.tokenizer().decode(tokens, skip_special_tokens=True).strip()
     assert reply
-    assert family.think(scene, lambda cut: decode([cut])[0], encoders[TEXT]) == f"{CAPTION} {reply}"
+    assert family.think(spec, lambda frame_slice: decode([frame_slice])[0], encoders[TEXT]) == f"{CAPTION} {reply}"
 
 
-def test_thinking_is_refused_for_editing(encoders, scenes):
+def test_thinking_is_refused_for_editing(encoders, specs):
     with pytest.raises(InputError, match="not v2v"):
-        encoders.family.think(scenes["v2v"], lambda cut: decode([cut])[0], encoders[TEXT])
+        encoders.family.think(specs["v2v"], lambda frame_slice: decode([frame_slice])[0], encoders[TEXT])
 
 
 def test_released_weights_need_templates_and_others_do_not(folder, table, encoders, tmp_path):
@@ -218,9 +226,9 @@ def test_released_weights_need_templates_and_others_do_not(folder, table, encode
         open_model(table, templates=None).encoder(TEXT)
 
     shutil.copytree(folder / "text_encoder", tmp_path / "text_encoder", ignore=shutil.ignore_patterns("ckpt"))
-    base, job = encoders_of(table, path=str(tmp_path), templates=None), Job(TEXT, options={"mode": "t2v"})
+    base, request = encoders_of(table, path=str(tmp_path), templates=None), EncodeRequest(TEXT, options={"mode": "t2v"})
     assert base.family.templates == encoders.family.templates
-    assert not torch.allclose(base.encode(job)["text"], encoders.encode(job)["text"])
+    assert not torch.allclose(base.encode(request)["text"], encoders.encode(request)["text"])
 
 
 def test_upstreams_templates_are_read_and_never_run(table, tmp_path):

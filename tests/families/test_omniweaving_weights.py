@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 
 from kinoloom.core.errors import InputError
 from kinoloom.families import family_type
-from kinoloom.families.base import CODEC, Job
-from kinoloom.families.batch import Context
+from kinoloom.families.base import CODEC, EncodeRequest
+from kinoloom.families.batch import Conditioning
 from kinoloom.families.hunyuan15.names import TRANSFORMER, VAE
 from kinoloom.families.omniweaving.prompts import deepstack_rows
 from tests.families.support import load_network
@@ -52,7 +52,7 @@ def without(tensors, prefix):
 
 @torch.no_grad()
 def predict(network, *indices):
-    contexts = []
+    conditionings = []
     for index in indices:
         case = CASES[index]
         text, glyphs, vision = case["valid_text_tokens"], case["valid_glyph_tokens"], case["task"] != "t2v"
@@ -63,11 +63,11 @@ def predict(network, *indices):
             "vision": normal(f"{index}.vision", (729 * vision, 20)),
             "deepstack": 5 * normal(f"{index}.deepstack", (3, 1000, 24))[:, :rows],
         }
-        contexts.append(Context(case["task"], (states,)))
+        conditionings.append(Conditioning(case["task"], (states,)))
     latents = torch.stack([normal(f"{index}.latents", (1, 9, 2, 3, 4)) for index in indices])
     network.condition_channels = lambda *_: latents[:, :, 4:]  # the recorded mask is noise, which no task gives
     sigma = torch.tensor([CASES[index]["timestep"] / 1000 for index in indices])
-    return network(latents[:, :, :4], sigma, contexts).flatten(1)
+    return network(latents[:, :, :4], sigma, conditionings).flatten(1)
 
 
 def assert_recorded(found, recorded):
@@ -93,7 +93,7 @@ def test_the_transformer_reproduces_upstream(folder):
     for index, case in enumerate(CASES):
         assert_recorded(predict(network, index), case["output"])
     assert_recorded(predict(network, 0, 4), [CASES[0]["output"], CASES[4]["output"]])
-    assert network.transformer.mm_in in network.idle(["t2v"])
+    assert network.transformer.mm_in in network.frozen_modules(["t2v"])
 
 
 @torch.no_grad()
@@ -109,7 +109,7 @@ def test_latents_are_shifted_and_then_scaled(folder, native, tmp_path):
     save_part(tmp_path / "vae", config, native["vae"].items())
     codecs = [open_model(each).encoder(CODEC).load(CPU, torch.float32) for each in (folder, tmp_path)]
     pixels = np.random.default_rng(0).integers(0, 256, (1, 32, 32, 3), np.uint8)
-    plain, moved = (codec(Job(CODEC), [pixels])["mean"] for codec in codecs)
+    plain, moved = (codec(EncodeRequest(CODEC), [pixels])["mean"] for codec in codecs)
     torch.testing.assert_close(moved, (plain - 0.5) * 2)
     assert np.abs(codecs[0].decode(plain).astype(int) - codecs[1].decode(moved)).max() <= 1
 

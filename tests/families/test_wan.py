@@ -12,12 +12,12 @@ from PIL import Image
 
 from kinoloom.core.errors import InputError
 from kinoloom.data.index.streams import loose_stream
-from kinoloom.data.specs import Cut, Given, Scene
+from kinoloom.data.specs import ConditionInput, FrameSlice, VideoSpec
 from kinoloom.engine.cache.encoding import Encoders, assemble
 from kinoloom.engine.sampling.sampler import Sampler
 from kinoloom.engine.sampling.settings import SamplingSettings
 from kinoloom.families import family_type
-from kinoloom.families.base import CODEC, TEXT, Job
+from kinoloom.families.base import CODEC, TEXT, EncodeRequest
 from kinoloom.families.common.solvers import unipc
 from tests.families.support import load_network
 from tests.miniatures import wan
@@ -37,39 +37,43 @@ def sampler_of(family, **settings):
     return Sampler(family, load_network(family), Encoders(family, CPU, torch.float32), SamplingSettings(**values))
 
 
-def scene_of(folder, task="t2v", size=(48, 32), frames=9, prompt=PROMPT):
+def spec_of(folder, task="t2v", size=(48, 32), frames=9, prompt=PROMPT):
     """A scene whose given frames are random pictures, and those pictures."""
     places = {"t2v": (), "i2v": (0,), "key_frames_to_v": (0, frames // 4)}[task]
-    images, givens = [], []
+    images, conditions = [], []
     for at in places:
         images.append(Image.fromarray(np.random.default_rng(at).integers(0, 256, (*size[::-1], 3), np.uint8)))
         images[-1].save(folder / f"{at}.png")
-        givens.append(Given("frames", "key_frame", (Cut(loose_stream(folder / f"{at}.png", "key_frame"), size),), at))
-    return Scene(task, size, frames, Fraction(16), (prompt,), tuple(givens)), images
+        conditions.append(
+            ConditionInput(
+                "frames", "key_frame", (FrameSlice(loose_stream(folder / f"{at}.png", "key_frame"), size),), at
+            )
+        )
+    return VideoSpec(task, size, frames, Fraction(16), (prompt,), tuple(conditions)), images
 
 
 @torch.no_grad()
-def contexts_of(family, *scenes):
+def conditionings_of(family, *specs):
     encoders = Encoders(family, CPU, torch.float32)
-    return [assemble(family, scene, encoders.encode) for scene in scenes]
+    return [assemble(family, spec, encoders.encode) for spec in specs]
 
 
 @torch.no_grad()
-def encoded(family, job, pixels):
-    return family.encoder(job.encoder).load(CPU, torch.float32)(job, pixels)
+def encoded(family, request, pixels):
+    return family.encoder(request.encoder).load(CPU, torch.float32)(request, pixels)
 
 
 def noise(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
-def assert_batches_as_alone(family, scenes):
+def assert_batches_as_alone(family, specs):
     """Samples do not depend on their neighbours, and with any of them every weight is used, in bfloat16 too."""
-    network, contexts = load_network(family), contexts_of(family, *scenes)
-    x, sigma = noise(len(scenes), 1, 4, 3, 4, 6), torch.linspace(0.2, 0.7, len(scenes))
-    together = network(x, sigma, contexts)
-    for index, context in enumerate(contexts):
-        sample = x[index, None], sigma[index, None], [context]
+    network, conditionings = load_network(family), conditionings_of(family, *specs)
+    x, sigma = noise(len(specs), 1, 4, 3, 4, 6), torch.linspace(0.2, 0.7, len(specs))
+    together = network(x, sigma, conditionings)
+    for index, conditioning in enumerate(conditionings):
+        sample = x[index, None], sigma[index, None], [conditioning]
         torch.testing.assert_close(network(*sample)[0], together[index], atol=1e-5, rtol=0)
         with torch.autocast("cpu", torch.bfloat16):
             rough = network(*sample).float()
@@ -89,8 +93,8 @@ def test_samples_equal_the_pipelines(model, tmp_path, variant):
     sampler = sampler_of(open_model(table), negative_prompt="blurred")
     width, height = size = (64, 32) if variant == "2.2-5b" else (48, 32)
     for task in sampler.family.tasks:
-        scene, images = scene_of(tmp_path, task, size)
-        prepared = sampler.prepare(scene, seed=0)
+        spec, images = spec_of(tmp_path, task, size)
+        prepared = sampler.prepare(spec, seed=0)
         ours = sampler.denoise([prepared])[0]
 
         pipeline = (WanImageToVideoPipeline if images else WanPipeline).from_pretrained(table["path"])
@@ -124,21 +128,21 @@ def test_tasks_and_geometry_follow_the_checkpoint(model):
 @pytest.mark.parametrize("variant", ["2.1-i2v", "2.1-flf2v", "2.2-5b"])
 def test_a_batch_may_mix_captions_and_dropped_frames(model, tmp_path, variant):
     family = open_model(model(variant))
-    scene, _ = scene_of(tmp_path, family.tasks[-1])
-    assert_batches_as_alone(family, [scene, replace(scene, captions=("",), givens=())])
+    spec, _ = spec_of(tmp_path, family.tasks[-1])
+    assert_batches_as_alone(family, [spec, replace(spec, captions=("",), conditions=())])
 
 
 def test_the_5b_model_leaves_its_given_frame_out_of_the_loss(model, tmp_path):
     family = open_model(model("2.2-5b"))
-    contexts = contexts_of(family, scene_of(tmp_path, "i2v")[0], scene_of(tmp_path)[0])
-    _, mask = load_network(family).pin(noise(2, 1, 4, 3, 4, 6), contexts)
+    conditionings = conditionings_of(family, spec_of(tmp_path, "i2v")[0], spec_of(tmp_path)[0])
+    _, mask = load_network(family).inject_clean_frames(noise(2, 1, 4, 3, 4, 6), conditionings)
     assert mask.flatten(1).tolist() == [[0, 1, 1], [1, 1, 1]]
 
 
 def test_a_key_frame_in_the_middle_is_refused(model, tmp_path):
-    scene, _ = scene_of(tmp_path, "key_frames_to_v")
+    spec, _ = spec_of(tmp_path, "key_frames_to_v")
     with pytest.raises(InputError, match="frame 8 of 13, but Wan takes only the first and the last"):
-        contexts_of(open_model(model("2.2-i2v", spatial=16)), replace(scene, frames=13))
+        conditionings_of(open_model(model("2.2-i2v", spatial=16)), replace(spec, frames=13))
 
 
 @pytest.mark.parametrize(("sigma", "used"), [(0.874, "transformer_2"), (0.875, "transformer")])
@@ -146,7 +150,9 @@ def test_only_the_expert_of_a_noise_level_learns(model, tmp_path, sigma, used):
     family = open_model(model("2.2-t2v", spatial=16))
     assert family.experts == ((0.875, 1.0), (0.0, 0.875))
     network = load_network(family)
-    network(noise(1, 1, 4, 3, 4, 6), torch.tensor([sigma]), contexts_of(family, scene_of(tmp_path)[0])).sum().backward()
+    network(
+        noise(1, 1, 4, 3, 4, 6), torch.tensor([sigma]), conditionings_of(family, spec_of(tmp_path)[0])
+    ).sum().backward()
     assert all((weight.grad is not None) == name.startswith(f"{used}.") for name, weight in network.named_parameters())
 
 
@@ -155,7 +161,7 @@ def test_one_expert_trains_beside_the_other_or_alone(model):
     family = open_model(table, trains="low", expert_boundary=0.8)
     network = load_network(family)
     assert family.experts == ((0.0, 0.8),)
-    assert network.idle(["t2v"]) == [network.transformer]
+    assert network.frozen_modules(["t2v"]) == [network.transformer]
 
     alone = load_network(open_model(table, trains="low", load_other_expert=False)).state_dict()
     torch.testing.assert_close(alone, network.transformer_2.state_dict(prefix="transformer_2."), atol=0, rtol=0)
@@ -165,7 +171,7 @@ def test_one_expert_trains_beside_the_other_or_alone(model):
 
 def test_a_long_prompt_is_cut_as_the_pipeline_cuts_it(model):
     table, prompt = model("2.2-5b"), "long " * 200
-    ours = encoded(open_model(table), Job(TEXT, text=prompt), [])["text"]
+    ours = encoded(open_model(table), EncodeRequest(TEXT, text=prompt), [])["text"]
     theirs, _ = WanPipeline.from_pretrained(table["path"]).encode_prompt(prompt, max_sequence_length=512)
     torch.testing.assert_close(ours, theirs[0].detach())
 
@@ -173,7 +179,7 @@ def test_a_long_prompt_is_cut_as_the_pipeline_cuts_it(model):
 def test_tiles_change_the_latents_little_and_the_cache_key(model):
     whole, tiled = (open_model(model("2.1-i2v"), vae_tile=tile) for tile in (None, 64))
     pixels = [np.random.default_rng(0).integers(0, 256, (1, 32, 112, 3), np.uint8)]
-    first, second = (encoded(each, Job(CODEC), pixels)["mean"] for each in (whole, tiled))
+    first, second = (encoded(each, EncodeRequest(CODEC), pixels)["mean"] for each in (whole, tiled))
     assert 0 < (first - second).abs().mean() < 0.1 * first.abs().mean()
     assert whole.encoder(CODEC).identity != tiled.encoder(CODEC).identity
 

@@ -7,8 +7,8 @@ import torch
 
 from kinoloom.app.recipe import parse_recipe
 from kinoloom.core.errors import InputError
-from kinoloom.engine.cache.keys import Keys
-from kinoloom.families.base import TEXT, Job
+from kinoloom.engine.cache.keys import CacheKeys
+from kinoloom.families.base import TEXT, EncodeRequest
 from kinoloom.families.common.encoders import load_tokenizer
 from kinoloom.families.wan import tokenizer
 from tests.families.test_layouts import reopen
@@ -28,23 +28,23 @@ def test_an_unknown_character_is_token_3(family):
 
 
 def test_only_captions_whose_tokens_changed_have_new_keys(family, a14b, tmp_path, monkeypatch):
-    stock, jobs = load_tokenizer(a14b / "tokenizer"), [Job(TEXT, text=caption) for caption in CAPTIONS]
+    stock, requests = load_tokenizer(a14b / "tokenizer"), [EncodeRequest(TEXT, text=caption) for caption in CAPTIONS]
     changed = [
         stock(caption, max_length=512, truncation=True)["input_ids"]
         != tokenizer.token_ids(family.umt5.processor, caption)
         for caption in CAPTIONS
     ]
-    keys = Keys(family, "float32", "float32", tmp_path)
-    now = list(map(keys.of, jobs))
-    monkeypatch.setattr(family, "amendment", lambda job: None)
-    assert [keys.of(job) != key for job, key in zip(jobs, now, strict=True)] == changed
+    keys = CacheKeys(family, "float32", "float32", tmp_path)
+    now = list(map(keys.of, requests))
+    monkeypatch.setattr(family, "amendment", lambda request: None)
+    assert [keys.of(request) != key for request, key in zip(requests, now, strict=True)] == changed
     assert (changed[0], changed[1], changed[-1]) == (False, True, False)
 
 
 def test_the_encoder_says_once_that_it_encodes_such_captions_again(family, capsys):
     encoder = family.encoder(TEXT).load(CPU, torch.float32)
     for caption in "a cat", "a 猫", "a 犬":
-        encoder(Job(TEXT, text=caption), [])
+        encoder(EncodeRequest(TEXT, text=caption), [])
     said = "".join(capsys.readouterr())
     assert said.count("encoded again") == 1
     assert "a 猫" in said

@@ -11,7 +11,7 @@ from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffu
 from safetensors.torch import save_file
 
 from kinoloom.core.errors import InputError
-from kinoloom.families.base import CODEC, TEXT, Job
+from kinoloom.families.base import CODEC, TEXT, EncodeRequest
 from kinoloom.families.common.encoders import load_tokenizer
 from kinoloom.families.common.family import VISION
 from kinoloom.families.common.files import read_tensors
@@ -27,8 +27,8 @@ def saved(tensors, file):
     return str(file)
 
 
-def assert_encode_alike(first, second, job):
-    results = [encoded(family, job, PIXELS) for family in (first, second)]
+def assert_encode_alike(first, second, request):
+    results = [encoded(family, request, PIXELS) for family in (first, second)]
     torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
@@ -92,7 +92,9 @@ def test_a_native_vae_loads(tmp_path, variant, example):
     native = dict(vae_names(family.vae_config).to_native(stored.items()))
     assert example in native
     assert not set(native) & set(stored)
-    assert_encode_alike(family, open_model(table, vae=saved(native, tmp_path / "vae.safetensors")), Job(CODEC))
+    assert_encode_alike(
+        family, open_model(table, vae=saved(native, tmp_path / "vae.safetensors")), EncodeRequest(CODEC)
+    )
 
 
 @pytest.mark.parametrize("naming", ["comfyui", "native"])
@@ -104,13 +106,13 @@ def test_a_lone_text_encoder_loads(table, folder, tmp_path, naming):
     else:
         tensors["spiece_model"] = torch.zeros(9, dtype=torch.uint8)
     lone = open_model(table, text_encoder=saved(tensors, tmp_path / "umt5.safetensors"))
-    assert_encode_alike(open_model(table), lone, Job(TEXT, text="a cat"))
+    assert_encode_alike(open_model(table), lone, EncodeRequest(TEXT, text="a cat"))
 
 
 def test_a_lone_image_encoder_loads_and_is_no_text_encoder(table, folder):
     file = str(folder / "image_encoder/model.safetensors")
     lone = open_model(table, image_encoder=file, text_encoder=file)
-    assert_encode_alike(open_model(table), lone, Job(VISION, options={"state": "first"}))
+    assert_encode_alike(open_model(table), lone, EncodeRequest(VISION, options={"state": "first"}))
     with pytest.raises(InputError, match=r"model.safetensors lacks \d+ tensor\(s\) of the UMT5EncoderModel"):
         lone.encoder(TEXT).load(CPU, torch.float32)
 
@@ -129,8 +131,8 @@ def test_the_pickled_encoders_that_musubi_takes_load(table, folder, tmp_path):
     torch.save(clip | {"log_scale": torch.tensor(1.0), "textual.norm.weight": torch.ones(2)}, tmp_path / "clip.pth")
     torch.save(dict(TEXT_ENCODER.to_native(read_tensors(folder / "text_encoder"))), tmp_path / "t5.pth")
     lone = open_model(table, image_encoder=str(tmp_path / "clip.pth"), text_encoder=str(tmp_path / "t5.pth"))
-    for job in (Job(VISION, options={"state": "first"}), Job(TEXT, text="a cat")):
-        assert_encode_alike(open_model(table), lone, job)
+    for request in (EncodeRequest(VISION, options={"state": "first"}), EncodeRequest(TEXT, text="a cat")):
+        assert_encode_alike(open_model(table), lone, request)
 
 
 def test_a_pickle_that_would_run_code_is_refused(table, tmp_path):

@@ -9,7 +9,7 @@ from pycocotools import mask as coco
 
 from kinoloom.data.controls.objects import read_labels
 from kinoloom.data.index.clip import Stream
-from kinoloom.data.specs import Cut
+from kinoloom.data.specs import FrameSlice
 from tests.data.controls.objects import coded
 from tests.data.controls.test_objects import labels
 from tests.fuzz.mutation import changed, damaged
@@ -60,7 +60,7 @@ BOMBS = {
 @pytest.mark.parametrize("name", BOMBS)
 def test_bombs(refusal, name):
     def read():
-        cut = Cut(Stream("objects", width=8, height=8, frames=1), (8, 8))
-        assert read_labels(pickle.dumps(BOMBS[name]()), cut, [0] * 9).shape == (9, 8, 8, 3)
+        frame_slice = FrameSlice(Stream("objects", width=8, height=8, frames=1), (8, 8))
+        assert read_labels(pickle.dumps(BOMBS[name]()), frame_slice, [0] * 9).shape == (9, 8, 8, 3)
 
     assert (refusal(read) is None) == (name == "huge frames")

@@ -60,7 +60,7 @@ def variant(document, chance, keys):
 
 
 def reads_back(recipe, path):
-    assert load_recipe(write(path, recipe.to_toml())).plain() == recipe.plain()
+    assert load_recipe(write(path, recipe.to_toml())).to_dict() == recipe.to_dict()
 
 
 def test_recipes(fuzz, tmp_path):
@@ -118,8 +118,11 @@ def test_data_tables(fuzz, index):
         source = Source(DataSettings.checked(table, "data"), index, GEOMETRY)
         summary(source)
         example = Draws(Corpus([[source]]), DrawSettings(), 0).at(chance.randint(1, 9), 0).example
-        [cut] = example.targets
-        assert cut.stream.still or cut.start + cut.frames[-1] / cut.fps < cut.stream.duration
+        [frame_slice] = example.targets
+        assert (
+            frame_slice.stream.still
+            or frame_slice.start + frame_slice.frames[-1] / frame_slice.fps < frame_slice.stream.duration
+        )
 
     fuzz(case, 150)
 

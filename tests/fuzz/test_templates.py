@@ -41,7 +41,7 @@ def test_templates_in_toml(fuzz, tmp_path):
             return
         written = changed(own, chance, MODES)
         text = "\n".join(f"{key} = {toml(each)}" for key, each in written.items())
-        assert read_templates(write(tmp_path / "a.toml", text)).plain().items() >= written.items()
+        assert read_templates(write(tmp_path / "a.toml", text)).to_dict().items() >= written.items()
 
     fuzz(case, 150)
 

@@ -8,14 +8,14 @@ import torch.nn.functional as F
 
 from benchmarks.models import random_model, stepper
 from kinoloom.core.errors import InputError
-from kinoloom.engine.forecast.memory_check import rehearse
+from kinoloom.engine.forecast.memory_check import check_step_memory
 from kinoloom.engine.forecast.peak import Forecaster
 from kinoloom.engine.forecast.workload import Workload
 from kinoloom.engine.parallel.settings import ParallelSettings
 from kinoloom.engine.weights.settings import LoraSettings
 from kinoloom.families.attention import attend
 from kinoloom.families.kandinsky5 import nabla
-from tests.engine.memory.networks import errors, gradients, share_of, trainer_of
+from tests.engine.memory.networks import errors, gradients, rank_batch_of, trainer_of
 
 pytestmark = pytest.mark.gpu
 GPU = "cuda:0"
@@ -78,7 +78,7 @@ def test_quantized_weights_stay_near(workload, expected, setting, most):
 
 def test_the_host_never_waits_inside_a_pass(workload):
     trainer = trainer_of(workload, GPU, checkpointing="offload", swap_blocks=6)
-    share = share_of(workload, trainer)
+    share = rank_batch_of(workload, trainer)
     torch.cuda.set_sync_debug_mode("error")
     try:
         _, losses = trainer.backward(1, share)
@@ -106,7 +106,7 @@ def test_a_rehearsal_meets_a_lack_of_memory(workload):
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 1e9) / whole)
     try:
         with pytest.raises(InputError, match="checkpointing=attention"):
-            rehearse(trainer, workload)
+            check_step_memory(trainer, workload)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
 
@@ -125,7 +125,7 @@ def test_8_bit_moments_follow_adamw(workload):
     for optimizer in ("adamw8bit", "adamw"):
         trainer = trainer_of(workload, GPU, optimizer=optimizer, learning_rate=1e-5)
         start = torch.nn.utils.parameters_to_vector(trainer.weights.values()).detach()
-        share = share_of(replace(workload, frames=1), trainer)
+        share = rank_batch_of(replace(workload, frames=1), trainer)
         for step in range(1, 11):
             trainer.step(step, share)
         moved.append(torch.nn.utils.parameters_to_vector(trainer.weights.values()).detach() - start)

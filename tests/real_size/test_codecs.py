@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from kinoloom.core.machine import GIB, Machine
-from kinoloom.engine.forecast.tracker import Tally
+from kinoloom.engine.forecast.tracker import MemoryTracker
 from kinoloom.families import tiling
-from kinoloom.families.base import CODEC, Job
+from kinoloom.families.base import CODEC, EncodeRequest
 from kinoloom.families.tiling import choose_tile, codec_bytes, owner_dtype
 from tests.miniatures import hunyuan15, kandinsky5, wan
 from tests.real_size import releases
@@ -34,13 +34,13 @@ def released(tmp_path_factory):
 def traced_bytes(family, size, frames, dtype, decode):
     codec = family.encoder(CODEC).load(META, dtype)
     width, height = family.geometry.latent_size(size)
-    with torch.no_grad(), Tally() as tally:
+    with torch.no_grad(), MemoryTracker() as tracker:
         if decode:
             shape = 1, family.channels, family.geometry.latent_frames(frames), height, width
             codec.render(torch.empty(shape, dtype=dtype, device=META))
         else:
             codec.posterior(torch.empty(1, 3, frames, size[1], size[0], dtype=dtype, device=META))
-    return sum(weight.nbytes for weight in codec.vae.parameters()), max(each.activations for each in tally.moments)
+    return sum(weight.nbytes for weight in codec.vae.parameters()), max(each.activations for each in tracker.moments)
 
 
 @pytest.mark.parametrize("decode", [False, True], ids=["encode", "decode"])
@@ -119,7 +119,9 @@ def test_tiles_leave_no_step_where_they_meet(tmp_path, miniature):
     """A seam is a jump, between two columns, in how the picture differs from the untiled one."""
     model = miniature.make(tmp_path)
     whole, tiled = (releases.family_of(model, vae_tile=t).encoder(CODEC).load(CPU, torch.float32) for t in (0, 256))
-    latents = whole(Job(CODEC), [np.random.default_rng(0).integers(0, 256, (1, 64, 384, 3), np.uint8)])["mean"]
+    latents = whole(EncodeRequest(CODEC), [np.random.default_rng(0).integers(0, 256, (1, 64, 384, 3), np.uint8)])[
+        "mean"
+    ]
     expected = whole.decode(latents).astype(float)
     butted = np.concatenate([whole.decode(half) for half in latents.chunk(2, dim=3)], axis=2)
 

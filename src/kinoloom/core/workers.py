@@ -27,7 +27,7 @@ PROCESSES: Any = multiprocessing.get_context("fork" if sys.platform == "linux" e
 _function: Callable[[Any], Any]
 
 
-class Team:
+class Ranks:
     """The ranks that run a command together. This one is a team of one."""
 
     rank: int = 0
@@ -46,12 +46,12 @@ class Team:
         shares = self.gather(results)
         return [shares[place % self.size][place // self.size] for place in range(sum(map(len, shares)))]
 
-    def first(self, work: Callable[[], Result]) -> Result:
+    def on_rank0(self, work: Callable[[], Result]) -> Result:
         """Have the first rank alone do something, and give its result to all."""
         return work()
 
 
-def ranks() -> int:
+def world_size() -> int:
     """How many ranks torchrun has started, before they have joined."""
     return int(os.environ.get("WORLD_SIZE", "1"))
 

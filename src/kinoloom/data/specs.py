@@ -26,7 +26,7 @@ class Effect(Protocol):
 
 
 @dataclass(frozen=True)
-class Cut:
+class FrameSlice:
     """Frames of a stream at a size. Frame k is shown at `start + k / fps` seconds."""
 
     stream: Stream
@@ -36,7 +36,7 @@ class Cut:
     start: Fraction = Fraction(0)
     fit: Fit = "crop"
     effect: Effect | None = None
-    mask: "Cut | None" = None
+    mask: "FrameSlice | None" = None
     """The cut is black wherever this one is."""
     inset: Size | None = None
     """The picture's size within its padding, where that follows another stream's."""
@@ -55,11 +55,11 @@ class Cut:
         width, height = (max(int(side * scale + Fraction(1, 2)), 1) for side in sides)
         return width, height
 
-    def of(self, stream: Stream) -> "Cut":
+    def of(self, stream: Stream) -> "FrameSlice":
         """The same frames of another stream, pixel for pixel."""
         return replace(self, stream=stream, inset=self.picture if self.fit == "pad" else None)
 
-    def pick(self, *positions: int) -> "Cut":
+    def pick(self, *positions: int) -> "FrameSlice":
         """Some of this cut's frames."""
         frames = tuple(self.frames[position] for position in positions)
         return replace(self, frames=frames, mask=self.mask and self.mask.pick(*positions))
@@ -73,13 +73,13 @@ class Cut:
 
 
 @dataclass(frozen=True)
-class Given:
+class ConditionInput:
     """One input of a task: a frame, a reference image or an aligned video."""
 
     kind: Kind
     name: str
     """Such as `first_frame`, `source` or `depth`."""
-    cuts: tuple[Cut, ...]
+    slices: tuple[FrameSlice, ...]
     """One for each view."""
     at: int = 0
     """The latent frame where given frames begin, or a reference's place among the references."""
@@ -87,7 +87,7 @@ class Given:
 
 
 @dataclass(frozen=True)
-class Scene:
+class VideoSpec:
     """A video to make: its shape, prompts and inputs."""
 
     task: str
@@ -96,12 +96,12 @@ class Scene:
     fps: Fraction
     captions: tuple[str, ...]
     """One for each view."""
-    givens: tuple[Given, ...] = ()
+    conditions: tuple[ConditionInput, ...] = ()
     """Dropout removes some, so a family must accept any part of its task's inputs."""
     view_ids: tuple[int, ...] = (0,)
 
-    def given(self, kind: Kind) -> tuple[Given, ...]:
-        return tuple(given for given in self.givens if given.kind == kind)
+    def of_kind(self, kind: Kind) -> tuple[ConditionInput, ...]:
+        return tuple(condition for condition in self.conditions if condition.kind == kind)
 
 
 @dataclass(frozen=True)
@@ -109,10 +109,10 @@ class Example:
     """A scene with its right answer."""
 
     clip: str
-    scene: Scene
-    targets: tuple[Cut, ...]
+    spec: VideoSpec
+    targets: tuple[FrameSlice, ...]
     """One for each view."""
-    masks: tuple[Cut, ...] = ()
+    masks: tuple[FrameSlice, ...] = ()
     """One for each view, or none: white where the loss counts."""
     repeatable: bool = True
     """False for a draw that will never come again, and is not worth caching."""

@@ -10,7 +10,7 @@ from kinoloom.core.errors import InputError
 from kinoloom.core.flow import Euler, Solver
 from kinoloom.core.geometry import Geometry
 from kinoloom.core.settings import LocationOrName, Settings
-from kinoloom.data.specs import Cut, Given, Pixels, Scene
+from kinoloom.data.specs import ConditionInput, FrameSlice, Pixels, VideoSpec
 from kinoloom.families.tiling import CodecCost
 
 if TYPE_CHECKING:
@@ -42,17 +42,17 @@ class ModelSettings(Settings):
 
 
 @dataclass(frozen=True)
-class Job:
+class EncodeRequest:
     """One call of an encoder. With the encoder's weights, these fields are the whole cache key."""
 
     encoder: str
-    cuts: tuple[Cut, ...] = ()
+    slices: tuple[FrameSlice, ...] = ()
     text: str = ""
     options: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Encoder(Protocol):
-    def __call__(self, job: Job, pixels: list[Pixels]) -> Tensors:
+    def __call__(self, request: EncodeRequest, pixels: list[Pixels]) -> Tensors:
         """Encode one item, given the pixels of its cuts. Results have no batch axis and no padding to spare."""
 
 
@@ -133,28 +133,31 @@ class Family(ABC):
         """The encoder that jobs call `name`. Raises `InputError` if its files are missing."""
 
     @abstractmethod
-    def prompt_jobs(self, scene: Scene, view: int) -> list[Job]:
-        """What the encoders see for one view. The tensors of all results together become its `Context.states`."""
+    def prompt_requests(self, spec: VideoSpec, view: int) -> list[EncodeRequest]:
+        """What the encoders see for one view. All their results together become its `Conditioning.embeddings`."""
 
-    def amendment(self, job: Job) -> str | None:
+    def amendment(self, request: EncodeRequest) -> str | None:
         """The name of a fix to the encoder that changed this job's result. Only such jobs have it in their keys."""
         return None
 
-    def latent_shape(self, scene: Scene) -> tuple[int, ...]:
+    def latent_shape(self, spec: VideoSpec) -> tuple[int, ...]:
         """[V, C, F, H, W]"""
-        width, height = self.geometry.latent_size(scene.size)
-        return len(scene.captions), self.channels, self.geometry.latent_frames(scene.frames), height, width
+        width, height = self.geometry.latent_size(spec.size)
+        return len(spec.captions), self.channels, self.geometry.latent_frames(spec.frames), height, width
 
     def codec_cost(self) -> CodecCost:
         """What the codec holds in memory, and the precision that its owner runs it in."""
         return CodecCost()
 
-    def latent_job(self, cut: Cut) -> Job:
-        return Job(CODEC, (cut,))
+    def latent_request(self, frame_slice: FrameSlice) -> EncodeRequest:
+        return EncodeRequest(CODEC, (frame_slice,))
 
-    def condition_jobs(self, scene: Scene) -> list[tuple[Given, list[Job]]]:
-        """For each of `Context.conditions`, what it stands for and the codec's job for each view."""
-        return [(given, [self.latent_job(cut) for cut in given.cuts]) for given in scene.givens]
+    def condition_requests(self, spec: VideoSpec) -> list[tuple[ConditionInput, list[EncodeRequest]]]:
+        """For each of `Conditioning.conditions`, what it stands for and the codec's job for each view."""
+        return [
+            (condition, [self.latent_request(frame_slice) for frame_slice in condition.slices])
+            for condition in spec.conditions
+        ]
 
     @abstractmethod
     def network(self) -> "Network":
@@ -172,6 +175,6 @@ class Family(ABC):
         """How to sample, from the noise level `start`."""
         return Euler.spaced(steps, shift, start)
 
-    def think(self, scene: Scene, pixels: Callable[[Cut], Pixels], encoder: Encoder) -> str:
+    def think(self, spec: VideoSpec, pixels: Callable[[FrameSlice], Pixels], encoder: Encoder) -> str:
         """The prompt as expanded by the loaded text encoder, where that is a language model."""
         raise InputError(f"The {self.settings.family} family has no thinking mode; sample without it.")

@@ -11,7 +11,7 @@ from kinoloom.core.tasks import Kind
 
 @dataclass(frozen=True)
 class Condition:
-    """A `Given`, encoded."""
+    """A `ConditionInput`, encoded."""
 
     kind: Kind
     name: str
@@ -22,20 +22,20 @@ class Condition:
 
 
 @dataclass(frozen=True)
-class Context:
+class Conditioning:
     """All that one sample is conditioned on. Samples differ in their lengths, so it has no batch axis."""
 
     task: str
-    states: tuple[dict[str, Tensor], ...]
-    """For each view, the results of the family's `prompt_jobs`."""
+    embeddings: tuple[dict[str, Tensor], ...]
+    """For each view, the results of the family's `prompt_requests`."""
     conditions: tuple[Condition, ...] = ()
     view_ids: tuple[int, ...] = (0,)
     fps: float = 24.0
 
-    def to(self, device: torch.device) -> "Context":
+    def to(self, device: torch.device) -> "Conditioning":
         return replace(
             self,
-            states=tuple({name: move(state, device) for name, state in view.items()} for view in self.states),
+            embeddings=tuple({name: move(state, device) for name, state in view.items()} for view in self.embeddings),
             conditions=tuple(replace(each, latents=move(each.latents, device)) for each in self.conditions),
         )
 
@@ -49,12 +49,12 @@ class Batch:
     noise: Tensor
     sigma: Tensor
     """[B], float32."""
-    contexts: Sequence[Context]
+    conditionings: Sequence[Conditioning]
     loss_mask: Tensor | None = None
     """[B, V, 1, F, H, W], from 0 to 1. None counts everything."""
 
     def __post_init__(self) -> None:
-        samples = len(self.contexts)
+        samples = len(self.conditionings)
         if self.latents.ndim != 6 or self.noise.shape != self.latents.shape or self.sigma.shape != (samples,):
             raise ValueError(f"latents {self.latents.shape} and sigma {self.sigma.shape} are not {samples} samples")
 
@@ -63,7 +63,7 @@ class Batch:
             move(self.latents, device),
             move(self.noise, device),
             move(self.sigma, device),
-            [context.to(device) for context in self.contexts],
+            [conditioning.to(device) for conditioning in self.conditionings],
             None if self.loss_mask is None else move(self.loss_mask, device),
         )
 

@@ -12,7 +12,7 @@ from kinoloom.families.common.names import SAME, Names
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from kinoloom.families.batch import Context
+    from kinoloom.families.batch import Conditioning
 
 FormatName = Literal["diffusers", "kohya", "comfyui", "native"]
 Noise = Callable[..., "Tensor"]
@@ -62,7 +62,7 @@ class Dialect:
 class Formats:
     dialects: Mapping[FormatName, Dialect]
     """For each format whose program runs this family."""
-    probe: Callable[[Any, "Tensor", Noise], "Context"]
+    probe: Callable[[Any, "Tensor", Noise], "Conditioning"]
     """Given the network and latents [V, C, F, H, W], random inputs that need no encoder and reach every part."""
     parts: tuple[str, ...] = ("transformer",)
     """The network's modules that are diffusers' models. Each is a file or folder of its own."""

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from torch import Tensor, nn
 
 from kinoloom.families.attention import SequenceGroup
-from kinoloom.families.batch import Context
+from kinoloom.families.batch import Conditioning
 
 
 class Network(nn.Module, ABC):
@@ -21,7 +21,7 @@ class Network(nn.Module, ABC):
         self.sequence = SequenceGroup()
 
     @abstractmethod
-    def forward(self, noisy: Tensor, sigma: Tensor, contexts: Sequence[Context]) -> Tensor:
+    def forward(self, noisy: Tensor, sigma: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
         """Predict noise − clean from `noisy` [B, V, C, F, H, W] at the float32 noise levels `sigma` [B].
 
         Training and sampling both call this, under autocast. Every rank of `sequence` passes the same
@@ -32,31 +32,35 @@ class Network(nn.Module, ABC):
     def blocks(self) -> list[nn.Module]:
         """The repeated modules, each called once in a pass. They are checkpointed, compiled and sharded."""
 
-    def idle(self, tasks: Collection[str]) -> list[nn.Module]:
+    def frozen_modules(self, tasks: Collection[str]) -> list[nn.Module]:
         """Modules that can get no gradient in a run of these tasks, or should not train. They are frozen."""
         return []
 
-    def pin(self, latents: Tensor, contexts: Sequence[Context]) -> tuple[Tensor, Tensor | None]:
+    def inject_clean_frames(
+        self, latents: Tensor, conditionings: Sequence[Conditioning]
+    ) -> tuple[Tensor, Tensor | None]:
         """For a model that takes given frames inside its sample: `latents` with them written in, and a mask.
 
         The mask, [B, V, 1, F, 1, 1], is 0 on those frames, which the loss leaves out, and 1 on the rest.
         """
         return latents, None
 
-    def finish(self, latents: Tensor, contexts: Sequence[Context]) -> Tensor:
+    def finish(self, latents: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
         """Sampled latents, made ready to decode."""
-        return self.pin(latents, contexts)[0]
+        return self.inject_clean_frames(latents, conditionings)[0]
 
 
-def pin_frames(latents: Tensor, contexts: Sequence[Context]) -> tuple[Tensor, Tensor | None]:
-    """`Network.pin`, for a model that takes all its given frames inside its sample."""
-    givens = [(sample, each) for sample, context in enumerate(contexts) for each in context.conditions]
-    if not (frames := [(sample, each) for sample, each in givens if each.kind == "frames"]):
+def inject_frames(latents: Tensor, conditionings: Sequence[Conditioning]) -> tuple[Tensor, Tensor | None]:
+    """`Network.inject_clean_frames`, for a model that takes all its given frames inside its sample."""
+    conditions = [
+        (sample, each) for sample, conditioning in enumerate(conditionings) for each in conditioning.conditions
+    ]
+    if not (frames := [(sample, each) for sample, each in conditions if each.kind == "frames"]):
         return latents, None
     pinned, free = latents.clone(), all_free(latents)
-    for sample, given in frames:
-        span = slice(given.at, given.at + given.latents.shape[2])
-        pinned[sample, :, :, span], free[sample, :, :, span] = given.latents, 0
+    for sample, condition in frames:
+        span = slice(condition.at, condition.at + condition.latents.shape[2])
+        pinned[sample, :, :, span], free[sample, :, :, span] = condition.latents, 0
     return pinned, free
 
 

@@ -12,13 +12,13 @@ from kinoloom.data.index.streams import stream_bytes
 from kinoloom.data.settings import DataSettings
 from kinoloom.data.specs import Example
 from kinoloom.io import pickles
-from kinoloom.loaders.options import Sample
+from kinoloom.loaders.options import CosmosSample
 
 _TOKENS = 512
 _IMAGE_KEYS = {"vfc": "vfc_fidelity", "kosmos_2": "kosmos2"}
 
 
-def stored_embedding(settings: DataSettings, clip: Clip, example: Example) -> Sample:
+def stored_embedding(settings: DataSettings, clip: Clip, example: Example) -> CosmosSample:
     """The embedding of the caption that was drawn, if the loader asks for embeddings."""
     if not settings.embeddings or not example.caption:
         return {}

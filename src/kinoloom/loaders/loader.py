@@ -17,10 +17,10 @@ from kinoloom.data.corpus.source import Source
 from kinoloom.data.index.clip import Clip
 from kinoloom.data.plan.examples import draw_example
 from kinoloom.data.specs import Example
-from kinoloom.loaders.options import Options, Sample
+from kinoloom.loaders.options import CosmosSample, Options
 from kinoloom.loaders.schedule import Candidate, Entry, Load, Training, Validation, substitutes
 
-Builder = Callable[[Source, int, Clip, Example], Sample]
+Builder = Callable[[Source, int, Clip, Example], CosmosSample]
 """Decodes the example that was drawn from a row of a source."""
 
 
@@ -46,7 +46,7 @@ class Loader:
     def __bool__(self) -> bool:
         return True
 
-    def __iter__(self) -> Iterator[Sample]:
+    def __iter__(self) -> Iterator[CosmosSample]:
         replay = self.options.replay
         if replay is None:
             yield from self._decoded()
@@ -72,9 +72,9 @@ class Loader:
                 raise loaded
             yield loaded
 
-    def _replayed(self) -> Iterator[list[Sample]]:
+    def _replayed(self) -> Iterator[list[CosmosSample]]:
         decoded, vary = self._decoded(), self.options.replay and self.options.replay.vary
-        pool: dict[Load, list[Sample]] = {}
+        pool: dict[Load, list[CosmosSample]] = {}
         for entry in self._schedule.entries():
             if entry.first:
                 pool[entry.load] = next(decoded)
@@ -116,7 +116,7 @@ class _Loads(Dataset[tuple[Any, list[str]]]):
             loaded = error  # Raised here, torch would turn it into a traceback of another type.
         return loaded, [drop.error.kind for drop in drops if drop.counted]
 
-    def _load(self, step: int, first: int, drops: list[_Drop]) -> list[Sample]:
+    def _load(self, step: int, first: int, drops: list[_Drop]) -> list[CosmosSample]:
         """A dropped sample gives way to another of its size. If none of that size is left, the whole load moves on."""
         slots = range(first, first + self.schedule.load_size)
         planned = [self.schedule.at(step, slot) for slot in slots]
@@ -134,7 +134,7 @@ class _Loads(Dataset[tuple[Any, list[str]]]):
             raise InputError(f"Too many samples were dropped to fill a batch. The last: {drops[-1].error}")
         return samples
 
-    def _fill(self, planned: Candidate | None, pool: Pool, key: int, drops: list[_Drop]) -> Sample | None:
+    def _fill(self, planned: Candidate | None, pool: Pool, key: int, drops: list[_Drop]) -> CosmosSample | None:
         for candidate in chain([planned] if planned else [], substitutes(pool, key)):
             filler = self.options.validation and candidate is not planned
             try:
@@ -145,7 +145,7 @@ class _Loads(Dataset[tuple[Any, list[str]]]):
                 return sample | {"__filler__": filler} if self.options.validation else sample
         return None
 
-    def _sample(self, candidate: Candidate) -> Sample:
+    def _sample(self, candidate: Candidate) -> CosmosSample:
         source, row = self.sources[candidate.pool.source], candidate.window.row
         example = draw_example(source, candidate.window, candidate.pool.task, partial(rng.generator, candidate.key))
         clip = source.index[row]
@@ -159,9 +159,9 @@ class _Loads(Dataset[tuple[Any, list[str]]]):
         return sample
 
 
-def collate(samples: Sequence[Sample], *, copy: bool = False) -> Sample:
+def collate(samples: Sequence[CosmosSample], *, copy: bool = False) -> CosmosSample:
     """Stack numbers, and tensors of one shape, and list the rest. A lone sample's tensors are shared unless `copy`."""
-    batch: Sample = {}
+    batch: CosmosSample = {}
     for key in dict.fromkeys(key for sample in samples for key in sample):
         values: list[Any] = [sample.get(key) for sample in samples]
         if all(isinstance(value, torch.Tensor) and value.shape == values[0].shape for value in values):
@@ -177,7 +177,7 @@ def _copy(value: Any) -> Any:
     return value.clone() if isinstance(value, torch.Tensor) else list(value) if isinstance(value, list) else value
 
 
-def _copied(sample: Sample) -> Sample:
+def _copied(sample: CosmosSample) -> CosmosSample:
     return {key: _copy(value) for key, value in sample.items()}
 
 

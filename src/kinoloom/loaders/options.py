@@ -9,7 +9,7 @@ import numpy as np
 
 from kinoloom.core.errors import InputError
 
-Sample = dict[str, Any]
+CosmosSample = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Replay:
     """The entries, copies included, that are shuffled together."""
     join: int = 1
     """The entries that make a batch. Each holds `batch_size / join` samples."""
-    vary: Callable[[Sample, np.random.Generator], Sample] | None = None
+    vary: Callable[[CosmosSample, np.random.Generator], CosmosSample] | None = None
     """Makes each copy its own, as by a random crop."""
 
     def __post_init__(self) -> None:
@@ -42,7 +42,7 @@ class Options:
     prefetch: int = 2
     """Batches that each worker prepares ahead."""
     pin_memory: bool = False
-    transforms: Sequence[Callable[[Sample], Sample | None]] = ()
+    transforms: Sequence[Callable[[CosmosSample], CosmosSample | None]] = ()
     """Applied to each sample in turn. Returning None drops it."""
     rank: int = 0
     world_size: int = 1

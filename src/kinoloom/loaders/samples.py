@@ -11,20 +11,20 @@ from kinoloom.data.decode import decode
 from kinoloom.data.index.clip import Clip
 from kinoloom.data.plan.examples import IMAGE_CONTEXT
 from kinoloom.data.settings.controls import COSMOS_NAMES
-from kinoloom.data.specs import WHITE, Cut, Example, Pixels
+from kinoloom.data.specs import WHITE, Example, FrameSlice, Pixels
 from kinoloom.loaders.embeddings import stored_embedding
-from kinoloom.loaders.options import Sample
+from kinoloom.loaders.options import CosmosSample
 
 
-def video(source: Source, row: int, clip: Clip, example: Example) -> Sample:
-    scene, numbers = example.scene, _source_frames(example.targets[0])
+def video(source: Source, row: int, clip: Clip, example: Example) -> CosmosSample:
+    spec, numbers = example.spec, _source_frames(example.targets[0])
     return {
         **_videos(source, example, masks=True),
         **_framing(example.targets[0]),
         **stored_embedding(source.settings, clip, example),
-        "ai_caption": scene.captions[0],
-        "fps": float(scene.fps),
-        "num_frames": scene.frames,
+        "ai_caption": spec.captions[0],
+        "fps": float(spec.fps),
+        "num_frames": spec.frames,
         "chunk_index": example.part,
         "frame_start": numbers[0],
         "frame_end": numbers[-1] + 1,
@@ -32,36 +32,38 @@ def video(source: Source, row: int, clip: Clip, example: Example) -> Sample:
     }
 
 
-def image(source: Source, row: int, clip: Clip, example: Example) -> Sample:
+def image(source: Source, row: int, clip: Clip, example: Example) -> CosmosSample:
     sample = _videos(source, example, masks=True)
     return {
         "images": _normalised(sample.pop("video")[:, 0]),
         **sample,
         **_framing(example.targets[0]),
         **stored_embedding(source.settings, clip, example),
-        "ai_caption": example.scene.captions[0],
-        "fps": float(example.scene.fps),
+        "ai_caption": example.spec.captions[0],
+        "fps": float(example.spec.fps),
         "num_frames": 1,
     }
 
 
-def multiview(source: Source, row: int, clip: Clip, example: Example) -> Sample:
-    settings, scene = source.settings, example.scene
+def multiview(source: Source, row: int, clip: Clip, example: Example) -> CosmosSample:
+    settings, spec = source.settings, example.spec
     cameras = [camera.name for camera in settings.selected]
     captioned = cameras.index(settings.caption_camera) if settings.caption_camera else None
     alone = captioned is not None and not settings.view_prefixes
     return {
         **_videos(source, example, masks=settings.needs_objects or settings.control.active is not None),
         "padding_mask": _framing(example.targets[0])["padding_mask"],
-        "ai_caption": [scene.captions[captioned or 0]] if alone else list(scene.captions),
+        "ai_caption": [spec.captions[captioned or 0]] if alone else list(spec.captions),
         "camera_keys_selection": cameras,
-        "fps": torch.tensor(float(scene.fps), dtype=torch.float64),
-        "view_indices": torch.tensor(scene.view_ids).repeat_interleave(scene.frames),
-        "view_indices_selection": torch.tensor(scene.view_ids),
+        "fps": torch.tensor(float(spec.fps), dtype=torch.float64),
+        "view_indices": torch.tensor(spec.view_ids).repeat_interleave(spec.frames),
+        "view_indices_selection": torch.tensor(spec.view_ids),
         "frame_indices": torch.tensor(_source_frames(example.targets[0])),
-        "original_hw": torch.tensor([(cut.stream.height, cut.stream.width) for cut in example.targets]),
+        "original_hw": torch.tensor(
+            [(frame_slice.stream.height, frame_slice.stream.width) for frame_slice in example.targets]
+        ),
         "chunk_index": torch.tensor(example.part),
-        "num_video_frames_per_view": torch.tensor(scene.frames),
+        "num_video_frames_per_view": torch.tensor(spec.frames),
         "sample_n_views": torch.tensor(len(cameras)),
         "ref_cam_view_idx_sample_position": torch.tensor(-1),
         "front_cam_view_idx_sample_position": None if captioned is None else torch.tensor(captioned),
@@ -69,19 +71,19 @@ def multiview(source: Source, row: int, clip: Clip, example: Example) -> Sample:
     }
 
 
-def _videos(source: Source, example: Example, *, masks: bool) -> Sample:
+def _videos(source: Source, example: Example, *, masks: bool) -> CosmosSample:
     """The target and its controls as [3, V·T, H, W]. Views are decoded in turn, so that only one is held twice."""
-    scene, views = example.scene, len(example.targets)
-    shape = (views * scene.frames, *scene.size[::-1])
-    active = {given.name: given.cuts for given in scene.given("aligned")}
-    sample: Sample = {}
-    cuts: dict[str, tuple[Cut | None, ...]] = {"video": example.targets}
+    spec, views = example.spec, len(example.targets)
+    shape = (views * spec.frames, *spec.size[::-1])
+    active = {condition.name: condition.slices for condition in spec.of_kind("aligned")}
+    sample: CosmosSample = {}
+    slices: dict[str, tuple[FrameSlice | None, ...]] = {"video": example.targets}
     for name in source.settings.controls:
         key = f"control_input_{COSMOS_NAMES.get(name, name)}"
         if name in active:
             # Cosmos's models apply the mask themselves.
-            cuts[key] = tuple(replace(cut, mask=None) for cut in active[name])
-            cuts[f"{key}_mask"] = tuple(cut.mask for cut in active[name])
+            slices[key] = tuple(replace(frame_slice, mask=None) for frame_slice in active[name])
+            slices[f"{key}_mask"] = tuple(frame_slice.mask for frame_slice in active[name])
         else:
             sample[key] = torch.zeros(3, *shape, dtype=torch.uint8)
         if masks:
@@ -89,17 +91,19 @@ def _videos(source: Source, example: Example, *, masks: bool) -> Sample:
 
     outputs = defaultdict(partial(torch.empty, 3, *shape, dtype=torch.uint8), sample)
     for view in range(views):
-        own = {key: cut for key, each in cuts.items() if (cut := each[view])}
+        own = {key: frame_slice for key, each in slices.items() if (frame_slice := each[view])}
         for key, pixels in zip(own, decode(list(own.values())), strict=True):
-            output = outputs[key][:, view * scene.frames : (view + 1) * scene.frames]
+            output = outputs[key][:, view * spec.frames : (view + 1) * spec.frames]
             output.copy_(_channels_first(pixels)[: len(output)])
         del pixels
-    for given in scene.given("reference"):
-        outputs[IMAGE_CONTEXT] = _normalised(torch.cat([_channels_first(each) for each in decode(given.cuts)], dim=1))
+    for condition in spec.of_kind("reference"):
+        outputs[IMAGE_CONTEXT] = _normalised(
+            torch.cat([_channels_first(each) for each in decode(condition.slices)], dim=1)
+        )
     return dict(outputs)
 
 
-def _framing(target: Cut) -> Sample:
+def _framing(target: FrameSlice) -> CosmosSample:
     (picture,) = decode([target.pick(0).of(WHITE)])
     return {
         "padding_mask": torch.from_numpy(picture[..., 0] == 0).float(),
@@ -107,9 +111,9 @@ def _framing(target: Cut) -> Sample:
     }
 
 
-def _source_frames(cut: Cut) -> list[int]:
-    times = (cut.start + frame / cut.fps for frame in cut.frames)
-    return [min(round(time * cut.stream.fps), cut.stream.frames - 1) for time in times]
+def _source_frames(frame_slice: FrameSlice) -> list[int]:
+    times = (frame_slice.start + frame / frame_slice.fps for frame in frame_slice.frames)
+    return [min(round(time * frame_slice.stream.fps), frame_slice.stream.frames - 1) for time in times]
 
 
 def _channels_first(pixels: Pixels) -> torch.Tensor:

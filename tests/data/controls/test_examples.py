@@ -31,7 +31,7 @@ CONTROL = {"tasks": {"control": 1}}
 
 
 def by_name(example):
-    return {given.name: given.cuts[0] for given in example.scene.givens}
+    return {condition.name: condition.slices[0] for condition in example.spec.conditions}
 
 
 def test_stored_and_computed_controls_show_the_targets_own_moments(tmp_path):
@@ -85,10 +85,10 @@ def test_a_control_mask_keeps_one_object_that_covers_a_fifth(tmp_path, moving):
     masked = [example for example in examples if by_name(example)["blur"].mask]
     assert 2 < len(masked) < 10 and [each for each in examples if not each.repeatable] == masked
     for example in masked:
-        cut = by_name(example)["blur"]
-        target, mask, control = decode([*example.targets, cut.mask, cut])
+        frame_slice = by_name(example)["blur"]
+        target, mask, control = decode([*example.targets, frame_slice.mask, frame_slice])
         assert np.array_equal(mask > 127, target > 127) and np.array_equal(control, np.where(mask, target, 0))
-        assert cut.identity() != replace(cut, mask=None).identity()
+        assert frame_slice.identity() != replace(frame_slice, mask=None).identity()
 
 
 def test_inpainting_hides_an_object_or_all_but_it(tmp_path, moving):

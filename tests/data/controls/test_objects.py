@@ -13,7 +13,7 @@ from pycocotools import mask as coco
 from kinoloom.core.errors import UnusableError
 from kinoloom.data.controls.objects import read_labels, run_lengths
 from kinoloom.data.index.clip import Stream
-from kinoloom.data.specs import Cut
+from kinoloom.data.specs import FrameSlice
 from tests.data.controls.objects import coded
 
 
@@ -21,7 +21,7 @@ def labels(data, shape):
     frames, height, width = shape
     stream = Stream("objects", "rle", width=width, height=height, frames=frames, fps=Fraction(1))
     data = data if isinstance(data, bytes) else json.dumps(data).encode()
-    return read_labels(data, Cut(stream, (width, height)), list(range(frames)))[..., 0]
+    return read_labels(data, FrameSlice(stream, (width, height)), list(range(frames)))[..., 0]
 
 
 @settings(deadline=None, derandomize=True)

@@ -168,11 +168,11 @@ def test_start_end_mask_and_key_frames_reach_the_pixels(root, corpus):
     row = {"video": "a.mp4", "caption": "x", "start": 0.5, "end": 1.0, "mask": "mask.png"}
     manifest = jsonl(root / "m.jsonl", row | {"key_frames": [{"image": "key.png", "time": 0.5 + 8 / 24}]})
     [example] = examples(corpus(manifest, frames=[9], resolution=[144, 64], tasks={"key_frames_to_v": 1}), 1)
-    [given] = example.scene.givens
-    target, mask, key = decode([*example.targets, *example.masks, *given.cuts])
+    [condition] = example.spec.conditions
+    target, mask, key = decode([*example.targets, *example.masks, *condition.slices])
     assert numbers(target) == list(range(12, 21))
     assert numbers(mask) == [511] * 9
-    assert (given.at, numbers(key)) == (2, [300])
+    assert (condition.at, numbers(key)) == (2, [300])
 
 
 def test_captions_are_drawn_by_weight_with_the_trigger_and_the_default(root, corpus):
@@ -180,7 +180,7 @@ def test_captions_are_drawn_by_weight_with_the_trigger_and_the_default(root, cor
     captions = [{"text": "often", "weight": 3}, "ohwx seldom", {"text": "never", "weight": 0}]
     manifest = jsonl(root / "m.jsonl", {"video": "a.mp4", "caption": captions}, {"video": "a.mp4"})
     found = corpus(manifest, windows="head", trigger="ohwx", default_caption="a clip")
-    drawn = Counter(example.scene.captions[0] for example in examples(found, 400))
+    drawn = Counter(example.spec.captions[0] for example in examples(found, 400))
     assert drawn.keys() == {"ohwx, often", "ohwx seldom", "ohwx, a clip"}
     assert drawn["ohwx, a clip"] == 200
     assert drawn["ohwx, often"] == pytest.approx(150, abs=20)
@@ -223,8 +223,8 @@ def test_each_row_is_told_which_tasks_it_serves_and_why_not(root, scan):
     }
     manifest = jsonl(root / "m.jsonl", *({"id": key, "video": "a.mp4", "caption": "x"} | rows[key] for key in rows))
     found = entries(scan(manifest, frames=[9], tasks={"multi_imgs_to_v": 1, "v2v": 1, "control": 1}))
-    served = [entry.get("tasks") for entry in found.values()]
-    assert served == [["multi_imgs_to_v", "v2v", "control"], ["control"], ["v2v"], None, None]
+    step_data = [entry.get("tasks") for entry in found.values()]
+    assert step_data == [["multi_imgs_to_v", "v2v", "control"], ["control"], ["v2v"], None, None]
     assert "gone.png does not exist" in found["lost"]["not_for"]["multi_imgs_to_v"]
     assert "5 references" in found["crowded"]["not_for"]["multi_imgs_to_v"]
     assert "lasts 0.25 s" in found["uncovered"]["not_for"]["v2v"]

@@ -44,7 +44,7 @@ def test_each_data_set_keeps_its_own_sizes_lengths_and_repeats(root, corpus, nam
     found = corpus(config(root, videos, stills, name=name, resolution=[960, 544], caption_extension=".txt"))
     draws = Draws(found, DrawSettings(caption_dropout=0), 0)
     examples = (draws.at(step, 0).example for step in range(1, 41))
-    assert Counter((e.clip, *e.scene.captions, e.scene.size, e.scene.frames) for e in examples) == {
+    assert Counter((e.clip, *e.spec.captions, e.spec.size, e.spec.frames) for e in examples) == {
         ("videos/a.mp4", "moving", (144, 64), 9): 10,
         ("stills/a.png", "still", (48, 48), 1): 30,
     }
@@ -90,8 +90,8 @@ def test_a_short_control_is_extended_with_its_last_frame(root, scan):
     video(root / "v/a.mp4", "x", frames=9)
     numbered_clip(write(root / "vc/a.mp4", ""), 6, fps=24)
     path = config(root, {"video_directory": "v", "control_directory": "vc", "target_frames": [9]})
-    [control] = drawn(scan(path, tasks={"control": 1}, resolution=[144, 64], buckets=False))[0].scene.givens
-    assert numbers(decode(control.cuts)[0]) == [0, 1, 2, 3, 4, 5, 5, 5, 5]
+    [control] = drawn(scan(path, tasks={"control": 1}, resolution=[144, 64], buckets=False))[0].spec.conditions
+    assert numbers(decode(control.slices)[0]) == [0, 1, 2, 3, 4, 5, 5, 5, 5]
     strict = scan(path, tasks={"control": 1}, control={"hold_last_frame": False})
     assert outcomes(strict) == {"a.mp4": ["short control"]}
 

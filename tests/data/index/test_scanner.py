@@ -126,11 +126,11 @@ def test_an_interrupted_scan_carries_on_and_leaves_no_stale_index(root, scan, op
         video(root / f"{name}.mp4", name)
     interrupted_at("c.mp4")
     assert opened() == ["a.mp4", "b.mp4"]
-    [journal] = root.parent.glob("indexes/*.jsonl")
-    journal.write_bytes(journal.read_bytes() + b'\n{"torn')
+    [logger] = root.parent.glob("indexes/*.jsonl")
+    logger.write_bytes(logger.read_bytes() + b'\n{"torn')
     assert list(outcomes(scan(root)).values()) == list("abcd")
     assert opened() == ["c.mp4", "d.mp4"]
-    assert not journal.exists()
+    assert not logger.exists()
 
     video(root / "a.mp4", frames=20)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):

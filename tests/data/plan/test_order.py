@@ -112,6 +112,6 @@ def test_captions_and_conditions_drop_at_their_own_rates(tmp_path):
         caption_dropout=0.2,
         condition_dropout={"frames": 0.5},
     )
-    scenes = [draws.at(1, slot).example.scene for slot in range(600)]
-    assert stats.binomtest(sum(scene.captions == ("",) for scene in scenes), 600, 0.2).pvalue > 0.01
-    assert stats.binomtest(sum(not scene.givens for scene in scenes), 600, 0.5).pvalue > 0.01
+    specs = [draws.at(1, slot).example.spec for slot in range(600)]
+    assert stats.binomtest(sum(spec.captions == ("",) for spec in specs), 600, 0.2).pvalue > 0.01
+    assert stats.binomtest(sum(not spec.conditions for spec in specs), 600, 0.5).pvalue > 0.01

@@ -21,17 +21,19 @@ def example_of(tmp_path, task, **row):
 def test_key_frames_come_from_the_trained_window(tmp_path):
     write_clip(tmp_path / "a.mp4", 0, frames=18)
     example = example_of(tmp_path, "key_frames_to_v")
-    target, first, last = decode([*example.targets, *(given.cuts[0] for given in example.scene.givens)])
+    target, first, last = decode([*example.targets, *(condition.slices[0] for condition in example.spec.conditions)])
     assert example.targets[0].frames[0] == 9
-    assert [given.at for given in example.scene.givens] == [0, 2]
+    assert [condition.at for condition in example.spec.conditions] == [0, 2]
     assert np.array_equal(np.concatenate([first, last]), target[[0, -1]])
 
 
 def test_a_row_may_give_its_own_key_frames_and_times(tmp_path):
     write_clip(tmp_path / "a.mp4", 0, frames=18)
     write_clip(tmp_path / "key.png", 1, frames=1)
-    (given,) = example_of(tmp_path, "key_frames_to_v", key_frames=[{"image": "key.png", "time": 13 / 24}]).scene.givens
-    assert (given.at, given.cuts[0].stream.location) == (1, str(tmp_path / "key.png"))
+    (condition,) = example_of(
+        tmp_path, "key_frames_to_v", key_frames=[{"image": "key.png", "time": 13 / 24}]
+    ).spec.conditions
+    assert (condition.at, condition.slices[0].stream.location) == (1, str(tmp_path / "key.png"))
 
 
 def test_a_source_video_is_cut_and_cropped_as_its_target(tmp_path):
@@ -39,7 +41,7 @@ def test_a_source_video_is_cut_and_cropped_as_its_target(tmp_path):
     example = example_of(
         tmp_path, "v2v", source_video=write_clip(tmp_path / "b.mp4", 0, frames=30, size=(80, 48)).name, caption=""
     )
-    target, source = decode([*example.targets, *example.scene.givens[0].cuts])
+    target, source = decode([*example.targets, *example.spec.conditions[0].slices])
     assert np.abs(target.astype(int) - source).mean() < 1
 
 

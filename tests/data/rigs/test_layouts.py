@@ -40,8 +40,8 @@ def driving(style):
     return sample
 
 
-def firsts(cuts):
-    return [numbers(pixels)[0] for pixels in decode(cuts)]
+def firsts(slices):
+    return [numbers(pixels)[0] for pixels in decode(slices)]
 
 
 @pytest.mark.parametrize("style", ["name", "position"])
@@ -56,10 +56,10 @@ def firsts(cuts):
 def test_each_view_has_its_own_id_pixels_control_and_caption(tmp_path, style, keys, ids):
     source = scanned(wdinfo(tmp_path, {"a": driving(style)}), tmp_path, view_keys=style, **HDMAP, **keys)
     (example,) = drawn(source)
-    assert example.scene.view_ids == tuple(ids) and views(source.settings) == len(ids)
-    assert example.scene.captions == tuple(f"view {view} 0" for view in ids)
+    assert example.spec.view_ids == tuple(ids) and views(source.settings) == len(ids)
+    assert example.spec.captions == tuple(f"view {view} 0" for view in ids)
     assert firsts(example.targets) == [100 * view for view in ids]
-    assert firsts(example.scene.givens[0].cuts) == [1000 + 100 * view for view in ids]
+    assert firsts(example.spec.conditions[0].slices) == [1000 + 100 * view for view in ids]
 
 
 def test_the_tars_of_unselected_cameras_are_never_opened(tmp_path):
@@ -87,8 +87,8 @@ def test_a_driving_folder_gives_every_view_the_front_cameras_caption(tmp_path):
     source = scanned(folder, tmp_path, rig="driving7", cameras=[NAMES[3], NAMES[1]], **HDMAP)
     assert faults(source) == {"a.mp4": None, "b.mp4": "missing view"}
     (example,) = drawn(source)
-    assert example.scene.captions == ("a road", "a road")
-    assert firsts([*example.targets, *example.scene.givens[0].cuts]) == [300, 100, 1300, 1100]
+    assert example.spec.captions == ("a road", "a road")
+    assert firsts([*example.targets, *example.spec.conditions[0].slices]) == [300, 100, 1300, 1100]
     with pytest.raises(InputError, match=f"no folder for {NAMES[0]}"):
         scanned(folder, tmp_path, rig="driving4")
     with pytest.raises(InputError, match="set `rig`"):
@@ -133,7 +133,7 @@ def test_the_robot_has_two_controls_for_each_view(tmp_path):
     }
     folder = write(tmp_path / "set", files | {"captions/head_color/a.json": {"caption": "stacking"}})
     (example,) = drawn(scanned(folder, tmp_path, rig="robot", tasks={"control": 1}))
-    found = {given.name: firsts(given.cuts) for given in example.scene.givens}
+    found = {condition.name: firsts(condition.slices) for condition in example.spec.conditions}
     assert found == {"depth": [1000, 1100, 1200], "seg": [300, 400, 500]}
 
 

@@ -32,7 +32,7 @@ def test_one_window_and_offset_serve_all_views_and_never_overrun_the_window(tmp_
     starts = set()
     for example in drawn(source, 40):
         top, side = shown(example)
-        assert top == side == list(range(top[0], top[0] + 10, 2)) and example.scene.fps == NTSC / 2
+        assert top == side == list(range(top[0], top[0] + 10, 2)) and example.spec.fps == NTSC / 2
         starts.add(top[0])
     assert starts == {2, 3, 4, 5, 22, 23} and source.checks.alignment.skew[0] == 0
 
@@ -79,14 +79,14 @@ def test_dropped_frames_are_held_within_the_tolerance_and_rejected_past_it(tmp_p
 )
 def test_captions_and_prefixes(tmp_path, keys, expected):
     source = filmed(tmp_path, video(), video(), caption_styles={"short": 1}, **keys)
-    assert drawn(source)[0].scene.captions == expected
+    assert drawn(source)[0].spec.captions == expected
 
 
 def test_every_view_has_its_own_given_frame_and_the_same_edge_thresholds(tmp_path):
     (example,) = drawn(filmed(tmp_path / "i2v", video(), video(first=100), tasks={"i2v": 1}))
-    assert [numbers(pixels) for pixels in decode(example.scene.givens[0].cuts)] == [[0], [100]]
+    assert [numbers(pixels) for pixels in decode(example.spec.conditions[0].slices)] == [[0], [100]]
     (example,) = drawn(filmed(tmp_path / "edge", video(), video(first=100), tasks={"control": 1}, controls=["edge"]))
-    top, side = example.scene.givens[0].cuts
+    top, side = example.spec.conditions[0].slices
     assert top.effect == side.effect and (top.stream.view, side.stream.view) == ("top", "side")
 
 

@@ -18,7 +18,7 @@ def taken(source, count):
 def test_a_caption_window_is_strided_and_centred_and_the_brief_and_last_ones_are_passed_over(tmp_path):
     source = source_of(tmp_path, [imagined("a", 300, windows=WINDOWS)], windows="caption", frames=[13])
     found = {
-        (each.scene.captions, each.part, each.scene.fps, *source_frames(each.targets[0])) for each in drawn(source, 20)
+        (each.spec.captions, each.part, each.spec.fps, *source_frames(each.targets[0])) for each in drawn(source, 20)
     }
     assert found == {
         (("window 0",), 0, Fraction(10, 7), *range(4, 95, 7)),
@@ -39,13 +39,13 @@ def test_a_whole_window_has_its_own_length(tmp_path):
 def test_caption_windows_follow_a_change_of_rate(tmp_path):
     clips = [imagined("a", 300, Fraction(30000, 1001), windows=[(150, 300)])]
     (example,) = drawn(source_of(tmp_path, clips, windows="caption_head", fps=10))
-    assert (example.targets[0].start, example.scene.fps) == (Fraction(51, 10), 10)
+    assert (example.targets[0].start, example.spec.fps) == (Fraction(51, 10), 10)
 
 
 def test_an_ordinary_window_gets_the_caption_that_covers_most_of_it(tmp_path):
     source = source_of(tmp_path, [imagined("a", 200, windows=WINDOWS[:3])], frames=[45], fps="source")
     (windows,) = source.windows("t2v", source.used).by_clip()
-    captions = [example.scene.captions[0] for window in windows for example in every_example(source, window, "t2v")]
+    captions = [example.spec.captions[0] for window in windows for example in every_example(source, window, "t2v")]
     assert captions == ["window 0", "window 0", "window 1", "window 2"]
 
 
@@ -67,7 +67,7 @@ def test_a_section_of_exactly_one_window_serves_and_repeats(tmp_path):
 
 def test_a_strided_section_nearly_always_takes_the_lowest_rate_within_limits(tmp_path):
     source = source_of(tmp_path, [imagined("a", 200, 30)], windows="section_strided", fps_limits=[10, 60])
-    rates = Counter(example.scene.fps for example in drawn(source, 400))
+    rates = Counter(example.spec.fps for example in drawn(source, 400))
     assert set(rates) == {10, 15} and rates[15] < 12
 
 
@@ -106,7 +106,7 @@ STYLES = [Caption("long", 7, "long"), Caption("medium", 2, "medium"), Caption("s
 )
 def test_styles_are_drawn_by_weight_among_those_present(tmp_path, styles, shares):
     source = source_of(tmp_path, [imagined("a", 20, captions=STYLES)], caption_styles=styles)
-    counts = Counter(example.scene.captions[0] for example in drawn(source, 500))
+    counts = Counter(example.spec.captions[0] for example in drawn(source, 500))
     assert [counts[each.text] / 500 for each in STYLES] == pytest.approx(shares, abs=0.06)
 
 
@@ -123,7 +123,7 @@ def test_all_that_repeats_is_listed_and_random_starts_do_not_repeat(tmp_path):
 def test_extend_is_given_as_many_frames_as_the_recipe_says(tmp_path):
     keys = {"tasks": {"extend": 1}, "frames": [13]}
     (example,) = drawn(source_of(tmp_path, [imagined("a", 30)], context_frames=9, **keys))
-    assert list(example.scene.givens[0].cuts[0].frames) == list(range(9))
+    assert list(example.spec.conditions[0].slices[0].frames) == list(range(9))
     assert faults(source_of(tmp_path, [imagined("a", 30)], context_frames=13, **keys)) == {"a": "windows too short"}
     with pytest.raises(InputError, match="use 5 or 9"):
         source_of(tmp_path, [imagined("a", 30)], context_frames=6, **keys)

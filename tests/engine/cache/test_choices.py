@@ -13,7 +13,7 @@ from kinoloom.app.recipe import load_recipe
 from kinoloom.app.runs.choices import settle
 from kinoloom.app.runs.trained import Trained
 from kinoloom.core.machine import GIB, Machine
-from kinoloom.core.workers import Team
+from kinoloom.core.workers import Ranks
 from kinoloom.engine.cache.cache import Cache
 from tests.miniatures import wan
 from tests.support import write_clip, write_recipe
@@ -48,7 +48,7 @@ def values(recipe, family):
 def settled(path, machine, *overrides):
     recipe = load_recipe(path, overrides)
     family = family_of(recipe)
-    return values(*settle(recipe, family, draws_of(recipe, family, Team()), machine))
+    return values(*settle(recipe, family, draws_of(recipe, family, Ranks()), machine))
 
 
 @pytest.mark.parametrize(

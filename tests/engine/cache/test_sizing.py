@@ -8,7 +8,7 @@ from kinoloom import fill_cache
 from kinoloom.app.commands.cache import open_cache
 from kinoloom.app.commands.common import draws_of, family_of
 from kinoloom.app.recipe import load_recipe
-from kinoloom.core.workers import Team
+from kinoloom.core.workers import Ranks
 from kinoloom.engine.cache.sizing import forecast_bytes
 from kinoloom.families.nano.encoders import CosineCodec
 from tests.support import write_clip, write_manifest, write_recipe
@@ -54,7 +54,7 @@ def test_the_forecast_counts_views_prompts_and_conditions(tmp_path, make, monkey
     path = write_recipe(tmp_path, source, data=data)
     recipe = load_recipe(path)
     family = family_of(recipe)
-    draws = draws_of(recipe, family, Team())
+    draws = draws_of(recipe, family, Ranks())
     forecast = forecast_bytes(open_cache(recipe, family), draws.settings, draws.sources[0])
     fill_cache(path)
     written = sum(file.stat().st_size for file in Path(recipe.cache.path).rglob("*.safetensors"))

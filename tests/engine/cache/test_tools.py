@@ -37,7 +37,9 @@ def test_batches_give_what_single_items_give(tmp_path, hunyuan, monkeypatch):
     recipe = write_recipe(tmp_path, "clips", model=hunyuan)
     fill_cache(recipe, "cache.path=single")
     sizes, many = [], HunyuanCodec.many
-    monkeypatch.setattr(HunyuanCodec, "many", lambda self, jobs, x: sizes.append(len(jobs)) or many(self, jobs, x))
+    monkeypatch.setattr(
+        HunyuanCodec, "many", lambda self, requests, x: sizes.append(len(requests)) or many(self, requests, x)
+    )
     fill_cache(recipe, "cache.path=batched", batch_size=3, device="cpu")
     single, batched = Store.under(tmp_path / "single"), Store.under(tmp_path / "batched")
     assert sizes == [3, 1, 1]

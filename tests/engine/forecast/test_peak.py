@@ -19,16 +19,16 @@ from kinoloom.core.errors import InputError
 from kinoloom.core.machine import GIB, Machine
 from kinoloom.engine.forecast.advice import Limits, propose
 from kinoloom.engine.forecast.demands import Demands
-from kinoloom.engine.forecast.flops import Arithmetic
-from kinoloom.engine.forecast.memory_check import rehearse
+from kinoloom.engine.forecast.flops import FlopCounter
+from kinoloom.engine.forecast.memory_check import check_step_memory
 from kinoloom.engine.forecast.peak import Forecaster
 from kinoloom.engine.forecast.phases import JobForecaster
 from kinoloom.engine.forecast.trace import trace
 from kinoloom.engine.parallel.settings import ParallelSettings
 from kinoloom.engine.training.meter import Meter, peak_flops
 from kinoloom.engine.training.settings import TrainSettings
-from kinoloom.engine.training.trainer import Share
-from tests.engine.memory.networks import LORA, share_of, trainer_of, workload_of
+from kinoloom.engine.training.trainer import RankBatch
+from tests.engine.memory.networks import LORA, rank_batch_of, trainer_of, workload_of
 from tests.support import write_clip, write_clips, write_recipe
 
 ALONE = ParallelSettings()
@@ -48,7 +48,7 @@ def test_the_forecast_is_near_what_the_allocator_reports(level, lora):
     def train():
         trainer = trainer_of(workload, checkpointing=level, batch=1)
         sample = workload.sample(trainer.network)
-        trainer.step(1, Share([sample], sample, 1))
+        trainer.step(1, RankBatch([sample], sample, 1))
 
     settings = TrainSettings(checkpointing=level, optimizer="adamw")
     forecast = Forecaster(workload, torch.float32, 1).peak(settings, ALONE)
@@ -60,8 +60,8 @@ def test_flops_match_torchs_count_of_a_real_pass(adapted):
     trainer, longer = trainer_of(adapted), replace(adapted, frames=21)
     sample = longer.sample(trainer.network)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        trainer.backward(1, Share([sample], sample, 1))
-    assert Arithmetic(adapted).of([sample]) == pytest.approx(counter.get_total_flops(), rel=0.01)
+        trainer.backward(1, RankBatch([sample], sample, 1))
+    assert FlopCounter(adapted).of([sample]) == pytest.approx(counter.get_total_flops(), rel=0.01)
 
 
 def test_repeated_blocks_count_in_full():
@@ -69,17 +69,17 @@ def test_repeated_blocks_count_in_full():
     trainer = trainer_of(workload)
     sample = workload.sample(trainer.network)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        trainer.backward(1, Share([sample], sample, 1))
+        trainer.backward(1, RankBatch([sample], sample, 1))
     assert trace(workload, torch.float32, "full").flops == pytest.approx(counter.get_total_flops(), rel=0.02)
 
 
 @pytest.mark.slow
 def test_smaller_cards_get_slower_settings_and_lossy_ones_last():
     workload = workload_of(lora=LORA, size=(128, 128))
-    job = JobForecaster(Demands(workload, workload, workload), "float32", Machine(32 * GIB, 24 * GIB))
+    request = JobForecaster(Demands(workload, workload, workload), "float32", Machine(32 * GIB, 24 * GIB))
     recipe, most, found = recipe_of(workload, batch=1, micro_batch=1, checkpointing="full"), 1e12, []
-    while proposal := propose(job, recipe, Limits(most), ["train"]):
-        peak = job.usage(proposal.recipe, "train").gpu_bytes
+    while proposal := propose(request, recipe, Limits(most), ["train"]):
+        peak = request.usage(proposal.recipe, "train").gpu_bytes
         assert peak <= most
         found.append(" ".join(proposal.overrides).replace("train.", ""))
         most = peak - 1
@@ -145,8 +145,8 @@ def test_a_rehearsal_leaves_no_trace():
     for rehearsed in (True, False):
         trainer = trainer_of(workload, learning_rate=1e-2, ema=0.9)
         if rehearsed:
-            rehearse(trainer, workload)
-        trainer.step(1, share_of(workload, trainer))
+            check_step_memory(trainer, workload)
+        trainer.step(1, rank_batch_of(workload, trainer))
         states.append(trainer.state())
     assert all(torch.equal(tensor, states[1][name]) for name, tensor in states[0].items())
 
@@ -159,14 +159,14 @@ def test_a_lack_of_memory_names_the_bucket_and_what_would_help():
     trainer = trainer_of(workload, checkpointing="full")
     trainer.network.blocks()[1].register_forward_hook(exhaust)
     with pytest.raises(InputError, match=r"32×32×9.*micro_batch=1; train.checkpointing=offload;.*fp8=true"):
-        rehearse(trainer, workload)
+        check_step_memory(trainer, workload)
 
 
 def test_the_meter_traces_one_step_and_gives_mfu_on_a_known_gpu(tmp_path):
     workload = workload_of()
     trainer = trainer_of(workload)
     meter = Meter(trainer.world, 2, tmp_path, lambda samples: 378e12 * len(samples))
-    share = share_of(workload, trainer)
+    share = rank_batch_of(workload, trainer)
     for step in (1, 2):
         with meter.tracing(step):
             trainer.step(step, share)

@@ -7,7 +7,7 @@ import torch
 from benchmarks.models import make_trainer, open_model
 from kinoloom.core import rng
 from kinoloom.engine.forecast.workload import Workload
-from kinoloom.engine.training.trainer import Share
+from kinoloom.engine.training.trainer import RankBatch
 from kinoloom.engine.weights.settings import LoraSettings
 
 LORA = LoraSettings(rank=4)
@@ -27,17 +27,19 @@ def trainer_of(workload, device="cpu", **train):
     return trainer
 
 
-def share_of(workload, trainer, captions=(5, 9)):
+def rank_batch_of(workload, trainer, captions=(5, 9)):
     """One micro-batch, with a caption of each length."""
     sample = workload.sample(trainer.network)
-    (states,) = sample.context.states
-    contexts = [replace(sample.context, states=(states | {"text": states["text"][:n]},)) for n in captions]
-    return Share([replace(sample, context=context) for context in contexts], sample, 1)
+    (states,) = sample.conditioning.embeddings
+    conditionings = [
+        replace(sample.conditioning, embeddings=(states | {"text": states["text"][:n]},)) for n in captions
+    ]
+    return RankBatch([replace(sample, conditioning=conditioning) for conditioning in conditionings], sample, 1)
 
 
 def gradients(workload, trainer, captions=(5, 9)):
     """The losses, and all gradients as one vector."""
-    _, losses = trainer.backward(1, share_of(workload, trainer, captions))
+    _, losses = trainer.backward(1, rank_batch_of(workload, trainer, captions))
     grads = torch.cat([weight.grad.flatten() for weight in trainer.weights.values() if weight.grad is not None])
     trainer.network.zero_grad()
     return losses, grads

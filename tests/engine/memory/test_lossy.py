@@ -15,7 +15,7 @@ from kinoloom.engine.memory.quantization import QuantizedLinear
 from kinoloom.engine.training import settings
 from kinoloom.engine.training.settings import TrainSettings
 from kinoloom.io.tensors.distributed import Stored
-from tests.engine.memory.networks import LORA, errors, gradients, share_of, trainer_of, workload_of
+from tests.engine.memory.networks import LORA, errors, gradients, rank_batch_of, trainer_of, workload_of
 from tests.engine.memory.ranks import CASES
 from tests.support import metrics, write_clips, write_recipe
 
@@ -52,9 +52,12 @@ def test_fp8_weights_can_be_swapped():
 
 
 def test_only_lossy_settings_are_part_of_a_runs_past():
-    plain = TrainSettings().past(1)
-    assert TrainSettings(compile=True, swap_blocks=3, profile=2).past(1) == plain
-    assert plain not in (TrainSettings(fp8=True).past(1), TrainSettings(optimizer="adamw8bit").past(1))
+    plain = TrainSettings().resume_fingerprint(1)
+    assert TrainSettings(compile=True, swap_blocks=3, profile=2).resume_fingerprint(1) == plain
+    assert plain not in (
+        TrainSettings(fp8=True).resume_fingerprint(1),
+        TrainSettings(optimizer="adamw8bit").resume_fingerprint(1),
+    )
 
 
 def test_the_8_bit_optimizer_names_its_extra(monkeypatch):
@@ -70,7 +73,7 @@ def test_8_bit_moments_follow_adamw_in_about_a_quarter_of_the_memory(monkeypatch
         trainer = trainer_of(workload, optimizer=optimizer, learning_rate=1e-4)
         start = torch.nn.utils.parameters_to_vector(trainer.weights.values()).detach()
         for step in range(1, 11):
-            trainer.step(step, share_of(workload, trainer))
+            trainer.step(step, rank_batch_of(workload, trainer))
         moved.append(torch.nn.utils.parameters_to_vector(trainer.weights.values()).detach() - start)
         sizes.append(sum(each.nbytes for each in trainer.optimizer.state.values()))
     (error,) = errors(moved[:1], moved[1:])

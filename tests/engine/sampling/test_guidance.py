@@ -29,9 +29,9 @@ def test_the_second_of_a_pair_serves_from_the_boundary_up():
 def test_only_the_guided_expert_runs_the_negative_prompt(experts, tmp_path, monkeypatch, pair, high):
     sigmas, forward = [], WanNetwork.forward
 
-    def spy(self, x, sigma, contexts):
+    def spy(self, x, sigma, conditionings):
         sigmas.append(sigma.item())
-        return forward(self, x, sigma, contexts)
+        return forward(self, x, sigma, conditionings)
 
     monkeypatch.setattr(WanNetwork, "forward", spy)
     kinoloom.sample(experts, f"sampling.guidance={pair}", prompt="a", out=tmp_path / "a.mp4")

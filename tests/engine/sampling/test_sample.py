@@ -77,21 +77,21 @@ def test_prompts_are_numbered_and_none_depends_on_the_others_in_its_batch(run, t
 )
 def test_the_flags_decide_the_task(run, files, seen, flags, task, conditions):
     main(["sample", str(run), "--prompt", "a", "--out", "out.mp4", *flags.split()])
-    assert seen[0].context.task == task
-    assert [(each.name, each.at, each.weight) for each in seen[0].context.conditions] == conditions
+    assert seen[0].conditioning.task == task
+    assert [(each.name, each.at, each.weight) for each in seen[0].conditioning.conditions] == conditions
     assert len(read_video("out.mp4")) == 9
 
 
 def test_a_video_is_extended_from_its_last_frames(run, files, seen):
     sample(run, prompt="a", out="out.mp4", extend="long.mp4", size=(32, 32))
-    torch.testing.assert_close(seen[0].context.conditions[0].latents[0], encoded(read_video("long.mp4")[-5:]))
+    torch.testing.assert_close(seen[0].conditioning.conditions[0].latents[0], encoded(read_video("long.mp4")[-5:]))
 
 
 def test_a_control_is_computed_from_the_video_at_its_preset(run, files, seen):
     sample(run, prompt="a", out="out.mp4", video="long.mp4", control=["edge:very_low"], size=(32, 32))
     wanted = edges(read_video("long.mp4", frames=9), "very_low")
     assert wanted.any()
-    torch.testing.assert_close(seen[0].context.conditions[0].latents[0], encoded(wanted))
+    torch.testing.assert_close(seen[0].conditioning.conditions[0].latents[0], encoded(wanted))
 
 
 def test_a_lower_sigma_max_stays_nearer_the_video(run, files):
@@ -111,10 +111,10 @@ def test_each_camera_gets_its_own_input_and_prompt(rig, tmp_path, seen):
     shape = Trained.open(rig).shape
     assert shape.opening == 1
     assert shape.captions("a road", {"rear": "a bus"}) == ("From the front. a road", "From the rear. a bus")
-    assert [len(view["text"]) for view in seen[0].context.states] == [6, 8]
+    assert [len(view["text"]) for view in seen[0].conditioning.embeddings] == [6, 8]
     for view, camera in enumerate(("front", "rear")):
         second = read_video(maps / camera / "a.mp4")[8:17]
-        torch.testing.assert_close(seen[1].context.conditions[0].latents[view], encoded(second))
+        torch.testing.assert_close(seen[1].conditioning.conditions[0].latents[view], encoded(second))
 
 
 @pytest.mark.parametrize(

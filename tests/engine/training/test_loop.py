@@ -105,9 +105,13 @@ def test_a_failed_validation_is_reported_and_stops_nothing(recipe, monkeypatch, 
 def poison(monkeypatch, *names):
     encode = CosineCodec.__call__
 
-    def poisoned(self, job, pixels):
-        result = encode(self, job, pixels)
-        return {**result, "mean": result["mean"] * torch.inf} if job.cuts[0].stream.location.endswith(names) else result
+    def poisoned(self, request, pixels):
+        result = encode(self, request, pixels)
+        return (
+            {**result, "mean": result["mean"] * torch.inf}
+            if request.slices[0].stream.location.endswith(names)
+            else result
+        )
 
     monkeypatch.setattr(CosineCodec, "__call__", poisoned)
 

@@ -9,7 +9,7 @@ from kinoloom.core import flow
 from kinoloom.engine.training.objective import sample_losses
 from kinoloom.engine.training.optimizer import Optimizer
 from kinoloom.engine.training.settings import TrainSettings
-from kinoloom.families.batch import Batch, Context
+from kinoloom.families.batch import Batch, Conditioning
 from kinoloom.families.network import Network
 
 
@@ -36,7 +36,7 @@ def test_sigma_has_its_distribution_and_no_other(sampler, shift):
 
 
 class Echo(Network):
-    def forward(self, noisy, sigma, contexts):
+    def forward(self, noisy, sigma, conditionings):
         return noisy
 
     def blocks(self):
@@ -48,7 +48,7 @@ def test_the_loss_is_the_velocity_error_where_the_mask_allows():
     mask = torch.tensor([1.0, 0]).view(1, 1, 1, 2, 1, 1).expand(1, 1, 1, 2, 2, 2)
     errors = (0.75 * clean + 0.25 * noise - (noise - clean)) ** 2
     for loss_mask, expected in ((None, errors.mean()), (mask, errors[:, :, :, 0].mean())):
-        batch = Batch(clean, noise, torch.tensor([0.25]), [Context("t2v", ())], loss_mask)
+        batch = Batch(clean, noise, torch.tensor([0.25]), [Conditioning("t2v", ())], loss_mask)
         torch.testing.assert_close(sample_losses(Echo(), batch, torch.float32)[0], expected)
 
 

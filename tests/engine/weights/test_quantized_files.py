@@ -15,7 +15,7 @@ from kinoloom.engine.parallel.settings import ParallelSettings
 from kinoloom.engine.parallel.world import World
 from kinoloom.engine.training.settings import TrainSettings
 from kinoloom.engine.weights.building import for_inference
-from kinoloom.engine.weights.deltas import Layer
+from kinoloom.engine.weights.deltas import WeightDelta
 from kinoloom.families.common.files import read_shapes, read_weights
 from kinoloom.io.tensors.quantized import Gguf, Nf4, Quantized
 from tests.engine.memory.networks import LORA, errors, gradients, trainer_of, workload_of
@@ -61,7 +61,7 @@ def test_a_quantized_file_stays_so_and_trains_as_its_values_would(model, tmp_pat
 def test_trained_weights_apply_over_a_quantized_file(model, tmp_path, trained):
     workloads, stem = both(model, tmp_path, "int8.safetensors"), "transformer.blocks.1.attn1.to_v"
     pair = {f"{stem}.lora_A.weight": torch.randn(2, 64), f"{stem}.lora_B.weight": torch.randn(64, 2)}
-    layer = Layer(pair if trained == "adapter" else {f"{stem}.weight": torch.randn(64, 64)}, 0.5)
+    layer = WeightDelta(pair if trained == "adapter" else {f"{stem}.weight": torch.randn(64, 64)}, 0.5)
     base, x = dict(workloads[1].family.weights()), torch.randn(3, 64)
     expected = x @ layer.over(f"{stem}.weight", base[f"{stem}.weight"]).T + base[f"{stem}.bias"]
     for workload in workloads:

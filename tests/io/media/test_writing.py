@@ -38,8 +38,8 @@ def test_colours_and_length_survive_and_odd_sides_grow(tmp_path: Path, count: in
 
 @pytest.mark.parametrize("shape", [(9, 32, 32, 3), (30, 48, 80, 3), (12, 180, 320, 3)], ids=str)
 def test_the_same_frames_give_the_same_bytes(tmp_path: Path, shape: tuple[int, int, int, int]) -> None:
-    scene = np.random.default_rng(0).integers(256, size=shape[1:], dtype=np.uint8)
-    frames = [np.roll(scene, shift, axis=1) for shift in range(shape[0])]
+    spec = np.random.default_rng(0).integers(256, size=shape[1:], dtype=np.uint8)
+    frames = [np.roll(spec, shift, axis=1) for shift in range(shape[0])]
     for attempt in range(4):
         write_video(tmp_path / f"{attempt}.mp4", frames, 24)
     assert len({path.read_bytes() for path in tmp_path.iterdir()}) == 1

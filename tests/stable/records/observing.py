@@ -9,11 +9,11 @@ import torch
 import kinoloom
 from kinoloom.app.commands.common import draws_of, family_of
 from kinoloom.app.recipe import load_recipe
-from kinoloom.app.runs.resuming import past
+from kinoloom.app.runs.resuming import resume_fingerprint
 from kinoloom.core.files import digest
-from kinoloom.core.workers import Team
+from kinoloom.core.workers import Ranks
 from kinoloom.engine.cache.cache import Cache
-from kinoloom.engine.cache.fetch import example_jobs
+from kinoloom.engine.cache.fetch import example_requests
 from kinoloom.tools.evaluation.examples import identity
 from tests.support import metrics
 
@@ -24,13 +24,13 @@ def observe(path):
     """The draws of some steps with their cache keys, and the resume fingerprint of step 1 but for the weights."""
     recipe = load_recipe(path)
     family = family_of(recipe)
-    draws = draws_of(recipe, family, Team())
+    draws = draws_of(recipe, family, Ranks())
     keys = Cache(family, recipe.cache, torch.device("cpu")).keys
     encoders = {name: keys.encoder(name) for name in ("vae", "text")}
     found = {
         "draws": [{"step": step, **_draw(draws.at(step, slot), family, keys)} for step in STEPS for slot in (0, 1)],
         "tasks": " ".join(draws.plan.at(step)[0].task for step in range(1, 25)),
-        "fingerprint": past(recipe, family, draws.corpus, 1, encoders=encoders),
+        "fingerprint": resume_fingerprint(recipe, family, draws.corpus, 1, encoders=encoders),
     }
     return json.loads(json.dumps(found))
 
@@ -40,12 +40,12 @@ def _draw(draw, family, keys):
     return {
         "clip": example.clip,
         "window": f"{target.frames[0]}-{target.frames[-1]} from {target.start} at {target.fps}",
-        "captions": example.scene.captions,
-        "conditions": [given.name for given in example.scene.givens],
+        "captions": example.spec.captions,
+        "conditions": [condition.name for condition in example.spec.conditions],
         "sigma": f"{draw.sigma:.6f}",
         "seed": draw.key,
         "example": digest(identity(example), [mask.identity() for mask in example.masks])[:12],
-        "keys": " ".join(keys.of(job)[:12] for job in example_jobs(family, example)),
+        "keys": " ".join(keys.of(request)[:12] for request in example_requests(family, example)),
     }
 
 

@@ -15,7 +15,7 @@ from kinoloom.app.runs.trained import Trained
 from kinoloom.core.tasks import TASKS
 from kinoloom.engine.cache.encoding import Encoders
 from kinoloom.engine.training.trainer import Trainer
-from kinoloom.engine.weights.deltas import Layer
+from kinoloom.engine.weights.deltas import WeightDelta
 from kinoloom.families import kernels
 from kinoloom.families.nano import encoders as nano_encoders
 from kinoloom.tools.demo.lessons import write_lessons
@@ -78,7 +78,7 @@ def test_damaged_weights_load_but_fail_to_predict(damage, recipe, monkeypatch):
 
     def damaged(*arguments, **options):
         found = layers(*arguments, **options)
-        return [Layer({name: damage(name, each) for name, each in layer.tensors.items()}) for layer in found]
+        return [WeightDelta({name: damage(name, each) for name, each in layer.tensors.items()}) for layer in found]
 
     monkeypatch.setattr(Trained, "layers", damaged)
     monkeypatch.setattr(Checkup, "_step", lambda self: 1 / 0)  # to save time
@@ -88,7 +88,7 @@ def test_damaged_weights_load_but_fail_to_predict(damage, recipe, monkeypatch):
 
 def test_each_fault_fails_its_own_check_and_hides_no_other(recipe, monkeypatch, capsys):
     encode, decode, dense = nano_encoders.encode_words, Encoders.decode, kernels._dense
-    deaf = lambda job, pixels: encode(type(job)(job.encoder, text="a shape"), pixels)  # noqa: E731
+    deaf = lambda request, pixels: encode(type(request)(request.encoder, text="a shape"), pixels)  # noqa: E731
     monkeypatch.setattr(nano_encoders, "encode_words", deaf)
     monkeypatch.setattr(Encoders, "decode", lambda self, latents: decode(self, latents.flip(0)))
     monkeypatch.setattr(kernels, "_dense", lambda *inputs: dense(*inputs) * 1.01)

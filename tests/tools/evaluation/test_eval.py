@@ -46,7 +46,7 @@ def test_with_nothing_held_out_it_says_so_and_a_rig_runs_on_as_far_as_its_contro
     assert base["loss"] == pytest.approx(evaluate(rig, step=[0], videos=0, name="base")["losses"][0]["loss"])
     assert adapted["loss"] != base["loss"]
     assert read_video(f"{results['folder']}/{results['cells'][0]['file']}").shape == (22, 32, 64, 3)
-    assert [each.context.view_ids for each in seen] == [(0, 1)] * 6
+    assert [each.conditioning.view_ids for each in seen] == [(0, 1)] * 6
 
 
 def test_a_cell_is_what_sample_gives_for_its_line(run, prompts, tmp_path, seen):
@@ -65,7 +65,7 @@ def test_an_interrupted_sweep_continues_where_it_stopped(run, prompts, monkeypat
         saved.append(path)
         save(path, *rest)
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    with monkeypatch.conditioning() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(videos, "save", interrupting)
         evaluate(run, name="stopped", **sweep)
     seen.clear()
@@ -92,7 +92,7 @@ def test_a_control_sweep_computes_weighs_and_starts_from_each_video(run, tmp_pat
     main(["eval", str(run), "--items", str(folders.videos(tmp_path / "sweep")), "--json", *axes.split()])
     output = capsys.readouterr()
     results = json.loads(output.out)
-    assert [([(each.name, each.weight) for each in call.context.conditions], call.sigma_max) for call in seen] == [
+    assert [([(each.name, each.weight) for each in call.conditioning.conditions], call.sigma_max) for call in seen] == [
         (controls, level) for controls in ([("edge", 0.5)], [("edge", 0.5), ("blur", 0.5)]) for level in (0.1, 1)
     ]
     near, far = (group["scores"] for group in results["groups"][2:])

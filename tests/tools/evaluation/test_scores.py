@@ -8,7 +8,7 @@ from skimage import metrics
 from kinoloom import InputError, evaluate
 from kinoloom.data.controls import edges
 from kinoloom.engine.sampling.requests import example_of
-from kinoloom.engine.sampling.settings import Request
+from kinoloom.engine.sampling.settings import SampleRequest
 from kinoloom.io.media import read_video, write_video
 from kinoloom.tools.evaluation import scores
 from kinoloom.tools.evaluation.results import interval, write_results
@@ -60,11 +60,11 @@ def test_edge_f1_of_lines(found, wanted, f1):
 
 
 def test_a_pan_is_motion_and_a_change_of_light_is_flicker():
-    scene = texture(0)
-    motion, flicker = scores.motion_and_flicker(scene[:, :80], scene[:, 3:83])
+    spec = texture(0)
+    motion, flicker = scores.motion_and_flicker(spec[:, :80], spec[:, 3:83])
     assert motion == pytest.approx(3, rel=0.05)
     assert flicker < 1
-    motion, flicker = scores.motion_and_flicker(scene, scene + 10)
+    motion, flicker = scores.motion_and_flicker(spec, spec + 10)
     assert motion < 0.1
     assert flicker == pytest.approx(10, rel=0.02)
 
@@ -95,7 +95,9 @@ def test_an_items_seeds_count_once_and_one_item_has_no_interval(tmp_path):
 
 
 def scored(made, length=None, shape=SHAPE, **request):
-    return score_video(made, example_of(Request(**request), shape.but(size=(32, 32)), FAMILY, length), FAMILY.geometry)
+    return score_video(
+        made, example_of(SampleRequest(**request), shape.but(size=(32, 32)), FAMILY, length), FAMILY.geometry
+    )
 
 
 def test_a_long_video_is_scored_over_all_its_frames_and_views(tmp_path):

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from kinoloom.engine.weights.deltas import Layer
+from kinoloom.engine.weights.deltas import WeightDelta
 from kinoloom.engine.weights.loading import empty_network
 from kinoloom.tools.export.exporter import Exporter
 from kinoloom.tools.export.metadata import origin
@@ -31,7 +31,7 @@ def adapter(family, targets="all", rank=2, scale=0.75, seed=0):
 def tuned(family, prefix=""):
     """Every weight under `prefix`, moved."""
     weights = ((name, weight) for name, weight in family.weights() if name.startswith(prefix))
-    return Layer({name: weight + normal(seed, *weight.shape) / 50 for seed, (name, weight) in enumerate(weights)})
+    return WeightDelta({name: weight + normal(seed, *weight.shape) / 50 for seed, (name, weight) in enumerate(weights)})
 
 
 def exporter(family, format, dtype=torch.float32, **options):

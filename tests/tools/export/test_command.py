@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from kinoloom import InputError, export_weights, train
 from kinoloom.app.cli import main
 from kinoloom.app.runs.trained import Trained
-from kinoloom.core.workers import Team
+from kinoloom.core.workers import Ranks
 from kinoloom.engine.weights.deltas import stack
 from kinoloom.tools.export.adapters import read_adapter
 from kinoloom.tools.export.metadata import origin, read_header
@@ -35,7 +35,7 @@ def runs(tmp_path_factory):
 
 def trained(run, step=None, **options):
     opened = Trained.open(run, step=step)
-    return opened.family, opened.layers(Team(), **options)
+    return opened.family, opened.layers(Ranks(), **options)
 
 
 def assert_holds(folder, family, layers):
@@ -68,7 +68,7 @@ def test_the_command_prints_the_difference_and_records_the_origin(runs, tmp_path
 def test_the_header_has_no_secret_and_no_place(miniature):
     family = miniature("wan")
     data = {"source": "https://me:hunter2@host/x.tar?sig=hunter2", "shards": ["s3://hunter2/a"], "fps": 24}
-    recipe = {"model": family.settings.plain(), "data": [data | {"credentials": "hunter2.json"}]}
+    recipe = {"model": family.settings.to_dict(), "data": [data | {"credentials": "hunter2.json"}]}
     header = origin(family, recipe, [], 1, ema=False)
     assert json.loads(header["kinoloom.recipe"])["data"] == [{"shards": [], "fps": 24}]
     assert "/" not in json.dumps(header)

@@ -14,7 +14,7 @@ from diffusers.models.transformers import transformer_cosmos
 
 from kinoloom.engine.weights.building import load
 from kinoloom.engine.weights.loading import empty_network
-from kinoloom.families.batch import Condition, Context
+from kinoloom.families.batch import Condition, Conditioning
 from kinoloom.tools.export import writing
 from tests.miniatures import cosmos
 from tests.tools.export.layers import adapter, exporter, normal, tuned
@@ -43,9 +43,9 @@ def hunyuan(model, x, sigma, network):
     config = model.config
     states = {"text": config.text_embed_dim, "glyph": config.text_embed_2_dim, "vision": config.image_embed_dim}
     states = {name: normal(width, 3, width) for name, width in states.items()}
-    context = Context("t2v", (states,))
+    conditioning = Conditioning("t2v", (states,))
     predicted = model(
-        torch.cat([x, network.condition_channels(x[None], [context])[0]], dim=1),
+        torch.cat([x, network.condition_channels(x[None], [conditioning])[0]], dim=1),
         1000 * sigma,
         states["text"][None],
         torch.ones(1, 3),
@@ -53,12 +53,12 @@ def hunyuan(model, x, sigma, network):
         encoder_attention_mask_2=torch.ones(1, 3),
         image_embeds=states["vision"][None],
     )
-    return predicted.sample, context
+    return predicted.sample, conditioning
 
 
 def wan(model, x, sigma, network):
     text = normal(1, 512, model.config.text_dim)
-    return model(x, 1000 * sigma, text[None]).sample, Context("t2v", ({"text": text},))
+    return model(x, 1000 * sigma, text[None]).sample, Conditioning("t2v", ({"text": text},))
 
 
 def kandinsky(model, x, sigma, network):
@@ -72,7 +72,7 @@ def kandinsky(model, x, sigma, network):
         text_rope_pos=torch.arange(3),
         scale_factor=(1, 3.16, 3.16),
     )
-    return predicted.sample.movedim(-1, 1), Context("t2v", ({"text": text, "pooled": pooled},))
+    return predicted.sample.movedim(-1, 1), Conditioning("t2v", ({"text": text, "pooled": pooled},))
 
 
 def transfer(model, x, sigma, network, branch=None):
@@ -86,7 +86,9 @@ def transfer(model, x, sigma, network, branch=None):
     }
     hints = branch and branch(controls_latents=control, latents=x, return_dict=False, **shared)[0]
     predicted = model(x, block_controlnet_hidden_states=hints, **shared).sample
-    return predicted, Context("control", ({"text": text},), (Condition("aligned", "edge", control),) if branch else ())
+    return predicted, Conditioning(
+        "control", ({"text": text},), (Condition("aligned", "edge", control),) if branch else ()
+    )
 
 
 FORWARDS = {"nano": hunyuan, "hunyuan15": hunyuan, "omniweaving": hunyuan, "wan": wan, "kandinsky5": kandinsky}
@@ -95,11 +97,11 @@ FORWARDS = {"nano": hunyuan, "hunyuan15": hunyuan, "omniweaving": hunyuan, "wan"
 def assert_predicts_as_ours(family, layers, model, sigma=0.95, **more):
     x, sigma = normal(0, 1, family.channels, 2, 4, 4), torch.tensor([sigma])
     network = empty_network(family).eval()
-    theirs, context = FORWARDS.get(family.settings.family, transfer)(model, x, sigma, network, **more)
+    theirs, conditioning = FORWARDS.get(family.settings.family, transfer)(model, x, sigma, network, **more)
     ours = []
     for applied in [], layers:
         load(network, family, applied, torch.device("cpu"))
-        ours.append(network(x[None], sigma, [context])[0])
+        ours.append(network(x[None], sigma, [conditioning])[0])
     torch.testing.assert_close(theirs, ours[1], atol=1e-4, rtol=0)
     assert (ours[1] - ours[0]).abs().max() > 1e-2
 

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kinoloom.core.errors import InputError, KinoloomError
-from kinoloom.engine.weights.deltas import Layer
+from kinoloom.engine.weights.deltas import WeightDelta
 from kinoloom.tools.export import checking, writing
 from tests.tools.export.layers import adapter, exporter, tuned
 
@@ -68,7 +68,7 @@ def test_a_weight_that_float16_cannot_hold_fails(miniature, out):
     family = miniature("wan")
     bias = dict(family.weights())["transformer.proj_out.bias"]
     with pytest.raises(KinoloomError, match="use --dtype float32"):
-        exporter(family, "native", torch.float16).weights([Layer({"transformer.proj_out.bias": bias + 1e5})], out)
+        exporter(family, "native", torch.float16).weights([WeightDelta({"transformer.proj_out.bias": bias + 1e5})], out)
 
 
 def test_what_a_program_has_no_place_for_is_named(miniature, out):

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from kinoloom.app.commands.common import Dtype, draws_of, family_of, team_of
+from kinoloom.app.commands.common import Dtype, draws_of, family_of, ranks_of
 from kinoloom.app.recipe import Recipe, load_recipe
 from kinoloom.app.runs.cache_users import remember
 from kinoloom.app.runs.choices import settle
 from kinoloom.core.errors import InputError
 from kinoloom.core.machine import Machine
-from kinoloom.core.workers import Team
+from kinoloom.core.workers import Ranks
 from kinoloom.data.plan.draws import Draws
 from kinoloom.families.base import Family
 from kinoloom.io.console import count, say
@@ -44,8 +44,8 @@ def fill_cache(
         raise InputError(f"--batch-size is {batch_size}; give 1 or more.")
     settings = load_recipe(recipe, [*overrides, *([f"cache.dtype={dtype}"] if dtype else [])])
     family = family_of(settings)
-    with team_of() as team:
-        draws = draws_of(settings, family, team)
+    with ranks_of() as ranks:
+        draws = draws_of(settings, family, ranks)
 
         from kinoloom.engine.cache.fill import KINDS, fill
         from kinoloom.engine.forecast.refusal import refuse_what_cannot_fit
@@ -53,9 +53,9 @@ def fill_cache(
         if only != "text":
             machine = Machine.of(_usable(device))
             settled = settle(settings, family, draws, machine, only=only)
-            team.first(lambda: refuse_what_cannot_fit(*settled, draws, machine, team.size, ["cache"]))
-        cache = settled_cache(settings, family, draws, device, team, only)
-        tally = fill(cache, draws, team, [only] if only else KINDS, batch_size)
+            ranks.on_rank0(lambda: refuse_what_cannot_fit(*settled, draws, machine, ranks.size, ["cache"]))
+        cache = settled_cache(settings, family, draws, device, ranks, only)
+        tally = fill(cache, draws, ranks, [only] if only else KINDS, batch_size)
     if dtype:
         say(f'These entries serve runs whose encoders compute alike; cache.dtype = "{cache.keys.dtype}" makes sure.')
     counts = {"encoded": tally.encoded, "reused": tally.reused}
@@ -64,11 +64,11 @@ def fill_cache(
 
 
 def settled_cache(
-    recipe: Recipe, family: Family, draws: Draws, device: str | None, team: Team, only: Part | None = None
+    recipe: Recipe, family: Family, draws: Draws, device: str | None, ranks: Ranks, only: Part | None = None
 ) -> "Cache":
     """The cache to fill for a recipe, with the tile and precisions that training will use too."""
-    settled, family = settle(recipe, family, draws, Machine.of(_usable(device)), team, note=True, only=only)
-    team.first(lambda: remember(settled))
+    settled, family = settle(recipe, family, draws, Machine.of(_usable(device)), ranks, note=True, only=only)
+    ranks.on_rank0(lambda: remember(settled))
     return open_cache(settled, family, device)
 
 

@@ -9,7 +9,7 @@ from kinoloom.app.recipe import load_recipe
 from kinoloom.app.runs.choices import settle
 from kinoloom.core.errors import InputError
 from kinoloom.core.machine import Machine
-from kinoloom.core.workers import Team
+from kinoloom.core.workers import Ranks
 from kinoloom.engine.cache.store import Store, tensors
 from kinoloom.families.base import CODEC
 from kinoloom.io.media import IMAGE_SUFFIXES, write_image, write_video
@@ -40,7 +40,7 @@ def decode_entry(recipe: str | Path, key: str, *overrides: str, out: str | Path,
     family = family_of(settings)
     cache = open_cache(settings, family, device)
     if about["weights"] != cache.keys.encoder(CODEC):  # it may have a tile that was chosen for the recipe's clips
-        draws = draws_of(settings, family, Team())
+        draws = draws_of(settings, family, Ranks())
         cache = open_cache(*settle(settings, family, draws, Machine.of(cache.encoders.device)), device)
     if about["weights"] != cache.keys.encoder(CODEC):
         raise InputError(f"The entry {key} was not made under this recipe's VAE; name the recipe that made it.")

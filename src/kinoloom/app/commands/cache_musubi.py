@@ -7,7 +7,7 @@ from kinoloom.app.commands.cache import Part, settled_cache
 from kinoloom.app.commands.common import Dtype, draws_of, family_of
 from kinoloom.app.recipe import load_recipe
 from kinoloom.core.errors import InputError
-from kinoloom.core.workers import Team
+from kinoloom.core.workers import Ranks
 from kinoloom.io.console import count, say
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def export_cache(
     """
     settings = load_recipe(recipe, overrides)
     family = family_of(settings)
-    draws = draws_of(settings, family, Team())
+    draws = draws_of(settings, family, Ranks())
 
     import torch
 
@@ -44,9 +44,9 @@ def export_cache(
     from kinoloom.tools.compat.musubi_cache import Outcome, files_of, write_files
     from kinoloom.tools.compat.musubi_tensors import model_of
 
-    model, cache, outcome = model_of(family), settled_cache(settings, family, draws, device, Team(), only), Outcome()
+    model, cache, outcome = model_of(family), settled_cache(settings, family, draws, device, Ranks(), only), Outcome()
     sets = [[file for file in files_of(source, model) if only in (None, file.kind)] for source in draws.sources]
-    fill(cache, draws, Team(), [only] if only else KINDS)
+    fill(cache, draws, Ranks(), [only] if only else KINDS)
     for number, files in enumerate(sets):
         place = Path(folder, str(number) if len(sets) > 1 else "")
         write_files(files, place, model, cache, getattr(torch, dtype), outcome)
@@ -67,12 +67,12 @@ def import_cache(recipe: str | Path, folder: str | Path, *overrides: str, only: 
         raise InputError(f"{folder} is not a folder; name the cache_directory that musubi-tuner wrote to.")
     settings = asked.replace(cache=asked.cache.replace(imported=True))
     family = family_of(settings)
-    draws = draws_of(settings, family, Team())
+    draws = draws_of(settings, family, Ranks())
 
     from kinoloom.tools.compat.musubi_cache import Outcome, files_of, read_files
     from kinoloom.tools.compat.musubi_tensors import model_of
 
-    model, cache, outcome = model_of(family), settled_cache(settings, family, draws, None, Team(), only), Outcome()
+    model, cache, outcome = model_of(family), settled_cache(settings, family, draws, None, Ranks(), only), Outcome()
     for number, source in enumerate(draws.sources):
         own = Path(folder, str(number))
         files = [file for file in files_of(source, model) if only in (None, file.kind)]

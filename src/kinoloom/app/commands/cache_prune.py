@@ -9,9 +9,9 @@ from kinoloom.app.runs.cache_users import note_of, notes_beside, remember
 from kinoloom.app.runs.choices import settle
 from kinoloom.core.errors import InputError, KinoloomError
 from kinoloom.core.machine import Machine
-from kinoloom.core.workers import Team
+from kinoloom.core.workers import Ranks
 from kinoloom.data.formats import datasets
-from kinoloom.engine.cache.keys import Keys
+from kinoloom.engine.cache.keys import CacheKeys
 from kinoloom.engine.cache.store import Store
 from kinoloom.io.console import byte_size, count
 
@@ -54,12 +54,12 @@ def _needed(recipe: Recipe) -> set[str]:
     from kinoloom.engine.parallel.world import default_device
 
     family = family_of(recipe)
-    draws = draws_of(recipe, family, Team())
+    draws = draws_of(recipe, family, Ranks())
     # This may not be the machine that trains, so what another would use without a tile is spared too.
     forms = (recipe, family), settle(recipe, family, draws, Machine.of(default_device()))
-    every = [Keys.under(each.cache, model, dtype) for each, model in forms for dtype in ("float32", "bfloat16")]
+    every = [CacheKeys.under(each.cache, model, dtype) for each, model in forms for dtype in ("float32", "bfloat16")]
     every = [keys for place, keys in enumerate(every) if keys not in every[:place]]
-    return {keys.of(need.job) for need in needs(draws, family) for keys in every}
+    return {keys.of(need.request) for need in needs(draws, family) for keys in every}
 
 
 def _needed_by_other(note: Path) -> tuple[str, set[str]]:

@@ -9,7 +9,7 @@ import tomli_w
 
 from kinoloom.app.recipe import load_recipe
 from kinoloom.core.errors import InputError
-from kinoloom.core.workers import ranks
+from kinoloom.core.workers import world_size
 from kinoloom.io.console import byte_size, count
 
 _SHOWN_TABLES = ("model", "lora", "train", "cache")
@@ -26,7 +26,7 @@ def check(recipe: str | Path, *overrides: str) -> dict[str, Any]:
         overrides: Changes to the recipe, as key=value.
     """
     settings = load_recipe(recipe, overrides)
-    if ranks() > 1:
+    if world_size() > 1:
         raise InputError("A check takes one process, however the recipe trains; start it without torchrun.")
 
     from kinoloom.app.commands.checkup import Checkup
@@ -38,7 +38,7 @@ def check(recipe: str | Path, *overrides: str) -> dict[str, Any]:
     checks = [
         {"name": name, **asdict(each), **asdict(findings.usages[name])} for name, each in findings.verdicts.items()
     ]
-    tables = {name: table.given() for name in _SHOWN_TABLES if (table := getattr(settings, name)) is not None}
+    tables = {name: table.explicit() for name in _SHOWN_TABLES if (table := getattr(settings, name)) is not None}
     files = {key: Path(value).name for key, value in tables["model"].items() if Path(str(value)).is_absolute()}
     return {
         "passed": all(each["status"] != "failed" for each in checks),

@@ -16,14 +16,14 @@ from kinoloom.app.commands.train import train
 from kinoloom.app.recipe import load_recipe
 from kinoloom.app.runs.trained import Trained
 from kinoloom.core.files import PARTIAL_SUFFIX
-from kinoloom.core.workers import Team
+from kinoloom.core.workers import Ranks
 from kinoloom.data.plan.draws import Draws
 from kinoloom.engine.cache.cache import Cache
-from kinoloom.engine.cache.fetch import example_jobs
+from kinoloom.engine.cache.fetch import example_requests
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.parallel.world import World, default_device
 from kinoloom.engine.weights.building import compute_dtype, for_inference
-from kinoloom.families.base import CODEC, Family, Job
+from kinoloom.families.base import CODEC, EncodeRequest, Family
 from kinoloom.families.network import Network
 from kinoloom.io.console import count
 from kinoloom.io.media import read_video
@@ -86,8 +86,8 @@ class Checkup:
         findings.run("kernels", "other", lambda: check_kernels(self.device, self.dtype))
         findings.run("model", "loading", self._model)
         findings.run("data", "other", self._data, ["model"])
-        findings.run("encoders", "cache", lambda: check_encoders(self.cache, self._jobs(codec=False)), ["data"])
-        findings.run("vae", "cache", lambda: check_encoders(self.cache, self._jobs(codec=True)), ["data"])
+        findings.run("encoders", "cache", lambda: check_encoders(self.cache, self._requests(codec=False)), ["data"])
+        findings.run("vae", "cache", lambda: check_encoders(self.cache, self._requests(codec=True)), ["data"])
         findings.run("round trip", "sample", lambda: check_round_trip(self.cache, self.cases), ["vae"])
         findings.run("network", "loading", self._network, ["model"])
         findings.run("prediction", "eval", lambda: self._judge(caption=False), ["network", *encoded])
@@ -104,7 +104,7 @@ class Checkup:
 
     @cached_property
     def draws(self) -> Draws:
-        return draws_of(self.recipe, self.family, Team())
+        return draws_of(self.recipe, self.family, Ranks())
 
     @cached_property
     def cases(self) -> list[Case]:
@@ -112,25 +112,27 @@ class Checkup:
 
     @cached_property
     def cache(self) -> Cache:
-        return settled_cache(self.recipe, self.family, self.draws, None, Team())
+        return settled_cache(self.recipe, self.family, self.draws, None, Ranks())
 
     def _model(self) -> Verdict:
         return Verdict("passed", f"{self.family.settings.family}, for {', '.join(self.family.tasks)}")
 
     def _data(self) -> Verdict:
         clips = sum(int(source.used.sum()) for source in self.draws.sources)
-        scene = self.cases[0].right.example.scene
-        shape = f"{scene.size[0]}×{scene.size[1]}×{scene.frames}"
+        spec = self.cases[0].right.example.spec
+        shape = f"{spec.size[0]}×{spec.size[1]}×{spec.frames}"
         return Verdict(
             "passed", f"{count(clips, 'clip')}; measuring on {count(len(self.cases), 'window')} like {shape}"
         )
 
-    def _jobs(self, *, codec: bool) -> list[Job]:
+    def _requests(self, *, codec: bool) -> list[EncodeRequest]:
         """The VAE's jobs, or all others, for the cases and for the step."""
         draws = [each for case in self.cases for each in (case.right, *case.wrong)]
         draws += [self.draws.at(1, slot) for slot in range(self.recipe.train.batch)]
-        jobs = {repr(job): job for draw in draws for job in example_jobs(self.cache.family, draw.example)}
-        return [job for job in jobs.values() if (job.encoder == CODEC) == codec]
+        requests = {
+            repr(request): request for draw in draws for request in example_requests(self.cache.family, draw.example)
+        }
+        return [request for request in requests.values() if (request.encoder == CODEC) == codec]
 
     def _network(self) -> Verdict:
         """With the weights of the earlier run that the recipe begins from, if it names one."""
@@ -161,25 +163,25 @@ class Checkup:
 
     def _sample(self) -> Verdict:
         """Of a training example's task and size, and with its inputs."""
-        run, scene = self.recipe.output, self.cases[0].whole.scene
-        trained, one_view = Trained.open(run), len(scene.captions) == 1
-        inputs = sample_arguments(scene, trained.shape_of(one_view=one_view), self.folder)
+        run, spec = self.recipe.output, self.cases[0].whole.spec
+        trained, one_view = Trained.open(run), len(spec.captions) == 1
+        inputs = sample_arguments(spec, trained.shape_of(one_view=one_view), self.folder)
         (file,) = sample(
             run,
             out=self.folder / "sample.mp4",
-            prompt=scene.captions[0],
+            prompt=spec.captions[0],
             steps=_SAMPLING_STEPS,
-            size=scene.size,
-            frames=scene.frames,
-            fps=float(scene.fps),
+            size=spec.size,
+            frames=spec.frames,
+            fps=float(spec.fps),
             one_view=one_view,
             **inputs,
         )
         frames = read_video(file)
         if frames.min() == frames.max():
             return Verdict("failed", 'the video is blank, as after values that are not finite; try "float32".')
-        width, height = scene.size
-        return Verdict("passed", f"{scene.task} of {width}×{height}×{len(frames)}, in {_SAMPLING_STEPS} steps")
+        width, height = spec.size
+        return Verdict("passed", f"{spec.task} of {width}×{height}×{len(frames)}, in {_SAMPLING_STEPS} steps")
 
     def _export(self) -> Verdict:
         run, out, is_lora = self.recipe.output, self.folder / "export", self.recipe.lora is not None

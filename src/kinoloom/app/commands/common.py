@@ -12,7 +12,7 @@ from kinoloom.app.runs.resuming import as_trained
 from kinoloom.core.errors import InputError
 from kinoloom.core.geometry import Geometry
 from kinoloom.core.settings import locate
-from kinoloom.core.workers import Team, ranks
+from kinoloom.core.workers import Ranks, world_size
 from kinoloom.data.corpus.corpus import Corpus
 from kinoloom.data.formats.cosmos.folders import rig_in
 from kinoloom.data.formats.reading import is_musubi
@@ -46,13 +46,13 @@ def family_of(recipe: Recipe) -> Family:
     return family
 
 
-def scan_recipe(recipe: Recipe, family: Family, team: Team, *, deep: bool = False) -> Corpus:
-    return Corpus.scan(recipe.data, family.geometry, Scanner(Path(recipe.cache.path, "index"), team, deep))
+def scan_recipe(recipe: Recipe, family: Family, ranks: Ranks, *, deep: bool = False) -> Corpus:
+    return Corpus.scan(recipe.data, family.geometry, Scanner(Path(recipe.cache.path, "index"), ranks, deep))
 
 
-def draws_of(recipe: Recipe, family: Family, team: Team) -> Draws:
+def draws_of(recipe: Recipe, family: Family, ranks: Ranks) -> Draws:
     """What a recipe's steps draw from."""
-    corpus = as_trained(scan_recipe(recipe, family, team), recipe)
+    corpus = as_trained(scan_recipe(recipe, family, ranks), recipe)
     return Draws(corpus, recipe.train, recipe.seed, family.experts)
 
 
@@ -62,13 +62,13 @@ def note_unknown_exclusions(draws: Draws) -> None:
 
 
 def open_corpus(
-    target: str | Path, overrides: Sequence[str] = (), team: Team | None = None, *, deep: bool = False
+    target: str | Path, overrides: Sequence[str] = (), ranks: Ranks | None = None, *, deep: bool = False
 ) -> Corpus:
     """Scan a recipe's sources, or one bare source. With no recipe, a clip of any length will do."""
-    team = team or Team()
+    ranks = ranks or Ranks()
     if is_recipe(target):
         recipe = load_recipe(target, overrides)
-        return scan_recipe(recipe, family_of(recipe), team, deep=deep)
+        return scan_recipe(recipe, family_of(recipe), ranks, deep=deep)
     if overrides:
         raise InputError(
             f"{overrides[0]} overrides a recipe, but {target} is a source; write one with `kinoloom init`."
@@ -78,14 +78,14 @@ def open_corpus(
     settings = DataSettings.parse({"source": source, **rig_in(source)})
     if settings.rig:
         say(f"The folders of {target} are taken for a rig: {', '.join(each.name for each in settings.selected)}")
-    return Corpus.scan([settings], Geometry(frames=1), Scanner(folder, team, deep))
+    return Corpus.scan([settings], Geometry(frames=1), Scanner(folder, ranks, deep))
 
 
 @contextmanager
-def team_of(parallel: ParallelSettings | None = None) -> Iterator[Team]:
+def ranks_of(parallel: ParallelSettings | None = None) -> Iterator[Ranks]:
     """The ranks, for work that needs no model. Alone, torch is not loaded."""
-    if ranks() == 1:
-        yield Team()
+    if world_size() == 1:
+        yield Ranks()
         return
     from kinoloom.engine.parallel.world import join
 

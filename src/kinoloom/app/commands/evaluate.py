@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
-from kinoloom.app.commands.common import team_of
+from kinoloom.app.commands.common import ranks_of
 from kinoloom.app.runs.trained import Trained
 from kinoloom.core.errors import InputError
 from kinoloom.core.files import digest
 from kinoloom.data.index.scanner import Scanner
 from kinoloom.engine.sampling.settings import checked
 from kinoloom.io.storage.redaction import split_secrets
-from kinoloom.tools.evaluation.eval_set import Choice, Subject
+from kinoloom.tools.evaluation.eval_set import Choice, EvalSet
 from kinoloom.tools.evaluation.sweep import Sweep
 from kinoloom.tools.evaluation.table import show
 
@@ -83,22 +83,22 @@ def evaluate(
     for each in strength:
         trained.check_strength(each)
     parallel = trained.layout(sequence)
-    with team_of(parallel) as team:
+    with ranks_of(parallel) as ranks:
         steps = sorted({*step, *(trained.run.checkpoints.steps() if all_steps else ())})
         if not steps:
-            checkpoint = trained.checkpoint(team)
+            checkpoint = trained.checkpoint(ranks)
             steps = [checkpoint.step if checkpoint else 0]
         sweep = checked(Sweep, step=steps, **{axis: values or None for axis, values in (axes | steering).items()})
         contexts = {each: _context(trained, each) for each in steps}
-        subject = Subject(choice, recipe.data, trained.family, trained.shape_of(one_view=one_view), trained.tasks)
-        subject.choose(recipe.eval, Scanner(Path(recipe.cache.path, "index"), team), sweep)
-        cells = subject.cells(sweep, contexts)
+        eval_set = EvalSet(choice, recipe.data, trained.family, trained.shape_of(one_view=one_view), trained.tasks)
+        eval_set.choose(recipe.eval, Scanner(Path(recipe.cache.path, "index"), ranks), sweep)
+        cells = eval_set.cells(sweep, contexts)
 
         from kinoloom.app.runs.judging import judge
         from kinoloom.engine.parallel.world import join
 
-        with join(parallel, team) as world:
-            return judge(trained, subject, sweep, cells, folder, siglip, world)
+        with join(parallel, ranks) as world:
+            return judge(trained, eval_set, sweep, cells, folder, siglip, world)
 
 
 def _name(name: str | None, items: str | Path | None) -> str:
@@ -113,6 +113,6 @@ def _name(name: str | None, items: str | Path | None) -> str:
 def _context(trained: Trained, step: int) -> str:
     """Names all that decides a video, besides its item and its place in the sweep."""
     run, recipe = trained.run, trained.recipe
-    weights = run.record["id"], trained.family.settings.given(), step and run.checkpoints.at(step).manifest["files"]
+    weights = run.record["id"], trained.family.settings.explicit(), step and run.checkpoints.at(step).manifest["files"]
     sampling = recipe.sampling.model_dump(exclude={"guidance"})
     return digest(weights, trained.judged_by_ema, recipe.train.precision, sampling)

@@ -9,7 +9,7 @@ from kinoloom.app.runs.trained import Trained
 from kinoloom.core.errors import InputError
 from kinoloom.core.exhaustion import naming_exhaustion
 from kinoloom.core.settings import is_url
-from kinoloom.core.workers import Team, ranks
+from kinoloom.core.workers import Ranks, world_size
 from kinoloom.families.formats import FormatName, formats_of
 from kinoloom.io.console import say
 
@@ -50,11 +50,11 @@ def export_weights(
     from kinoloom.tools.export.exporter import Exporter
     from kinoloom.tools.export.metadata import origin
 
-    layers = trained.layers(Team(), ema=ema, strength=strength)
-    checkpoint = trained.checkpoint(Team())
+    layers = trained.layers(Ranks(), ema=ema, strength=strength)
+    checkpoint = trained.checkpoint(Ranks())
     manifest: dict[str, Any] = checkpoint.manifest if checkpoint else {"step": 0, "past": {}}
     recipe = trained.recipe
-    header = origin(trained.family, recipe.plain(), [data.trigger for data in recipe.data], manifest["step"], ema=ema)
+    header = origin(trained.family, recipe.to_dict(), [data.trigger for data in recipe.data], manifest["step"], ema=ema)
     chose_base = any(override.startswith("model.") for override in overrides)
     base = None if chose_base else manifest["past"].get("weights")
     exporter = Exporter(trained.family, format, getattr(torch, dtype), header, base)
@@ -108,7 +108,7 @@ def verdict(result: dict[str, Any]) -> str:
 
 
 def _check_options(trained: Trained, out: str, dtype: str, strength: float, *, merge: bool, alone: bool) -> None:
-    if ranks() > 1:
+    if world_size() > 1:
         raise InputError("An export takes one process, however the run was trained; start it without torchrun.")
     if is_url(out):
         raise InputError(f"--out {out} is a URL; write the export to a local path, and upload that.")

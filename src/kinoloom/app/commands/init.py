@@ -17,7 +17,7 @@ from kinoloom.core.files import write_text
 from kinoloom.core.geometry import Geometry
 from kinoloom.core.machine import Machine
 from kinoloom.core.settings import locate
-from kinoloom.core.workers import Team
+from kinoloom.core.workers import Ranks
 from kinoloom.data.corpus.accounts import summary
 from kinoloom.data.corpus.corpus import Corpus
 from kinoloom.data.corpus.source import Source
@@ -126,10 +126,10 @@ def _fit_machine(draft: Draft) -> list[str]:
     where = "this GPU" if machine.gpu_bytes else "this machine, which has no GPU"
     for trial in with_shorter_windows(draft, family.geometry):
         recipe = trial.recipe()
-        draws = Draws(scan_recipe(recipe, family, Team()), recipe.train, recipe.seed, family.experts)
+        draws = Draws(scan_recipe(recipe, family, Ranks()), recipe.train, recipe.seed, family.experts)
         recipe, tiled = settle(recipe, family, draws, machine)
-        job = crowded_job(recipe, tiled, draws, machine, 1, PHASES)
-        if found := propose(job, recipe, Limits.of(machine)) if job else Proposal(recipe, {}):
+        request = crowded_job(recipe, tiled, draws, machine, 1, PHASES)
+        if found := propose(request, recipe, Limits.of(machine)) if request else Proposal(recipe, {}):
             if trial is not draft:
                 draft.set("data.frames", trial.values["data.frames"], f"longer windows do not fit {where}")
             for key, value in found.changes.items():

@@ -13,7 +13,7 @@ from kinoloom.app.recipe import Recipe, load_recipe
 from kinoloom.app.runs.choices import settle
 from kinoloom.core.errors import InputError
 from kinoloom.core.machine import GIB, Machine
-from kinoloom.core.workers import Team
+from kinoloom.core.workers import Ranks
 from kinoloom.data.decode import decode
 from kinoloom.data.plan.draws import Draw, Draws, DrawSettings, replaced_attempts
 from kinoloom.engine.checkpoint.run import Run
@@ -49,7 +49,7 @@ def plan(
     settings = load_recipe(recipe, overrides)
     _check(ranks, {"--memory": memory, "--host-memory": host_memory}, step, out)
     family = family_of(settings)
-    draws = draws_of(settings, family, Team())
+    draws = draws_of(settings, family, Ranks())
     if step is None:
         return _forecast(settings, family, draws, ranks, memory, host_memory)
     run = Run(Path(settings.output))
@@ -66,7 +66,7 @@ def plan(
         for slot, draw in enumerate(drawn):
             _write(draw, Path(out), f"{slot:04d}")
     samples = [{"slot": slot, **_describe(draw), "loss": losses.get(slot)} for slot, draw in enumerate(drawn)]
-    return {"step": step, "task": drawn[0].example.scene.task, "samples": samples}
+    return {"step": step, "task": drawn[0].example.spec.task, "samples": samples}
 
 
 def show(result: dict[str, Any]) -> str:
@@ -120,17 +120,17 @@ def _forecast(
     host = round(host_memory * GIB) if host_memory else here.host_bytes
     machine = Machine(host // min(ranks, _RANKS_ON_A_HOST), math.ceil(memory * GIB) if memory else here.gpu_bytes)
     recipe, family = settle(recipe, family, draws, machine)
-    job = JobForecaster(Demands.of(recipe, family, draws), recipe.train.precision, machine, ranks)
+    request = JobForecaster(Demands.of(recipe, family, draws), recipe.train.precision, machine, ranks)
 
     def phases(settings: Recipe) -> dict[str, dict[str, int]]:
-        return {phase: asdict(usage) for phase, usage in job.phases(settings).items()}
+        return {phase: asdict(usage) for phase, usage in request.phases(settings).items()}
 
-    peak = job.step.peak(recipe.train, recipe.parallel)
+    peak = request.step.peak(recipe.train, recipe.parallel)
     result = {
-        "bucket": str(job.demands.step),
-        "tokens": job.demands.step.tokens,
+        "bucket": str(request.demands.step),
+        "tokens": request.demands.step.tokens,
         "ranks": ranks,
-        "precision": str(job.step.dtype).removeprefix("torch."),
+        "precision": str(request.step.dtype).removeprefix("torch."),
         "peak_memory_bytes": peak.total,
         "parts": asdict(peak),
         "vae_tile": tile_of(recipe),
@@ -140,14 +140,14 @@ def _forecast(
     if not asked:
         return result
     limits = Limits.of(machine) if host_memory else Limits(Limits.of(machine).gpu)  # the GPU may be another host's
-    found = propose(job, recipe, limits)
+    found = propose(request, recipe, limits)
     proposal = found and {
         "overrides": found.overrides,
         "lossy": found.lossy,
-        "peak_memory_bytes": job.step.peak(found.recipe.train, found.recipe.parallel).total,
+        "peak_memory_bytes": request.step.peak(found.recipe.train, found.recipe.parallel).total,
         "phases": phases(found.recipe),
     }
-    return result | asked | {"fits": all(map(limits.admit, job.phases(recipe).values())), "proposal": proposal}
+    return result | asked | {"fits": all(map(limits.admit, request.phases(recipe).values())), "proposal": proposal}
 
 
 def _show_forecast(result: dict[str, Any]) -> str:
@@ -182,24 +182,24 @@ def _gib(size: int) -> str:
 
 
 def _describe(draw: Draw) -> dict[str, Any]:
-    scene, target = draw.example.scene, draw.example.targets[0]
+    spec, target = draw.example.spec, draw.example.targets[0]
     return {
         "id": draw.example.clip,
         "path": target.stream.location,
         "start": target.frames[0],
-        "frames": scene.frames,
-        "width": scene.size[0],
-        "height": scene.size[1],
-        "fps": float(scene.fps),
-        "caption": scene.captions[0],
-        "conditions": [given.name for given in scene.givens],
+        "frames": spec.frames,
+        "width": spec.size[0],
+        "height": spec.size[1],
+        "fps": float(spec.fps),
+        "caption": spec.captions[0],
+        "conditions": [condition.name for condition in spec.conditions],
         "sigma": draw.sigma,
         "substitute": draw.attempt > 0,
     }
 
 
 def _write(draw: Draw, folder: Path, stem: str) -> None:
-    scene = draw.example.scene
-    inputs = {f"{stem}-{given.name}-{given.at}": given.cuts for given in scene.givens}
-    for name, cuts in {stem: draw.example.targets, **inputs}.items():
-        write_video(folder / f"{name.replace('/', '_')}.mp4", np.concatenate(decode(cuts), axis=2), scene.fps)
+    spec = draw.example.spec
+    inputs = {f"{stem}-{condition.name}-{condition.at}": condition.slices for condition in spec.conditions}
+    for name, slices in {stem: draw.example.targets, **inputs}.items():
+        write_video(folder / f"{name.replace('/', '_')}.mp4", np.concatenate(decode(slices), axis=2), spec.fps)

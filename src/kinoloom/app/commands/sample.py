@@ -10,10 +10,10 @@ from kinoloom.core.exhaustion import naming_exhaustion
 from kinoloom.core.geometry import exact_rate
 from kinoloom.core.settings import is_url
 from kinoloom.data.settings import DataSettings
-from kinoloom.data.specs import Scene
+from kinoloom.data.specs import VideoSpec
 from kinoloom.engine.sampling.chunks import Chunks
 from kinoloom.engine.sampling.requests import example_of, read_prompts, start_of
-from kinoloom.engine.sampling.settings import Request, SamplingSettings, checked
+from kinoloom.engine.sampling.settings import SampleRequest, SamplingSettings, checked
 from kinoloom.io.console import say
 from kinoloom.io.media import IMAGE_SUFFIXES
 
@@ -97,14 +97,14 @@ def sample(
     shape = shape.but(size=size and tuple(size), frames=frames, fps=fps and exact_rate(fps))
     chosen = {"steps": steps, "guidance": guidance, "shift": shift, "negative_prompt": negative_prompt}
     given = {name: value for name, value in chosen.items() if value is not None}
-    settings = checked(SamplingSettings, **trained.recipe.sampling.plain() | given)
+    settings = checked(SamplingSettings, **trained.recipe.sampling.to_dict() | given)
     chunks = Chunks.plan(shape, length, overlap, trained.family.geometry, trained.tasks)
     trained.check_strength(strength)
     parallel = trained.layout(sequence)
     texts = _prompts(prompt, prompts, Path(out), length or shape.frames)
     computed = [each for each in control if "=" not in each and "." not in each]
     request = checked(
-        Request,
+        SampleRequest,
         view_prompts=_pairs(view_prompt, "--view-prompt", "NAME=TEXT"),
         image=image,
         key_frames=key_frame,
@@ -118,18 +118,18 @@ def sample(
         control_weights=_weights(control_weight),
     )
     example = example_of(request, shape, trained.family, length)
-    _note_new_controls(example.scene, trained.recipe.data)
+    _note_new_controls(example.spec, trained.recipe.data)
     start = start_of(example, sigma_max)
     if video and not request.computed and start != example.targets:
         raise InputError(f"--video {video} would not be used; add --control edge or --sigma-max, or drop it.")
-    scenes = [replace(example.scene, captions=shape.captions(text, request.view_prompts)) for text in texts.values()]
+    specs = [replace(example.spec, captions=shape.captions(text, request.view_prompts)) for text in texts.values()]
 
     from kinoloom.engine.parallel.world import join
-    from kinoloom.engine.sampling.videos import Order, encode_ahead, write_videos
+    from kinoloom.engine.sampling.videos import VideoOrder, encode_ahead, write_videos
 
     orders = [
-        Order(scene, seed + place, path, think, sigma_max, start, chunks)
-        for place, (scene, path) in enumerate(zip(scenes, texts, strict=True))
+        VideoOrder(spec, seed + place, path, think, sigma_max, start, chunks)
+        for place, (spec, path) in enumerate(zip(specs, texts, strict=True))
     ]
     with join(parallel) as world, naming_exhaustion("sample"):
         trained.checkpoint(world)  # a missing one is refused before any encoder loads
@@ -171,10 +171,10 @@ def _prompts(prompt: str | None, prompts: str | Path | None, out: Path, frames: 
     return {out / f"{place:04d}.mp4": line for place, line in enumerate(read_prompts(str(prompts)))}
 
 
-def _note_new_controls(scene: Scene, tables: Sequence[DataSettings]) -> None:
+def _note_new_controls(spec: VideoSpec, tables: Sequence[DataSettings]) -> None:
     """A table that names no controls trains on all that are stored, and then any name may be right."""
     named = [table.controls for table in tables if "control" in table.tasks]
     known = sorted({name for names in named for name in names})
-    for given in scene.givens if scene.task == "control" and named and all(named) else ():
-        if given.name not in known:
-            say(f"The run trained on {', '.join(known)}, and not on the control {given.name}.")
+    for condition in spec.conditions if spec.task == "control" and named and all(named) else ():
+        if condition.name not in known:
+            say(f"The run trained on {', '.join(known)}, and not on the control {condition.name}.")

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from kinoloom.app.commands.common import is_recipe, open_corpus, team_of
+from kinoloom.app.commands.common import is_recipe, open_corpus, ranks_of
 from kinoloom.core.errors import InputError
 from kinoloom.data.corpus.accounts import accounts, orphan_captions, summary
 from kinoloom.data.corpus.corpus import Corpus
@@ -54,8 +54,8 @@ def scan(
         raise InputError("--stills says how previews are written; add --previews DIR.")
     if report:
         check_page(Path(report))
-    with team_of() as team:
-        corpus, first = open_corpus(source, overrides, team, deep=deep), team.rank == 0
+    with ranks_of() as ranks:
+        corpus, first = open_corpus(source, overrides, ranks, deep=deep), ranks.rank == 0
     windows = is_recipe(source) or is_musubi(str(source))
 
     if first and (previews or report):

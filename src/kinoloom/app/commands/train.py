@@ -4,16 +4,16 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 
-from kinoloom.app.commands.common import draws_of, family_of, note_unknown_exclusions, team_of
+from kinoloom.app.commands.common import draws_of, family_of, note_unknown_exclusions, ranks_of
 from kinoloom.app.recipe import load_recipe
 from kinoloom.app.runs.choices import settle
 from kinoloom.core.errors import InputError
 from kinoloom.core.machine import Machine
-from kinoloom.core.workers import ranks
+from kinoloom.core.workers import world_size
 from kinoloom.data.corpus.accounts import summary
 from kinoloom.engine.checkpoint.run import Run
-from kinoloom.engine.sampling.requests import scene_of
-from kinoloom.engine.sampling.settings import Request
+from kinoloom.engine.sampling.requests import spec_of
+from kinoloom.engine.sampling.settings import SampleRequest
 from kinoloom.engine.sampling.shape import commonest_shape
 from kinoloom.io.console import say
 
@@ -27,8 +27,8 @@ def train(recipe: str | Path, *overrides: str) -> Path:
     """
     settings = load_recipe(recipe, overrides)
     family = family_of(settings)
-    settings.parallel.check(ranks(), family.heads)
-    settings.train.check(ranks())
+    settings.parallel.check(world_size(), family.heads)
+    settings.train.check(world_size())
     settings.sampling.check(family.boundary)
     settings.validation.over(settings.sampling).check(family.boundary, "validation")
     run = Run(Path(settings.output))
@@ -38,12 +38,14 @@ def train(recipe: str | Path, *overrides: str) -> Path:
         raise InputError("train.wandb_project needs Weights & Biases; install Kinoloom with its `wandb` extra.")
     if not run.record and run.recipe.exists():
         raise InputError(f"The output {run.folder} holds a recipe.toml that a run would overwrite; use another folder.")
-    with team_of(settings.parallel) as team, ExitStack() as stack:
-        draws = draws_of(settings, family, team)
+    with ranks_of(settings.parallel) as ranks, ExitStack() as stack:
+        draws = draws_of(settings, family, ranks)
         shape = commonest_shape(draws).but(size=settings.validation.size, frames=settings.validation.frames)
-        requests = [Request(prompt=each) if isinstance(each, str) else each for each in settings.validation.prompts]
-        scenes = [scene_of(request, shape, family) for request in requests]
-        team.first(lambda: stack.enter_context(run.lock()))
+        requests = [
+            SampleRequest(prompt=each) if isinstance(each, str) else each for each in settings.validation.prompts
+        ]
+        specs = [spec_of(request, shape, family) for request in requests]
+        ranks.on_rank0(lambda: stack.enter_context(run.lock()))
         for source in draws.sources:
             say(summary(source))
         note_unknown_exclusions(draws)
@@ -51,7 +53,7 @@ def train(recipe: str | Path, *overrides: str) -> Path:
         from kinoloom.app.runs.training import TrainingRun
         from kinoloom.engine.parallel.world import join
 
-        world = stack.enter_context(join(settings.parallel, team))
+        world = stack.enter_context(join(settings.parallel, ranks))
         settings, family = settle(settings, family, draws, Machine.of(world.device), world)
-        TrainingRun(settings.suited_to(family), family, draws, run, world).train(scenes)
+        TrainingRun(settings.suited_to(family), family, draws, run, world).train(specs)
     return run.folder

@@ -62,8 +62,8 @@ class Recipe(Settings):
 
     def to_toml(self) -> str:
         """With defaults filled in, but in `[model]` and `[[data]]`, where an earlier run or a source may give them."""
-        given = {"model": self.model.given(), "data": [table.given() for table in self.data]}
-        return tomli_w.dumps(self.plain() | given)
+        given = {"model": self.model.explicit(), "data": [table.explicit() for table in self.data]}
+        return tomli_w.dumps(self.to_dict() | given)
 
 
 def load_recipe(path: str | Path, overrides: Sequence[str] = (), run: Run | None = None) -> Recipe:

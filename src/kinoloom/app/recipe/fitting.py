@@ -106,10 +106,12 @@ def _tasks(corpus: Corpus, tasks: tuple[str, ...]) -> dict[str, float]:
     """Each row votes for the task that uses most of what the row holds, of those that it can serve."""
     votes: Counter[str] = Counter()
     for source in corpus.sources:
-        served = Source(source.settings.replace(tasks=dict.fromkeys(tasks, 1.0)), source.index, source.geometry).serves
+        step_data = Source(
+            source.settings.replace(tasks=dict.fromkeys(tasks, 1.0)), source.index, source.geometry
+        ).serves
         left = np.ones(len(source.index), bool)
         for task in sorted(tasks, key=lambda task: -len(TASKS[task].conditions)):
-            rows = left & served[task]
+            rows = left & step_data[task]
             for condition in TASKS[task].conditions:
                 rows &= source.index.count(source.index.streams(condition.role)[0]) > 0
             votes[task] += int(rows.sum())

@@ -19,7 +19,7 @@ from kinoloom.core.files import digest, write_text
 from kinoloom.core.geometry import Size
 from kinoloom.core.machine import Machine
 from kinoloom.core.settings import Settings
-from kinoloom.core.workers import Team
+from kinoloom.core.workers import Ranks
 from kinoloom.data.plan.draws import Draws
 from kinoloom.families.base import Family
 from kinoloom.families.tiling import Precision, choose_tile, owner_dtype
@@ -42,14 +42,14 @@ def settle(
     family: Family,
     draws: Draws,
     machine: Machine,
-    team: Team | None = None,
+    ranks: Ranks | None = None,
     *,
     note: bool = False,
     only: str | None = None,
 ) -> tuple[Recipe, Family]:
     """The recipe and its family, with a value for each key that the recipe leaves to be chosen.
 
-    A run that has begun has its own already. In a `team` the first rank chooses for all. With `note` the choices bind
+    A run that has begun has its own already. In a `ranks` the first rank chooses for all. With `note` the choices bind
     later commands that use this cache for the same shapes. `only` limits them to the encoders of `latents` or `text`.
     """
     if begun_run(recipe):
@@ -66,7 +66,7 @@ def settle(
                 write_text(path, json.dumps(own | noted))
         return {key: noted.get(key, value) for key, value in own.items()}
 
-    chosen = (team or Team()).first(decide)
+    chosen = (ranks or Ranks()).on_rank0(decide)
     settled = recipe.with_defaults(_by_table(chosen))
     return settled, open_model(settled) if chosen.get("vae_tile") else family
 
@@ -113,7 +113,7 @@ def _shapes(recipe: Recipe, draws: Draws) -> list[tuple[Size, int]]:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        return _Noted.model_validate_json(path.read_bytes()).plain()
+        return _Noted.model_validate_json(path.read_bytes()).to_dict()
     except OSError:
         return {}
     except ValueError:

@@ -14,29 +14,29 @@ from kinoloom.engine.parallel.world import World
 from kinoloom.engine.sampling.shape import Shape
 from kinoloom.io.console import say
 from kinoloom.io.storage import redact
-from kinoloom.tools.evaluation.eval_set import Subject
+from kinoloom.tools.evaluation.eval_set import EvalSet
 from kinoloom.tools.evaluation.loss import FixedLoss
 from kinoloom.tools.evaluation.results import write_results
 from kinoloom.tools.evaluation.session import Session
-from kinoloom.tools.evaluation.sweep import Cell, Sweep
+from kinoloom.tools.evaluation.sweep import Sweep, SweepCell
 from kinoloom.tools.report.run import write_run_report
 
 
 @naming_exhaustion("eval")
 def judge(
     trained: Trained,
-    subject: Subject,
+    eval_set: EvalSet,
     sweep: Sweep,
-    cells: Sequence[Cell],
+    cells: Sequence[SweepCell],
     folder: Path,
     siglip: str | Path | None,
     world: World,
 ) -> dict[str, Any]:
     """Measure each checkpoint's loss, make and score the cells, and write the results and the run's report."""
     recipe, ema, session = trained.recipe, trained.judged_by_ema, Session(folder, cells, world)
-    subject.left_out |= session.left_out
-    session.cells = subject.usable(session.cells)
-    faults = [redact(f"{item}: {fault}") for item, fault in subject.left_out.items()]
+    eval_set.left_out |= session.left_out
+    session.cells = eval_set.usable(session.cells)
+    faults = [redact(f"{item}: {fault}") for item, fault in eval_set.left_out.items()]
     for fault in faults:
         say(f"Left out {fault}")
     trained.check_memory(_largest(session.cells, trained.shape), world)
@@ -46,7 +46,7 @@ def judge(
 
         agreement = Agreement(str(siglip), world.device)
     cache = Cache(trained.family, recipe.cache, world.device)
-    loss = FixedLoss(subject.examples, recipe.eval, cache, world) if subject.examples else None
+    loss = FixedLoss(eval_set.examples, recipe.eval, cache, world) if eval_set.examples else None
     losses = []
     for step, strength in product(sweep.step, dict.fromkeys(sweep.strength)):
         load = partial(trained.at(step).sampler, world, recipe.sampling, cache.encoders, ema=ema, strength=strength)
@@ -57,16 +57,16 @@ def judge(
     scored = session.score(trained.family.geometry, agreement)
 
     def write() -> dict[str, Any]:
-        more = {"held_out": subject.held_out, "ema": ema, "losses": losses, "left_out": faults}
-        results = write_results(folder, subject.title, scored, **more)
+        more = {"held_out": eval_set.held_out, "ema": ema, "losses": losses, "left_out": faults}
+        results = write_results(folder, eval_set.title, scored, **more)
         write_run_report([trained.run], trained.run.report)
         return results | {"folder": str(folder)}
 
-    return world.first(write)
+    return world.on_rank0(write)
 
 
-def _largest(cells: Sequence[Cell], usual: Shape) -> Shape:
+def _largest(cells: Sequence[SweepCell], usual: Shape) -> Shape:
     """The largest shape that is made at once, or with no cells the `usual` one."""
-    scenes = ((cell.example.scene, cell.chunks or cell.example.scene) for cell in cells)
-    shapes = (usual.but(size=scene.size, frames=part.frames, view_ids=scene.view_ids) for scene, part in scenes)
+    specs = ((cell.example.spec, cell.chunks or cell.example.spec) for cell in cells)
+    shapes = (usual.but(size=spec.size, frames=part.frames, view_ids=spec.view_ids) for spec, part in specs)
     return max(shapes, key=lambda each: math.prod([*each.size, each.frames, len(each.view_ids)]), default=usual)

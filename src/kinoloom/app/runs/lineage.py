@@ -8,10 +8,10 @@ from kinoloom.app.recipe import Recipe
 from kinoloom.app.runs.trained import Trained
 from kinoloom.core.errors import InputError
 from kinoloom.core.settings import is_url
-from kinoloom.core.workers import Team
+from kinoloom.core.workers import Ranks
 from kinoloom.engine.checkpoint.run import Log, Run
 from kinoloom.engine.checkpoint.store import Checkpoint
-from kinoloom.engine.weights.deltas import Layer
+from kinoloom.engine.weights.deltas import WeightDelta
 from kinoloom.families.base import Family
 from kinoloom.tools.export.adapters import read_adapter
 
@@ -28,23 +28,23 @@ class Lineage:
         earlier = Run.holding(path)
         return {"id": earlier.record["id"], "path": path} if earlier and path else self.run.lost_parent(path)
 
-    def begin(self, team: Team) -> tuple[Checkpoint | None, Layer | None]:
+    def begin(self, ranks: Ranks) -> tuple[Checkpoint | None, WeightDelta | None]:
         """For a run with no checkpoint yet: the checkpoint that it branches from, or its starting adapter."""
-        if team.rank == 0 and not self.run.lost_parent(self.recipe.model.path):
+        if ranks.rank == 0 and not self.run.lost_parent(self.recipe.model.path):
             shutil.rmtree(self.run.inherited, ignore_errors=True)
         location = self.recipe.train.branch_from
-        start = (self._branch(location, team), None) if location else (None, self._inherit(team))
-        team.gather(None)  # the other ranks will read what the first has written
+        start = (self._branch(location, ranks), None) if location else (None, self._inherit(ranks))
+        ranks.gather(None)  # the other ranks will read what the first has written
         return start
 
-    def _branch(self, location: str, team: Team) -> Checkpoint:
+    def _branch(self, location: str, ranks: Ranks) -> Checkpoint:
         """Where the checkpoint lies in its run's folder, that run's logs and inherited weights come along."""
         trunk, lora = None if is_url(location) else Run.holding(location), self.recipe.lora
         if trunk and trunk.folder == Path(location):
-            checkpoint = trunk.checkpoint(None, team)
+            checkpoint = trunk.checkpoint(None, ranks)
         else:
             checkpoint = Checkpoint.open(location)
-            if faults := checkpoint.faults(team):
+            if faults := checkpoint.faults(ranks):
                 raise InputError(f"train.branch_from {location} is damaged ({faults[0]}); name another checkpoint.")
         parent, theirs = self.parent(), checkpoint.manifest["past"].get("earlier run")
         if (parent or not trunk) and (parent and parent["id"]) != theirs:
@@ -55,23 +55,23 @@ class Lineage:
         if lora and lora.scale != checkpoint.manifest["adapter_scale"]:
             raise InputError(f"train.branch_from {location} has another [lora] table; use its rank and alpha.")
         if trunk is None:
-            self._inherit(team)
-        elif team.rank == 0:
+            self._inherit(ranks)
+        elif ranks.rank == 0:
             self._copy_inherited(trunk)
             for log in (trunk.metrics, trunk.held_out):
                 Log(self.run.folder / log.path.name).rewind(checkpoint.step, log)
         return checkpoint
 
-    def _inherit(self, team: Team) -> Layer | None:
+    def _inherit(self, ranks: Ranks) -> WeightDelta | None:
         """Keep an earlier run's weights in this one, and return the adapter to start with: its own, or a file's."""
         path, lora = self.recipe.model.path, self.recipe.lora
         file = lora.path if lora else None
         if path and (earlier := Run.holding(path)):
             trained = Trained.open(path)
-            top, before = Layer.of(earlier.checkpoint(trained.step, team)), trained.recipe.lora
+            top, before = WeightDelta.of(earlier.checkpoint(trained.step, ranks)), trained.recipe.lora
             file = None if before and file == before.path else file  # the earlier run has already learnt on from it
             continues = lora and before and not file and lora.rank >= before.rank and lora.targets == before.targets
-            if team.rank == 0:
+            if ranks.rank == 0:
                 self._copy_inherited(earlier)
                 if not continues:
                     top.write(self.run.inherited / f"{len(list(self.run.inherited.glob('*'))):02d}")

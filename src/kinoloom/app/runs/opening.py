@@ -23,7 +23,7 @@ def base_model(recipe: Recipe) -> ModelSettings:
         return model
     if base["family"] != model.family:
         raise InputError(f"model.path {model.path} is a run of {base['family']}; set model.family to that.")
-    given = {name: value for name, value in model.given().items() if name != "path"}
+    given = {name: value for name, value in model.explicit().items() if name != "path"}
     return type(model).parse(base | given).with_defaults(model.unset())
 
 

@@ -10,30 +10,30 @@ from kinoloom.app.recipe.first_defaults import RELEASED
 from kinoloom.app.runs.changes import changed_clips, changed_settings, describe_clips, flatten
 from kinoloom.core.errors import InputError
 from kinoloom.core.settings import is_url
-from kinoloom.core.workers import Team
+from kinoloom.core.workers import Ranks
 from kinoloom.data.corpus.corpus import Corpus
 from kinoloom.data.corpus.source import Source
 from kinoloom.data.index.table import Index
 from kinoloom.engine.checkpoint.run import Run
-from kinoloom.engine.checkpoint.store import Catalogue, Checkpoint
+from kinoloom.engine.checkpoint.store import Checkpoint, CheckpointStore
 from kinoloom.families.base import Family
 
 _ACCESS = {"anonymous", "timeout_seconds", "retries", "disk_cache_gb"}
 """Keys of `[[data]]` that say how clips are fetched, not what they are."""
 
 
-def newest_checkpoint(recipe: Recipe, catalogue: Catalogue, team: Team) -> Checkpoint | None:
+def newest_checkpoint(recipe: Recipe, checkpoints: CheckpointStore, ranks: Ranks) -> Checkpoint | None:
     """The checkpoint to resume from. One of another run is refused, and so is a start that would forget this one's."""
-    run, found = Run(Path(recipe.output)), catalogue.newest(team)
+    run, found = Run(Path(recipe.output)), checkpoints.newest(ranks)
     if found and found.manifest["run"] != run.record.get("id"):
         branch = f"; to carry on from these, also set train.branch_from={found.location}"
         raise InputError(
-            f"{catalogue.location} holds checkpoints, but not those of {run.folder}. Give each run its own "
+            f"{checkpoints.location} holds checkpoints, but not those of {run.folder}. Give each run its own "
             f"train.checkpoints{'' if recipe.train.branch_from else branch}."
         )
-    if not found and run.checkpoints != catalogue and team.first(run.checkpoints.steps):
+    if not found and run.checkpoints != checkpoints and ranks.on_rank0(run.checkpoints.steps):
         raise InputError(
-            f"{run.folder} keeps its checkpoints in {run.checkpoints.location}, and {catalogue.location} has none; "
+            f"{run.folder} keeps its checkpoints in {run.checkpoints.location}, and {checkpoints.location} has none; "
             "set train.checkpoints as before, or copy them there first."
         )
     return found
@@ -57,7 +57,7 @@ def as_trained(corpus: Corpus, recipe: Recipe) -> Corpus:
     return Corpus([list(map(restored, parts)) for parts in corpus.parts])
 
 
-def past(recipe: Recipe, family: Family, corpus: Corpus, step: int, **more: Any) -> dict[str, Any]:
+def resume_fingerprint(recipe: Recipe, family: Family, corpus: Corpus, step: int, **more: Any) -> dict[str, Any]:
     """What the steps up to `step` depend on, by dotted key. Files count by their content, so they may move.
 
     A key at the run's own default is left out, so adding one blocks no resume. The first release's keys of `[train]`
@@ -72,8 +72,8 @@ def past(recipe: Recipe, family: Family, corpus: Corpus, step: int, **more: Any)
     values = {
         "seed": recipe.seed,
         "model": family.settings.chosen(defaults["model"]) | {"path": None},
-        "train": listed("train", recipe.train.past(step)),
-        "lora": listed("lora", recipe.lora.plain() if recipe.lora else {}),
+        "train": listed("train", recipe.train.resume_fingerprint(step)),
+        "lora": listed("lora", recipe.lora.to_dict() if recipe.lora else {}),
         "cache": {name: cache.get(name) for name in ("dtype", "vae_dtype")},
         **more,
     }
@@ -84,7 +84,7 @@ def past(recipe: Recipe, family: Family, corpus: Corpus, step: int, **more: Any)
     return {name: value for name, value in flatten(values).items() if value is not None and not _is_place(value)}
 
 
-def check_past(recipe: Recipe, corpus: Corpus, checkpoint: Checkpoint, now: Mapping[str, Any]) -> None:
+def check_fingerprint(recipe: Recipe, corpus: Corpus, checkpoint: Checkpoint, now: Mapping[str, Any]) -> None:
     """Refuse to resume if `now` differs from what the checkpoint was trained with. The weights may come later."""
     run = Run(Path(recipe.output))
     defaults = flatten({"train": defaults_of(recipe, run)["train"]})

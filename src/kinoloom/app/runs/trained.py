@@ -10,7 +10,7 @@ from kinoloom.app.runs.opening import reopen
 from kinoloom.core.errors import InputError
 from kinoloom.core.exhaustion import naming_exhaustion
 from kinoloom.core.machine import Machine
-from kinoloom.core.workers import Team, ranks
+from kinoloom.core.workers import Ranks, world_size
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.checkpoint.store import Checkpoint
 from kinoloom.engine.parallel.settings import ParallelSettings
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from kinoloom.engine.cache.encoding import Encoders
     from kinoloom.engine.parallel.world import World
     from kinoloom.engine.sampling.sampler import Sampler
-    from kinoloom.engine.weights.deltas import Layer
+    from kinoloom.engine.weights.deltas import WeightDelta
 
 _PATIENCE_MINUTES = 7 * 24 * 60
 """A rank with nothing to make waits for as long as another's video takes. One that fails stops them all at once."""
@@ -46,7 +46,7 @@ class Trained:
             step = Checkpoint.open(str(Path(path).absolute())).step
         recipe = load_recipe(run.recipe, overrides, run)
         changed = {key.partition("=")[0].removeprefix("model.") for key in overrides if key.startswith("model.")}
-        model = run.record["model"] | {key: value for key, value in recipe.model.given().items() if key in changed}
+        model = run.record["model"] | {key: value for key, value in recipe.model.explicit().items() if key in changed}
         family = reopen(type(recipe.model).parse(model).with_defaults(recipe.model.unset()), run)
         recipe.sampling.check(family.boundary)
         return cls(run, recipe, family, step)
@@ -73,7 +73,7 @@ class Trained:
     def layout(self, sequence: int) -> ParallelSettings:
         """How ranks are laid out to generate, with `sequence` of them sharing each video."""
         parallel = checked(ParallelSettings, sequence=sequence, timeout_minutes=_PATIENCE_MINUTES)
-        parallel.check(ranks(), self.family.heads)
+        parallel.check(world_size(), self.family.heads)
         return parallel
 
     def check_strength(self, strength: float) -> None:
@@ -85,23 +85,23 @@ class Trained:
         from kinoloom.engine.forecast.refusal import refuse_what_cannot_fit
 
         recipe, machine = self.recipe.replace(parallel=self.layout(world.sequence.size)), Machine.of(world.device)
-        world.first(lambda: refuse_what_cannot_fit(recipe, self.family, shape, machine, 1, ["sample"]))
+        world.on_rank0(lambda: refuse_what_cannot_fit(recipe, self.family, shape, machine, 1, ["sample"]))
 
-    def checkpoint(self, team: Team) -> Checkpoint | None:
+    def checkpoint(self, ranks: Ranks) -> Checkpoint | None:
         """That of the step, or else the newest whole one. Step 0 has none."""
         if self.step != 0 and self.step not in self._verified:
-            found = self.run.checkpoint(self.step, team)
+            found = self.run.checkpoint(self.step, ranks)
             self._verified[self.step] = self._verified[found.step] = found
         return self._verified.get(self.step)
 
-    def layers(self, team: Team, *, ema: bool = False, strength: float = 1.0) -> list["Layer"]:
+    def layers(self, ranks: Ranks, *, ema: bool = False, strength: float = 1.0) -> list["WeightDelta"]:
         """What training added to the base model, lowest first. At step 0 that is only what the run inherited."""
-        checkpoint = self.checkpoint(team)
+        checkpoint = self.checkpoint(ranks)
 
-        from kinoloom.engine.weights.deltas import Layer, read_layers
+        from kinoloom.engine.weights.deltas import WeightDelta, read_deltas
 
-        own = [Layer.of(checkpoint, ema=ema, strength=strength)] if checkpoint else []
-        return [*read_layers(self.run.inherited), *own]
+        own = [WeightDelta.of(checkpoint, ema=ema, strength=strength)] if checkpoint else []
+        return [*read_deltas(self.run.inherited), *own]
 
     def encoders(self, world: "World") -> "Encoders":
         from kinoloom.engine.cache.cache import Cache

@@ -13,21 +13,21 @@ from kinoloom.app.recipe import Recipe
 from kinoloom.app.runs.cache_users import remember
 from kinoloom.app.runs.choices import kept_values
 from kinoloom.app.runs.lineage import Lineage
-from kinoloom.app.runs.resuming import check_past, newest_checkpoint, past
+from kinoloom.app.runs.resuming import check_fingerprint, newest_checkpoint, resume_fingerprint
 from kinoloom.core.errors import InputError, KinoloomError
 from kinoloom.core.exhaustion import naming_exhaustion
 from kinoloom.core.files import atomic, write_text
 from kinoloom.core.machine import Machine
 from kinoloom.data.plan.draws import Draws
-from kinoloom.data.specs import Scene
+from kinoloom.data.specs import VideoSpec
 from kinoloom.engine.cache.cache import Cache
 from kinoloom.engine.cache.fill import fill
 from kinoloom.engine.cache.sizing import choose_mode
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.checkpoint.saver import Saver
-from kinoloom.engine.checkpoint.store import Catalogue, Checkpoint
-from kinoloom.engine.forecast.flops import Arithmetic
-from kinoloom.engine.forecast.memory_check import rehearse
+from kinoloom.engine.checkpoint.store import Checkpoint, CheckpointStore
+from kinoloom.engine.forecast.flops import FlopCounter
+from kinoloom.engine.forecast.memory_check import check_step_memory
 from kinoloom.engine.forecast.phases import Phase
 from kinoloom.engine.forecast.refusal import refuse_what_cannot_fit
 from kinoloom.engine.forecast.workload import Workload
@@ -37,11 +37,11 @@ from kinoloom.engine.sampling.shape import commonest_shape
 from kinoloom.engine.training.feed import feed
 from kinoloom.engine.training.loop import Every, Loop
 from kinoloom.engine.training.meter import Meter
-from kinoloom.engine.training.metrics import open_journal
+from kinoloom.engine.training.metrics import open_metrics_logger
 from kinoloom.engine.training.trainer import Trainer
 from kinoloom.engine.training.validation import Validation, listing
 from kinoloom.engine.weights.building import compute_dtype, for_training, load, start_adapter
-from kinoloom.engine.weights.deltas import Layer, read_layers
+from kinoloom.engine.weights.deltas import WeightDelta, read_deltas
 from kinoloom.families.base import CODEC, TEXT, Family
 from kinoloom.families.kernels import choose_backend
 from kinoloom.families.network import Network
@@ -57,24 +57,24 @@ from kinoloom.tools.report.run import write_run_report
 class TrainingRun:
     def __init__(self, recipe: Recipe, family: Family, draws: Draws, run: Run, world: World) -> None:
         self.family, self.draws, self.run, self.world = family, draws, run, world
-        self.catalogue = Catalogue(recipe.train.checkpoints or str(run.folder / "checkpoints"))
-        self.resumed = newest_checkpoint(recipe, self.catalogue, world)
+        self.checkpoints = CheckpointStore(recipe.train.checkpoints or str(run.folder / "checkpoints"))
+        self.resumed = newest_checkpoint(recipe, self.checkpoints, world)
         self.recipe = recipe = _with_horizon(recipe, self.resumed)
-        world.first(self._refuse_what_cannot_fit)
+        world.on_rank0(self._refuse_what_cannot_fit)
         self.cache = Cache(family, recipe.cache, world.device)
         self.lineage = Lineage(recipe, family, run)
         self.parent = self.lineage.parent()
-        self.encoders = world.first(lambda: {name: self.cache.keys.encoder(name) for name in (CODEC, TEXT)})
+        self.encoders = world.on_rank0(lambda: {name: self.cache.keys.encoder(name) for name in (CODEC, TEXT)})
         self.weights: str | None = None
         """The fingerprint of the base weights, once they are loaded."""
 
     @naming_exhaustion("loading")
-    def train(self, scenes: Sequence[Scene]) -> None:
+    def train(self, specs: Sequence[VideoSpec]) -> None:
         recipe, settings, run, world = self.recipe, self.recipe.train, self.run, self.world
-        self._check_past()
+        self._check_fingerprint()
         start, adapter = (self.resumed, None) if self.resumed else self.lineage.begin(world)
         done = start.step if start else 0
-        if done >= settings.steps and not (done == settings.steps and self._unjudged(scenes)):
+        if done >= settings.steps and not (done == settings.steps and self._unjudged(specs)):
             if not self.resumed:
                 raise InputError(f"train.branch_from is at step {done} already; raise train.steps above that.")
             self._report()
@@ -83,26 +83,26 @@ class TrainingRun:
         dtype = compute_dtype(settings.precision, world.device)
         try_device(world.device, dtype)
         tasks = {pool.task for pool in self.draws.plan.pools}
-        inherited = read_layers(run.inherited)
+        inherited = read_deltas(run.inherited)
         network = for_training(self.family, tasks, recipe.lora, world, dtype, settings, inherited)
-        world.first(self.family.check_weights)
+        world.on_rank0(self.family.check_weights)
         self._fill_cache()
-        validation = Validation(self.cache, scenes, recipe.validation, recipe.sampling, run.samples, world)
+        validation = Validation(self.cache, specs, recipe.validation, recipe.sampling, run.samples, world)
         validation.encode()
         if not self.resumed:
-            world.first(lambda: run.damage.rewind(0))
-        damage = world.first(run.damage.read)
+            world.on_rank0(lambda: run.damage.rewind(0))
+        damage = world.on_rank0(run.damage.read)
         steps = range(done + 1, settings.steps + 1)
-        with feed(self.draws, self.cache, world, steps, settings.micro_batch, damage) as served:
+        with feed(self.draws, self.cache, world, steps, settings.micro_batch, damage) as step_data:
             trainer = self._trainer(network, inherited, dtype, start, adapter)
             workload = Workload.of(self.draws, self.family, recipe.lora)
-            rehearse(trainer, workload)
-            world.first(lambda: self._write_folder(done))
+            check_step_memory(trainer, workload)
+            world.on_rank0(lambda: self._write_folder(done))
             self._introduce(trainer, done)
-            with open_journal(run, done, world.rank, settings.wandb_project) as journal:
-                loop = Loop(trainer, run, Saver(self.catalogue, world, settings.keep), journal, self._notes, done)
-                meter = Meter(world, settings.profile, run.folder, Arithmetic(workload).of)
-                loop.train(served, meter, self._hooks(loop, validation))
+            with open_metrics_logger(run, done, world.rank, settings.wandb_project) as logger:
+                loop = Loop(trainer, run, Saver(self.checkpoints, world, settings.keep), logger, self._notes, done)
+                meter = Meter(world, settings.profile, run.folder, FlopCounter(workload).of)
+                loop.train(step_data, meter, self._hooks(loop, validation))
         self._report()
         say(f"Saved step {loop.done}; see {run.report}")
 
@@ -114,13 +114,13 @@ class TrainingRun:
             phases, machine = [phase for phase in due if due[phase]], Machine.of(world.device)
             refuse_what_cannot_fit(recipe, self.family, self.draws, machine, world.size, phases, resumed=bool(resumed))
 
-    def _unjudged(self, scenes: Sequence[Scene]) -> bool:
+    def _unjudged(self, specs: Sequence[VideoSpec]) -> bool:
         """Whether the run stopped between its newest checkpoint and that step's loss or videos."""
         if not self.resumed:
             return False
         step, held_out = self.resumed.step, bool(self.draws.corpus.held_out())
-        return self.world.first(
-            lambda: (held_out and self._lacks_loss(step)) or (bool(scenes) and self._lacks_videos(step))
+        return self.world.on_rank0(
+            lambda: (held_out and self._lacks_loss(step)) or (bool(specs) and self._lacks_videos(step))
         )
 
     def _lacks_loss(self, step: int) -> bool:
@@ -130,23 +130,23 @@ class TrainingRun:
         return bool(self.resumed) and not listing(self.run.samples, step).exists()
 
     def _fill_cache(self) -> None:
-        self.world.first(lambda: remember(self.recipe))  # only now, lest a refused resume hide what the run needs
-        mode = self.world.first(lambda: choose_mode(self.cache, self.draws, self.recipe.train.steps))
+        self.world.on_rank0(lambda: remember(self.recipe))  # only now, lest a refused resume hide what the run needs
+        mode = self.world.on_rank0(lambda: choose_mode(self.cache, self.draws, self.recipe.train.steps))
         self.cache.writes = mode != "off"
         if mode == "ahead":
             fill(self.cache, self.draws, self.world)
 
-    def _past(self, step: int) -> dict[str, Any]:
+    def _resume_fingerprint(self, step: int) -> dict[str, Any]:
         more = {"encoders": self.encoders, "weights": self.weights, "earlier run": self.parent and self.parent["id"]}
-        return past(self.recipe, self.family, self.draws.corpus, step, **more)
+        return resume_fingerprint(self.recipe, self.family, self.draws.corpus, step, **more)
 
-    def _check_past(self) -> None:
+    def _check_fingerprint(self) -> None:
         if self.resumed:
-            check_past(self.recipe, self.draws.corpus, self.resumed, self._past(self.resumed.step))
+            check_fingerprint(self.recipe, self.draws.corpus, self.resumed, self._resume_fingerprint(self.resumed.step))
 
     def _notes(self, step: int) -> dict[str, Any]:
         scale = self.recipe.lora.scale if self.recipe.lora else 1.0
-        return {"run": self.run.record["id"], "past": self._past(step), "adapter_scale": scale}
+        return {"run": self.run.record["id"], "past": self._resume_fingerprint(step), "adapter_scale": scale}
 
     def _report(self, step: int = 0) -> None:
         try:
@@ -158,15 +158,15 @@ class TrainingRun:
     def _trainer(
         self,
         network: Network,
-        inherited: list[Layer],
+        inherited: list[WeightDelta],
         dtype: torch.dtype,
         start: Checkpoint | None,
-        adapter: Layer | None,
+        adapter: WeightDelta | None,
     ) -> Trainer:
         recipe, world = self.recipe, self.world
         swap, scratch = recipe.train.swap_blocks, Path(recipe.cache.path)
         self.weights = load(network, self.family, inherited, world.device, swap, scratch)
-        self._check_past()
+        self._check_fingerprint()
         if start and start.manifest["past"]["weights"] != self.weights:
             raise InputError(
                 f"train.branch_from {start.location} was trained over other weights; use its [model] table."
@@ -180,7 +180,7 @@ class TrainingRun:
 
     def _hooks(self, loop: Loop, validation: Validation) -> list[Every]:
         recipe, run, cache, trainer = self.recipe, self.run, self.cache, loop.trainer
-        held_out = HeldOutLoss(trainer, cache, self.draws, run, loop.journal, loop.saver, recipe.eval, loop.done)
+        held_out = HeldOutLoss(trainer, cache, self.draws, run, loop.logger, loop.saver, recipe.eval, loop.done)
 
         def validate(step: int) -> None:
             if self.world.size > 1:  # a failure inside a collective ends the run, and must not cost the checkpoint
@@ -189,19 +189,19 @@ class TrainingRun:
 
         return [
             Every(held_out.every, lambda step: loop.save(wait=False) if held_out(step) else None, self._lacks_loss),
-            *([Every(recipe.validation.every, validate, self._lacks_videos)] if validation.scenes else []),
+            *([Every(recipe.validation.every, validate, self._lacks_videos)] if validation.specs else []),
             Every(recipe.train.save_every, self._report),
         ]
 
     def _write_folder(self, done: int) -> None:
         run, recipe, before = self.run, self.recipe, self.run.record
-        self.catalogue.set_aside_after(done)
+        self.checkpoints.set_aside_after(done)
         run.write_record(
             {
                 "id": before.get("id") or secrets.token_hex(8),
                 "parent": self.parent,
-                "model": self.family.settings.given(),
-                "shape": commonest_shape(self.draws).plain(),
+                "model": self.family.settings.explicit(),
+                "shape": commonest_shape(self.draws).to_dict(),
                 "checkpoints": recipe.train.checkpoints,
                 **kept_values(recipe, self.family),
             }

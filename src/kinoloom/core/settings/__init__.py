@@ -43,11 +43,11 @@ class Settings(BaseModel):
         except ValidationError as error:
             raise refusal(error, item, cls) from None
 
-    def plain(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Any]:
         """The values that `parse` turns back into these settings."""
         return self.model_dump(mode="json", exclude_none=True)
 
-    def given(self) -> dict[str, Any]:
+    def explicit(self) -> dict[str, Any]:
         """Those of the plain values that are not defaults taken for want of a value."""
         return self.model_dump(mode="json", exclude_none=True, exclude_unset=True)
 
@@ -60,7 +60,7 @@ class Settings(BaseModel):
 
         `defaults` takes the place of the table's own, for the keys that it has.
         """
-        found, given = self.model_dump(mode="json", exclude_none=True, exclude_defaults=True), self.given()
+        found, given = self.model_dump(mode="json", exclude_none=True, exclude_defaults=True), self.explicit()
         for name, default in (defaults or {}).items():
             if isinstance(table := getattr(self, name, None), Settings):
                 found[name] = table.chosen(default)
@@ -86,7 +86,7 @@ class Settings(BaseModel):
                 values[name] = table.with_defaults(defaults[name])
         unset = {name: value for name, value in self.unset().items() if name not in tables}
         if differing := {name: defaults[name] for name, value in unset.items() if defaults.get(name, value) != value}:
-            parsed = self.parse(self.given() | differing)
+            parsed = self.parse(self.explicit() | differing)
             values |= {name: getattr(parsed, name) for name in differing}
         return cast(Self, type(self).model_construct(_fields_set=set(self.model_fields_set), **values))
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from kinoloom.core.errors import UnusableError
 from kinoloom.core.rng import Ints
-from kinoloom.data.specs import Cut, Pixels
+from kinoloom.data.specs import FrameSlice, Pixels
 from kinoloom.io import pickles
 from kinoloom.io.media.timeline import Timeline
 
@@ -81,16 +81,16 @@ def run_lengths(text: str | bytes) -> Ints:
     return counts
 
 
-def read_labels(data: bytes, cut: Cut, frames: list[int]) -> Pixels:
+def read_labels(data: bytes, frame_slice: FrameSlice, frames: list[int]) -> Pixels:
     """Frames whose pixels number the object seen there, from 1 for the largest. Smaller objects lie on top."""
-    stream, (width, height) = cut.stream, cut.picture
+    stream, (width, height) = frame_slice.stream, frame_slice.picture
     volumes = sorted(_volumes(data, stream.location), key=lambda volume: -volume.area)[:MOST_OBJECTS]
     labels = np.zeros((len(frames), height, width, 1), np.uint8)
     if volumes:
         count, rows, columns = volumes[0].shape
         numbers = [0] * len(frames)
         if not stream.still:
-            numbers = Timeline.steady(stream.frames, stream.fps).resample(cut.start, cut.fps, frames)
+            numbers = Timeline.steady(stream.frames, stream.fps).resample(frame_slice.start, frame_slice.fps, frames)
         if numbers[-1] >= count or any(volume.shape != volumes[0].shape for volume in volumes):
             raise UnusableError(
                 "misshapen objects",
@@ -98,7 +98,7 @@ def read_labels(data: bytes, cut: Cut, frames: list[int]) -> Pixels:
                 "segment the whole video again.",
             )
         kept_width, kept_height = stream.width, stream.height
-        if cut.fit == "crop":
+        if frame_slice.fit == "crop":
             kept_width = min(stream.width, max(round(stream.height * width / height), 1))
             kept_height = min(stream.height, max(round(stream.width * height / width), 1))
         # Only the pixels that are shown are painted, each once.

@@ -9,41 +9,47 @@ from kinoloom.data.choices import Choices
 from kinoloom.data.controls.effects import Blur, Edges, OneObject, Paint, effect
 from kinoloom.data.index.clip import RLE, Clip
 from kinoloom.data.settings.controls import ControlOptions, ControlSettings
-from kinoloom.data.specs import Cut, Effect, Given
+from kinoloom.data.specs import ConditionInput, Effect, FrameSlice
 
 _MASK_SHARE = 0.2
 
 
 def draw_controls(
-    settings: ControlSettings, stored: Sequence[Given], views: Sequence[Clip], targets: Sequence[Cut], choices: Choices
-) -> list[Given]:
+    settings: ControlSettings,
+    stored: Sequence[ConditionInput],
+    views: Sequence[Clip],
+    targets: Sequence[FrameSlice],
+    choices: Choices,
+) -> list[ConditionInput]:
     """The active controls: those `stored` in the clip, and otherwise made from each view's target or objects."""
-    options, held = settings.control, {given.name: given.cuts for given in stored}
+    options, held = settings.control, {condition.name: condition.slices for condition in stored}
 
-    def objects(showing: Effect) -> list[Cut]:
+    def objects(showing: Effect) -> list[FrameSlice]:
         return [_objects(view, target, showing) for view, target in zip(views, targets, strict=True)]
 
-    givens = []
+    conditions = []
     for name in _active(settings.controls or tuple(held), options.active, choices):
-        cuts: Sequence[Cut]
+        slices: Sequence[FrameSlice]
         region: Effect | None = None
         if name == "seg" and options.seg == "rle" and name in settings.controls:
-            cuts = objects(Paint(_key(choices, "seg colours")))
+            slices = objects(Paint(_key(choices, "seg colours")))
         elif name in held:
-            cuts = [replace(cut, hold=options.hold_last_frame) for cut in held[name]]
+            slices = [replace(frame_slice, hold=options.hold_last_frame) for frame_slice in held[name]]
         elif name == "inpaint":
-            cuts, region = targets, OneObject(_key(choices, name), invert=choices.pick("invert", [False, True]))
+            slices, region = targets, OneObject(_key(choices, name), invert=choices.pick("invert", [False, True]))
         else:
             made = _computed(name, options, choices)
-            cuts = [replace(target, effect=made) for target in targets]
+            slices = [replace(target, effect=made) for target in targets]
 
         share = options.mask_probability
         if region is None and share and choices.pick(f"{name} masked", [False, True], [1 - share, share]):
             region = OneObject(_key(choices, f"{name} mask"), _MASK_SHARE)
         if region:
-            cuts = [replace(cut, mask=mask) for cut, mask in zip(cuts, objects(region), strict=True)]
-        givens.append(Given("aligned", name, tuple(cuts)))
-    return givens
+            slices = [
+                replace(frame_slice, mask=mask) for frame_slice, mask in zip(slices, objects(region), strict=True)
+            ]
+        conditions.append(ConditionInput("aligned", name, tuple(slices)))
+    return conditions
 
 
 def _active(names: tuple[str, ...], weights: tuple[float, ...] | None, choices: Choices) -> tuple[str, ...]:
@@ -64,7 +70,7 @@ def _computed(name: str, options: ControlOptions, choices: Choices) -> Effect:
     return Edges.drawn(choices.free(name)) if name == "edge" else Blur.drawn(choices.free(name))
 
 
-def _objects(view: Clip, target: Cut, showing: Effect) -> Cut:
+def _objects(view: Clip, target: FrameSlice, showing: Effect) -> FrameSlice:
     """The objects have no size or rate of their own: they lie over the target's frames."""
     shape = {name: getattr(target.stream, name) for name in ("width", "height", "frames", "fps", "duration")}
     return replace(target.of(replace(view.having(RLE)[0], **shape)), effect=showing)

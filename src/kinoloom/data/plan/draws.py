@@ -15,7 +15,7 @@ from kinoloom.core.tasks import Kind
 from kinoloom.data.corpus.corpus import Corpus
 from kinoloom.data.plan.examples import draw_example
 from kinoloom.data.plan.order import Plan
-from kinoloom.data.specs import Example, Scene
+from kinoloom.data.specs import Example, VideoSpec
 
 MOST_ATTEMPTS = 64
 
@@ -48,11 +48,11 @@ class DrawSettings(Settings):
         rates = [("caption", self.caption_dropout), *self.condition_dropout.items()]
         return {part: rate for part, rate in rates if rate > 0}
 
-    def variants(self, scene: Scene) -> Iterator[Scene]:
+    def variants(self, spec: VideoSpec) -> Iterator[VideoSpec]:
         """The scene as it is, and then all that dropout can make of it."""
-        parts = [part for part in self.dropout if part == "caption" or any(g.kind == part for g in scene.givens)]
+        parts = [part for part in self.dropout if part == "caption" or any(g.kind == part for g in spec.conditions)]
         for choice in product(*([(), (part,)] for part in parts)):
-            yield _without(scene, [part for chosen in choice for part in chosen])
+            yield _without(spec, [part for chosen in choice for part in chosen])
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Draws:
             if example.clip not in excluded:
                 dropped = [part for part, rate in settings.dropout.items() if chance("drop", part).random() < rate]
                 sigma = flow.draw_sigma(settings.timesteps, settings.shift, chance("sigma"), self._expert(step))
-                example = replace(example, scene=_without(example.scene, dropped))
+                example = replace(example, spec=_without(example.spec, dropped))
                 return Draw(example, sigma, rng.key(self.seed, step, slot), number)
         raise InputError(
             f"Step {step} finds no clip in {self.sources[pool.source].settings.source} that is neither excluded "
@@ -115,6 +115,10 @@ def replaced_attempts(damage: Sequence[Mapping[str, Any]]) -> dict[tuple[int, in
     return {(entry["step"], entry["slot"]): entry["attempt"] + 1 for entry in damage}
 
 
-def _without(scene: Scene, parts: Sequence[str]) -> Scene:
-    captions = ("",) * len(scene.captions) if "caption" in parts else scene.captions
-    return replace(scene, captions=captions, givens=tuple(given for given in scene.givens if given.kind not in parts))
+def _without(spec: VideoSpec, parts: Sequence[str]) -> VideoSpec:
+    captions = ("",) * len(spec.captions) if "caption" in parts else spec.captions
+    return replace(
+        spec,
+        captions=captions,
+        conditions=tuple(condition for condition in spec.conditions if condition.kind not in parts),
+    )

@@ -9,9 +9,9 @@ from kinoloom.data.choices import Chance, Choices, every_outcome
 from kinoloom.data.corpus.source import Source
 from kinoloom.data.index.clip import CONTROL, MASK, TARGET, Clip
 from kinoloom.data.plan.captions import draw_prompts
-from kinoloom.data.plan.conditions import across_views, givens_of
+from kinoloom.data.plan.conditions import across_views, conditions_of
 from kinoloom.data.plan.controls import draw_controls
-from kinoloom.data.specs import WHITE, Cut, Example, Given, Scene
+from kinoloom.data.specs import WHITE, ConditionInput, Example, FrameSlice, VideoSpec
 from kinoloom.data.windows.numbering import Window
 from kinoloom.data.windows.placement import elsewhere, place
 
@@ -34,24 +34,26 @@ def _example(source: Source, clip: Clip, window: Window, task: str, choices: Cho
     caption, prompts = draw_prompts(clip, settings, placed, choices)
     views = [clip.seen_from(stream.view) for stream in clip.having(TARGET)]
     targets = tuple(
-        Cut(view.target, window.size, placed.frames, placed.fps, placed.start, settings.fit) for view in views
+        FrameSlice(view.target, window.size, placed.frames, placed.fps, placed.start, settings.fit) for view in views
     )
 
-    givens = across_views(
+    conditions = across_views(
         [
-            list(givens_of(view, task, target, source.geometry, settings.key_frame_indices, settings.context_frames))
+            list(
+                conditions_of(view, task, target, source.geometry, settings.key_frame_indices, settings.context_frames)
+            )
             for view, target in zip(views, targets, strict=True)
         ]
     )
     if Aligned(CONTROL) in TASKS[task].conditions:
-        givens = draw_controls(settings, givens, views, targets, choices)
+        conditions = draw_controls(settings, conditions, views, targets, choices)
         if settings.control.image_context:
             time = elsewhere(timing, clip, window.row, placed, choices)
-            cuts = tuple(replace(target, frames=range(1), start=time) for target in targets)
-            givens.append(Given("reference", IMAGE_CONTEXT, cuts))
+            slices = tuple(replace(target, frames=range(1), start=time) for target in targets)
+            conditions.append(ConditionInput("reference", IMAGE_CONTEXT, slices))
 
     view_ids = tuple(camera.id for camera in settings.selected) or (0,)
-    scene = Scene(task, window.size, len(placed.frames), placed.fps, prompts, tuple(givens), view_ids)
+    spec = VideoSpec(task, window.size, len(placed.frames), placed.fps, prompts, tuple(conditions), view_ids)
     masked = clip.having(MASK) or any(target.picture != target.size for target in targets)
     masks = tuple(target.of((*view.having(MASK), WHITE)[0]) for view, target in zip(views, targets, strict=True))
-    return Example(clip.id, scene, targets, masks if masked else (), choices.repeatable, caption, placed.stretch.number)
+    return Example(clip.id, spec, targets, masks if masked else (), choices.repeatable, caption, placed.stretch.number)

@@ -8,7 +8,7 @@ from kinoloom.core.settings import Location, Settings
 from kinoloom.io.storage import Access
 
 Name = Annotated[str, Field(min_length=1)]
-Keys = Annotated[tuple[Name, ...], Field(min_length=1)] | dict[Name, Name]
+KeyNames = Annotated[tuple[Name, ...], Field(min_length=1)] | dict[Name, Name]
 
 
 class ShardSettings(Settings):
@@ -18,7 +18,7 @@ class ShardSettings(Settings):
     """The data set to read, where `source` is a catalogue of wdinfo sets."""
     resolution_filter: Literal["all", "gt720p", "gt1080p"] = "all"
     """Leave out the wdinfo sets whose paths give a resolution below 720 or 1080."""
-    shard_keys: Keys | None = None
+    shard_keys: KeyNames | None = None
     """The tars to read in a wdinfo set: a list, or other names for the usual ones, such as `{ video = "h264" }`."""
     shard_base: Location | None = None
     """The bucket or folder that a wdinfo's `root` is below. By default it is found from the wdinfo's own location."""

@@ -14,11 +14,11 @@ from kinoloom.core import rng
 from kinoloom.data.plan.draws import Draw
 from kinoloom.engine.cache.encoding import Encoders, assemble
 from kinoloom.engine.cache.fetch import Fetched, repeats
-from kinoloom.engine.cache.keys import Keys
+from kinoloom.engine.cache.keys import CacheKeys
 from kinoloom.engine.cache.settings import CacheSettings
 from kinoloom.engine.cache.store import Store, tensors
-from kinoloom.families.base import CODEC, Family, Job, Tensors
-from kinoloom.families.batch import Batch, Context
+from kinoloom.families.base import CODEC, EncodeRequest, Family, Tensors
+from kinoloom.families.batch import Batch, Conditioning
 from kinoloom.io.storage import redact
 from kinoloom.io.text import legible
 
@@ -31,7 +31,7 @@ class Sample:
     latents: Tensor
     noise: Tensor
     sigma: float
-    context: Context
+    conditioning: Conditioning
     loss_mask: Tensor | None
     slot: int = 0
     """Its place in its step."""
@@ -42,7 +42,7 @@ class Cache:
 
     def __init__(self, family: Family, settings: CacheSettings, device: torch.device) -> None:
         self.family, self.settings = family, settings
-        self.keys = keys = Keys.under(settings, family, "float32" if device.type == "cpu" else "bfloat16")
+        self.keys = keys = CacheKeys.under(settings, family, "float32" if device.type == "cpu" else "bfloat16")
         dtypes = defaultdict(partial(getattr, torch, keys.dtype), {CODEC: getattr(torch, keys.codec_dtype)})
         self.encoders = Encoders(family, device, dtypes, settings.stream_encoders)
         self.store = None if settings.mode == "off" else Store.under(settings.path)
@@ -50,44 +50,48 @@ class Cache:
         """Turned off where the cache would not fit. What it already holds is still used."""
         self.workers = settings.worker_count
 
-    def keep(self, key: str, job: Job, result: Tensors) -> None:
+    def keep(self, key: str, request: EncodeRequest, result: Tensors) -> None:
         if self.store is not None and self.writes:
-            about = {"encoder": job.encoder, "weights": self.keys.encoder(job.encoder), "text": legible(job.text[:200])}
-            for cut in job.cuts[:1]:
+            about = {
+                "encoder": request.encoder,
+                "weights": self.keys.encoder(request.encoder),
+                "text": legible(request.text[:200]),
+            }
+            for frame_slice in request.slices[:1]:
                 about |= {
-                    "file": legible(Path(redact(cut.stream.location)).name),
-                    "fps": str(cut.fps),
-                    "size": "{}x{}".format(*cut.size),
+                    "file": legible(Path(redact(frame_slice.stream.location)).name),
+                    "fps": str(frame_slice.fps),
+                    "size": "{}x{}".format(*frame_slice.size),
                 }
-                about["frames"] = f"{cut.frames[0]}-{cut.frames[-1]}"
+                about["frames"] = f"{frame_slice.frames[0]}-{frame_slice.frames[-1]}"
             self.store.write(key, result, about)
 
-    def result(self, job: Job) -> Tensors:
+    def result(self, request: EncodeRequest) -> Tensors:
         """One job's result, outside of training."""
-        key = self.keys.of(job)
+        key = self.keys.of(request)
         if entry := self.store is not None and self.store.read(key):
             return tensors(entry)
-        self.keep(key, job, result := self.encoders.encode(job))
+        self.keep(key, request, result := self.encoders.encode(request))
         return result
 
     def sample(self, draw: Draw, fetched: Fetched) -> Sample:
         example = draw.example
         results = {key: tensors(entry) for key, entry in fetched.entries.items()}
 
-        def result(job: Job) -> Tensors:
-            key = self.keys.of(job)
+        def result(request: EncodeRequest) -> Tensors:
+            key = self.keys.of(request)
             if key not in results:
-                results[key] = self.encoders.encode(job, fetched.pixels[key])
-                if repeats(job, example):
-                    self.keep(key, job, results[key])
+                results[key] = self.encoders.encode(request, fetched.pixels[key])
+                if repeats(request, example):
+                    self.keep(key, request, results[key])
             return results[key]
 
-        posteriors = [result(self.family.latent_job(cut)) for cut in example.targets]
+        posteriors = [result(self.family.latent_request(frame_slice)) for frame_slice in example.targets]
         mean, std = (torch.stack([view[part] for view in posteriors]).float() for part in ("mean", "std"))
         latents = mean + std * torch.from_numpy(rng.normal(mean.shape, draw.key, "latent")) if std.any() else mean
         mask = None if fetched.loss_mask is None else torch.from_numpy(fetched.loss_mask)
-        context = assemble(self.family, example.scene, result)
-        return Sample(example.clip, latents, torch.from_numpy(fetched.noise), draw.sigma, context, mask)
+        conditioning = assemble(self.family, example.spec, result)
+        return Sample(example.clip, latents, torch.from_numpy(fetched.noise), draw.sigma, conditioning, mask)
 
 
 def micro_batches(samples: Sequence[Sample], most: int) -> Iterator[list[Sample]]:
@@ -107,6 +111,6 @@ def collate(samples: Sequence[Sample]) -> Batch:
         torch.stack([sample.latents for sample in samples]),
         torch.stack([sample.noise for sample in samples]),
         torch.tensor([sample.sigma for sample in samples], dtype=torch.float32),
-        [sample.context for sample in samples],
+        [sample.conditioning for sample in samples],
         masks,
     )

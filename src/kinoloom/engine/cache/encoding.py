@@ -9,11 +9,11 @@ import torch
 from kinoloom.core.errors import InputError
 from kinoloom.data.formats import datasets
 from kinoloom.data.formats.datasets import Latents
-from kinoloom.data.specs import Cut, Pixels, Scene
-from kinoloom.engine.cache.fetch import Input, decode_jobs, is_encoded
+from kinoloom.data.specs import FrameSlice, Pixels, VideoSpec
+from kinoloom.engine.cache.fetch import Input, decode_requests, is_encoded
 from kinoloom.engine.cache.keys import files_in
-from kinoloom.families.base import CODEC, Codec, Encoder, Family, Job, Tensors
-from kinoloom.families.batch import Condition, Context
+from kinoloom.families.base import CODEC, Codec, Encoder, EncodeRequest, Family, Tensors
+from kinoloom.families.batch import Condition, Conditioning
 from kinoloom.families.common.streaming import streaming
 from kinoloom.families.trials import try_arithmetic
 from kinoloom.io.media import Fit, resize
@@ -26,13 +26,17 @@ _WORTH_COLLECTING = 64 << 20
 class Batching(Protocol):
     """What an encoder may have beside its call."""
 
-    def many(self, jobs: Sequence[Job], pixels: Sequence[list[Pixels]]) -> list[Tensors]:
+    def many(self, requests: Sequence[EncodeRequest], pixels: Sequence[list[Pixels]]) -> list[Tensors]:
         """Encode items whose pixels have the same shapes, as one batch."""
 
 
-def batch_kind(job: Job) -> Hashable:
+def batch_kind(request: EncodeRequest) -> Hashable:
     """Jobs that may share a batch have the same."""
-    return job.encoder, is_encoded(job), tuple((cut.size, len(cut.frames)) for cut in job.cuts)
+    return (
+        request.encoder,
+        is_encoded(request),
+        tuple((frame_slice.size, len(frame_slice.frames)) for frame_slice in request.slices),
+    )
 
 
 class Encoders:
@@ -62,22 +66,24 @@ class Encoders:
                 self.loaded[name] = self.family.encoder(name).load(self.device, self.dtype(name))
         return self.loaded[name]
 
-    def encode(self, job: Job, pixels: Sequence[Input] | None = None) -> Tensors:
+    def encode(self, request: EncodeRequest, pixels: Sequence[Input] | None = None) -> Tensors:
         """The job's result, on the CPU. It is encoded alone, so not even its rounding depends on its neighbours."""
-        if self.remembered and repr(job) in self.remembered:
-            return self.remembered[repr(job)]
-        return self.encode_many([job], [decode_jobs({"": job})[""] if pixels is None else pixels])[0]
+        if self.remembered and repr(request) in self.remembered:
+            return self.remembered[repr(request)]
+        return self.encode_many([request], [decode_requests({"": request})[""] if pixels is None else pixels])[0]
 
     @torch.no_grad()
-    def encode_many(self, jobs: Sequence[Job], inputs: Sequence[Sequence[Input]]) -> list[Tensors]:
+    def encode_many(self, requests: Sequence[EncodeRequest], inputs: Sequence[Sequence[Input]]) -> list[Tensors]:
         """The results of jobs of one `batch_kind`, as one batch if their encoder takes batches."""
-        pairs = list(zip(jobs, inputs, strict=True))
-        if is_encoded(jobs[0]):
-            results = [self._adopt(job.cuts[0], cast(Latents, given[0])) for job, given in pairs]
+        pairs = list(zip(requests, inputs, strict=True))
+        if is_encoded(requests[0]):
+            results = [self._adopt(request.slices[0], cast(Latents, given[0])) for request, given in pairs]
         else:
-            encoder, pixels = self[jobs[0].encoder], [self._pixels(job, given) for job, given in pairs]
-            batched = len(jobs) > 1 and isinstance(encoder, Batching)
-            results = cast(Batching, encoder).many(jobs, pixels) if batched else list(map(encoder, jobs, pixels))
+            encoder, pixels = self[requests[0].encoder], [self._pixels(request, given) for request, given in pairs]
+            batched = len(requests) > 1 and isinstance(encoder, Batching)
+            results = (
+                cast(Batching, encoder).many(requests, pixels) if batched else list(map(encoder, requests, pixels))
+            )
         return [
             {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in result.items()}
             for result in results
@@ -87,23 +93,23 @@ class Encoders:
     def decode(self, latents: torch.Tensor) -> Pixels:
         return cast(Codec, self[CODEC]).decode(latents.to(self.device, torch.float32))
 
-    def _adopt(self, cut: Cut, latents: Latents) -> Tensors:
-        frames = self.family.geometry.latent_frames(len(cut.frames))
+    def _adopt(self, frame_slice: FrameSlice, latents: Latents) -> Tensors:
+        frames = self.family.geometry.latent_frames(len(frame_slice.frames))
         mean = torch.from_numpy(latents.checked(self.family.channels)[:, :frames])
         return {"mean": mean, "std": torch.zeros(1, 1, 1, 1)}
 
-    def _pixels(self, job: Job, inputs: Sequence[Input]) -> list[Pixels]:
-        return [self._shown(job.cuts[at], x) if isinstance(x, Latents) else x for at, x in enumerate(inputs)]
+    def _pixels(self, request: EncodeRequest, inputs: Sequence[Input]) -> list[Pixels]:
+        return [self._shown(request.slices[at], x) if isinstance(x, Latents) else x for at, x in enumerate(inputs)]
 
-    def _shown(self, cut: Cut, given: Latents) -> Pixels:
+    def _shown(self, frame_slice: FrameSlice, given: Latents) -> Pixels:
         """Only as much is decoded as the cut needs, as a causal VAE allows."""
-        frames = datasets.shown_frames(cut, cut.frames)
+        frames = datasets.shown_frames(frame_slice, frame_slice.frames)
         needed = given.checked(self.family.channels)[:, : self.family.geometry.latent_index(max(frames)) + 1]
-        if cut.picture != cut.size or cut.mask:
+        if frame_slice.picture != frame_slice.size or frame_slice.mask:
             raise InputError(f"{given.item} cannot be padded or masked; give the item pixel_values too.")
-        fit: Fit = "stretch" if cut.fit == "pad" else cut.fit
-        pixels = resize(self.decode(torch.from_numpy(needed))[frames], cut.size, fit)
-        return cut.effect(pixels) if cut.effect else pixels
+        fit: Fit = "stretch" if frame_slice.fit == "pad" else frame_slice.fit
+        pixels = resize(self.decode(torch.from_numpy(needed))[frames], frame_slice.size, fit)
+        return frame_slice.effect(pixels) if frame_slice.effect else pixels
 
     def release(self) -> None:
         files = files_in(path for name in self.loaded for path in self.family.encoder(name).files)
@@ -114,14 +120,20 @@ class Encoders:
         torch.cuda.empty_cache()
 
 
-def assemble(family: Family, scene: Scene, result: Callable[[Job], Tensors]) -> Context:
+def assemble(family: Family, spec: VideoSpec, result: Callable[[EncodeRequest], Tensors]) -> Conditioning:
     """A scene's context, given a way to get the result of each of its jobs."""
     states = tuple(
-        {name: state for job in family.prompt_jobs(scene, view) for name, state in result(job).items()}
-        for view in range(len(scene.captions))
+        {name: state for request in family.prompt_requests(spec, view) for name, state in result(request).items()}
+        for view in range(len(spec.captions))
     )
     conditions = tuple(
-        Condition(given.kind, given.name, torch.stack([result(job)["mean"] for job in jobs]), given.at, given.weight)
-        for given, jobs in family.condition_jobs(scene)
+        Condition(
+            condition.kind,
+            condition.name,
+            torch.stack([result(request)["mean"] for request in requests]),
+            condition.at,
+            condition.weight,
+        )
+        for condition, requests in family.condition_requests(spec)
     )
-    return Context(scene.task, states, conditions, scene.view_ids, float(scene.fps))
+    return Conditioning(spec.task, states, conditions, spec.view_ids, float(spec.fps))

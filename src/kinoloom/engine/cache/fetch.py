@@ -12,10 +12,10 @@ from kinoloom.core.geometry import Geometry
 from kinoloom.data.decode import decode
 from kinoloom.data.formats import datasets
 from kinoloom.data.plan.draws import Draw
-from kinoloom.data.specs import Cut, Example, Pixels, Scene
-from kinoloom.engine.cache.keys import Keys
+from kinoloom.data.specs import Example, FrameSlice, Pixels, VideoSpec
+from kinoloom.engine.cache.keys import CacheKeys
 from kinoloom.engine.cache.store import Store
-from kinoloom.families.base import CODEC, Family, Job
+from kinoloom.families.base import CODEC, EncodeRequest, Family
 
 Input = Pixels | datasets.Latents
 
@@ -31,49 +31,59 @@ class Fetched:
     noise: NDArray[np.float32]
 
 
-def scene_jobs(family: Family, scene: Scene) -> list[Job]:
-    prompts = [job for view in range(len(scene.captions)) for job in family.prompt_jobs(scene, view)]
-    return prompts + [job for _, jobs in family.condition_jobs(scene) for job in jobs]
+def conditioning_requests(family: Family, spec: VideoSpec) -> list[EncodeRequest]:
+    prompts = [request for view in range(len(spec.captions)) for request in family.prompt_requests(spec, view)]
+    return prompts + [request for _, requests in family.condition_requests(spec) for request in requests]
 
 
-def example_jobs(family: Family, example: Example) -> list[Job]:
-    return [*map(family.latent_job, example.targets), *scene_jobs(family, example.scene)]
+def example_requests(family: Family, example: Example) -> list[EncodeRequest]:
+    return [*map(family.latent_request, example.targets), *conditioning_requests(family, example.spec)]
 
 
-def repeats(job: Job, example: Example) -> bool:
+def repeats(request: EncodeRequest, example: Example) -> bool:
     """Whether a job will be asked for again. Prompts and pictures will, even beside a random window."""
-    return example.repeatable or all(cut.stream.still and cut.effect is None for cut in job.cuts)
+    return example.repeatable or all(
+        frame_slice.stream.still and frame_slice.effect is None for frame_slice in request.slices
+    )
 
 
-def decode_jobs(jobs: Mapping[str, Job]) -> dict[str, list[Input]]:
+def decode_requests(requests: Mapping[str, EncodeRequest]) -> dict[str, list[Input]]:
     """The pixels of several jobs, from one pass over each file. Where a source brings its own latents, those."""
-    cuts = [(job, cut) for job in jobs.values() for cut in job.cuts]
-    decoded = iter(decode([cut for job, cut in cuts if not _from_latents(job, cut)]))
-    inputs = (datasets.read_latents(cut.stream) if _from_latents(job, cut) else next(decoded) for job, cut in cuts)
-    return {key: [next(inputs) for _ in job.cuts] for key, job in jobs.items()}
+    slices = [(request, frame_slice) for request in requests.values() for frame_slice in request.slices]
+    decoded = iter(decode([frame_slice for request, frame_slice in slices if not _from_latents(request, frame_slice)]))
+    inputs = (
+        datasets.read_latents(frame_slice.stream) if _from_latents(request, frame_slice) else next(decoded)
+        for request, frame_slice in slices
+    )
+    return {key: [next(inputs) for _ in request.slices] for key, request in requests.items()}
 
 
-def is_encoded(job: Job) -> bool:
+def is_encoded(request: EncodeRequest) -> bool:
     """Whether the result is latents that the source holds, or if it has no pixels, their first frames."""
-    if job.encoder != CODEC or job.options or len(job.cuts) != 1 or not datasets.has_latents(job.cuts[0].stream):
+    if (
+        request.encoder != CODEC
+        or request.options
+        or len(request.slices) != 1
+        or not datasets.has_latents(request.slices[0].stream)
+    ):
         return False
-    cut, stream = job.cuts[0], job.cuts[0].stream
-    length = len(cut.frames) if datasets.lacks_pixels(stream) else stream.frames
-    untouched = cut.size == (stream.width, stream.height) and not (cut.effect or cut.mask)
-    return untouched and datasets.shown_frames(cut, cut.frames) == list(range(length))
+    frame_slice, stream = request.slices[0], request.slices[0].stream
+    length = len(frame_slice.frames) if datasets.lacks_pixels(stream) else stream.frames
+    untouched = frame_slice.size == (stream.width, stream.height) and not (frame_slice.effect or frame_slice.mask)
+    return untouched and datasets.shown_frames(frame_slice, frame_slice.frames) == list(range(length))
 
 
-def _from_latents(job: Job, cut: Cut) -> bool:
-    return datasets.lacks_pixels(cut.stream) or is_encoded(job)
+def _from_latents(request: EncodeRequest, frame_slice: FrameSlice) -> bool:
+    return datasets.lacks_pixels(frame_slice.stream) or is_encoded(request)
 
 
-def fetch(draw: Draw, keys: Keys, store: Store | None) -> Fetched:
+def fetch(draw: Draw, keys: CacheKeys, store: Store | None) -> Fetched:
     example = draw.example
-    jobs = {keys.of(job): job for job in example_jobs(keys.family, example)}
-    entries = {key: entry for key in jobs if store is not None and (entry := store.read(key))}
-    pixels = decode_jobs({key: job for key, job in jobs.items() if key not in entries})
+    requests = {keys.of(request): request for request in example_requests(keys.family, example)}
+    entries = {key: entry for key in requests if store is not None and (entry := store.read(key))}
+    pixels = decode_requests({key: request for key, request in requests.items() if key not in entries})
     mask = _pool(decode(example.masks), keys.family.geometry) if example.masks else None
-    return Fetched(entries, pixels, mask, rng.normal(keys.family.latent_shape(example.scene), draw.key, "noise"))
+    return Fetched(entries, pixels, mask, rng.normal(keys.family.latent_shape(example.spec), draw.key, "noise"))
 
 
 def _pool(masks: Iterable[Pixels], geometry: Geometry) -> NDArray[np.float32]:

@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 
 from kinoloom.core.errors import UnusableError
 from kinoloom.core.exhaustion import naming_exhaustion
-from kinoloom.core.workers import Team, ordered_map
+from kinoloom.core.workers import Ranks, ordered_map
 from kinoloom.data.corpus.source import Source
 from kinoloom.data.plan.draws import Draws, DrawSettings
 from kinoloom.data.plan.examples import every_example
-from kinoloom.data.specs import Cut
+from kinoloom.data.specs import FrameSlice
 from kinoloom.data.windows.numbering import Window
 from kinoloom.engine.cache.cache import Cache
 from kinoloom.engine.cache.encoding import batch_kind
-from kinoloom.engine.cache.fetch import Input, decode_jobs, repeats, scene_jobs
-from kinoloom.families.base import TEXT, Family, Job
+from kinoloom.engine.cache.fetch import Input, conditioning_requests, decode_requests, repeats
+from kinoloom.families.base import TEXT, EncodeRequest, Family
 from kinoloom.io.console import progress, say
 
 KINDS = ("latents", "text", "auxiliary")
@@ -28,14 +28,14 @@ PASS_BYTES = 1 << 30
 
 @dataclass(frozen=True)
 class Need:
-    job: Job
+    request: EncodeRequest
     kind: str
     """`latents` of a window, `text` of a prompt, or `auxiliary`: conditions, and the prompts that dropout makes."""
     clip: tuple[int, int]
 
 
 @dataclass
-class Tally:
+class FillCounts:
     encoded: Counter[str] = field(default_factory=Counter)
     reused: Counter[str] = field(default_factory=Counter)
     damaged: list[str] = field(default_factory=list)
@@ -48,35 +48,39 @@ def needs(draws: Draws, family: Family) -> Iterator[Need]:
         for task in source.tasks:
             for window in (window for clip in source.windows(task, source.used).by_clip() for window in clip):
                 known = window in seen
-                for job, kind in window_jobs(family, draws.settings, source, window, task):
+                for request, kind in window_requests(family, draws.settings, source, window, task):
                     if kind == "latents":  # a task with random controls gives none
                         seen.add(window)
                     if not (known and kind == "latents"):
-                        yield Need(job, kind, (number, window.row))
+                        yield Need(request, kind, (number, window.row))
 
 
-def window_jobs(
+def window_requests(
     family: Family, settings: DrawSettings, source: Source, window: Window, task: str
-) -> Iterator[tuple[Job, str]]:
+) -> Iterator[tuple[EncodeRequest, str]]:
     """The jobs that a window will repeat for a task, each with its kind."""
-    seen: set[tuple[Cut, ...]] = set()
+    seen: set[tuple[FrameSlice, ...]] = set()
     for example in every_example(source, window, task):  # each of a clip's captioned stretches has its own targets
-        jobs = [(family.latent_job(cut), "latents") for cut in example.targets if example.targets not in seen]
-        if all(repeats(job, example) for job, _ in jobs):
+        requests = [
+            (family.latent_request(frame_slice), "latents")
+            for frame_slice in example.targets
+            if example.targets not in seen
+        ]
+        if all(repeats(request, example) for request, _ in requests):
             seen.add(example.targets)
-        for place, scene in enumerate(settings.variants(example.scene)):
-            for job in scene_jobs(family, scene):
-                jobs.append((job, "text" if job.encoder == TEXT and place == 0 else "auxiliary"))
-        yield from ((job, kind) for job, kind in jobs if repeats(job, example))
+        for place, spec in enumerate(settings.variants(example.spec)):
+            for request in conditioning_requests(family, spec):
+                requests.append((request, "text" if request.encoder == TEXT and place == 0 else "auxiliary"))
+        yield from ((request, kind) for request, kind in requests if repeats(request, example))
 
 
 @naming_exhaustion("cache")
-def fill(cache: Cache, draws: Draws, team: Team, kinds: Collection[str] = KINDS, batch: int = 1) -> Tally:
+def fill(cache: Cache, draws: Draws, ranks: Ranks, kinds: Collection[str] = KINDS, batch: int = 1) -> FillCounts:
     """Encode what is missing, one encoder at a time. Workers decode and a thread writes while the encoder runs."""
-    missing, tally = team.first(lambda: _missing(cache, draws, kinds))
-    for encoder in sorted({need.job.encoder for need in missing.values()}):
-        passes = team.share(list(_passes({key: n for key, n in missing.items() if n.job.encoder == encoder})))
-        workers = cache.workers if any(job.cuts for jobs in passes for job in jobs.values()) else 0
+    missing, tally = ranks.on_rank0(lambda: _missing(cache, draws, kinds))
+    for encoder in sorted({need.request.encoder for need in missing.values()}):
+        passes = ranks.share(list(_passes({key: n for key, n in missing.items() if n.request.encoder == encoder})))
+        workers = cache.workers if any(request.slices for requests in passes for request in requests.values()) else 0
         with (
             ordered_map(_decode, passes, workers, ahead=workers + 1) as decoded,
             progress(f"Encoding with {encoder}", sum(map(len, passes))) as advance,
@@ -84,21 +88,23 @@ def fill(cache: Cache, draws: Draws, team: Team, kinds: Collection[str] = KINDS,
         ):
             written: Future[None] = writer.submit(lambda: None)
             for inputs in _batches(decoded, missing, batch, tally):
-                jobs = [missing[key].job for key in inputs]
-                results = cache.encoders.encode_many(jobs, list(inputs.values()))
-                for key, job, result in zip(inputs, jobs, results, strict=True):
+                requests = [missing[key].request for key in inputs]
+                results = cache.encoders.encode_many(requests, list(inputs.values()))
+                for key, request, result in zip(inputs, requests, results, strict=True):
                     written.result()
-                    written = writer.submit(cache.keep, key, job, result)
+                    written = writer.submit(cache.keep, key, request, result)
                     tally.encoded[missing[key].kind] += 1
                     advance()
             written.result()
         cache.encoders.release()
-    tallies = team.gather(tally)
-    return Tally(sum((t.encoded for t in tallies), Counter()), tally.reused, [x for t in tallies for x in t.damaged])
+    tallies = ranks.gather(tally)
+    return FillCounts(
+        sum((t.encoded for t in tallies), Counter()), tally.reused, [x for t in tallies for x in t.damaged]
+    )
 
 
 def _batches(
-    decoded: Iterable[Inputs | UnusableError], missing: dict[str, Need], most: int, tally: Tally
+    decoded: Iterable[Inputs | UnusableError], missing: dict[str, Need], most: int, tally: FillCounts
 ) -> Iterator[Inputs]:
     """Jobs wait for others of their kind, unless too many pixels are waiting."""
     waiting: dict[Hashable, Inputs] = defaultdict(dict)
@@ -108,24 +114,26 @@ def _batches(
             tally.damaged.append(str(inputs))
             continue
         for key, pixels in inputs.items():
-            kind = batch_kind(missing[key].job)
+            kind = batch_kind(missing[key].request)
             waiting[kind][key] = pixels
-            held = sum(_bytes(missing[each].job) for batch in waiting.values() for each in batch)
+            held = sum(_bytes(missing[each].request) for batch in waiting.values() for each in batch)
             if len(waiting[kind]) == most or held > most * PASS_BYTES // 4:
                 yield waiting.pop(kind)
     yield from waiting.values()
 
 
-def _bytes(job: Job) -> int:
-    return sum(3 * len(cut.frames) * cut.size[0] * cut.size[1] for cut in job.cuts)
+def _bytes(request: EncodeRequest) -> int:
+    return sum(
+        3 * len(frame_slice.frames) * frame_slice.size[0] * frame_slice.size[1] for frame_slice in request.slices
+    )
 
 
-def _missing(cache: Cache, draws: Draws, kinds: Collection[str]) -> tuple[dict[str, Need], Tally]:
+def _missing(cache: Cache, draws: Draws, kinds: Collection[str]) -> tuple[dict[str, Need], FillCounts]:
     wanted: dict[str, Need] = {}
-    tally = Tally()
+    tally = FillCounts()
     for need in needs(draws, cache.family):
         if need.kind in kinds:
-            key = cache.keys.of(need.job)
+            key = cache.keys.of(need.request)
             if key not in wanted or wanted[key].kind == "auxiliary":
                 wanted[key] = need
             elif need.kind == "latents":  # the same pixels as another window
@@ -135,26 +143,28 @@ def _missing(cache: Cache, draws: Draws, kinds: Collection[str]) -> tuple[dict[s
     return missing, tally
 
 
-def _passes(missing: dict[str, Need]) -> Iterator[dict[str, Job]]:
+def _passes(missing: dict[str, Need]) -> Iterator[dict[str, EncodeRequest]]:
     """Jobs grouped by clip, so that a clip is decoded once for all its windows that fit in memory together."""
     by_clip = defaultdict(list)
     for key, need in missing.items():
-        by_clip[need.clip].append((key, need.job))
-    for jobs in by_clip.values():
-        group: dict[str, Job] = {}
+        by_clip[need.clip].append((key, need.request))
+    for requests in by_clip.values():
+        group: dict[str, EncodeRequest] = {}
         size = 0
-        for key, job in sorted(jobs, key=lambda item: [cut.frames[0] for cut in item[1].cuts]):
-            own = _bytes(job)
+        for key, request in sorted(
+            requests, key=lambda item: [frame_slice.frames[0] for frame_slice in item[1].slices]
+        ):
+            own = _bytes(request)
             if group and size + own > PASS_BYTES:
                 yield group
                 group, size = {}, 0
-            group[key] = job
+            group[key] = request
             size += own
         yield group
 
 
-def _decode(jobs: dict[str, Job]) -> Inputs | UnusableError:
+def _decode(requests: dict[str, EncodeRequest]) -> Inputs | UnusableError:
     try:
-        return decode_jobs(jobs)
+        return decode_requests(requests)
     except UnusableError as error:
         return error

@@ -7,7 +7,7 @@ from pathlib import Path
 from kinoloom.core.files import atomic, digest, digest_file, stamp
 from kinoloom.data.formats import datasets
 from kinoloom.engine.cache.settings import CacheSettings
-from kinoloom.families.base import CODEC, Family, Job
+from kinoloom.families.base import CODEC, EncodeRequest, Family
 from kinoloom.io.console import say
 from kinoloom.io.media import PIXELS_VERSION
 
@@ -16,7 +16,7 @@ _WORTH_REMEMBERING = 64 << 20
 
 
 @dataclass(frozen=True)
-class Keys:
+class CacheKeys:
     family: Family
     dtype: str
     codec_dtype: str
@@ -27,22 +27,22 @@ class Keys:
     _encoders: dict[str, str] = field(default_factory=dict, compare=False)
 
     @classmethod
-    def under(cls, settings: CacheSettings, family: Family, usual_dtype: str) -> "Keys":
+    def under(cls, settings: CacheSettings, family: Family, usual_dtype: str) -> "CacheKeys":
         """`usual_dtype` is the device's. It serves where no precision was chosen, as in the first release's runs."""
         dtype = usual_dtype if settings.dtype == "auto" else settings.dtype
         codec_dtype = dtype if settings.vae_dtype == "auto" else settings.vae_dtype
         return cls(family, dtype, codec_dtype, Path(settings.path, "hashes"), settings.imported)
 
-    def of(self, job: Job) -> str:
-        dtype = self.codec_dtype if job.encoder == CODEC else self.dtype
-        pixels = [PIXELS_VERSION, *(cut.identity() for cut in job.cuts)] if job.cuts else []
-        if any(datasets.lacks_pixels(cut.stream) for cut in job.cuts):  # the codec makes them
+    def of(self, request: EncodeRequest) -> str:
+        dtype = self.codec_dtype if request.encoder == CODEC else self.dtype
+        pixels = [PIXELS_VERSION, *(frame_slice.identity() for frame_slice in request.slices)] if request.slices else []
+        if any(datasets.lacks_pixels(frame_slice.stream) for frame_slice in request.slices):  # the codec makes them
             pixels.append(self.encoder(CODEC))
             if self.codec_dtype != dtype and not self.imported:
                 pixels.append(self.codec_dtype)
-        amendment = None if self.imported else self.family.amendment(job)
-        options = dict(job.options) | ({"amendment": amendment} if amendment else {})
-        return digest(self.encoder(job.encoder), None if self.imported else dtype, pixels, job.text, options)
+        amendment = None if self.imported else self.family.amendment(request)
+        options = dict(request.options) | ({"amendment": amendment} if amendment else {})
+        return digest(self.encoder(request.encoder), None if self.imported else dtype, pixels, request.text, options)
 
     def encoder(self, name: str) -> str:
         """The fingerprint of an encoder's weights and templates, wherever they are stored."""

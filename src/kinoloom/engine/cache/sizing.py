@@ -11,9 +11,9 @@ from kinoloom.data.index.refusals import Mask
 from kinoloom.data.plan.draws import Draws, DrawSettings
 from kinoloom.data.windows.numbering import Windows
 from kinoloom.engine.cache.cache import Cache
-from kinoloom.engine.cache.fill import window_jobs
+from kinoloom.engine.cache.fill import window_requests
 from kinoloom.engine.cache.settings import Mode
-from kinoloom.families.base import CODEC, TEXT, Job
+from kinoloom.families.base import CODEC, TEXT, EncodeRequest
 from kinoloom.io.console import byte_size, say
 
 _ALWAYS_AHEAD = 10_000
@@ -62,13 +62,13 @@ def forecast_bytes(cache: Cache, settings: DrawSettings, source: Source) -> floa
         for windows in source.windows(task, tried).by_clip():
             places = _spread(len(windows), _WINDOWS_TRIED)
             for window in (windows[place] for place in places):
-                for job, kind in window_jobs(cache.family, settings, source, window, task):
-                    key = cache.keys.of(job)
+                for request, kind in window_requests(cache.family, settings, source, window, task):
+                    key = cache.keys.of(request)
                     users[key].add(window.row)
-                    if kind == "latents" or not all(cut.stream.still for cut in job.cuts):
-                        of_windows[key] = _bytes(cache, job) * len(windows) / len(places)
+                    if kind == "latents" or not all(frame_slice.stream.still for frame_slice in request.slices):
+                        of_windows[key] = _bytes(cache, request) * len(windows) / len(places)
                     else:
-                        of_clips[key] = _bytes(cache, job)
+                        of_clips[key] = _bytes(cache, request)
     clips = len(used) / int(tried.sum())
     latents = sum(of_windows.values()) * _tokens(source, source.used) / _tokens(source, tried)
     return latents + sum(size * (1 if len(users[key]) > 1 else clips) for key, size in of_clips.items())
@@ -90,9 +90,9 @@ def _spread(total: int, most: int) -> list[int]:
     return [(2 * part + 1) * total // (2 * parts) for part in range(parts)]
 
 
-def _bytes(cache: Cache, job: Job) -> int:
+def _bytes(cache: Cache, request: EncodeRequest) -> int:
     family = cache.family
-    if job.encoder != CODEC:
-        return family.prompt_bytes * (job.encoder == TEXT)
-    tokens = sum(family.geometry.tokens(cut.size, len(cut.frames)) for cut in job.cuts)
+    if request.encoder != CODEC:
+        return family.prompt_bytes * (request.encoder == TEXT)
+    tokens = sum(family.geometry.tokens(frame_slice.size, len(frame_slice.frames)) for frame_slice in request.slices)
     return tokens * 2 * family.channels * family.geometry.patch**2 * cache.encoders.dtype(CODEC).itemsize

@@ -10,8 +10,8 @@ from typing import Any
 
 from kinoloom.core.errors import InputError
 from kinoloom.core.files import check_format, write_text, writing
-from kinoloom.core.workers import Team
-from kinoloom.engine.checkpoint.store import MANIFEST, Catalogue, Checkpoint
+from kinoloom.core.workers import Ranks
+from kinoloom.engine.checkpoint.store import MANIFEST, Checkpoint, CheckpointStore
 
 FORMAT = 1
 
@@ -99,15 +99,15 @@ class Run:
         return parent if gone else None
 
     @property
-    def checkpoints(self) -> Catalogue:
-        return Catalogue(self.record.get("checkpoints") or str(self.folder / "checkpoints"))
+    def checkpoints(self) -> CheckpointStore:
+        return CheckpointStore(self.record.get("checkpoints") or str(self.folder / "checkpoints"))
 
-    def checkpoint(self, step: int | None, team: Team) -> Checkpoint:
+    def checkpoint(self, step: int | None, ranks: Ranks) -> Checkpoint:
         """The checkpoint of a step, or the newest."""
-        found = self.checkpoints.newest(team) if step is None else self.checkpoints.at(step)
+        found = self.checkpoints.newest(ranks) if step is None else self.checkpoints.at(step)
         if found is None:
             raise InputError(f"The run {self.folder} has no checkpoint yet; train it further.")
-        if step is not None and (faults := found.faults(team)):
+        if step is not None and (faults := found.faults(ranks)):
             raise InputError(f"The checkpoint of step {step} in {self.folder} is damaged ({faults[0]}); use another.")
         return found
 

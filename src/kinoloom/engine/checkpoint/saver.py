@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from kinoloom.core.errors import KinoloomError, OutageError
-from kinoloom.engine.checkpoint.store import Catalogue, Checkpoint
+from kinoloom.engine.checkpoint.store import Checkpoint, CheckpointStore
 from kinoloom.engine.parallel.world import World
 from kinoloom.io import storage
 from kinoloom.io.tensors.distributed import start_saving, wait_for
@@ -15,8 +15,8 @@ from kinoloom.io.tensors.distributed import start_saving, wait_for
 class Saver:
     """One save is in flight at most. It is committed once every rank has written, and only then are old ones pruned."""
 
-    def __init__(self, catalogue: Catalogue, world: World, keep: int) -> None:
-        self.catalogue, self.world, self.keep = catalogue, world, keep
+    def __init__(self, checkpoints: CheckpointStore, world: World, keep: int) -> None:
+        self.checkpoints, self.world, self.keep = checkpoints, world, keep
         self.spare: set[int] = set()
         """Steps that pruning leaves, however old."""
         self._thread = ThreadPoolExecutor(1)
@@ -24,8 +24,8 @@ class Saver:
 
     def save(self, step: int, state: dict[str, Tensor], notes: dict[str, Any]) -> None:
         self.wait()
-        self.world.first(lambda: self.catalogue.remove(step))
-        saving, files = start_saving(state, self.catalogue.place(step), self.world.background)
+        self.world.on_rank0(lambda: self.checkpoints.remove(step))
+        saving, files = start_saving(state, self.checkpoints.place(step), self.world.background)
         self._pending = self._thread.submit(self._commit, saving, files, {"step": step, **notes})
 
     def check(self) -> None:
@@ -41,13 +41,13 @@ class Saver:
         except (OSError, RuntimeError, OutageError) as error:
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
             raise KinoloomError(
-                f"A checkpoint could not be written to {storage.redact(self.catalogue.location)} ({cause}); free some "
-                "space or check the store, and run the same command. Earlier checkpoints are intact."
+                f"A checkpoint could not be written to {storage.redact(self.checkpoints.location)} ({cause}); "
+                "free some space or check the store, and run the same command. Earlier checkpoints are intact."
             ) from error
 
     def _commit(self, saving: Future[Any], own: dict[str, Any], manifest: dict[str, Any]) -> None:
         wait_for(saving)
         files = {name: sums for rank in self.world.gather_in_background(own) for name, sums in rank.items()}
         if self.world.rank == 0:
-            Checkpoint.commit(self.catalogue.place(manifest["step"]), manifest | {"files": files})
-            self.catalogue.prune(self.keep, self.spare)
+            Checkpoint.commit(self.checkpoints.place(manifest["step"]), manifest | {"files": files})
+            self.checkpoints.prune(self.keep, self.spare)

@@ -10,7 +10,7 @@ from typing import Any
 from kinoloom.core.errors import InputError
 from kinoloom.core.files import check_format, write_text
 from kinoloom.core.settings import is_url
-from kinoloom.core.workers import Team
+from kinoloom.core.workers import Ranks
 from kinoloom.io import storage
 from kinoloom.io.console import say
 
@@ -53,14 +53,14 @@ class Checkpoint:
     def step(self) -> int:
         return self.manifest["step"]
 
-    def faults(self, team: Team) -> list[str]:
+    def faults(self, ranks: Ranks) -> list[str]:
         """What is wrong with the files, from reading them all. Ranks share the reading.
 
         torch would load altered numbers without a word, and reads only the pieces that a rank needs. So this is a
         pass of its own, made before any model loads, while an earlier checkpoint can still be chosen.
         """
-        found = [self._fault(name) for name in team.share(sorted(self.manifest["files"]))]
-        return [fault for fault in team.collect(found) if fault]
+        found = [self._fault(name) for name in ranks.share(sorted(self.manifest["files"]))]
+        return [fault for fault in ranks.collect(found) if fault]
 
     def _fault(self, name: str) -> str | None:
         files, path = storage.filesystem(f"{self.location}/{name}")
@@ -83,7 +83,7 @@ class _NoCheckpointError(InputError):
 
 
 @dataclass(frozen=True)
-class Catalogue:
+class CheckpointStore:
     location: str
 
     def place(self, step: int) -> str:
@@ -99,13 +99,13 @@ class Catalogue:
             raise InputError(f"{storage.redact(self.location)} has no checkpoint of step {step}; it has {have}.")
         return Checkpoint.open(self.place(step))
 
-    def newest(self, team: Team) -> Checkpoint | None:
+    def newest(self, ranks: Ranks) -> Checkpoint | None:
         """The newest checkpoint that is whole. Damaged ones are reported and passed over."""
-        steps = team.first(self.steps)
+        steps = ranks.on_rank0(self.steps)
         for step in reversed(steps):
             try:
                 checkpoint = Checkpoint.open(self.place(step))
-                faults = checkpoint.faults(team)
+                faults = checkpoint.faults(ranks)
             except _NoCheckpointError:
                 faults = [f"{MANIFEST} is unreadable"]
             if not faults:

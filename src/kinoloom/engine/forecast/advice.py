@@ -64,13 +64,13 @@ class Proposal:
 
 
 def propose(
-    job: JobForecaster, recipe: "Recipe", limits: Limits, phases: Collection[Phase] = PHASES, *, exact: bool = False
+    request: JobForecaster, recipe: "Recipe", limits: Limits, phases: Collection[Phase] = PHASES, *, exact: bool = False
 ) -> Proposal | None:
     """The fastest settings with which `phases` fit. Those that change results come only if no exact ones fit.
 
     With `exact` they never come, as a run that has begun may not change them.
     """
-    search = _Search(job, limits, phases)
+    search = _Search(request, limits, phases)
     for loss in islice(search.losses(recipe), 1 if exact else None):
         for encoding in search.encodings(rounded := _changed(recipe, loss)):
             for layout in search.layouts(prepared := _changed(rounded, encoding)):
@@ -101,25 +101,25 @@ def remedies(train: TrainSettings, *, adapter: bool, ranks: int) -> list[str]:
 class _Search:
     """Three kinds of changes, each listed from the best to the worst."""
 
-    job: JobForecaster
+    request: JobForecaster
     limits: Limits
     phases: Collection[Phase]
 
     def fits(self, recipe: "Recipe") -> bool:
         """A trace takes seconds, so a step is first held to what it takes at least."""
         if "train" in self.phases:
-            room = self.limits.gpu if self.job.machine.gpu_bytes else self.limits.host
-            if self.job.step.floor(recipe.train, recipe.parallel) > room:
+            room = self.limits.gpu if self.request.machine.gpu_bytes else self.limits.host
+            if self.request.step.floor(recipe.train, recipe.parallel) > room:
                 return False
             keeps_more = recipe.train.checkpointing in LEVELS[:2]
             if keeps_more and not self.fits(_changed(recipe, {"train.checkpointing": "full"})):
                 return False
-        return all(self.limits.admit(self.job.usage(recipe, phase)) for phase in self.phases)
+        return all(self.limits.admit(self.request.usage(recipe, phase)) for phase in self.phases)
 
     def losses(self, recipe: "Recipe") -> Iterator[Changes]:
         """What changes results: nothing, then the VAE's tile, 8-bit weights, an 8-bit optimizer, and 4-bit weights."""
-        train, step = recipe.train, self.job.demands.step
-        tiled = self.job.family.codec_cost().parameters > 0
+        train, step = recipe.train, self.request.demands.step
+        tiled = self.request.family.codec_cost().parameters > 0
         tiles = [{"model.vae_tile": tile} for tile in _TILES if tiled and tile < (tile_of(recipe) or max(step.size))]
         narrow = "train" in self.phases and find_spec("torchao") and (train.optimizer == "adamw" or not self._frozen)
         optimizers: list[Changes] = [{}, {"train.optimizer": "adamw8bit"}] if narrow else [{}]
@@ -137,16 +137,16 @@ class _Search:
         options = (fewer | stream for fewer, stream in product(workers, streaming))
         if "cache" not in self.phases:
             return options
-        fitting = (each for each in options if self.limits.admit(self.job.usage(_changed(recipe, each), "cache")))
-        return fitting if self.job.demands.live else islice(fitting, 1)
+        fitting = (each for each in options if self.limits.admit(self.request.usage(_changed(recipe, each), "cache")))
+        return fitting if self.request.demands.live else islice(fitting, 1)
 
     def layouts(self, recipe: "Recipe") -> Iterator[Changes]:
         """Where the network's tensors go: recomputing costs less than trading tokens, and that less than copying."""
-        ranks, parallel = self.job.ranks, recipe.parallel
+        ranks, parallel = self.request.ranks, recipe.parallel
         if "train" not in self.phases:
             yield from self._swaps(recipe, {}) if self._frozen else [{}]
             return
-        heads = self.job.family.heads
+        heads = self.request.family.heads
         sequences = [size for size in range(parallel.sequence, ranks + 1) if ranks % size == heads % size == 0]
         for shard, sequence in product(dict.fromkeys([parallel.shard or ranks, ranks]), sequences):
             split = {"parallel.sequence": sequence} | ({"parallel.shard": shard} if parallel.shard else {})
@@ -160,21 +160,21 @@ class _Search:
 
         Without a GPU only all are tried: that costs little time there, and leaves the host room to cache their file.
         """
-        blocks = len(self.job.step.network.blocks())
+        blocks = len(self.request.step.network.blocks())
 
         def fits_gpu(count: int) -> bool:
-            usages = self.job.phases(_changed(recipe, changes | {"train.swap_blocks": count}), self.phases)
+            usages = self.request.phases(_changed(recipe, changes | {"train.swap_blocks": count}), self.phases)
             return all(usage.gpu_bytes <= self.limits.gpu for usage in usages.values())
 
         if fits_gpu(blocks):
-            fewest = bisect_left(range(blocks), True, key=fits_gpu) if self.job.machine.gpu_bytes else blocks
+            fewest = bisect_left(range(blocks), True, key=fits_gpu) if self.request.machine.gpu_bytes else blocks
             yield from (changes | {"train.swap_blocks": count} for count in (fewest, blocks))
 
     @cached_property
     def _frozen(self) -> bool:
         """Whether the phases have frozen weights to round or to swap."""
         if "train" in self.phases:
-            return has_frozen_blocks(self.job.step.network)
+            return has_frozen_blocks(self.request.step.network)
         return "sample" in self.phases
 
 

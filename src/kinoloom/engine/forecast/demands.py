@@ -11,7 +11,7 @@ from kinoloom.core import rng
 from kinoloom.data.plan.draws import Draws
 from kinoloom.data.plan.examples import draw_example
 from kinoloom.data.windows.numbering import Windows
-from kinoloom.engine.cache.fetch import example_jobs, repeats
+from kinoloom.engine.cache.fetch import example_requests, repeats
 from kinoloom.engine.cache.fill import PASS_BYTES
 from kinoloom.engine.cache.sizing import worth_filling
 from kinoloom.engine.checkpoint.run import Run
@@ -70,12 +70,12 @@ class Demands:
 
 def _encoders(family: Family, draws: Draws) -> tuple[frozenset[str], frozenset[str]]:
     """The encoders that training uses, and those among them whose inputs are random, and so never cached."""
-    jobs = []
+    requests = []
     for pool in draws.plan.pools:
         (window,) = pool.windows.at(np.array([len(pool.windows) - 1]))
         example = draw_example(draws.sources[pool.source], window, pool.task, partial(rng.generator, 0))
-        jobs += [(job.encoder, repeats(job, example)) for job in example_jobs(family, example)]
-    return frozenset(name for name, _ in jobs), frozenset(name for name, cached in jobs if not cached)
+        requests += [(request.encoder, repeats(request, example)) for request in example_requests(family, example)]
+    return frozenset(name for name, _ in requests), frozenset(name for name, cached in requests if not cached)
 
 
 def _most_of_a_clip(windows: Windows) -> int:

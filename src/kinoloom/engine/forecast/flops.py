@@ -12,7 +12,7 @@ from kinoloom.engine.forecast.trace import trace
 from kinoloom.engine.forecast.workload import Workload
 
 
-class Arithmetic:
+class FlopCounter:
     """A sample's FLOPs are a quadratic in its tokens, so three traces serve every bucket."""
 
     def __init__(self, workload: Workload) -> None:

@@ -4,10 +4,10 @@ from kinoloom.core.errors import InputError
 from kinoloom.core.exhaustion import naming_exhaustion
 from kinoloom.engine.forecast.advice import remedies
 from kinoloom.engine.forecast.workload import Workload
-from kinoloom.engine.training.trainer import Share, Trainer
+from kinoloom.engine.training.trainer import RankBatch, Trainer
 
 
-def rehearse(trainer: Trainer, workload: Workload) -> None:
+def check_step_memory(trainer: Trainer, workload: Workload) -> None:
     """Every rank calls this. The gradients are thrown away, and no weight, draw or log changes."""
     settings, world = trainer.settings, trainer.world
     samples, passes = settings.micro_batches(world.data_size)
@@ -16,6 +16,6 @@ def rehearse(trainer: Trainer, workload: Workload) -> None:
     remedy = "; ".join(remedies(settings, adapter=bool(workload.lora), ranks=world.size))
     try:
         with naming_exhaustion("step", detail=f"on the largest bucket ({workload})", remedy=remedy, error=InputError):
-            trainer.backward(0, Share([sample] * samples * passes, sample, passes))
+            trainer.backward(0, RankBatch([sample] * samples * passes, sample, passes))
     finally:
         trainer.network.zero_grad()

@@ -36,10 +36,10 @@ def refuse_what_cannot_fit(
     `data` is what a run draws from, or the shape of the videos to generate. A `resumed` run is offered only
     settings that leave its results as they are.
     """
-    if not recipe.train.check_memory or not (job := crowded_job(recipe, family, data, machine, ranks, phases)):
+    if not recipe.train.check_memory or not (request := crowded_job(recipe, family, data, machine, ranks, phases)):
         return
-    usages, comfortable, whole = job.phases(recipe, phases), Limits.of(machine), Limits.of(machine, share=1)
-    remedy = _remedy(propose(job, recipe, comfortable, phases, exact=resumed), recipe, phases, resumed)
+    usages, comfortable, whole = request.phases(recipe, phases), Limits.of(machine), Limits.of(machine, share=1)
+    remedy = _remedy(propose(request, recipe, comfortable, phases, exact=resumed), recipe, phases, resumed)
     if faults := list(_faults(usages, whole, whole)):
         raise InputError(f"{' '.join(faults)} {remedy} To go on regardless, add train.check_memory=false.")
     say(f"{' '.join(_faults(usages, comfortable, whole))} That leaves little to spare. {remedy}")
@@ -53,8 +53,8 @@ def crowded_job(
     needs_network = set(phases) != {"cache"}
     if needs_network and _rough_bound(recipe, demands) <= min(limits.gpu, limits.host):
         return None
-    job = JobForecaster(demands, recipe.train.precision, machine, ranks)
-    return None if all(map(limits.admit, job.phases(recipe, phases).values())) else job
+    request = JobForecaster(demands, recipe.train.precision, machine, ranks)
+    return None if all(map(limits.admit, request.phases(recipe, phases).values())) else request
 
 
 def _faults(usages: Mapping[Phase, Usage], limits: Limits, whole: Limits) -> Iterator[str]:

@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from kinoloom.engine.cache.cache import collate
-from kinoloom.engine.forecast.tracker import Moment, Tally
+from kinoloom.engine.forecast.tracker import MemoryTracker, Moment
 from kinoloom.engine.forecast.workload import Workload
 from kinoloom.engine.memory.checkpointing import Level
 from kinoloom.engine.parallel.apply import wrap_blocks
@@ -49,7 +49,7 @@ def trace(
     """Trace one micro-batch. A `network` with nothing quantized saves building one, and is left as it was."""
     network = network or trainable_network(workload.family, workload.tasks, workload.lora, dtype, stored={})
     batch = collate([workload.sample(network)] * samples)
-    mode, tally, blocks = FakeTensorMode(allow_non_fake_inputs=True), Tally(), network.blocks()
+    mode, tracker, blocks = FakeTensorMode(allow_non_fake_inputs=True), MemoryTracker(), network.blocks()
     inside = {module for block in blocks for module in block.modules()}
     lasts = {each[-1] for each in network.modules() if isinstance(each, nn.ModuleList) and each}
     with ExitStack() as undo:
@@ -62,23 +62,23 @@ def trace(
                     undo.callback(setattr, module, name, weight)
                     setattr(module, name, stand_in := nn.Parameter(empty, weight.requires_grad))
                     if stand_in.requires_grad:
-                        stand_in.register_post_accumulate_grad_hook(tally.note_gradient)
+                        stand_in.register_post_accumulate_grad_hook(tracker.note_gradient)
 
         fake(module for module in network.modules() if module not in inside)
         undo.callback(setattr, network, "sequence", network.sequence)
         network.sequence = SequenceGroup(size=sequence)
         wrap_blocks(network, level, torch.device("cpu"))
-        repeats = _Repeats(tally, lambda block: fake(block.modules(), dtype if sharded else None))
+        repeats = _Repeats(tracker, lambda block: fake(block.modules(), dtype if sharded else None))
         for block in blocks:
             undo.callback(delattr, block, "forward")
             block.forward = partial(repeats.call, block, block.forward, block in lasts)
         # The mode is not entered: what follows from neither weights nor latents stays real, for a network to branch on.
         batch = replace(batch, latents=mode.from_tensor(batch.latents), noise=mode.from_tensor(batch.noise))
-        with tally, torch.enable_grad(), torch.random.fork_rng(devices=[]):
+        with tracker, torch.enable_grad(), torch.random.fork_rng(devices=[]):
             loss = sample_losses(network.train(), batch, dtype).sum()
-            flops, forward = tally.flops, max(at.activations - at.block_inputs for at in tally.moments)
+            flops, forward = tracker.flops, max(at.activations - at.block_inputs for at in tracker.moments)
             loss.backward()
-    return Trace(tally.moments, flops, forward, repeats.inputs)
+    return Trace(tracker.moments, flops, forward, repeats.inputs)
 
 
 @dataclass(frozen=True)
@@ -94,41 +94,41 @@ class _Cost:
 class _Repeats:
     """Tracing a block takes a second. In a row of like blocks, all after the second but the last copy the second."""
 
-    def __init__(self, tally: Tally, prepare: Callable[[nn.Module], None]) -> None:
-        self.tally, self.prepare = tally, prepare
+    def __init__(self, tracker: MemoryTracker, prepare: Callable[[nn.Module], None]) -> None:
+        self.tracker, self.prepare = tracker, prepare
         self.inputs: list[int] = []
         self._kind: object = None
         self._costs: list[_Cost] = []
 
     def call(self, block: nn.Module, forward: Callable[..., Any], last: bool, *args: Any, **kwargs: Any) -> Any:
-        tally, kind = self.tally, [(weight.shape, weight.requires_grad) for weight in block.parameters()]
-        tally.note_block_input(args[0])
+        tracker, kind = self.tracker, [(weight.shape, weight.requires_grad) for weight in block.parameters()]
+        tracker.note_block_input(args[0])
         self.inputs.append(args[0].nbytes)
         if kind != self._kind:
             self._kind, self._costs = kind, []
         if len(self._costs) >= 2 and not last:
             trained = sum(weight.numel() for weight in block.parameters() if weight.requires_grad)
-            result = _StandIn.apply(tally, self._costs[1], trained, *(x for x in args if isinstance(x, Tensor)))
+            result = _StandIn.apply(tracker, self._costs[1], trained, *(x for x in args if isinstance(x, Tensor)))
             return result if len(result) > 1 else result[0]
         self.prepare(block)
-        live, flops = tally.live, tally.flops
+        live, flops = tracker.live, tracker.flops
         result = forward(*args, **kwargs)
         outputs = result if isinstance(result, tuple) else (result,)
-        kept = max(tally.live - live - sum(each.nbytes for each in outputs), 0)
-        self._costs.append(_Cost([(each.shape, each.dtype) for each in outputs], kept, tally.flops - flops))
+        kept = max(tracker.live - live - sum(each.nbytes for each in outputs), 0)
+        self._costs.append(_Cost([(each.shape, each.dtype) for each in outputs], kept, tracker.flops - flops))
         self._kind = None if last else kind
         return result
 
 
 class _StandIn(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tally: Tally, cost: _Cost, trained: int, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.tally, ctx.trained = tally, trained
+    def forward(ctx: Any, tracker: MemoryTracker, cost: _Cost, trained: int, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.tracker, ctx.trained = tracker, trained
         ctx.save_for_backward(inputs[0].new_empty(cost.kept, dtype=torch.uint8), *inputs)
-        tally.flops += cost.flops
+        tracker.flops += cost.flops
         return tuple(inputs[0].new_empty(shape, dtype=dtype) for shape, dtype in cost.outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.tally.gradients += ctx.trained
+        ctx.tracker.gradients += ctx.trained
         return None, None, None, *(torch.empty_like(x) if x.requires_grad else None for x in ctx.saved_tensors[1:])

@@ -20,7 +20,7 @@ class Moment:
     """Elements of the weights' gradients so far."""
 
 
-class Tally(TorchDispatchMode):
+class MemoryTracker(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.moments: list[Moment] = []

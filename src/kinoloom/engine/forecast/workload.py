@@ -57,13 +57,13 @@ class Workload:
 
         width, height = geometry.latent_size(self.size)
         latents = noise(self.views, family.channels, geometry.latent_frames(self.frames), height, width)
-        context = formats_of(family).probe(network, latents, noise)
-        width = context.states[0]["text"].shape[1]
+        conditioning = formats_of(family).probe(network, latents, noise)
+        width = conditioning.embeddings[0]["text"].shape[1]
         text = noise(min(math.ceil(family.prompt_bytes / 2 / width), _MOST_TEXT_TOKENS), width)
-        context = replace(
-            context,
-            states=(context.states[0] | {"text": text},) * self.views,
-            conditions=context.conditions if any(TASKS[task].conditions for task in self.tasks) else (),
+        conditioning = replace(
+            conditioning,
+            embeddings=(conditioning.embeddings[0] | {"text": text},) * self.views,
+            conditions=conditioning.conditions if any(TASKS[task].conditions for task in self.tasks) else (),
             view_ids=tuple(range(self.views)),
         )
-        return Sample("", latents, noise(*latents.shape), sum(family.experts[0]) / 2, context, None)
+        return Sample("", latents, noise(*latents.shape), sum(family.experts[0]) / 2, conditioning, None)

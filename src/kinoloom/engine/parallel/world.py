@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from kinoloom.core.errors import KinoloomError
-from kinoloom.core.workers import Item, Result, Team, ranks
+from kinoloom.core.workers import Item, Ranks, Result, world_size
 from kinoloom.engine.parallel.settings import ParallelSettings
 from kinoloom.engine.parallel.unused_gpu import warn_of_unused_gpu
 from kinoloom.families.attention import SequenceGroup
@@ -32,7 +32,7 @@ _LOST = (
 )
 
 
-class World(Team):
+class World(Ranks):
     def __init__(self, device: torch.device, settings: ParallelSettings) -> None:
         self.device = device
         self.sequence = SequenceGroup()
@@ -65,7 +65,7 @@ class World(Team):
     def gather(self, value: Item) -> list[Item]:
         return [value] if self.mesh is None else _gather(value, self._host)
 
-    def first(self, work: Callable[[], Result]) -> Result:
+    def on_rank0(self, work: Callable[[], Result]) -> Result:
         box: list[Any] = [work() if self.rank == 0 else None]
         if self.mesh is not None:
             dist.broadcast_object_list(box, 0, group=self._host)
@@ -95,15 +95,15 @@ def default_device() -> torch.device:
 
 
 @contextmanager
-def join(settings: ParallelSettings, team: Team | None = None) -> Iterator[World]:
-    """Join the other ranks for the length of a command, unless `team` has. If one fails, all exit with its message."""
-    if isinstance(team, World):
-        yield team
+def join(settings: ParallelSettings, ranks: Ranks | None = None) -> Iterator[World]:
+    """Join the other ranks for the length of a command, unless `ranks` has. If one fails, all exit with its message."""
+    if isinstance(ranks, World):
+        yield ranks
         return
     place = default_device()
     if place.type == "cuda":
         torch.cuda.set_device(place)
-    if dist.is_initialized() or ranks() == 1:
+    if dist.is_initialized() or world_size() == 1:
         yield World(place, settings)
         return
     timeout = timedelta(minutes=settings.timeout_minutes)

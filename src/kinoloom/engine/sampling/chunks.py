@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from kinoloom.core.errors import InputError
 from kinoloom.core.geometry import Geometry
 from kinoloom.core.tasks import TASKS
-from kinoloom.data.specs import Cut, Example, Given, Scene
+from kinoloom.data.specs import ConditionInput, Example, FrameSlice, VideoSpec
 from kinoloom.engine.sampling.requests import frames_left
 from kinoloom.engine.sampling.shape import Shape
 
@@ -43,42 +43,58 @@ class Chunks:
         """The frame at which each chunk begins."""
         return range(0, max(length - self.overlap, 1), self.frames - self.overlap)
 
-    def part(self, cut: Cut, start: int) -> Cut:
+    def part(self, frame_slice: FrameSlice, start: int) -> FrameSlice:
         """A chunk of a cut that spans the video. The last chunk may overrun it, and then its last frame stays."""
-        return cut.pick(*(min(frame, len(cut.frames) - 1) for frame in range(start, start + self.frames)))
+        return frame_slice.pick(
+            *(min(frame, len(frame_slice.frames) - 1) for frame in range(start, start + self.frames))
+        )
 
-    def scene(self, whole: Scene, start: int, opening: Sequence[Cut] = ()) -> Scene:
+    def spec(self, whole: VideoSpec, start: int, opening: Sequence[FrameSlice] = ()) -> VideoSpec:
         """The chunk that begins at `start`, with its share of the inputs. `opening` has a cut for each view."""
         offset, count = start // self.geometry.temporal, self.geometry.latent_frames(self.frames)
         taken = self.geometry.latent_frames(self.overlap) if opening else 0
-        givens = []
-        for given in whole.givens:
-            if given.kind == "aligned":
-                givens.append(replace(given, cuts=tuple(self.part(cut, start) for cut in given.cuts)))
-            elif given.kind == "reference":
-                givens.append(given)
-            elif taken <= given.at - offset < count:
-                givens.append(replace(given, at=given.at - offset))
+        conditions = []
+        for condition in whole.conditions:
+            if condition.kind == "aligned":
+                conditions.append(
+                    replace(condition, slices=tuple(self.part(frame_slice, start) for frame_slice in condition.slices))
+                )
+            elif condition.kind == "reference":
+                conditions.append(condition)
+            elif taken <= condition.at - offset < count:
+                conditions.append(replace(condition, at=condition.at - offset))
         # No task has an opening beside other inputs, so a model is told of one only when it comes alone.
-        task = whole.task if givens else "t2v"
-        if opening and self.task and not givens:
-            task, givens = self.task, [Given("frames", TASKS[self.task].conditions[0].role, tuple(opening))]
-        return replace(whole, task=task, frames=self.frames, givens=tuple(givens))
+        task = whole.task if conditions else "t2v"
+        if opening and self.task and not conditions:
+            task, conditions = (
+                self.task,
+                [ConditionInput("frames", TASKS[self.task].conditions[0].role, tuple(opening))],
+            )
+        return replace(whole, task=task, frames=self.frames, conditions=tuple(conditions))
 
 
 def lengthen(example: Example, length: int) -> Example:
     """A window of a clip, run on to `length` frames, or to the end of its controls if that comes first."""
-    scene = example.scene
-    length = min([length, *(frames_left(cut) for given in scene.given("aligned") for cut in given.cuts)])
-    givens = tuple(
-        replace(given, cuts=tuple(_run_on(cut, length) for cut in given.cuts)) if given.kind == "aligned" else given
-        for given in scene.givens
+    spec = example.spec
+    length = min(
+        [
+            length,
+            *(frames_left(frame_slice) for condition in spec.of_kind("aligned") for frame_slice in condition.slices),
+        ]
+    )
+    conditions = tuple(
+        replace(condition, slices=tuple(_run_on(frame_slice, length) for frame_slice in condition.slices))
+        if condition.kind == "aligned"
+        else condition
+        for condition in spec.conditions
     )
     shown = min(length, *map(frames_left, example.targets))
-    targets = tuple(_run_on(cut, shown) for cut in example.targets)
-    return replace(example, scene=replace(scene, frames=length, givens=givens), targets=targets, masks=())
+    targets = tuple(_run_on(frame_slice, shown) for frame_slice in example.targets)
+    return replace(example, spec=replace(spec, frames=length, conditions=conditions), targets=targets, masks=())
 
 
-def _run_on(cut: Cut, length: int) -> Cut:
-    first = cut.frames[0]
-    return replace(cut, frames=range(first, first + length), mask=cut.mask and _run_on(cut.mask, length))
+def _run_on(frame_slice: FrameSlice, length: int) -> FrameSlice:
+    first = frame_slice.frames[0]
+    return replace(
+        frame_slice, frames=range(first, first + length), mask=frame_slice.mask and _run_on(frame_slice.mask, length)
+    )

@@ -10,9 +10,9 @@ from kinoloom.core.tasks import TASKS, Frames, Reference
 from kinoloom.data.controls.effects import effect
 from kinoloom.data.index.clip import CONTROL, TARGET, Clip, Stream
 from kinoloom.data.index.streams import loose_stream
-from kinoloom.data.plan.conditions import across_views, givens_of
-from kinoloom.data.specs import Cut, Example, Given, Scene
-from kinoloom.engine.sampling.settings import Request
+from kinoloom.data.plan.conditions import across_views, conditions_of
+from kinoloom.data.specs import ConditionInput, Example, FrameSlice, VideoSpec
+from kinoloom.engine.sampling.settings import SampleRequest
 from kinoloom.engine.sampling.shape import Shape
 from kinoloom.families.base import Family
 from kinoloom.io import storage
@@ -30,11 +30,11 @@ def read_prompts(location: str) -> list[str]:
     return lines
 
 
-def scene_of(request: Request, shape: Shape, family: Family) -> Scene:
-    return example_of(request, shape, family).scene
+def spec_of(request: SampleRequest, shape: Shape, family: Family) -> VideoSpec:
+    return example_of(request, shape, family).spec
 
 
-def example_of(request: Request, shape: Shape, family: Family, length: int | None = None) -> Example:
+def example_of(request: SampleRequest, shape: Shape, family: Family, length: int | None = None) -> Example:
     """Check a request and its files, before any model loads. The example's targets are the request's `video`, if any.
 
     `length` is the frames of a long video, which is made `shape.frames` at a time.
@@ -48,24 +48,26 @@ def example_of(request: Request, shape: Shape, family: Family, length: int | Non
     if len(request.references) > (room := min(Reference.most, geometry.latent_frames(shape.frames) - 1)):
         raise InputError(f"{shape.frames} frames take at most {room} reference(s); give fewer, or ask for more frames.")
 
-    wholes = [Cut(clip.target if request.video else Stream(""), shape.size, range(frames), shape.fps) for clip in clips]
+    wholes = [
+        FrameSlice(clip.target if request.video else Stream(""), shape.size, range(frames), shape.fps) for clip in clips
+    ]
     if request.extend:
         views = [[_opening(clip.having("opening")[0], shape)] for clip in clips]
     else:
         views = [
-            list(givens_of(clip, task, whole, geometry, context_frames=shape.opening))
+            list(conditions_of(clip, task, whole, geometry, context_frames=shape.opening))
             for clip, whole in zip(clips, wholes, strict=True)
         ]
-    givens = tuple(across_views(views))
-    for cut in (cut for given in givens for cut in given.cuts):
-        _need(cut)
-    if len({given.at for given in givens}) < len(request.key_frames):
+    conditions = tuple(across_views(views))
+    for frame_slice in (frame_slice for condition in conditions for frame_slice in condition.slices):
+        _need(frame_slice)
+    if len({condition.at for condition in conditions}) < len(request.key_frames):
         raise InputError("Two key frames fall in the same latent frame; spread key_times, or ask for more frames.")
 
     captions = shape.captions(request.prompt, request.view_prompts)
-    scene = Scene(task, shape.size, frames, shape.fps, captions, givens, shape.view_ids)
+    spec = VideoSpec(task, shape.size, frames, shape.fps, captions, conditions, shape.view_ids)
     shown = min(frames, *map(frames_left, wholes))
-    example = Example("", scene, tuple(replace(whole, frames=range(shown)) for whole in wholes if request.video))
+    example = Example("", spec, tuple(replace(whole, frames=range(shown)) for whole in wholes if request.video))
     if task == CONTROL or request.control_weights:
         return steer(example, [*request.controls, *request.computed], request.control_weights)
     return example
@@ -77,9 +79,9 @@ def steer(example: Example, controls: Sequence[str], weights: Mapping[str, float
     A control is the name of one that the example has, or else `edge` or `blur`, which is computed from its target,
     with an optional preset as in `blur:high`. `weights` are by name, and `all` stands for the rest.
     """
-    scene = example.scene
-    givens = scene.givens if scene.task == CONTROL else ()
-    own = {given.name: given for given in givens if given.kind == "aligned"}
+    spec = example.spec
+    conditions = spec.conditions if spec.task == CONTROL else ()
+    own = {condition.name: condition for condition in conditions if condition.kind == "aligned"}
     chosen = {}
     for control in controls or own:
         name, _, preset = control.partition(":")
@@ -87,51 +89,60 @@ def steer(example: Example, controls: Sequence[str], weights: Mapping[str, float
             chosen[control] = own[control]
         else:
             made = effect(name, preset or "medium")
-            cuts = _whole(example, f"The {name} control is computed from a video")
-            chosen[name] = Given("aligned", name, tuple(replace(cut, effect=made) for cut in cuts))
+            slices = _whole(example, f"The {name} control is computed from a video")
+            chosen[name] = ConditionInput(
+                "aligned", name, tuple(replace(frame_slice, effect=made) for frame_slice in slices)
+            )
     if not chosen:
         raise InputError("There is no control to weigh; give one, or leave the weight out.")
     if unknown := sorted(weights.keys() - {"all", *chosen}):
         raise InputError(f"There is a weight for {unknown[0]!r} but no such control; choose from {', '.join(chosen)}.")
-    weighed = (replace(given, weight=weights.get(name, weights.get("all", 1.0))) for name, given in chosen.items())
-    others = (given for given in givens if given.kind != "aligned")
-    return replace(example, scene=replace(scene, task=CONTROL, givens=(*weighed, *others)))
+    weighed = (
+        replace(condition, weight=weights.get(name, weights.get("all", 1.0))) for name, condition in chosen.items()
+    )
+    others = (condition for condition in conditions if condition.kind != "aligned")
+    return replace(example, spec=replace(spec, task=CONTROL, conditions=(*weighed, *others)))
 
 
-def start_of(example: Example, sigma_max: float) -> tuple[Cut, ...]:
+def start_of(example: Example, sigma_max: float) -> tuple[FrameSlice, ...]:
     """The video that sampling starts from at this noise level: the one being edited, or else the target."""
     if not 0 < sigma_max <= 1:
         raise InputError(f"sigma_max is {sigma_max}; give a noise level above 0 and at most 1.")
     if sigma_max == 1:
         return ()
-    edited = [given.cuts for given in example.scene.given("aligned") if given.name == "source"]
+    edited = [condition.slices for condition in example.spec.of_kind("aligned") if condition.name == "source"]
     return edited[0] if edited else _whole(example, f"A sigma_max of {sigma_max:g} starts from a video")
 
 
-def frames_left(cut: Cut) -> int:
+def frames_left(frame_slice: FrameSlice) -> int:
     """How many frames the stream has from the cut's first on. A picture lasts as long as it is asked to."""
-    stream = cut.stream
-    return len(cut.frames) if stream.still else math.ceil((stream.duration - cut.start) * cut.fps) - cut.frames[0]
+    stream = frame_slice.stream
+    return (
+        len(frame_slice.frames)
+        if stream.still
+        else math.ceil((stream.duration - frame_slice.start) * frame_slice.fps) - frame_slice.frames[0]
+    )
 
 
-def _whole(example: Example, reason: str) -> tuple[Cut, ...]:
+def _whole(example: Example, reason: str) -> tuple[FrameSlice, ...]:
     if not example.targets:
         raise InputError(f"{reason}, and there is none; give one as `video`.")
-    for cut in example.targets:
-        _need(replace(cut, frames=range(cut.frames[0], cut.frames[0] + example.scene.frames)))
+    for frame_slice in example.targets:
+        _need(replace(frame_slice, frames=range(frame_slice.frames[0], frame_slice.frames[0] + example.spec.frames)))
     return example.targets
 
 
-def _need(cut: Cut) -> None:
-    frames, needed = cut.frames[0] + frames_left(cut), cut.frames[-1] + 1
-    if frames < needed and not cut.stream.still:
+def _need(frame_slice: FrameSlice) -> None:
+    frames, needed = frame_slice.frames[0] + frames_left(frame_slice), frame_slice.frames[-1] + 1
+    if frames < needed and not frame_slice.stream.still:
         raise InputError(
-            f"{cut.stream.location} has {frames} frames at {float(cut.fps):.5g} fps, but {needed} are needed; "
+            f"{frame_slice.stream.location} has {frames} frames at {float(frame_slice.fps):.5g} fps, "
+            f"but {needed} are needed; "
             "ask for fewer frames, or give a longer video."
         )
 
 
-def _by_view(request: Request, shape: Shape) -> list[Request]:
+def _by_view(request: SampleRequest, shape: Shape) -> list[SampleRequest]:
     names = [view.name for view in shape.views]
 
     def path_for(name: str, path: str) -> str:
@@ -145,7 +156,7 @@ def _by_view(request: Request, shape: Shape) -> list[Request]:
     return [request.with_paths(partial(path_for, name)) for name in names]
 
 
-def _streams(request: Request, shape: Shape, frames: int) -> list[Stream]:
+def _streams(request: SampleRequest, shape: Shape, frames: int) -> list[Stream]:
     singles = {TARGET: request.video, "first_frame": request.image}
     singles |= {"source": request.source_video, "opening": request.extend}
     last, count = float((frames - 1) / shape.fps), len(request.key_frames)
@@ -163,7 +174,7 @@ def _streams(request: Request, shape: Shape, frames: int) -> list[Stream]:
     ]
 
 
-def _task(request: Request, roles: set[str]) -> str:
+def _task(request: SampleRequest, roles: set[str]) -> str:
     inputs = {name: {condition.role for condition in task.conditions} for name, task in TASKS.items()}
     if request.computed:
         roles = roles | {CONTROL}
@@ -178,12 +189,12 @@ def _task(request: Request, roles: set[str]) -> str:
     raise InputError(f"No task takes {' and '.join(sorted(roles))} together; leave one out.")
 
 
-def _opening(stream: Stream, shape: Shape) -> Given:
+def _opening(stream: Stream, shape: Shape) -> ConditionInput:
     """The video's last frames, or an image alone."""
     length = 1 if stream.still else shape.opening
     if length >= shape.frames:
         raise InputError(f"{shape.frames} frames leave nothing to add to the {length} given; ask for more frames.")
-    cut = Cut(stream, shape.size, range(length), shape.fps)
-    _need(cut)
-    end = frames_left(cut)
-    return Given("frames", "opening", (replace(cut, frames=range(end - length, end)),))
+    frame_slice = FrameSlice(stream, shape.size, range(length), shape.fps)
+    _need(frame_slice)
+    end = frames_left(frame_slice)
+    return ConditionInput("frames", "opening", (replace(frame_slice, frames=range(end - length, end)),))

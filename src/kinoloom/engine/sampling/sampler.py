@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 
 from kinoloom.core import flow, rng
-from kinoloom.data.specs import Cut, Pixels, Scene
+from kinoloom.data.specs import FrameSlice, Pixels, VideoSpec
 from kinoloom.engine.cache.encoding import Encoders, assemble
 from kinoloom.engine.sampling.settings import SamplingSettings
-from kinoloom.families.base import CODEC, Codec, Family, Job, Tensors
-from kinoloom.families.batch import Context
+from kinoloom.families.base import CODEC, Codec, EncodeRequest, Family, Tensors
+from kinoloom.families.batch import Conditioning
 from kinoloom.families.network import Network
 
 
 @dataclass(frozen=True)
-class Prepared:
+class EncodedSpec:
     """An encoded scene, ready to denoise."""
 
-    context: Context
-    negative: Context
+    conditioning: Conditioning
+    negative: Conditioning
     """The same inputs under the negative prompt."""
     noise: Tensor
     """[V, C, F, H, W]"""
@@ -48,35 +48,39 @@ class Sampler:
 
     def prepare(
         self,
-        scene: Scene,
+        spec: VideoSpec,
         seed: int,
         *,
-        start: Sequence[Cut] = (),
-        held: Sequence[Cut] = (),
+        start: Sequence[FrameSlice] = (),
+        held: Sequence[FrameSlice] = (),
         prompts: dict[str, Tensors] | None = None,
-    ) -> Prepared:
+    ) -> EncodedSpec:
         """`start` and `held` have a cut for each view. `prompts` keeps encoded text from one call to the next."""
         known = {} if prompts is None else prompts
 
-        def encode(job: Job) -> Tensors:
-            if job.cuts:
-                return self.encoders.encode(job)
-            if repr(job) not in known:
-                known[repr(job)] = self.encoders.encode(job)
-            return known[repr(job)]
+        def encode(request: EncodeRequest) -> Tensors:
+            if request.slices:
+                return self.encoders.encode(request)
+            if repr(request) not in known:
+                known[repr(request)] = self.encoders.encode(request)
+            return known[repr(request)]
 
-        def latents(cuts: Sequence[Cut]) -> Tensor | None:
-            return torch.stack([encode(self.family.latent_job(cut))["mean"] for cut in cuts]).float() if cuts else None
+        def latents(slices: Sequence[FrameSlice]) -> Tensor | None:
+            return (
+                torch.stack([encode(self.family.latent_request(frame_slice))["mean"] for frame_slice in slices]).float()
+                if slices
+                else None
+            )
 
-        noise = torch.from_numpy(rng.normal(self.family.latent_shape(scene), seed, "sample"))
-        contexts = [assemble(self.family, each, encode) for each in guiding_scenes(scene, self.settings)]
-        return Prepared(contexts[0], contexts[-1], noise, latents(start), latents(held))
+        noise = torch.from_numpy(rng.normal(self.family.latent_shape(spec), seed, "sample"))
+        conditionings = [assemble(self.family, each, encode) for each in guiding_specs(spec, self.settings)]
+        return EncodedSpec(conditionings[0], conditionings[-1], noise, latents(start), latents(held))
 
     @torch.no_grad()
-    def denoise(self, batch: Sequence[Prepared], sigma_max: float = 1.0) -> Tensor:
+    def denoise(self, batch: Sequence[EncodedSpec], sigma_max: float = 1.0) -> Tensor:
         """Latents [B, V, C, F, H, W] for scenes of one shape."""
         device = next(self.network.parameters()).device
-        contexts = [each.context.to(device) for each in batch]
+        conditionings = [each.conditioning.to(device) for each in batch]
         negatives = [each.negative.to(device) for each in batch]
         solver = self.family.solver(self.settings.steps, self.settings.shift, sigma_max)
         starts = [
@@ -88,11 +92,11 @@ class Sampler:
             x = _hold(x, batch, level)
             sigma = torch.full((len(batch),), level, device=device)
             with torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32):
-                velocity = self.network(x, sigma, contexts).float()
+                velocity = self.network(x, sigma, conditionings).float()
                 if (guidance := self.settings.guidance_at(level, self.family.boundary)) != 1:
                     velocity = self.network(x, sigma, negatives).float().lerp(velocity, guidance)
             x = solver.step(index, x, velocity)
-        return self.network.finish(_hold(x, batch, 0.0), contexts)
+        return self.network.finish(_hold(x, batch, 0.0), conditionings)
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> list[Pixels]:
@@ -101,13 +105,13 @@ class Sampler:
         return [codec.decode(view.to(self.encoders.device)) for view in latents]
 
 
-def guiding_scenes(scene: Scene, settings: SamplingSettings) -> list[Scene]:
+def guiding_specs(spec: VideoSpec, settings: SamplingSettings) -> list[VideoSpec]:
     """A scene, and where there is guidance, the same inputs under the negative prompt."""
-    opposite = replace(scene, captions=(settings.negative_prompt,) * len(scene.captions))
-    return [scene, opposite] if settings.guided else [scene]
+    opposite = replace(spec, captions=(settings.negative_prompt,) * len(spec.captions))
+    return [spec, opposite] if settings.guided else [spec]
 
 
-def _hold(x: Tensor, batch: Sequence[Prepared], sigma: float) -> Tensor:
+def _hold(x: Tensor, batch: Sequence[EncodedSpec], sigma: float) -> Tensor:
     """`x` with each sample's held latents written in, at the noise level of the rest."""
     for place, each in enumerate(batch):
         if each.held is not None:

@@ -56,7 +56,7 @@ class SamplingSettings(Settings):
             )
 
 
-class Request(Settings):
+class SampleRequest(Settings):
     """One video to generate. Its inputs decide the task. In their paths, `{view}` stands for each camera's name."""
 
     prompt: str = ""
@@ -99,7 +99,7 @@ class Request(Settings):
 class ValidationSettings(Settings):
     """Videos written to the run's `samples` folder while it trains. What is not set here comes from `[sampling]`."""
 
-    prompts: tuple[str | Request, ...] = ()
+    prompts: tuple[str | SampleRequest, ...] = ()
     """What to generate: prompts, or tables with a task's inputs such as `{ prompt = "a cat", image = "cat.png" }`."""
     every: PositiveInt = 250
     """Steps between rounds. The last step always has one."""

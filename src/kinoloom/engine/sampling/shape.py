@@ -15,7 +15,7 @@ from kinoloom.core.geometry import Size
 from kinoloom.data.plan.draws import Draws
 from kinoloom.data.plan.examples import draw_example
 from kinoloom.data.settings import DataSettings
-from kinoloom.data.specs import Scene
+from kinoloom.data.specs import VideoSpec
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,13 @@ class Shape:
     cameras: tuple[View, ...] = ()
 
     @classmethod
-    def of(cls, scene: Scene, data: DataSettings) -> "Shape":
+    def of(cls, spec: VideoSpec, data: DataSettings) -> "Shape":
         """The shape of a scene that was drawn from `data`."""
         cameras = tuple(
             View(camera.name, data.prefix(camera), data.caption_camera in (None, camera.name))
             for camera in data.selected
         )
-        shape = cls(scene.size, scene.frames, scene.fps, scene.view_ids, cameras=cameras)
+        shape = cls(spec.size, spec.frames, spec.fps, spec.view_ids, cameras=cameras)
         return shape.but(opening=data.context_frames)
 
     @classmethod
@@ -53,7 +53,7 @@ class Shape:
         cameras = tuple(View(**camera) for camera in values.get("cameras", ()))
         return cls(size, values["frames"], fps, view_ids, values["opening"], cameras)
 
-    def plain(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"fps": str(self.fps)}
 
     def but(self, **changes: Any) -> "Shape":
@@ -83,5 +83,5 @@ def commonest_shape(draws: Draws) -> Shape:
     shape = max(shares, key=shares.__getitem__)
     pool = max((pool for pool in draws.plan.pools if shape in pool.windows.shapes), key=lambda pool: pool.weight)
     (window,) = pool.windows.at(pool.windows.shape_bounds[[pool.windows.shapes.index(shape)]])
-    scene = draw_example(draws.sources[pool.source], window, pool.task, partial(rng.generator, 0)).scene
-    return Shape.of(scene, draws.sources[pool.source].settings)
+    spec = draw_example(draws.sources[pool.source], window, pool.task, partial(rng.generator, 0)).spec
+    return Shape.of(spec, draws.sources[pool.source].settings)

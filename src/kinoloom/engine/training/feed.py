@@ -10,20 +10,20 @@ from kinoloom.core.workers import ordered_map
 from kinoloom.data.plan.draws import Draw, Draws, replaced_attempts
 from kinoloom.engine.cache.cache import Cache, Sample, micro_batches
 from kinoloom.engine.cache.fetch import Fetched, fetch
-from kinoloom.engine.cache.keys import Keys
+from kinoloom.engine.cache.keys import CacheKeys
 from kinoloom.engine.cache.store import Store
 from kinoloom.engine.parallel.world import World
-from kinoloom.engine.training.trainer import Share
+from kinoloom.engine.training.trainer import RankBatch
 
 Damage = dict[str, Any]
 """A line of `damage.jsonl`: the `step`, `slot` and `attempt` of a draw, its `clip` and the `reason`."""
 
 
 @dataclass(frozen=True)
-class Served:
+class StepData:
     """One step. All but `share` is the same on every rank."""
 
-    share: Share
+    share: RankBatch
     task: str
     clips: list[str]
     """In slot order."""
@@ -40,7 +40,7 @@ class _Fetcher:
     """Runs in the workers."""
 
     draws: Draws
-    keys: Keys
+    keys: CacheKeys
     store: Store | None
     attempts: Mapping[tuple[int, int], int]
     """The attempt to begin at, for draws that were replaced before a restart."""
@@ -77,7 +77,7 @@ class _Loaded:
 @contextmanager
 def feed(
     draws: Draws, cache: Cache, world: World, steps: range, micro_batch: int, damage: Sequence[Damage] = ()
-) -> Iterator[Iterator[Served]]:
+) -> Iterator[Iterator[StepData]]:
     """The steps in order. The members of a sequence group each load some of its samples, and then exchange them."""
     batch, geometry = draws.settings.batch, cache.family.geometry
     own = range(batch)[world.data_rank :: world.data_size]
@@ -99,7 +99,7 @@ def feed(
             loaded.fault = str(error)
         return loaded
 
-    def serve(results: Iterator[Any]) -> Served:
+    def serve(results: Iterator[Any]) -> StepData:
         loaded = load(results)
         held = {slot: each for part in world.gather_in_sequence(loaded.samples) for slot, each in part.items()}
         samples = [held[slot] for slot in own if slot in held]
@@ -113,7 +113,7 @@ def feed(
         filler = min(held.values(), key=lambda sample: sample.latents.numel())
         found = sorted((entry for each in damages for entry in each), key=lambda e: (e["slot"], e["attempt"]))
         tokens = sum(sizes) // geometry.patch**2
-        return Served(Share(samples, filler, max(counts)), filler.context.task, list(clips), tokens, found)
+        return StepData(RankBatch(samples, filler, max(counts)), filler.conditioning.task, list(clips), tokens, found)
 
     orders = ((step, chunk) for step in steps for chunk in chunks)
     with ordered_map(fetcher, orders, cache.workers, ahead=cache.workers + len(chunks)) as results:

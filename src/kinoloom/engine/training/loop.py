@@ -16,9 +16,9 @@ from kinoloom.core.exhaustion import exhausted, naming_exhaustion
 from kinoloom.core.workers import STOP_SIGNALS
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.checkpoint.saver import Saver
-from kinoloom.engine.training.feed import HaltError, Served
+from kinoloom.engine.training.feed import HaltError, StepData
 from kinoloom.engine.training.meter import Meter
-from kinoloom.engine.training.metrics import Journal
+from kinoloom.engine.training.metrics import MetricsLogger
 from kinoloom.engine.training.trainer import Outcome, Trainer
 from kinoloom.io.console import count, progress, say
 
@@ -41,7 +41,7 @@ class Loop:
     trainer: Trainer
     run: Run
     saver: Saver
-    journal: Journal
+    logger: MetricsLogger
     notes: Callable[[int], dict[str, Any]]
     """What a checkpoint's manifest says of a step."""
     done: int = 0
@@ -51,28 +51,28 @@ class Loop:
         self._saved = self.done
         self._skipped = 0
         self._idle: set[str] = set()
-        self._damaged = self.trainer.world.first(lambda: len(self.run.damage.read()))
+        self._damaged = self.trainer.world.on_rank0(lambda: len(self.run.damage.read()))
 
     @naming_exhaustion("step")
-    def train(self, steps: Iterator[Served], meter: Meter, hooks: Sequence[Every] = ()) -> None:
+    def train(self, steps: Iterator[StepData], meter: Meter, hooks: Sequence[Every] = ()) -> None:
         settings, world = self.trainer.settings, self.trainer.world
         with _stop_requests() as stop, progress("Training", settings.steps, self.done) as advance:
             try:
                 self._catch_up(hooks)
                 while self.done < settings.steps:
                     began = time.perf_counter()
-                    served = next(steps)
+                    step_data = next(steps)
                     waited = time.perf_counter() - began
-                    self._note_damage(served)
+                    self._note_damage(step_data)
                     with meter.tracing(self.done + 1):
-                        outcome = self.trainer.step(self.done + 1, served.share)
+                        outcome = self.trainer.step(self.done + 1, step_data.share)
                     self.done += 1
-                    speed = meter.read(time.perf_counter() - began, waited, served.tokens, served.share.samples)
+                    speed = meter.read(time.perf_counter() - began, waited, step_data.tokens, step_data.share.samples)
                     stops, shares = zip(*world.gather((stop.is_set(), outcome.by_slot)), strict=True)
                     losses = [loss for _, loss in sorted(ChainMap(*shares).items())]
-                    self._log(served, outcome, losses, speed)
-                    self._note_idle(served, outcome)
-                    self._note_skip(served, outcome, losses)
+                    self._log(step_data, outcome, losses, speed)
+                    self._note_idle(step_data, outcome)
+                    self._note_skip(step_data, outcome, losses)
                     advance(f"loss {outcome.loss:.4f}  {meter}")
                     if any(stops):
                         say(f"Stopping after step {self.done}; the same command resumes.")
@@ -95,7 +95,7 @@ class Loop:
                     f"The weights are no longer finite at step {self.done}, and were not saved; start a new run "
                     "from the last checkpoint with train.branch_from and a lower learning_rate."
                 )
-            self.journal.sync()
+            self.logger.sync()
             self.saver.save(self.done, self.trainer.state(), self.notes(self.done))
             self._saved = self.done
         if wait:
@@ -103,7 +103,7 @@ class Loop:
 
     def _catch_up(self, hooks: Sequence[Every]) -> None:
         for hook in hooks if self.done else ():
-            if self._due(hook.steps) and self.trainer.world.first(partial(hook.missed, self.done)):
+            if self._due(hook.steps) and self.trainer.world.on_rank0(partial(hook.missed, self.done)):
                 hook.work(self.done)
 
     def _between_steps(self, hooks: Sequence[Every]) -> None:
@@ -117,40 +117,41 @@ class Loop:
     def _due(self, every: int) -> bool:
         return self.done % every == 0 or self.done == self.trainer.settings.steps
 
-    def _log(self, served: Served, outcome: Outcome, losses: list[float], speed: dict[str, float]) -> None:
-        entry = {"step": self.done, "task": served.task, "samples": served.clips}
+    def _log(self, step_data: StepData, outcome: Outcome, losses: list[float], speed: dict[str, float]) -> None:
+        entry = {"step": self.done, "task": step_data.task, "samples": step_data.clips}
         entry["sample_losses"] = [float(f"{loss:.4g}") if math.isfinite(loss) else None for loss in losses]
         numbers = {"loss": outcome.loss, "grad_norm": outcome.grad_norm, "learning_rate": outcome.learning_rate}
-        self.journal.write(entry | numbers | speed | ({} if outcome.finite else {"skipped": True}))
+        self.logger.write(entry | numbers | speed | ({} if outcome.finite else {"skipped": True}))
 
-    def _note_damage(self, served: Served) -> None:
+    def _note_damage(self, step_data: StepData) -> None:
         settings = self.trainer.settings
-        self._damaged += len(served.damage)
+        self._damaged += len(step_data.damage)
         draws = max((self.done + 1) * settings.batch, _LEAST_DRAWS)
-        if served.damage and self._damaged > settings.damage_limit * draws:
+        if step_data.damage and self._damaged > settings.damage_limit * draws:
             raise HaltError(
                 f"{count(self._damaged, 'draw')} met damaged clips, more than train.damage_limit allows. The latest: "
-                f"{served.damage[-1]['reason']} Restore the files, raise the limit, or list them in train.exclude "
+                f"{step_data.damage[-1]['reason']} Restore the files, raise the limit, or list them in train.exclude "
                 f"with from_step = {self.done + 1}."
             )
-        for entry in served.damage if self.trainer.world.rank == 0 else ():
+        for entry in step_data.damage if self.trainer.world.rank == 0 else ():
             say(f"Step {entry['step']} draws another clip in place of {entry['clip']}: {entry['reason']}")
             self.run.damage.append(entry)
 
-    def _note_idle(self, served: Served, outcome: Outcome) -> None:
-        if outcome.grad_norm == 0 and served.task not in self._idle:
-            self._idle.add(served.task)
+    def _note_idle(self, step_data: StepData, outcome: Outcome) -> None:
+        if outcome.grad_norm == 0 and step_data.task not in self._idle:
+            self._idle.add(step_data.task)
             say(
-                f"Step {self.done} learnt nothing, as its gradient is zero. If every {served.task} step does so, that "
+                f"Step {self.done} learnt nothing, as its gradient is zero. "
+                f"If every {step_data.task} step does so, that "
                 "task reaches no weight that trains; drop it, or train more of the model."
             )
 
-    def _note_skip(self, served: Served, outcome: Outcome, losses: list[float]) -> None:
+    def _note_skip(self, step_data: StepData, outcome: Outcome, losses: list[float]) -> None:
         self._skipped = 0 if outcome.finite else self._skipped + 1
         if outcome.finite:
             return
-        suspects = [clip for clip, loss in zip(served.clips, losses, strict=True) if not math.isfinite(loss)]
-        names = ", ".join(dict.fromkeys(suspects or served.clips))
+        suspects = [clip for clip, loss in zip(step_data.clips, losses, strict=True) if not math.isfinite(loss)]
+        names = ", ".join(dict.fromkeys(suspects or step_data.clips))
         fault = f"Step {self.done} gave a non-finite loss or gradient on {names}"
         if self._skipped == _MOST_SKIPS:
             self.saver.wait()

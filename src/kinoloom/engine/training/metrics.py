@@ -11,7 +11,7 @@ from kinoloom.engine.checkpoint.run import Run
 Plotter = Callable[[int, dict[str, float]], None]
 
 
-class Journal:
+class MetricsLogger:
     """Only the first rank's has a run to write to."""
 
     def __init__(self, run: Run | None, plotters: Sequence[Plotter] = ()) -> None:
@@ -35,17 +35,17 @@ class Journal:
 
 
 @contextmanager
-def open_journal(run: Run, step: int, rank: int, wandb_project: str | None = None) -> Iterator[Journal]:
+def open_metrics_logger(run: Run, step: int, rank: int, wandb_project: str | None = None) -> Iterator[MetricsLogger]:
     """Carry on after `step`, forgetting what a killed process logged beyond it."""
     if rank != 0:
-        yield Journal(None)
+        yield MetricsLogger(None)
         return
     run.metrics.rewind(step)
     with ExitStack() as stack:
         plotters = [stack.enter_context(_tensorboard(run, step))]
         if wandb_project:
             plotters.append(stack.enter_context(_wandb(run, wandb_project)))
-        yield Journal(run, plotters)
+        yield MetricsLogger(run, plotters)
 
 
 @contextmanager

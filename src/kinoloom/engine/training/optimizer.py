@@ -13,7 +13,7 @@ from torch.optim.adamw import adamw
 from kinoloom.engine.memory import adamw8bit
 from kinoloom.engine.parallel.owners import map_whole
 from kinoloom.engine.training.settings import TrainSettings
-from kinoloom.engine.weights.loading import local
+from kinoloom.engine.weights.loading import local_shard
 
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
@@ -51,21 +51,21 @@ class Optimizer:
         self._adamw(self._due(self._others), learning_rate)
         for name in self._due(self._narrow):
             (weight,), (grad,), (count,) = self._parts([name], "count")
-            moments = {part: local(self.state[f"{part}/{name}"]) for part in adamw8bit.PARTS}
+            moments = {part: local_shard(self.state[f"{part}/{name}"]) for part in adamw8bit.PARTS}
             adamw8bit.update(weight, grad, count, moments, lr=learning_rate, **self._options)
 
     def _due(self, names: list[str]) -> list[str]:
         """Those with a gradient on this rank. Kernels take no empty shard, but ranks must agree on counts."""
         names = [name for name in names if self.weights[name].grad is not None]
-        for name in (name for name in names if local(self.weights[name]).numel() == 0):
+        for name in (name for name in names if local_shard(self.weights[name]).numel() == 0):
             self.state[f"count/{name}"] += 1
-        return [name for name in names if local(self.weights[name]).numel()]
+        return [name for name in names if local_shard(self.weights[name]).numel()]
 
     def _parts(self, names: list[str], *parts: str) -> Iterator[list[Tensor]]:
-        yield [local(self.weights[name]) for name in names]
-        yield [local(self.weights[name].grad) for name in names]  # type: ignore[arg-type]
+        yield [local_shard(self.weights[name]) for name in names]
+        yield [local_shard(self.weights[name].grad) for name in names]  # type: ignore[arg-type]
         for part in parts:
-            yield [local(self.state[f"{part}/{name}"]) for name in names]
+            yield [local_shard(self.state[f"{part}/{name}"]) for name in names]
 
     def _adamw(self, names: list[str], rate: float) -> None:
         options: dict[str, Any] = {"fused": True, "amsgrad": False, "maximize": False, "lr": rate} | self._options

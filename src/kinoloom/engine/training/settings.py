@@ -107,7 +107,7 @@ class TrainSettings(DrawSettings):
             self.final_rate_share + (1 - self.final_rate_share) * (1 + math.cos(math.pi * done)) / 2
         )
 
-    def past(self, step: int) -> dict[str, Any]:
+    def resume_fingerprint(self, step: int) -> dict[str, Any]:
         """The values that the steps up to `step` depend on."""
         excluded = sorted([each.clip, each.from_step] for each in self.exclude if each.from_step <= step)
-        return {name: value for name, value in self.plain().items() if name not in _FREE} | {"exclude": excluded}
+        return {name: value for name, value in self.to_dict().items() if name not in _FREE} | {"exclude": excluded}

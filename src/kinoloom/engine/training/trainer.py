@@ -14,13 +14,13 @@ from kinoloom.engine.parallel.world import World
 from kinoloom.engine.training.objective import sample_losses
 from kinoloom.engine.training.optimizer import Optimizer
 from kinoloom.engine.training.settings import TrainSettings
-from kinoloom.engine.weights.loading import local, named_weights
+from kinoloom.engine.weights.loading import local_shard, named_weights
 from kinoloom.families.network import Network
 from kinoloom.io.tensors.distributed import Stored
 
 
 @dataclass(frozen=True)
-class Share:
+class RankBatch:
     """This rank's part of a step."""
 
     samples: Sequence[Sample]
@@ -61,10 +61,10 @@ class Trainer:
         for name in (name for name in self.average if f"ema/{name}" not in stored):
             state[f"ema/{name}"].copy_(state[f"model/{name}"])
 
-    def step(self, step: int, share: Share) -> Outcome:
+    def step(self, step: int, share: RankBatch) -> Outcome:
         """Learn from a batch. If the loss or the gradient is not finite, nothing changes."""
         slots, losses = self.backward(step, share)
-        grads = [local(weight.grad) for weight in self.weights.values() if weight.grad is not None]
+        grads = [local_shard(weight.grad) for weight in self.weights.values() if weight.grad is not None]
         replicas = self.world.mesh.size(0) if self.world.mesh else 1
         squares = torch.stack(torch._foreach_norm(grads)).square().sum() / replicas
         totals = self.world.sum(torch.stack([losses.sum() / self.world.sequence.size / self.settings.batch, squares]))
@@ -79,7 +79,7 @@ class Trainer:
         self.network.zero_grad()
         return outcome
 
-    def backward(self, step: int, share: Share) -> tuple[list[int], Tensor]:
+    def backward(self, step: int, share: RankBatch) -> tuple[list[int], Tensor]:
         """Accumulate the gradient of the whole batch's mean loss. Returns this rank's slots and their losses."""
         world = self.world
         self.network.train()
@@ -99,7 +99,7 @@ class Trainer:
         return [sample.slot for group in groups for sample in group], torch.cat(losses)
 
     def weights_are_finite(self) -> bool:
-        tensors = [local(tensor) for tensor in self.state().values()]
+        tensors = [local_shard(tensor) for tensor in self.state().values()]
         return all(self.world.gather(bool(torch.stack([tensor.isfinite().all() for tensor in tensors]).all())))
 
     @contextmanager
@@ -116,7 +116,7 @@ class Trainer:
     @torch.no_grad()
     def _swap(self, ema: bool) -> None:
         for name in self.average if ema else ():
-            weight, average = local(self.weights[name]), local(self.average[name])
+            weight, average = local_shard(self.weights[name]), local_shard(self.average[name])
             held = weight.clone()
             weight.copy_(average)
             average.copy_(held)
@@ -125,5 +125,5 @@ class Trainer:
     def _update_average(self, step: int) -> None:
         if self.settings.ema:
             decay = min(self.settings.ema, step / (step + 9))  # so that the starting weights are soon forgotten
-            averages, weights = ([local(x) for x in group.values()] for group in (self.average, self.weights))
+            averages, weights = ([local_shard(x) for x in group.values()] for group in (self.average, self.weights))
             torch._foreach_lerp_(averages, weights, 1 - decay)

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from kinoloom.core.exhaustion import naming_exhaustion
 from kinoloom.core.files import write_text
-from kinoloom.data.specs import Scene
+from kinoloom.data.specs import VideoSpec
 from kinoloom.engine.cache.cache import Cache
 from kinoloom.engine.parallel.world import World
 from kinoloom.engine.sampling.sampler import Sampler
 from kinoloom.engine.sampling.settings import SamplingSettings, ValidationSettings
-from kinoloom.engine.sampling.videos import Order, SamplingError, encode_ahead, write_inputs, write_videos
+from kinoloom.engine.sampling.videos import SamplingError, VideoOrder, encode_ahead, write_inputs, write_videos
 from kinoloom.engine.training.trainer import Trainer
 from kinoloom.io.console import say
 
@@ -23,7 +23,7 @@ class Validation:
     """Writes `step-N/0000.mp4`… and beside them `samples.json`, which lists each file's prompt, task and inputs."""
 
     cache: Cache
-    scenes: Sequence[Scene]
+    specs: Sequence[VideoSpec]
     settings: ValidationSettings
     sampling: SamplingSettings
     folder: Path
@@ -45,9 +45,9 @@ class Validation:
             if self.world.rank == 0:
                 write_text(listing(self.folder, step), json.dumps(list(map(_describe, orders)), indent=1))
 
-    def _orders(self, step: int) -> list[Order]:
+    def _orders(self, step: int) -> list[VideoOrder]:
         folder = listing(self.folder, step).parent
-        return [Order(scene, self.settings.seed + n, folder / f"{n:04d}.mp4") for n, scene in enumerate(self.scenes)]
+        return [VideoOrder(spec, self.settings.seed + n, folder / f"{n:04d}.mp4") for n, spec in enumerate(self.specs)]
 
     @contextmanager
     def _harmless(self, when: str) -> Iterator[None]:
@@ -67,13 +67,13 @@ def listing(folder: Path, step: int) -> Path:
     return folder / f"step-{step:08d}" / "samples.json"
 
 
-def _describe(order: Order) -> dict[str, object]:
-    scene = order.scene
-    inputs = write_inputs(scene, order.path.parent, order.path.stem)
+def _describe(order: VideoOrder) -> dict[str, object]:
+    spec = order.spec
+    inputs = write_inputs(spec, order.path.parent, order.path.stem)
     return {
         "file": order.path.name,
-        "prompt": scene.captions[0],
-        "task": scene.task,
+        "prompt": spec.captions[0],
+        "task": spec.task,
         "seed": order.seed,
         "inputs": inputs,
     }

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from kinoloom.core import rng
 from kinoloom.core.errors import InputError
-from kinoloom.engine.weights.deltas import DOWN, UP, Layer
+from kinoloom.engine.weights.deltas import DOWN, UP, WeightDelta
 from kinoloom.engine.weights.settings import LoraSettings
 from kinoloom.families.network import Network
 
@@ -64,7 +64,7 @@ def _linear(module: nn.Module) -> dict[str, nn.Linear]:
 
 
 def initial_adapter(
-    weights: Mapping[str, Tensor], settings: LoraSettings, seed: int, start: Layer | None
+    weights: Mapping[str, Tensor], settings: LoraSettings, seed: int, start: WeightDelta | None
 ) -> Iterator[tuple[str, Tensor]]:
     """Values for an adapter's weights that add the update of `start` to the model, or else nothing.
 

@@ -16,8 +16,8 @@ from kinoloom.engine.memory.swapping import Swapper, frozen_layers, swapped
 from kinoloom.engine.parallel.apply import parallelize
 from kinoloom.engine.parallel.world import World
 from kinoloom.engine.weights.adapter import add_adapter, initial_adapter, run_beside
-from kinoloom.engine.weights.deltas import DOWN, UP, Layer, stack
-from kinoloom.engine.weights.loading import allocate, empty_network, fill, named_linears, named_weights, pour
+from kinoloom.engine.weights.deltas import DOWN, UP, WeightDelta, stack
+from kinoloom.engine.weights.loading import allocate, empty_network, fill, load_into, named_linears, named_weights
 from kinoloom.engine.weights.settings import LoraSettings
 from kinoloom.families.base import Family
 from kinoloom.families.common.modules import matched
@@ -48,7 +48,7 @@ def trainable_network(
     `stored` gives the weights that come quantized. By default it is read from the files, if they are here already.
     """
     network = empty_network(family)
-    for module in network.idle(tasks):
+    for module in network.frozen_modules(tasks):
         module.requires_grad_(False)
     if lora:
         add_adapter(network, lora)
@@ -75,7 +75,7 @@ def inference_network(
 def load(
     network: Network,
     family: Family,
-    layers: Sequence[Layer],
+    layers: Sequence[WeightDelta],
     device: torch.device,
     swap: int = 0,
     scratch: Path | None = None,
@@ -116,14 +116,14 @@ def base_fingerprint(family: Family) -> str:
     return _joined(hashes)
 
 
-def start_adapter(network: Network, lora: LoraSettings, seed: int, start: Layer | None) -> None:
+def start_adapter(network: Network, lora: LoraSettings, seed: int, start: WeightDelta | None) -> None:
     adapter = {name: weight for name, weight in named_weights(network).items() if name.endswith((DOWN, UP))}
-    pour(adapter, initial_adapter(adapter, lora, seed, start), "The adapter")
+    load_into(adapter, initial_adapter(adapter, lora, seed, start), "The adapter")
 
 
 def for_inference(
     family: Family,
-    layers: Sequence[Layer],
+    layers: Sequence[WeightDelta],
     world: World,
     dtype: torch.dtype,
     settings: "TrainSettings",
@@ -144,7 +144,7 @@ def for_training(
     world: World,
     dtype: torch.dtype,
     settings: "TrainSettings",
-    layers: Sequence[Layer] = (),
+    layers: Sequence[WeightDelta] = (),
 ) -> Network:
     """The network with no storage yet, checkpointed and sharded, ready to `load` with `layers`."""
     stored = _kept(family, layers)
@@ -174,7 +174,7 @@ def stored_schemes(family: Family) -> dict[str, Scheme]:
     return {name: tensor.scheme for name, tensor in family.weights() if isinstance(tensor, Quantized)}
 
 
-def _kept(family: Family, layers: Sequence[Layer]) -> dict[str, Scheme]:
+def _kept(family: Family, layers: Sequence[WeightDelta]) -> dict[str, Scheme]:
     """The `stored_schemes` of the weights that no trained layer replaces."""
     return {name: x for name, x in stored_schemes(family).items() if not any(name in each.tensors for each in layers)}
 
@@ -199,7 +199,7 @@ def _narrow_frozen(
                 QuantizedLinear.adopt(layer, SCHEMES[quantization], as_stored=False)
 
 
-def _adapt_beside(linears: Mapping[str, nn.Linear], layers: Sequence[Layer], device: torch.device) -> None:
+def _adapt_beside(linears: Mapping[str, nn.Linear], layers: Sequence[WeightDelta], device: torch.device) -> None:
     for name, linear in linears.items():
         dtype = linear.compute_dtype if isinstance(linear, QuantizedLinear) else linear.weight.dtype
         for layer in reversed(layers):

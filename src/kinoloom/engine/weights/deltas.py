@@ -21,20 +21,20 @@ _SHARD_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
-class Layer:
+class WeightDelta:
     tensors: Mapping[str, Tensor]
     scale: float = 1.0
     """Of an adapter's update."""
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, *, ema: bool = False, strength: float = 1.0) -> "Layer":
+    def of(cls, checkpoint: Checkpoint, *, ema: bool = False, strength: float = 1.0) -> "WeightDelta":
         tensors = Stored(checkpoint.location, "ema/" if ema else "model/")
         if not tensors:
             raise InputError(f"The checkpoint of step {checkpoint.step} has no EMA weights; train with train.ema set.")
         return cls(tensors, checkpoint.manifest["adapter_scale"] * strength)
 
     @classmethod
-    def read(cls, folder: Path) -> "Layer":
+    def read(cls, folder: Path) -> "WeightDelta":
         return cls(dict(read_tensors(folder)), json.loads((folder / "layer.json").read_bytes())["scale"])
 
     def write(self, folder: Path) -> None:
@@ -63,12 +63,12 @@ class Layer:
         return self.tensors.get(name, tensor)
 
 
-def read_layers(folder: Path) -> list[Layer]:
+def read_deltas(folder: Path) -> list[WeightDelta]:
     """The layers that a run inherited, lowest first."""
-    return [Layer.read(note.parent) for note in sorted(folder.glob("*/layer.json"))]
+    return [WeightDelta.read(note.parent) for note in sorted(folder.glob("*/layer.json"))]
 
 
-def stack(base: Iterable[Named], layers: Sequence[Layer], unmerged: Container[str] = ()) -> Iterator[Named]:
+def stack(base: Iterable[Named], layers: Sequence[WeightDelta], unmerged: Container[str] = ()) -> Iterator[Named]:
     """The base's tensors with the layers applied, but for the adapters of those named in `unmerged`.
 
     A layer's tensor that has no place in the base is an error.

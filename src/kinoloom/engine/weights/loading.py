@@ -40,12 +40,12 @@ def allocate(network: Network, device: torch.device) -> None:
         buffer.copy_(buffers[name])
 
 
-def local(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     """The part of a tensor that this rank holds."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def pour(weights: Mapping[str, Tensor], tensors: Iterable[tuple[str, Tensor]], item: str) -> None:
+def load_into(weights: Mapping[str, Tensor], tensors: Iterable[tuple[str, Tensor]], item: str) -> None:
     """Fill each of `weights` from the tensor of its name. They must match one to one."""
     for name, tensor in matched(weights, tensors, item):
         fill(weights[name], tensor)
@@ -58,4 +58,4 @@ def fill(weight: Tensor, values: Tensor) -> None:
         values = values_on(values, weight.device, weight.dtype)
     if isinstance(weight, DTensor):
         values = distribute_tensor(values, weight.device_mesh, weight.placements, src_data_rank=None)
-    local(weight).copy_(local(values))
+    local_shard(weight).copy_(local_shard(values))

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kinoloom.data.specs import Pixels
-from kinoloom.families.base import Job, Tensors
+from kinoloom.families.base import EncodeRequest, Tensors
 
 
 class VaeCodec:
@@ -18,12 +18,12 @@ class VaeCodec:
     def __init__(self, vae: Any, shift: float | Tensor, scale: float | Tensor) -> None:
         self.vae, self.shift, self.scale = vae, shift, scale
 
-    def __call__(self, job: Job, pixels: list[Pixels]) -> Tensors:
-        return self.many([job], [pixels])[0]
+    def __call__(self, request: EncodeRequest, pixels: list[Pixels]) -> Tensors:
+        return self.many([request], [pixels])[0]
 
-    def many(self, jobs: Sequence[Job], pixels: Sequence[list[Pixels]]) -> list[Tensors]:
+    def many(self, requests: Sequence[EncodeRequest], pixels: Sequence[list[Pixels]]) -> list[Tensors]:
         results = []
-        for _, videos in groupby(map(self.video, jobs, pixels), key=lambda video: video.shape):
+        for _, videos in groupby(map(self.video, requests, pixels), key=lambda video: video.shape):
             for mean, std in zip(*self.posterior(torch.cat(list(videos))), strict=True):
                 results.append({"mean": (mean.float() - self.shift) * self.scale, "std": std.float() * self.scale})
         return results
@@ -31,7 +31,7 @@ class VaeCodec:
     def decode(self, latents: Tensor) -> Pixels:
         return to_pixels(self.render((latents / self.scale + self.shift)[None].to(self.vae.dtype)))
 
-    def video(self, job: Job, pixels: list[Pixels]) -> Tensor:
+    def video(self, request: EncodeRequest, pixels: list[Pixels]) -> Tensor:
         """What the VAE is shown of a job, [1, 3, T, H, W]."""
         return torch.cat([to_tensor(frames, self.vae.device, self.vae.dtype) for frames in pixels], dim=2)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from kinoloom.core.errors import InputError
-from kinoloom.data.specs import Scene
+from kinoloom.data.specs import VideoSpec
 from kinoloom.families import family_names, family_type
 from kinoloom.families.base import CODEC, TEXT, EncoderSpec, Family, Sources
 from kinoloom.families.common.files import Shapes, read_config, read_shapes, read_weights
@@ -195,13 +195,13 @@ class ReleasedFamily(Family):
     def stored_names(self, part: str) -> Iterable[str]:
         return read_shapes(self.parts.weights(part))
 
-    def check_reach(self, scene: Scene, positions: int, *, still: bool = False) -> None:
+    def check_reach(self, spec: VideoSpec, positions: int, *, still: bool = False) -> None:
         """Refuse a scene that has more tokens along an axis than the rotary tables have `positions`."""
         side = positions * self.geometry.spatial * self.geometry.patch
         frames = 1 if still else self.geometry.round_frames(positions * self.geometry.temporal)
-        if max(scene.size) > side or scene.frames > frames:
+        if max(spec.size) > side or spec.frames > frames:
             raise InputError(
-                f"{scene.frames} frames of {scene.size[0]}×{scene.size[1]} are beyond the model at {self.parts.path}; "
+                f"{spec.frames} frames of {spec.size[0]}×{spec.size[1]} are beyond the model at {self.parts.path}; "
                 f"ask for at most {frames} frame(s), and sides of at most {side}."
             )
 

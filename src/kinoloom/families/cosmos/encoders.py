@@ -3,7 +3,7 @@
 import torch
 
 from kinoloom.data.specs import Pixels
-from kinoloom.families.base import Job, Tensors
+from kinoloom.families.base import EncodeRequest, Tensors
 from kinoloom.families.common import qwen
 from kinoloom.families.common.parts import Pretrained
 from kinoloom.families.cosmos.family import TEMPLATE, TEXT_TOKENS
@@ -16,8 +16,8 @@ class TextEncoder:
         self.tokenizer = qwen.load_tokenizer(files.processor)
         self.model = qwen.load_text_model(files, device, dtype)
 
-    def __call__(self, job: Job, pixels: list[Pixels]) -> Tensors:
-        ids = self.tokenizer(TEMPLATE.format(qwen.plain(job.text)))["input_ids"][:TEXT_TOKENS]
+    def __call__(self, request: EncodeRequest, pixels: list[Pixels]) -> Tensors:
+        ids = self.tokenizer(TEMPLATE.format(qwen.plain(request.text)))["input_ids"][:TEXT_TOKENS]
         ids += [self.tokenizer.pad_token_id] * (TEXT_TOKENS - len(ids))
         tokens = torch.tensor([ids], device=self.model.device)
         layers = self.model(input_ids=tokens, output_hidden_states=True, use_cache=False).hidden_states[1:]

@@ -12,8 +12,8 @@ from kinoloom.core.errors import InputError
 from kinoloom.core.flow import Solver
 from kinoloom.core.geometry import Geometry
 from kinoloom.core.settings import LocationOrName
-from kinoloom.data.specs import Scene
-from kinoloom.families.base import CODEC, TEXT, Encoder, EncoderSpec, Job, Sources
+from kinoloom.data.specs import VideoSpec
+from kinoloom.families.base import CODEC, TEXT, Encoder, EncodeRequest, EncoderSpec, Sources
 from kinoloom.families.common.family import QWEN_PARAMETERS, Derive, ReleasedFamily
 from kinoloom.families.common.files import Shapes, read_config
 from kinoloom.families.common.hub import is_hub_id
@@ -178,13 +178,13 @@ class Cosmos(ReleasedFamily):
 
         return EncoderSpec(load, reason.files, {"template": TEMPLATE, "tokens": TEXT_TOKENS})
 
-    def prompt_jobs(self, scene: Scene, view: int) -> list[Job]:
-        self.check_reach(scene, _POSITIONS)
-        if 0 < self.settings.camera_count <= (camera := scene.view_ids[view]):
+    def prompt_requests(self, spec: VideoSpec, view: int) -> list[EncodeRequest]:
+        self.check_reach(spec, _POSITIONS)
+        if 0 < self.settings.camera_count <= (camera := spec.view_ids[view]):
             raise InputError(f"Camera {camera} has no embedding; set model.camera_count to {camera + 1} or more.")
-        if scene.given("reference"):
+        if spec.of_kind("reference"):
             raise InputError("The cosmos family has no encoder of an image context; turn control.image_context off.")
-        return [Job(TEXT, text=scene.captions[view])]
+        return [EncodeRequest(TEXT, text=spec.captions[view])]
 
     def network(self) -> "CosmosNetwork":
         from kinoloom.families.cosmos.network import CosmosNetwork

@@ -9,7 +9,7 @@ from kinoloom.families.formats import Dialect, Formats, Noise
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from kinoloom.families.batch import Context
+    from kinoloom.families.batch import Conditioning
 
 _BASE = "transformer"
 
@@ -24,12 +24,12 @@ def describe(family: Cosmos) -> Formats:
         blocks = family.config_of_branch("controlnet")["n_controlnet_blocks"]
         return config | {"controlnet_block_every_n": config["num_layers"] // blocks}
 
-    def probe(network: Any, latents: "Tensor", noise: Noise) -> "Context":
-        from kinoloom.families.batch import Condition, Context
+    def probe(network: Any, latents: "Tensor", noise: Noise) -> "Conditioning":
+        from kinoloom.families.batch import Condition, Conditioning
 
         text = noise(4, network.transformer.config.crossattn_proj_in_channels)
         given = tuple(Condition("aligned", name, noise(*latents.shape)) for name in controls.values())
-        return Context("control", ({"text": text},), given)
+        return Conditioning("control", ({"text": text},), given)
 
     copies = {f"{_BASE}.{module}": f"{copy}." for copy, module in SHARED.items()}
     if not family.config.get("img_context_dim_in"):

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from kinoloom.core.errors import InputError
 from kinoloom.families.attention import SelfAttention
-from kinoloom.families.batch import Condition, Context, move
+from kinoloom.families.batch import Condition, Conditioning, move
 from kinoloom.families.cosmos.family import TOP_NOISE, CosmosSettings
 from kinoloom.families.cosmos.names import SHARED
 from kinoloom.families.cosmos.processors import AcrossViews, Layout, ToOwnCaption
 from kinoloom.families.cosmos.stored import view_channels
-from kinoloom.families.network import Network, all_free, pin_frames
+from kinoloom.families.network import Network, all_free, inject_frames
 
 _TRANSFER_GIVEN_SIGMA, _PREDICT_GIVEN_SIGMA = 0.1, 0.0001
 """The noise level that each model's pipeline says given frames have. Only Transfer has an image context."""
@@ -73,7 +73,7 @@ class CosmosNetwork(Network):
         controls = [block for branch in self.branches for block in branch.control_blocks]
         return [*controls, *self.transformer.transformer_blocks]
 
-    def idle(self, tasks: Collection[str]) -> list[nn.Module]:
+    def frozen_modules(self, tasks: Collection[str]) -> list[nn.Module]:
         if self.trains == "controlnet" and "control" not in tasks:
             raise InputError('model.trains is "controlnet", but no source has the control task; add it to one.')
         idle = [getattr(block.attn2, name) for block in self.blocks() if block.img_context for name in _IMAGE_MATCHING]
@@ -83,36 +83,36 @@ class CosmosNetwork(Network):
             return idle + self.branches
         return idle if self.trains == "both" else [*idle, self.transformer]
 
-    def pin(self, latents: Tensor, contexts: Sequence[Context]) -> tuple[Tensor, Tensor]:
-        pinned, free = pin_frames(latents, contexts)
+    def inject_clean_frames(self, latents: Tensor, conditionings: Sequence[Conditioning]) -> tuple[Tensor, Tensor]:
+        pinned, free = inject_frames(latents, conditionings)
         return pinned, all_free(latents) if free is None else free
 
-    def finish(self, latents: Tensor, contexts: Sequence[Context]) -> Tensor:
+    def finish(self, latents: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
         """Given frames still hold their noise. The pipeline starts just below pure noise, and so leaves a trace."""
-        return self.pin(latents, contexts)[0].lerp(latents, 1 / (1 + TOP_NOISE))
+        return self.inject_clean_frames(latents, conditionings)[0].lerp(latents, 1 / (1 + TOP_NOISE))
 
-    def forward(self, noisy: Tensor, sigma: Tensor, contexts: Sequence[Context]) -> Tensor:
+    def forward(self, noisy: Tensor, sigma: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
         model = self.transformer
-        noisy, free = self.pin(noisy, contexts)
-        marks = self._marks(free, noisy, contexts)
+        noisy, free = self.inject_clean_frames(noisy, conditionings)
+        marks = self._marks(free, noisy, conditionings)
         video = self._embed(model.patch_embed, noisy, marks)
-        common = self._common(noisy, sigma, free, contexts)
+        common = self._common(noisy, sigma, free, conditionings)
 
         hints: dict[int, list[Tensor]] = {}
         for branch in self.branches:
             every = model.config.controlnet_block_every_n or model.config.num_layers // len(branch.control_blocks)
-            for index, hint in enumerate(self._hints(branch, noisy, video, marks, common, contexts)):
+            for index, hint in enumerate(self._hints(branch, noisy, video, marks, common, conditionings)):
                 hints.setdefault(index * every, []).append(hint)
         for index, block in enumerate(model.transformer_blocks):
             video = sum(hints.pop(index, ()), block(video, *common.arguments))
         patches = model.proj_out(model.norm_out(video, common.time, common.modulation))
         return self._unpatch(patches, noisy.shape) * free
 
-    def _marks(self, free: Tensor, noisy: Tensor, contexts: Sequence[Context]) -> Tensor:
+    def _marks(self, free: Tensor, noisy: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
         """The channels after the latents: which frames are given, a padding mask of zeros, and the camera."""
         marks = [1 - free, torch.zeros_like(free)]
         if self.cameras:
-            ids = move(torch.tensor([context.view_ids for context in contexts]), noisy.device)
+            ids = move(torch.tensor([conditioning.view_ids for conditioning in conditionings]), noisy.device)
             marks.append(
                 self.transformer.view_embeddings(ids)[..., None, None, None].expand(-1, -1, -1, *free.shape[3:])
             )
@@ -123,11 +123,11 @@ class CosmosNetwork(Network):
         stacked = torch.cat([latents, marks], dim=2).transpose(1, 2).flatten(2, 3)
         return self.sequence.take(embedder(stacked).flatten(2, 3), 2).contiguous()
 
-    def _common(self, noisy: Tensor, sigma: Tensor, free: Tensor, contexts: Sequence[Context]) -> _Common:
+    def _common(self, noisy: Tensor, sigma: Tensor, free: Tensor, conditionings: Sequence[Conditioning]) -> _Common:
         model, (samples, views, _, frames, *_) = self.transformer, noisy.shape
         levels = torch.where(free.flatten(1) > 0, sigma[:, None], self.given_sigma).flatten()
         modulation, time = (x.unflatten(0, (samples, -1, 1)) for x in model.time_embed(levels, levels))
-        texts = torch.stack([view["text"] for context in contexts for view in context.states])
+        texts = torch.stack([view["text"] for conditioning in conditionings for view in conditioning.embeddings])
         text = model.crossattn_proj(texts.float()).unflatten(0, (samples, views))
         image_width = model.config.img_context_dim_in
         image = model.img_context_proj(sigma.new_zeros(1, image_width)) if image_width else None
@@ -138,17 +138,23 @@ class CosmosNetwork(Network):
         return _Common(text, image, time, modulation, Layout(attention, rotation))
 
     def _hints(
-        self, branch: Any, noisy: Tensor, video: Tensor, marks: Tensor, common: _Common, contexts: Sequence[Context]
+        self,
+        branch: Any,
+        noisy: Tensor,
+        video: Tensor,
+        marks: Tensor,
+        common: _Common,
+        conditionings: Sequence[Conditioning],
     ) -> list[Tensor]:
         """What each of a branch's blocks adds to the base. All its controls, if any, go through as one batch."""
         rows = [
             (sample, control, weight)
-            for sample, context in enumerate(contexts)
-            for control, weight in _weighted_controls(context)
+            for sample, conditioning in enumerate(conditionings)
+            for control, weight in _weighted_controls(conditioning)
             if branch is getattr(self, f"controlnet_{control.name}", self.controlnet)
         ]
         samples = move(torch.tensor([sample for sample, _, _ in rows], dtype=torch.long), noisy.device)
-        weights = [[weight * (sample == target) for sample, _, weight in rows] for target in range(len(contexts))]
+        weights = [[weight * (sample == target) for sample, _, weight in rows] for target in range(len(conditionings))]
         shares = move(torch.tensor(weights), noisy.device)
         controls = torch.cat([noisy[:0], *(control.latents[None] for _, control, _ in rows)])
         spare = branch.config.in_channels - controls.shape[2] - marks.shape[2]
@@ -168,8 +174,8 @@ class CosmosNetwork(Network):
         return grid.permute(0, 1, 7, 2, 3, 5, 4, 6).reshape(shape)
 
 
-def _weighted_controls(context: Context) -> list[tuple[Condition, float]]:
+def _weighted_controls(conditioning: Conditioning) -> list[tuple[Condition, float]]:
     """As in NVIDIA's sampler, the weights of several controls are scaled down to a sum of at most 1."""
-    controls = [each for each in context.conditions if each.kind == "aligned" and each.weight]
+    controls = [each for each in conditioning.conditions if each.kind == "aligned" and each.weight]
     total = max(sum(each.weight for each in controls), 1) if len(controls) > 1 else 1
     return [(each, each.weight / total) for each in controls]

@@ -21,7 +21,7 @@ from kinoloom.families.common.modules import load_vae
 from kinoloom.families.hunyuan15.configs import Config, latent_scaling
 from kinoloom.families.hunyuan15.names import VAE
 
-Layer = Callable[[Tensor], Tensor]
+WeightDelta = Callable[[Tensor], Tensor]
 """From [B, C, T, H, W] to the like."""
 
 
@@ -92,7 +92,7 @@ def _remembering(chain: nn.Module) -> Iterator[None]:
             del module.forward
 
 
-def _continuing(module: nn.Module) -> Iterator[tuple[nn.Module, Layer]]:
+def _continuing(module: nn.Module) -> Iterator[tuple[nn.Module, WeightDelta]]:
     """The layers within `module` that look back in time, each with a forward that remembers."""
     if isinstance(module, HunyuanVideo15CausalConv3d):
         yield module, partial(_convolve, module, [])
@@ -105,18 +105,20 @@ def _continuing(module: nn.Module) -> Iterator[tuple[nn.Module, Layer]]:
             yield from _continuing(child)
 
 
-def _convolve(layer: Any, past: list[Tensor], x: Tensor) -> Tensor:
+def _convolve(layer: Any, resume_fingerprint: list[Tensor], x: Tensor) -> Tensor:
     """A causal convolution, padded with the frames that came before, or else with copies of the first."""
     *sides, reach, _ = layer.time_causal_padding
-    x = torch.cat([past.pop() if past else x[:, :, :1].expand(-1, -1, reach, -1, -1), x], dim=2)
-    past.append(x[:, :, -reach:].clone())
+    x = torch.cat(
+        [resume_fingerprint.pop() if resume_fingerprint else x[:, :, :1].expand(-1, -1, reach, -1, -1), x], dim=2
+    )
+    resume_fingerprint.append(x[:, :, -reach:].clone())
     x = F.pad(x, (*sides, 0, 0), mode=layer.pad_mode)
     return layer.conv(x)
 
 
-def _resample(forward: Layer, reach: int, rate: float, past: list[Tensor], x: Tensor) -> Tensor:
+def _resample(forward: WeightDelta, reach: int, rate: float, resume_fingerprint: list[Tensor], x: Tensor) -> Tensor:
     """A change of frame rate treats its first frame apart, so it is shown `reach` old frames, whose results go."""
     frames = max(int(x.shape[2] * rate), 1)
-    x = torch.cat([past.pop(), x], dim=2) if past else x
-    past.append(x[:, :, -reach:].clone())
+    x = torch.cat([resume_fingerprint.pop(), x], dim=2) if resume_fingerprint else x
+    resume_fingerprint.append(x[:, :, -reach:].clone())
     return forward(x)[:, :, -frames:]

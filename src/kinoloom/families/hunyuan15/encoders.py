@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import ByT5Tokenizer, SiglipImageProcessorPil, SiglipVisionModel, T5EncoderModel
 
 from kinoloom.data.specs import Pixels
-from kinoloom.families.base import Job, Tensors
+from kinoloom.families.base import EncodeRequest, Tensors
 from kinoloom.families.common import qwen
 from kinoloom.families.common.encoders import load_model, load_processor
 from kinoloom.families.common.files import read_config
@@ -55,18 +55,18 @@ class TextEncoder:
         self.model = qwen.load_text_model(language, device, dtype)
         self.glyphs = GlyphEncoder(glyph, device, dtype, glyph_lists)
 
-    def __call__(self, job: Job, pixels: list[Pixels]) -> Tensors:
-        return self.many([job], [pixels])[0]
+    def __call__(self, request: EncodeRequest, pixels: list[Pixels]) -> Tensors:
+        return self.many([request], [pixels])[0]
 
-    def many(self, jobs: Sequence[Job], pixels: Sequence[list[Pixels]]) -> list[Tensors]:
+    def many(self, requests: Sequence[EncodeRequest], pixels: Sequence[list[Pixels]]) -> list[Tensors]:
         """Padding goes last, where a causal model's earlier tokens cannot see it."""
-        chats = [qwen.chat(self.tokenizer, self.system, qwen.plain(job.text) or " ") for job in jobs]
+        chats = [qwen.chat(self.tokenizer, self.system, qwen.plain(request.text) or " ") for request in requests]
         rows = [torch.tensor(ids[: start + TEXT_TOKENS]) for ids, start in chats]
         tokens = pad_sequence(rows, batch_first=True).to(self.model.device)
         states = self.model(input_ids=tokens, output_hidden_states=True, use_cache=False).hidden_states[TEXT_LAYER]
         return [
-            {"text": own[start : len(row)], **self.glyphs(job.text)}
-            for job, (_, start), row, own in zip(jobs, chats, rows, states, strict=True)
+            {"text": own[start : len(row)], **self.glyphs(request.text)}
+            for request, (_, start), row, own in zip(requests, chats, rows, states, strict=True)
         ]
 
 
@@ -82,12 +82,12 @@ class ImageEncoder:
         else:
             self.processor = load_processor(SiglipImageProcessorPil, files.processor)
 
-    def __call__(self, job: Job, pixels: list[Pixels]) -> Tensors:
+    def __call__(self, request: EncodeRequest, pixels: list[Pixels]) -> Tensors:
         images = self.processor(
             [frames[0] for frames in pixels], input_data_format="channels_last", return_tensors="pt"
         )
         states = self.model(images["pixel_values"].to(self.model.device, self.model.dtype)).last_hidden_state
-        shares = torch.tensor(job.options["shares"], device=states.device)
+        shares = torch.tensor(request.options["shares"], device=states.device)
         return {"vision": (shares[:, None, None] * states).sum(0).to(states.dtype)}
 
 

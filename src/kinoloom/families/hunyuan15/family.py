@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from kinoloom.core.errors import InputError
 from kinoloom.core.geometry import Geometry
 from kinoloom.core.settings import LocationOrName
-from kinoloom.data.specs import Scene
-from kinoloom.families.base import CODEC, TEXT, Encoder, EncoderSpec, Job, ModelSettings
+from kinoloom.data.specs import VideoSpec
+from kinoloom.families.base import CODEC, TEXT, Encoder, EncodeRequest, EncoderSpec, ModelSettings
 from kinoloom.families.common.family import (
     QWEN_PARAMETERS,
     VISION,
@@ -200,16 +200,22 @@ class Hunyuan(ReleasedFamily):
             return self.parts.pretrained("image_encoder", "feature_extractor")
         return files.image_model(self.parts)
 
-    def prompt_jobs(self, scene: Scene, view: int) -> list[Job]:
-        return [Job(TEXT, text=scene.captions[view]), *self.vision_jobs(scene, view)]
+    def prompt_requests(self, spec: VideoSpec, view: int) -> list[EncodeRequest]:
+        return [EncodeRequest(TEXT, text=spec.captions[view]), *self.vision_requests(spec, view)]
 
-    def vision_jobs(self, scene: Scene, view: int) -> list[Job]:
+    def vision_requests(self, spec: VideoSpec, view: int) -> list[EncodeRequest]:
         """SigLIP sees the first frame of each given. Every kind counts the same, however many it has."""
-        if not scene.givens:
+        if not spec.conditions:
             return []
-        kinds = len({given.kind for given in scene.givens})
-        shares = [1 / kinds / len(scene.given(given.kind)) for given in scene.givens]
-        return [Job(VISION, tuple(given.cuts[view].pick(0) for given in scene.givens), options={"shares": shares})]
+        kinds = len({condition.kind for condition in spec.conditions})
+        shares = [1 / kinds / len(spec.of_kind(condition.kind)) for condition in spec.conditions]
+        return [
+            EncodeRequest(
+                VISION,
+                tuple(condition.slices[view].pick(0) for condition in spec.conditions),
+                options={"shares": shares},
+            )
+        ]
 
     def network(self) -> "HunyuanNetwork":
         from kinoloom.families.hunyuan15.network import HunyuanNetwork

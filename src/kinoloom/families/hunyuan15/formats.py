@@ -10,7 +10,7 @@ from kinoloom.families.hunyuan15.names import TRANSFORMER
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from kinoloom.families.batch import Context
+    from kinoloom.families.batch import Conditioning
 
 _FUSED = Names({**TRANSFORMER.variants, **TRANSFORMER.rows}, TRANSFORMER.swapped)
 """ComfyUI's files have the native names, but one matrix for a block's query, key and value."""
@@ -81,9 +81,9 @@ def _native_config(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _probe(network: Any, latents: "Tensor", noise: Noise) -> "Context":
-    from kinoloom.families.batch import Context
+def _probe(network: Any, latents: "Tensor", noise: Noise) -> "Conditioning":
+    from kinoloom.families.batch import Conditioning
 
     config = network.transformer.config
     widths = {"text": config.text_embed_dim, "glyph": config.text_embed_2_dim, "vision": config.image_embed_dim}
-    return Context("t2v", ({name: noise(4, width) for name, width in widths.items()},))
+    return Conditioning("t2v", ({name: noise(4, width) for name, width in widths.items()},))

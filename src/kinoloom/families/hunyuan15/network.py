@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from kinoloom.core.tasks import TASKS
 from kinoloom.families.attention import SelfAttention, attend
-from kinoloom.families.batch import Context
+from kinoloom.families.batch import Conditioning
 from kinoloom.families.network import Network
 from kinoloom.families.rotary import Rotation, rotate
 
@@ -32,18 +32,18 @@ class HunyuanNetwork(Network):
     def blocks(self) -> list[nn.Module]:
         return list(self.transformer.transformer_blocks)
 
-    def idle(self, tasks: Collection[str]) -> list[nn.Module]:
+    def frozen_modules(self, tasks: Collection[str]) -> list[nn.Module]:
         last = self.transformer.transformer_blocks[-1]  # nothing reads its text stream
         idle = [last.attn.add_q_proj, last.attn.norm_added_q, last.attn.to_add_out, last.ff_context]
         return idle if any(TASKS[task].conditions for task in tasks) else [*idle, self.transformer.image_embedder]
 
-    def forward(self, noisy: Tensor, sigma: Tensor, contexts: Sequence[Context]) -> Tensor:
+    def forward(self, noisy: Tensor, sigma: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
         model, sequence = self.transformer, self.sequence
         timestep = 1000 * sigma
         time = model.time_embed(timestep)
-        video, rotation = self.embed_video(noisy, contexts)
-        text, lengths = self.embed_text(timestep, contexts)
-        additions = self.text_additions(contexts, lengths)
+        video, rotation = self.embed_video(noisy, conditionings)
+        text, lengths = self.embed_text(timestep, conditionings)
+        additions = self.text_additions(conditionings, lengths)
 
         tokens = video.shape[1]
         attention = SelfAttention(sequence, (tokens, text.shape[1]), tuple(tokens + length for length in lengths))
@@ -55,44 +55,48 @@ class HunyuanNetwork(Network):
                 text = text + sequence.take(additions[index])
         return self._unpatch(sequence.join(model.proj_out(model.norm_out(video, time)), tokens), noisy.shape)
 
-    def embed_video(self, noisy: Tensor, contexts: Sequence[Context]) -> tuple[Tensor, Rotation]:
+    def embed_video(self, noisy: Tensor, conditionings: Sequence[Conditioning]) -> tuple[Tensor, Rotation]:
         """Tokens [B, V·F·H·W, width] and their rotary angles, which start again in each view."""
-        stacked = torch.cat([noisy, self.condition_channels(noisy, contexts)], dim=2).flatten(0, 1)
+        stacked = torch.cat([noisy, self.condition_channels(noisy, conditionings)], dim=2).flatten(0, 1)
         views = noisy.shape[1]
         cos, sin = (angles[:, ::2].repeat(views, 1) for angles in self.transformer.rope(stacked))
         return self.transformer.x_embedder(stacked).unflatten(0, (-1, views)).flatten(1, 2), (cos, sin)
 
-    def condition_channels(self, noisy: Tensor, contexts: Sequence[Context]) -> Tensor:
+    def condition_channels(self, noisy: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
         """Condition latents and a mask channel. Where conditions overlap they add, and so does the mask."""
         channels = noisy.new_zeros(*noisy.shape[:2], noisy.shape[2] + 1, *noisy.shape[3:])
-        for sample, context in zip(channels, contexts, strict=True):
-            for condition in context.conditions:
+        for sample, conditioning in zip(channels, conditionings, strict=True):
+            for condition in conditioning.conditions:
                 start = condition.at + (condition.kind == "reference")  # references follow the first frame
                 span = sample[:, :, start : start + condition.latents.shape[2]]
                 span[:, :-1] += condition.weight * condition.latents
                 span[:, -1] += condition.weight
         return channels
 
-    def embed_text(self, timestep: Tensor, contexts: Sequence[Context]) -> tuple[Tensor, list[int]]:
+    def embed_text(self, timestep: Tensor, conditionings: Sequence[Conditioning]) -> tuple[Tensor, list[int]]:
         """Each sample's vision, glyph and text tokens, padded only to the longest sample, and their counts."""
         model = self.transformer
         kinds = model.cond_type_embed.weight
-        texts = [torch.cat([view["text"] for view in context.states]).float() for context in contexts]
-        visions = self._embed("vision", model.image_embedder, model.config.image_embed_dim, contexts)
-        glyphs = self._embed("glyph", model.context_embedder_2, model.config.text_embed_2_dim, contexts)
+        texts = [
+            torch.cat([view["text"] for view in conditioning.embeddings]).float() for conditioning in conditionings
+        ]
+        visions = self._embed("vision", model.image_embedder, model.config.image_embed_dim, conditionings)
+        glyphs = self._embed("glyph", model.context_embedder_2, model.config.text_embed_2_dim, conditionings)
         rows = [
             torch.cat([vision + kinds[2], glyph + kinds[1], text + kinds[0]])
             for vision, glyph, text in zip(visions, glyphs, self._refine(texts, timestep), strict=True)
         ]
         return pad_sequence(rows, batch_first=True), [len(row) for row in rows]
 
-    def text_additions(self, contexts: Sequence[Context], lengths: list[int]) -> Sequence[Tensor]:
+    def text_additions(self, conditionings: Sequence[Conditioning], lengths: list[int]) -> Sequence[Tensor]:
         """What to add to the text stream after each of the first blocks, each shaped like `embed_text`'s tokens."""
         return ()
 
-    def _embed(self, name: str, module: nn.Module, width: int, contexts: Sequence[Context]) -> Sequence[Tensor]:
-        absent = contexts[0].states[0]["text"].new_zeros(0, width)
-        states = [context.states[0].get(name, absent).float() for context in contexts]
+    def _embed(
+        self, name: str, module: nn.Module, width: int, conditionings: Sequence[Conditioning]
+    ) -> Sequence[Tensor]:
+        absent = conditionings[0].embeddings[0]["text"].new_zeros(0, width)
+        states = [conditioning.embeddings[0].get(name, absent).float() for conditioning in conditionings]
         return module(torch.cat(states)).split([len(state) for state in states])
 
     def _refine(self, texts: list[Tensor], timestep: Tensor) -> list[Tensor]:

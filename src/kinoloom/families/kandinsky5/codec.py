@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kinoloom.data.specs import Pixels
-from kinoloom.families.base import Job
+from kinoloom.families.base import EncodeRequest
 from kinoloom.families.common.codec import VaeCodec, attend_to_past
 from kinoloom.families.common.modules import load_vae
 from kinoloom.families.kandinsky5.configs import IMAGE_VAE
@@ -41,8 +41,8 @@ class KandinskyCodec(VaeCodec):
             vae.enable_tiling(tile, tile, None, tile * 3 // 4, tile * 3 // 4)
         super().__init__(vae, 0.0, vae.config.scaling_factor)  # Kandinsky does not use the shift in FLUX's config
 
-    def video(self, job: Job, pixels: list[Pixels]) -> Tensor:
-        video = super().video(job, pixels)
+    def video(self, request: EncodeRequest, pixels: list[Pixels]) -> Tensor:
+        video = super().video(request, pixels)
         sides = tuple(side + -side % self.stretch for side in video.shape[3:])
         return video if sides == video.shape[3:] else F.interpolate(video[0], sides, mode="bilinear")[None]
 

@@ -4,7 +4,7 @@ import torch
 from transformers import CLIPTextModel
 
 from kinoloom.data.specs import Pixels
-from kinoloom.families.base import Job, Tensors
+from kinoloom.families.base import EncodeRequest, Tensors
 from kinoloom.families.common import qwen
 from kinoloom.families.common.encoders import load_model, load_tokenizer
 from kinoloom.families.common.parts import Pretrained
@@ -23,9 +23,9 @@ class TextEncoder:
         self.model = qwen.load_text_model(language, device, dtype)
         self.clip = load_model(CLIPTextModel, clip.weights, device, dtype, clip.config)
 
-    def __call__(self, job: Job, pixels: list[Pixels]) -> Tensors:
-        prompt, device = qwen.plain(tidy(job.text)), self.model.device
-        opening, _, closing = templates()[job.options["template"]].partition("{}")
+    def __call__(self, request: EncodeRequest, pixels: list[Pixels]) -> Tensors:
+        prompt, device = qwen.plain(tidy(request.text)), self.model.device
+        opening, _, closing = templates()[request.options["template"]].partition("{}")
         ids, head = self.tokenizer([opening + prompt + closing, opening])["input_ids"]
         states = self.model(input_ids=torch.tensor([ids[: len(head) + TEXT_TOKENS]], device=device), use_cache=False)
         clip_ids = self.clip_tokenizer(prompt, max_length=CLIP_TOKENS, truncation=True, return_tensors="pt")

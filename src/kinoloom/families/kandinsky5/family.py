@@ -10,8 +10,8 @@ from kinoloom.core.errors import InputError
 from kinoloom.core.flow import Solver
 from kinoloom.core.geometry import Geometry
 from kinoloom.core.settings import LocationOrName
-from kinoloom.data.specs import Scene
-from kinoloom.families.base import CODEC, TEXT, Encoder, EncoderSpec, Job, Sources
+from kinoloom.data.specs import VideoSpec
+from kinoloom.families.base import CODEC, TEXT, Encoder, EncodeRequest, EncoderSpec, Sources
 from kinoloom.families.common.family import QWEN_PARAMETERS, ReleasedFamily, in_comfyui
 from kinoloom.families.common.files import Shapes
 from kinoloom.families.common.literals import diffusers_constant
@@ -178,9 +178,11 @@ class Kandinsky(ReleasedFamily):
 
         return EncoderSpec(load, language.files + clip.files, templates())
 
-    def prompt_jobs(self, scene: Scene, view: int) -> list[Job]:
-        self.check_reach(scene, _POSITIONS, still=self.still)
-        return [Job(TEXT, text=scene.captions[view], options={"template": "video" if scene.frames > 1 else "image"})]
+    def prompt_requests(self, spec: VideoSpec, view: int) -> list[EncodeRequest]:
+        self.check_reach(spec, _POSITIONS, still=self.still)
+        return [
+            EncodeRequest(TEXT, text=spec.captions[view], options={"template": "video" if spec.frames > 1 else "image"})
+        ]
 
     def network(self) -> "KandinskyNetwork":
         from kinoloom.families.kandinsky5.network import KandinskyNetwork

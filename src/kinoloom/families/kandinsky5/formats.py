@@ -8,7 +8,7 @@ from kinoloom.families.kandinsky5.family import NABLA_SIDE, Kandinsky
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from kinoloom.families.batch import Context
+    from kinoloom.families.batch import Conditioning
 
 _MUSUBI = {"ss_network_module": "networks.lora_kandinsky", "ss_base_model_version": "kandinsky5"}
 _BLOCKS = ("text_transformer_blocks.", "visual_transformer_blocks.")
@@ -27,8 +27,8 @@ def describe(family: Kandinsky) -> Formats:
     )
 
 
-def _probe(network: Any, latents: "Tensor", noise: Noise) -> "Context":
-    from kinoloom.families.batch import Context
+def _probe(network: Any, latents: "Tensor", noise: Noise) -> "Conditioning":
+    from kinoloom.families.batch import Conditioning
 
     config = network.transformer.config
-    return Context("t2v", ({"text": noise(4, config.in_text_dim), "pooled": noise(config.in_text_dim2)},))
+    return Conditioning("t2v", ({"text": noise(4, config.in_text_dim), "pooled": noise(config.in_text_dim2)},))

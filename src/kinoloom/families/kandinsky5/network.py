@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from kinoloom.families.attention import Kernel, SelfAttention, attend
-from kinoloom.families.batch import Context
+from kinoloom.families.batch import Conditioning
 from kinoloom.families.kandinsky5 import nabla
-from kinoloom.families.network import Network, pin_frames
+from kinoloom.families.network import Network, inject_frames
 from kinoloom.families.rotary import Rotation, rotate
 
 _OPENING, _LATER = 4, 5
@@ -36,22 +36,24 @@ class KandinskyNetwork(Network):
     def blocks(self) -> list[nn.Module]:
         return [*self.transformer.text_transformer_blocks, *self.transformer.visual_transformer_blocks]
 
-    def pin(self, latents: Tensor, contexts: Sequence[Context]) -> tuple[Tensor, Tensor | None]:
-        return pin_frames(latents, contexts)
+    def inject_clean_frames(
+        self, latents: Tensor, conditionings: Sequence[Conditioning]
+    ) -> tuple[Tensor, Tensor | None]:
+        return inject_frames(latents, conditionings)
 
-    def finish(self, latents: Tensor, contexts: Sequence[Context]) -> Tensor:
-        samples = zip(self.pin(latents, contexts)[0], contexts, strict=True)
+    def finish(self, latents: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
+        samples = zip(self.inject_clean_frames(latents, conditionings)[0], conditionings, strict=True)
         return torch.stack([_even_out(x) if any(c.at == 0 for c in each.conditions) else x for x, each in samples])
 
-    def forward(self, noisy: Tensor, sigma: Tensor, contexts: Sequence[Context]) -> Tensor:
+    def forward(self, noisy: Tensor, sigma: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
         model, sequence = self.transformer, self.sequence
-        states = [context.states[0] for context in contexts]
+        states = [conditioning.embeddings[0] for conditioning in conditionings]
         with torch.autocast(sigma.device.type, enabled=False):
             pooled = model.pooled_text_embeddings(torch.stack([each["pooled"] for each in states]).float())
             time = model.time_embeddings(1000 * sigma) + pooled
         text, lengths = self._embed_text([each["text"].float() for each in states], time)
 
-        grid = self._embed_video(noisy, contexts)
+        grid = self._embed_video(noisy, conditionings)
         shape = grid.shape[1:4]
         side, kernel = self._sparsity(shape, grid.device)
         video = sequence.take(_in_squares(grid, side)).contiguous()
@@ -76,9 +78,9 @@ class KandinskyNetwork(Network):
             text = block(text, time, carried)
         return text, lengths
 
-    def _embed_video(self, noisy: Tensor, contexts: Sequence[Context]) -> Tensor:
+    def _embed_video(self, noisy: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
         """Tokens [B, F, H, W, width]. Given frames sit in the sample; beside it only their mask is set."""
-        x, free = self.pin(noisy, contexts)
+        x, free = self.inject_clean_frames(noisy, conditionings)
         if self.transformer.config.visual_cond:
             empty = torch.zeros_like(x)
             x = torch.cat([x, empty, empty[:, :, :1] + (0 if free is None else 1 - free)], dim=2)

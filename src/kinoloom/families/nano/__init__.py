@@ -8,8 +8,8 @@ from pydantic import PositiveInt
 from kinoloom.core.errors import InputError
 from kinoloom.core.geometry import Geometry
 from kinoloom.core.tasks import TASKS
-from kinoloom.data.specs import Scene
-from kinoloom.families.base import CODEC, TEXT, EncoderSpec, Family, Job, ModelSettings, Sources
+from kinoloom.data.specs import VideoSpec
+from kinoloom.families.base import CODEC, TEXT, EncodeRequest, EncoderSpec, Family, ModelSettings, Sources
 
 if TYPE_CHECKING:
     import torch
@@ -88,9 +88,9 @@ class Nano(Family):
 
         return EncoderSpec(load, identity="nano 1")
 
-    def prompt_jobs(self, scene: Scene, view: int) -> list[Job]:
-        camera = scene.view_ids[view]
-        return [Job(TEXT, text=scene.captions[view], options={"view": camera} if camera else {})]
+    def prompt_requests(self, spec: VideoSpec, view: int) -> list[EncodeRequest]:
+        camera = spec.view_ids[view]
+        return [EncodeRequest(TEXT, text=spec.captions[view], options={"view": camera} if camera else {})]
 
     def network(self) -> "Network":
         from kinoloom.families.nano.network import NanoNetwork

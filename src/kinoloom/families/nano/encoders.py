@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kinoloom.core import rng
 from kinoloom.data.specs import Pixels
-from kinoloom.families.base import Job, Tensors
+from kinoloom.families.base import EncodeRequest, Tensors
 from kinoloom.families.common.codec import to_pixels, to_tensor
 from kinoloom.families.nano import CHANNELS, TEXT_WIDTH
 
@@ -35,7 +35,7 @@ class CosineCodec:
         # Pictures hold less of the faster waves, so those are raised somewhat.
         self.gain = torch.tensor([math.sqrt(1 + _pace(*wave[1:])) / 6 for wave in kept]).view(-1, 1, 1, 1)
 
-    def __call__(self, job: Job, pixels: list[Pixels]) -> Tensors:
+    def __call__(self, request: EncodeRequest, pixels: list[Pixels]) -> Tensors:
         video = to_tensor(pixels[0], torch.device("cpu"), torch.float32)[0]
         video = torch.cat([video[:, :1].expand(-1, _SPAN - 1, -1, -1), video], dim=1)  # the first frame fills a patch
         patches = video.unflatten(3, (-1, _SIDE)).unflatten(2, (-1, _SIDE)).unflatten(1, (-1, _SPAN))
@@ -56,10 +56,10 @@ def _wave(frequency: int, length: int) -> Tensor:
     return wave / wave.norm()
 
 
-def encode_words(job: Job, pixels: list[Pixels]) -> Tensors:
+def encode_words(request: EncodeRequest, pixels: list[Pixels]) -> Tensors:
     """A token for each word: a random vector that the word's hash picks, and another for its place."""
-    words = ["", *re.findall(r"\w+|[^\w\s.,]", job.text.casefold())][:_MOST_WORDS]
-    view = job.options.get("view", 0)
+    words = ["", *re.findall(r"\w+|[^\w\s.,]", request.text.casefold())][:_MOST_WORDS]
+    view = request.options.get("view", 0)
     rows = [
         np.concatenate([_vector(TEXT_WIDTH - _PLACE_WIDTH, word), _vector(_PLACE_WIDTH, place, view)])
         for place, word in enumerate(words)

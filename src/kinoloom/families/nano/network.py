@@ -10,19 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from kinoloom.core import rng
-from kinoloom.families.batch import Context, move
+from kinoloom.families.batch import Conditioning, move
 from kinoloom.families.hunyuan15.network import HunyuanNetwork
 from kinoloom.families.nano import PLACE_CHANNELS
 
 
 class NanoNetwork(HunyuanNetwork):
-    def idle(self, tasks: Collection[str]) -> list[nn.Module]:
-        return [*super().idle(tasks), self.transformer.image_embedder, self.transformer.context_embedder_2]
+    def frozen_modules(self, tasks: Collection[str]) -> list[nn.Module]:
+        return [*super().frozen_modules(tasks), self.transformer.image_embedder, self.transformer.context_embedder_2]
 
-    def condition_channels(self, noisy: Tensor, contexts: Sequence[Context]) -> Tensor:
+    def condition_channels(self, noisy: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
         """Each latent is also told its place and camera, which a small model is slow to learn from rotary angles."""
-        places = torch.from_numpy(np.stack([_places(context.view_ids, noisy.shape[3:]) for context in contexts]))
-        return torch.cat([super().condition_channels(noisy, contexts), move(places, noisy.device)], dim=2)
+        places = torch.from_numpy(
+            np.stack([_places(conditioning.view_ids, noisy.shape[3:]) for conditioning in conditionings])
+        )
+        return torch.cat([super().condition_channels(noisy, conditionings), move(places, noisy.device)], dim=2)
 
 
 @lru_cache(256)

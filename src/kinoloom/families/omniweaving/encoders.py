@@ -12,7 +12,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 from kinoloom.core.errors import InputError
 from kinoloom.core.geometry import Size
 from kinoloom.data.specs import Pixels
-from kinoloom.families.base import Job, Tensors
+from kinoloom.families.base import EncodeRequest, Tensors
 from kinoloom.families.common import qwen
 from kinoloom.families.common.encoders import load_model, load_processor
 from kinoloom.families.common.parts import Pretrained
@@ -52,12 +52,12 @@ class MultimodalEncoder:
                 f"but {language.weights} has {depth}; choose lower ones."
             )
 
-    def __call__(self, job: Job, pixels: list[Pixels]) -> Tensors:
-        inputs, start = self._inputs(job, pixels)
+    def __call__(self, request: EncodeRequest, pixels: list[Pixels]) -> Tensors:
+        inputs, start = self._inputs(request, pixels)
         hidden = self.model.model(**inputs, output_hidden_states=True, use_cache=False).hidden_states
         if self.settings.setclip and "pixel_values" in inputs:
             start = int((inputs["input_ids"][0] == self.model.config.vision_end_token_id).nonzero().max()) + 1
-        states = {"text": hidden[TEXT_LAYER][0, start:], **self.glyphs(job.text)}
+        states = {"text": hidden[TEXT_LAYER][0, start:], **self.glyphs(request.text)}
         lengths = len(states["text"]), len(states.get("glyph", ()))
         if rows := deepstack_rows(self.settings.deepstack, *lengths, vision=bool(pixels)):
             layers = self.settings.deepstack_layers
@@ -65,15 +65,15 @@ class MultimodalEncoder:
         return states
 
     @torch.no_grad()
-    def reply(self, job: Job, pixels: list[Pixels]) -> str:
+    def reply(self, request: EncodeRequest, pixels: list[Pixels]) -> str:
         """The model's greedy answer."""
-        inputs, _ = self._inputs(job, pixels)
+        inputs, _ = self._inputs(request, pixels)
         tokens = self.model.generate(**inputs, max_new_tokens=self.settings.thinking_tokens, do_sample=False)
         return self.tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip()
 
-    def _inputs(self, job: Job, pixels: list[Pixels]) -> tuple[Tensors, int]:
+    def _inputs(self, request: EncodeRequest, pixels: list[Pixels]) -> tuple[Tensors, int]:
         """The model's arguments, and where the user's turn begins. transformers' own processor needs torchvision."""
-        video_size = job.options.get("video_size")
+        video_size = request.options.get("video_size")
         images = pixels[:-1] if video_size else pixels
         inputs: Tensors = {}
         shown_images = shown_video = ""
@@ -90,8 +90,8 @@ class MultimodalEncoder:
             shown_video = self.templates.video_label + shown_video
             room += _LABEL_TOKENS
 
-        system = getattr(self.templates, job.options["mode"])
-        ids, start = qwen.chat(self.tokenizer, system, shown_images + shown_video + (qwen.plain(job.text) or " "))
+        system = getattr(self.templates, request.options["mode"])
+        ids, start = qwen.chat(self.tokenizer, system, shown_images + shown_video + (qwen.plain(request.text) or " "))
         tokens, config = torch.tensor([ids[: start + room]]), self.model.config
         inputs |= {
             "input_ids": tokens,

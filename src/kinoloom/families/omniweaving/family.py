@@ -10,15 +10,15 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from kinoloom.core.errors import InputError
 from kinoloom.core.settings import LocationOrName
-from kinoloom.data.specs import Cut, Given, Pixels, Scene
-from kinoloom.families.base import Encoder, EncoderSpec, Job, Sources
+from kinoloom.data.specs import ConditionInput, FrameSlice, Pixels, VideoSpec
+from kinoloom.families.base import Encoder, EncodeRequest, EncoderSpec, Sources
 from kinoloom.families.common.family import Derive
 from kinoloom.families.common.files import read_config
 from kinoloom.families.common.names import Named
 from kinoloom.families.common.parts import Layout, Pretrained
 from kinoloom.families.hunyuan15 import files
 from kinoloom.families.hunyuan15.family import Hunyuan, HunyuanParts
-from kinoloom.families.omniweaving.prompts import Deepstack, text_job
+from kinoloom.families.omniweaving.prompts import Deepstack, text_request
 from kinoloom.families.omniweaving.templates import MODES, OWN, UPSTREAM_FILE, Templates, read_templates
 
 if TYPE_CHECKING:
@@ -96,27 +96,29 @@ class OmniWeaving(Hunyuan):
         identity = templates.model_dump(exclude={"thinking"}) | options
         return EncoderSpec(load, language.files + glyph.files + lists, identity)
 
-    def prompt_jobs(self, scene: Scene, view: int) -> list[Job]:
-        return [text_job(scene, view), *self.vision_jobs(scene, view)]
+    def prompt_requests(self, spec: VideoSpec, view: int) -> list[EncodeRequest]:
+        return [text_request(spec, view), *self.vision_requests(spec, view)]
 
-    def condition_jobs(self, scene: Scene) -> list[tuple[Given, list[Job]]]:
+    def condition_requests(self, spec: VideoSpec) -> list[tuple[ConditionInput, list[EncodeRequest]]]:
         """Each reference takes a latent frame after the first."""
-        needed = max((given.at + 1 for given in scene.given("reference")), default=0)
-        if needed >= self.geometry.latent_frames(scene.frames):
+        needed = max((condition.at + 1 for condition in spec.of_kind("reference")), default=0)
+        if needed >= self.geometry.latent_frames(spec.frames):
             raise InputError(
-                f"A video of {scene.frames} frames has no room for {needed} reference image(s); "
+                f"A video of {spec.frames} frames has no room for {needed} reference image(s); "
                 f"use fewer, or at least {needed * self.geometry.temporal + 1} frames."
             )
-        return super().condition_jobs(scene)
+        return super().condition_requests(spec)
 
-    def think(self, scene: Scene, pixels: Callable[[Cut], Pixels], encoder: Encoder) -> str:
-        job = text_job(scene, 0)
-        if (words := self.templates.thinking.get(job.options["mode"])) is None:
+    def think(self, spec: VideoSpec, pixels: Callable[[FrameSlice], Pixels], encoder: Encoder) -> str:
+        request = text_request(spec, 0)
+        if (words := self.templates.thinking.get(request.options["mode"])) is None:
             able = ", ".join(self.templates.thinking)
-            raise InputError(f"Thinking mode serves {able}, not {scene.task}; sample without it.")
-        question = replace(job, text=words[0] + job.text + words[1])
-        reply = cast("MultimodalEncoder", encoder).reply(question, [pixels(cut) for cut in job.cuts])
-        return f"{job.text} {reply}".strip()
+            raise InputError(f"Thinking mode serves {able}, not {spec.task}; sample without it.")
+        question = replace(request, text=words[0] + request.text + words[1])
+        reply = cast("MultimodalEncoder", encoder).reply(
+            question, [pixels(frame_slice) for frame_slice in request.slices]
+        )
+        return f"{request.text} {reply}".strip()
 
     def network(self) -> "HunyuanNetwork":
         from kinoloom.families.omniweaving.network import DeepstackNetwork

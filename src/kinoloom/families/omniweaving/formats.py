@@ -10,7 +10,7 @@ from kinoloom.families.omniweaving.family import OmniWeaving
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from kinoloom.families.batch import Context
+    from kinoloom.families.batch import Conditioning
 
 _REMEDY = "use --format native, or if deepstack was not trained, leave it out with model.deepstack=off"
 
@@ -19,10 +19,10 @@ def describe(family: OmniWeaving) -> Formats:
     layers = [] if family.settings.deepstack == "off" else list(family.settings.deepstack_layers)
     plain = hunyuan_formats((family.transformer_config.native or {}) | {"deepstack": layers})
 
-    def probe(network: Any, latents: "Tensor", noise: Noise) -> "Context":
-        context = plain.probe(network, latents, noise)
-        (states,) = context.states
-        return replace(context, states=(states | {"deepstack": noise(len(layers), *states["text"].shape)},))
+    def probe(network: Any, latents: "Tensor", noise: Noise) -> "Conditioning":
+        conditioning = plain.probe(network, latents, noise)
+        (states,) = conditioning.embeddings
+        return replace(conditioning, embeddings=(states | {"deepstack": noise(len(layers), *states["text"].shape)},))
 
     dialects = {
         name: dialect if name == "native" else replace(dialect, lacks=("transformer.mm_in.",), remedy=_REMEDY)

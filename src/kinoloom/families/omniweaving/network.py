@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from diffusers.models.embeddings import PixArtAlphaTextProjection
 from torch import Tensor, nn
 
-from kinoloom.families.batch import Context
+from kinoloom.families.batch import Conditioning
 from kinoloom.families.common.names import Named
 from kinoloom.families.hunyuan15.network import HunyuanNetwork
 
@@ -21,13 +21,13 @@ class DeepstackNetwork(HunyuanNetwork):
         self.layers, self.trains_projection = layers, trains_projection
         self.transformer.mm_in = PixArtAlphaTextProjection(*_widths(config), act_fn="silu")
 
-    def idle(self, tasks: Collection[str]) -> list[nn.Module]:
-        return super().idle(tasks) + ([] if self.trains_projection else [self.transformer.mm_in])
+    def frozen_modules(self, tasks: Collection[str]) -> list[nn.Module]:
+        return super().frozen_modules(tasks) + ([] if self.trains_projection else [self.transformer.mm_in])
 
-    def text_additions(self, contexts: Sequence[Context], lengths: list[int]) -> Sequence[Tensor]:
-        text = contexts[0].states[0]["text"]
+    def text_additions(self, conditionings: Sequence[Conditioning], lengths: list[int]) -> Sequence[Tensor]:
+        text = conditionings[0].embeddings[0]["text"]
         absent = text.new_zeros(self.layers, 0, text.shape[1])
-        stacks = [context.states[0].get("deepstack", absent).float() for context in contexts]
+        stacks = [conditioning.embeddings[0].get("deepstack", absent).float() for conditioning in conditionings]
         projected = self.transformer.mm_in(torch.cat(stacks, dim=1)).split([stack.shape[1] for stack in stacks], dim=1)
         placed = [
             F.pad(rows, (0, 0, length - rows.shape[1], max(lengths) - length))

@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 from typing import Literal
 
-from kinoloom.data.specs import Cut, Scene
-from kinoloom.families.base import TEXT, Job
+from kinoloom.data.specs import FrameSlice, VideoSpec
+from kinoloom.families.base import TEXT, EncodeRequest
 from kinoloom.families.hunyuan15.family import GLYPH_TOKENS
 
 Deepstack = Literal["reference", "aligned", "off"]
@@ -15,18 +15,18 @@ SIDE = 560
 _VISION_TOKENS = 729
 
 
-def text_job(scene: Scene, view: int) -> Job:
+def text_request(spec: VideoSpec, view: int) -> EncodeRequest:
     """Its cuts are the images and then any video. The mode is the task that the inputs left by dropout amount to."""
-    frames, references, videos = (scene.given(kind) for kind in ("frames", "reference", "aligned"))
-    stills = sorted(frames or references, key=lambda given: given.at)
-    images = tuple(_image(given.cuts[view]) for given in stills)
-    caption = scene.captions[view]
+    frames, references, videos = (spec.of_kind(kind) for kind in ("frames", "reference", "aligned"))
+    stills = sorted(frames or references, key=lambda condition: condition.at)
+    images = tuple(_image(condition.slices[view]) for condition in stills)
+    caption = spec.captions[view]
     if not videos:
-        mode = scene.task if frames else "multi_imgs_to_v" if references else "t2v"
-        return Job(TEXT, images, caption, {"mode": mode})
-    video = videos[0].cuts[view]
+        mode = spec.task if frames else "multi_imgs_to_v" if references else "t2v"
+        return EncodeRequest(TEXT, images, caption, {"mode": mode})
+    video = videos[0].slices[view]
     options = {"mode": "tiv2v" if images else "v2v", "video_size": video.size}
-    return Job(TEXT, (*images, _video(video)), caption, options)
+    return EncodeRequest(TEXT, (*images, _video(video)), caption, options)
 
 
 def deepstack_rows(deepstack: Deepstack, text_tokens: int, glyph_tokens: int, *, vision: bool) -> int:
@@ -40,18 +40,18 @@ def deepstack_rows(deepstack: Deepstack, text_tokens: int, glyph_tokens: int, *,
     return text_tokens if deepstack == "aligned" else 0
 
 
-def _image(cut: Cut) -> Cut:
-    return _shrunk(cut.pick(0), SIDE / max(cut.size))
+def _image(frame_slice: FrameSlice) -> FrameSlice:
+    return _shrunk(frame_slice.pick(0), SIDE / max(frame_slice.size))
 
 
-def _video(cut: Cut) -> Cut:
+def _video(frame_slice: FrameSlice) -> FrameSlice:
     """A few frames, spread evenly over the window that is trained."""
-    length = len(cut.frames)
+    length = len(frame_slice.frames)
     count = 8 if length >= 96 else 6 if length >= 72 else 4
-    spread = cut.pick(*(index * (length - 1) // (count - 1) for index in range(count)))
-    return _shrunk(spread, SIDE / math.sqrt(math.prod(cut.size)))
+    spread = frame_slice.pick(*(index * (length - 1) // (count - 1) for index in range(count)))
+    return _shrunk(spread, SIDE / math.sqrt(math.prod(frame_slice.size)))
 
 
-def _shrunk(cut: Cut, scale: float) -> Cut:
-    width, height = (max(round(side * min(scale, 1)), 1) for side in cut.size)
-    return replace(cut, size=(width, height))
+def _shrunk(frame_slice: FrameSlice, scale: float) -> FrameSlice:
+    width, height = (max(round(side * min(scale, 1)), 1) for side in frame_slice.size)
+    return replace(frame_slice, size=(width, height))

@@ -8,7 +8,7 @@ from diffusers import AutoencoderKLWan
 from torch import Tensor
 
 from kinoloom.data.specs import Pixels
-from kinoloom.families.base import Job
+from kinoloom.families.base import EncodeRequest
 from kinoloom.families.common.codec import VaeCodec
 from kinoloom.families.common.modules import load_vae
 from kinoloom.families.wan.names import vae_names
@@ -24,11 +24,11 @@ class WanCodec(VaeCodec):
         mean, std = torch.tensor([vae.config.latents_mean, vae.config.latents_std], device=device).view(2, -1, 1, 1, 1)
         super().__init__(vae, mean, 1 / std)
 
-    def video(self, job: Job, pixels: list[Pixels]) -> Tensor:
+    def video(self, request: EncodeRequest, pixels: list[Pixels]) -> Tensor:
         """The option `place` lists where each frame goes in a mid-grey video of `frames`, as Wan is given its ends."""
-        given = super().video(job, pixels)
-        if "place" not in job.options:
+        given = super().video(request, pixels)
+        if "place" not in request.options:
             return given
-        video = given.new_zeros(1, 3, job.options["frames"], *given.shape[3:])
-        video[:, :, job.options["place"]] = given
+        video = given.new_zeros(1, 3, request.options["frames"], *given.shape[3:])
+        video[:, :, request.options["place"]] = given
         return video

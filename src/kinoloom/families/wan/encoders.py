@@ -6,7 +6,7 @@ import torch
 from transformers import CLIPImageProcessorPil, CLIPVisionModel, UMT5EncoderModel
 
 from kinoloom.data.specs import Pixels
-from kinoloom.families.base import Job, Tensors
+from kinoloom.families.base import EncodeRequest, Tensors
 from kinoloom.families.common.encoders import load_model, load_processor
 from kinoloom.families.common.names import Named
 from kinoloom.families.common.parts import Pretrained
@@ -23,8 +23,8 @@ class TextEncoder:
         self.model = load_model(UMT5EncoderModel, files.weights, device, dtype, files.config, TEXT_ENCODER.from_native)
         self.told = False
 
-    def __call__(self, job: Job, pixels: list[Pixels]) -> Tensors:
-        text = tidy(job.text)
+    def __call__(self, request: EncodeRequest, pixels: list[Pixels]) -> Tensors:
+        text = tidy(request.text)
         if not self.told and tokenizer.is_misread_by_t5(self.vocabulary, text):
             self.told = True
             say(
@@ -47,10 +47,10 @@ class ImageEncoder:
         else:
             self.processor = load_processor(CLIPImageProcessorPil, files.processor)
 
-    def __call__(self, job: Job, pixels: list[Pixels]) -> Tensors:
+    def __call__(self, request: EncodeRequest, pixels: list[Pixels]) -> Tensors:
         image = self.processor(pixels[0][0], input_data_format="channels_last", return_tensors="pt")["pixel_values"]
         states = self.model(image.to(self.model.device, self.model.dtype), output_hidden_states=True).hidden_states
-        return {job.options["state"]: states[-2][0]}
+        return {request.options["state"]: states[-2][0]}
 
 
 def _vision_tensors(stored: Iterable[Named]) -> Iterator[Named]:

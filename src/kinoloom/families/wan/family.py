@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from kinoloom.core.errors import InputError
 from kinoloom.core.flow import Solver
 from kinoloom.core.geometry import Geometry
-from kinoloom.data.specs import Given, Scene
-from kinoloom.families.base import CODEC, TEXT, Encoder, EncoderSpec, Job, Sources
+from kinoloom.data.specs import ConditionInput, VideoSpec
+from kinoloom.families.base import CODEC, TEXT, Encoder, EncodeRequest, EncoderSpec, Sources
 from kinoloom.families.common.family import VISION, ReleasedFamily, needs_no_files
 from kinoloom.families.common.files import Shapes, read_config, read_shapes
 from kinoloom.families.common.hub import TOP
@@ -228,8 +228,8 @@ class Wan(ReleasedFamily):
         if len(self.network_parts) == 2 and not self.early_run:
             check_distinct(*map(self.parts.weights, NOISE))
 
-    def amendment(self, job: Job) -> str | None:
-        if job.encoder == TEXT and tokenizer.is_misread_by_t5(self.umt5.processor, tidy(job.text)):
+    def amendment(self, request: EncodeRequest) -> str | None:
+        if request.encoder == TEXT and tokenizer.is_misread_by_t5(self.umt5.processor, tidy(request.text)):
             return "unknown token"
         return None
 
@@ -271,30 +271,33 @@ class Wan(ReleasedFamily):
 
         return EncoderSpec(load, clip.files)
 
-    def prompt_jobs(self, scene: Scene, view: int) -> list[Job]:
-        seen = self._ends(scene) if self.config.get("image_dim") else {}
-        frames = [Job(VISION, (given.cuts[view],), options={"state": end}) for end, given in seen.items()]
-        return [Job(TEXT, text=scene.captions[view]), *frames]
+    def prompt_requests(self, spec: VideoSpec, view: int) -> list[EncodeRequest]:
+        seen = self._ends(spec) if self.config.get("image_dim") else {}
+        frames = [
+            EncodeRequest(VISION, (condition.slices[view],), options={"state": end}) for end, condition in seen.items()
+        ]
+        return [EncodeRequest(TEXT, text=spec.captions[view]), *frames]
 
-    def condition_jobs(self, scene: Scene) -> list[tuple[Given, list[Job]]]:
+    def condition_requests(self, spec: VideoSpec) -> list[tuple[ConditionInput, list[EncodeRequest]]]:
         """The given frames are encoded as one video, grey elsewhere, and named by the ends that it holds."""
-        ends = self._ends(scene)
+        ends = self._ends(spec)
         if self.pins or not ends:
-            return super().condition_jobs(scene)
-        cuts = tuple(given.cuts[0] for given in ends.values())
-        options = {"frames": scene.frames, "place": [0 if end == "first" else scene.frames - 1 for end in ends]}
-        return [(Given("frames", "+".join(ends), cuts[:1]), [Job(CODEC, cuts, options=options)])]
+            return super().condition_requests(spec)
+        slices = tuple(condition.slices[0] for condition in ends.values())
+        options = {"frames": spec.frames, "place": [0 if end == "first" else spec.frames - 1 for end in ends]}
+        return [(ConditionInput("frames", "+".join(ends), slices[:1]), [EncodeRequest(CODEC, slices, options=options)])]
 
-    def _ends(self, scene: Scene) -> dict[str, Given]:
-        last = self.geometry.latent_frames(scene.frames) - 1
-        for given in scene.givens:
-            if given.at not in (0, last):
+    def _ends(self, spec: VideoSpec) -> dict[str, ConditionInput]:
+        last = self.geometry.latent_frames(spec.frames) - 1
+        for condition in spec.conditions:
+            if condition.at not in (0, last):
                 raise InputError(
-                    f"A key frame falls at frame {given.at * self.geometry.temporal} of {scene.frames}, but Wan takes "
+                    f"A key frame falls at frame {condition.at * self.geometry.temporal} of {spec.frames}, "
+                    "but Wan takes "
                     "only the first and the last; give just those, and leave "
                     "key_frame_indices or key_times at their defaults."
                 )
-        return {"last" if given.at else "first": given for given in scene.givens}
+        return {"last" if condition.at else "first": condition for condition in spec.conditions}
 
     def network(self) -> "WanNetwork":
         from kinoloom.families.wan.network import WanNetwork

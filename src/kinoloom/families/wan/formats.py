@@ -10,7 +10,7 @@ from kinoloom.families.wan.names import TRANSFORMER
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from kinoloom.families.batch import Context
+    from kinoloom.families.batch import Conditioning
 
 _MUSUBI = {"ss_network_module": "networks.lora_wan", "ss_base_model_version": "wan"}
 _MODEL_TYPES = {("t2v",): "t2v", ("t2v", "i2v"): "ti2v", ("key_frames_to_v",): "flf2v"}
@@ -29,16 +29,16 @@ def describe(family: Wan) -> Formats:
             **{key: config[key] for key in ("num_layers", "ffn_dim", "freq_dim", "text_dim", "patch_size", "eps")},
         }
 
-    def probe(network: Any, latents: "Tensor", noise: Noise) -> "Context":
-        from kinoloom.families.batch import Condition, Context
+    def probe(network: Any, latents: "Tensor", noise: Noise) -> "Conditioning":
+        from kinoloom.families.batch import Condition, Conditioning
 
         config = family.config
         states = {"text": noise(4, config["text_dim"])}
         if width := config.get("image_dim"):
             states["first"] = noise((config.get("pos_embed_seq_len") or 8) // 2, width)
         if config["in_channels"] == family.channels:
-            return Context("t2v", (states,))
-        return Context("i2v", (states,), (Condition("frames", "first", noise(*latents.shape)),))
+            return Conditioning("t2v", (states,))
+        return Conditioning("i2v", (states,), (Condition("frames", "first", noise(*latents.shape)),))
 
     return Formats(
         {

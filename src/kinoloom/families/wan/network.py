@@ -9,8 +9,8 @@ from diffusers import WanTransformer3DModel
 from torch import Tensor, nn
 
 from kinoloom.families.attention import SelfAttention, attend
-from kinoloom.families.batch import Context
-from kinoloom.families.network import Network, pin_frames
+from kinoloom.families.batch import Conditioning
+from kinoloom.families.network import Network, inject_frames
 from kinoloom.families.rotary import Rotation, rotate
 from kinoloom.families.wan.experts import HIGH, LOW
 from kinoloom.families.wan.family import TEXT_TOKENS
@@ -40,25 +40,27 @@ class WanNetwork(Network):
     def blocks(self) -> list[nn.Module]:
         return [block for model in self.models.values() for block in model.blocks]
 
-    def idle(self, tasks: Collection[str]) -> list[nn.Module]:
+    def frozen_modules(self, tasks: Collection[str]) -> list[nn.Module]:
         return [model for name, model in self.models.items() if name not in self.trained]
 
-    def pin(self, latents: Tensor, contexts: Sequence[Context]) -> tuple[Tensor, Tensor | None]:
-        return pin_frames(latents, contexts) if self.pins else (latents, None)
+    def inject_clean_frames(
+        self, latents: Tensor, conditionings: Sequence[Conditioning]
+    ) -> tuple[Tensor, Tensor | None]:
+        return inject_frames(latents, conditionings) if self.pins else (latents, None)
 
-    def forward(self, noisy: Tensor, sigma: Tensor, contexts: Sequence[Context]) -> Tensor:
+    def forward(self, noisy: Tensor, sigma: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
         model, sequence = self._expert(sigma), self.sequence
-        pinned, free = self.pin(noisy, contexts)
+        pinned, free = self.inject_clean_frames(noisy, conditionings)
         stacked = pinned[:, 0]
         if model.config.in_channels > stacked.shape[1]:
-            stacked = torch.cat([stacked, _condition_channels(stacked, contexts)], dim=1)
+            stacked = torch.cat([stacked, _condition_channels(stacked, conditionings)], dim=1)
         cos, sin = (sequence.take(angles)[0, :, 0, ::2] for angles in model.rope(stacked))
         grid = model.patch_embedding(stacked)
         video = sequence.take(grid.flatten(2).transpose(1, 2)).contiguous()
         tokens = grid.shape[2:].numel()
 
         time, modulation = self._embed_time(model.condition_embedder, sigma, free, tokens)
-        prompt = _embed_prompt(model, contexts)
+        prompt = _embed_prompt(model, conditionings)
         attention = SelfAttention(sequence, (tokens,))
         for block in model.blocks:
             video = block(video, prompt, modulation, (attention, (cos, sin)))
@@ -87,11 +89,11 @@ class WanNetwork(Network):
         return time.index_select(1, frame), modulation.index_select(1, frame)
 
 
-def _condition_channels(noisy: Tensor, contexts: Sequence[Context]) -> Tensor:
+def _condition_channels(noisy: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
     """A mask of the given pixel frames, and the latents of the video that holds them. Both are 0 with none given."""
     channels = noisy.new_zeros(len(noisy), _MASK_CHANNELS + noisy.shape[1], *noisy.shape[2:])
-    for sample, context in zip(channels, contexts, strict=True):
-        for condition in context.conditions:
+    for sample, conditioning in zip(channels, conditionings, strict=True):
+        for condition in conditioning.conditions:
             sample[_MASK_CHANNELS:] = condition.latents[0]
             if "first" in condition.name:
                 sample[:_MASK_CHANNELS, 0] = 1
@@ -100,9 +102,9 @@ def _condition_channels(noisy: Tensor, contexts: Sequence[Context]) -> Tensor:
     return channels
 
 
-def _embed_prompt(model: Any, contexts: Sequence[Context]) -> Tensor:
+def _embed_prompt(model: Any, conditionings: Sequence[Conditioning]) -> Tensor:
     """CLIP's tokens, if any, and then the text's. Wan was trained attending to its padding, so that stays."""
-    embedder, states = model.condition_embedder, [context.states[0] for context in contexts]
+    embedder, states = model.condition_embedder, [conditioning.embeddings[0] for conditioning in conditionings]
     texts = [F.pad(each["text"].float(), (0, 0, 0, TEXT_TOKENS - len(each["text"]))) for each in states]
     text = embedder.text_embedder(torch.stack(texts))
     if embedder.image_embedder is None:

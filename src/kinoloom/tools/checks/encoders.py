@@ -5,9 +5,9 @@ from statistics import fmean
 
 from kinoloom.data.decode import decode
 from kinoloom.data.formats import datasets
-from kinoloom.data.specs import Cut
+from kinoloom.data.specs import FrameSlice
 from kinoloom.engine.cache.cache import Cache
-from kinoloom.families.base import Job
+from kinoloom.families.base import EncodeRequest
 from kinoloom.io.console import count
 from kinoloom.io.media import resize
 from kinoloom.tools.checks.examples import Case
@@ -18,26 +18,30 @@ LEAST_DECIBELS = 20.0
 """An error of a tenth of the range in every pixel."""
 
 
-def check_encoders(cache: Cache, jobs: Sequence[Job]) -> Verdict:
+def check_encoders(cache: Cache, requests: Sequence[EncodeRequest]) -> Verdict:
     """Encode jobs into the cache, with one encoder in memory at a time."""
-    names = sorted({job.encoder for job in jobs})
+    names = sorted({request.encoder for request in requests})
     for name in names:
         try:
-            results = (cache.result(job) for job in jobs if job.encoder == name)
+            results = (cache.result(request) for request in requests if request.encoder == name)
             finite = all(tensor.isfinite().all() for result in results for tensor in result.values())
         finally:
             cache.encoders.release()
         if not finite:
             remedy = 'check its weights, or set cache.dtype = "float32"'
             return Verdict("failed", f"the {name} encoder gave values that are not finite; {remedy}.")
-    return Verdict("passed", f"{' and '.join(names)} loaded, and gave finite values for {count(len(jobs), 'input')}")
+    return Verdict(
+        "passed", f"{' and '.join(names)} loaded, and gave finite values for {count(len(requests), 'input')}"
+    )
 
 
 def check_round_trip(cache: Cache, cases: Sequence[Case]) -> Verdict:
     """The clips come back from their latents."""
-    cuts = [case.right.example.targets[0] for case in cases]
+    slices = [case.right.example.targets[0] for case in cases]
     try:
-        scores = [_round_trip(cache, cut) for cut in cuts if not datasets.lacks_pixels(cut.stream)]
+        scores = [
+            _round_trip(cache, frame_slice) for frame_slice in slices if not datasets.lacks_pixels(frame_slice.stream)
+        ]
     finally:
         cache.encoders.release()
     if not scores:
@@ -49,9 +53,9 @@ def check_round_trip(cache: Cache, cases: Sequence[Case]) -> Verdict:
     return Verdict("passed", detail, {"psnr": mean})
 
 
-def _round_trip(cache: Cache, cut: Cut) -> float:
-    (pixels,) = decode([cut])
-    returned = cache.encoders.decode(cache.result(cache.family.latent_job(cut))["mean"])
+def _round_trip(cache: Cache, frame_slice: FrameSlice) -> float:
+    (pixels,) = decode([frame_slice])
+    returned = cache.encoders.decode(cache.result(cache.family.latent_request(frame_slice))["mean"])
     if returned.shape != pixels.shape:  # a VAE may work on a stretched picture
-        returned = resize(returned, cut.size, "stretch")
+        returned = resize(returned, frame_slice.size, "stretch")
     return psnr(fmean(squared_error(*pair) for pair in zip(returned, pixels, strict=True)))

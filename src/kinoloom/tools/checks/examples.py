@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from kinoloom.core import rng
 from kinoloom.core.geometry import Geometry
 from kinoloom.data.plan.draws import Draw, Draws
-from kinoloom.data.specs import Cut, Example
+from kinoloom.data.specs import Example, FrameSlice
 from kinoloom.tools.evaluation.examples import fixed_examples
 
 _CLIPS, _FRAMES = 4, 17
@@ -36,8 +36,8 @@ def cases_of(draws: Draws, geometry: Geometry) -> list[Case]:
     examples = [shortened(example, geometry.round_frames(_FRAMES)) for example in whole]
     cases = []
     for place, example in enumerate(examples):
-        right, own = Draw(example, 0.0, rng.key(draws.seed, "check", place)), example.scene.captions[0]
-        others = [each.scene.captions[0] for each in examples]
+        right, own = Draw(example, 0.0, rng.key(draws.seed, "check", place)), example.spec.captions[0]
+        others = [each.spec.captions[0] for each in examples]
         captions = [_UNRELATED[place % len(_UNRELATED)], *_least_like(own, others)] if own.strip() else []
         cases.append(
             Case(whole[place], right, tuple(replace(right, example=_captioned(example, each)) for each in captions))
@@ -47,17 +47,19 @@ def cases_of(draws: Draws, geometry: Geometry) -> list[Case]:
 
 def shortened(example: Example, frames: int) -> Example:
     """An example's first frames. One that is given frames beyond those stays whole."""
-    scene = example.scene
-    late = any(given.at or len(given.cuts[0].frames) >= frames for given in scene.given("frames"))
-    if scene.frames <= frames or late:
+    spec = example.spec
+    late = any(condition.at or len(condition.slices[0].frames) >= frames for condition in spec.of_kind("frames"))
+    if spec.frames <= frames or late:
         return example
 
-    def start(cuts: Sequence[Cut]) -> tuple[Cut, ...]:
-        return tuple(cut.pick(*range(frames)) for cut in cuts)
+    def start(slices: Sequence[FrameSlice]) -> tuple[FrameSlice, ...]:
+        return tuple(frame_slice.pick(*range(frames)) for frame_slice in slices)
 
-    givens = tuple(replace(each, cuts=start(each.cuts)) if each.kind == "aligned" else each for each in scene.givens)
-    scene = replace(scene, frames=frames, givens=givens)
-    return replace(example, scene=scene, targets=start(example.targets), masks=start(example.masks))
+    conditions = tuple(
+        replace(each, slices=start(each.slices)) if each.kind == "aligned" else each for each in spec.conditions
+    )
+    spec = replace(spec, frames=frames, conditions=conditions)
+    return replace(example, spec=spec, targets=start(example.targets), masks=start(example.masks))
 
 
 def _least_like(caption: str, others: Sequence[str]) -> list[str]:
@@ -72,4 +74,4 @@ def _words(caption: str) -> set[str]:
 
 
 def _captioned(example: Example, caption: str) -> Example:
-    return replace(example, scene=replace(example.scene, captions=(caption,) * len(example.scene.captions)))
+    return replace(example, spec=replace(example.spec, captions=(caption,) * len(example.spec.captions)))

@@ -6,7 +6,7 @@ from typing import Any
 
 from kinoloom.data.decode import decode
 from kinoloom.data.plan.examples import IMAGE_CONTEXT
-from kinoloom.data.specs import Scene
+from kinoloom.data.specs import VideoSpec
 from kinoloom.engine.sampling.shape import Shape
 from kinoloom.io.media import write_image, write_video
 
@@ -14,20 +14,22 @@ _SINGLE = {"first_frame": "image", "opening": "extend", "source": "source_video"
 _REPEATED = {"frames": "key_frame", "reference": "reference", "aligned": "control"}
 
 
-def sample_arguments(scene: Scene, shape: Shape, folder: Path) -> dict[str, Any]:
+def sample_arguments(spec: VideoSpec, shape: Shape, folder: Path) -> dict[str, Any]:
     """Write a scene's givens to `folder`, and return the arguments of `kinoloom.sample` that name them."""
     arguments: dict[str, Any] = defaultdict(list)
-    for place, given in enumerate(each for each in scene.givens if each.name != IMAGE_CONTEXT):
-        still = len(given.cuts[0].frames) == 1
+    for place, condition in enumerate(each for each in spec.conditions if each.name != IMAGE_CONTEXT):
+        still = len(condition.slices[0].frames) == 1
         path = str(folder / f"{place}-{{view}}.{'png' if still else 'mp4'}")
-        for view, pixels in zip(shape.views, decode(given.cuts), strict=False):
+        for view, pixels in zip(shape.views, decode(condition.slices), strict=False):
             file = Path(path.replace("{view}", view.name))
             if still:
                 write_image(file, pixels[0])
             else:
-                write_video(file, pixels, scene.fps)
-        if given.name in _SINGLE:
-            arguments[_SINGLE[given.name]] = path
+                write_video(file, pixels, spec.fps)
+        if condition.name in _SINGLE:
+            arguments[_SINGLE[condition.name]] = path
         else:
-            arguments[_REPEATED[given.kind]].append(f"{given.name}={path}" if given.kind == "aligned" else path)
+            arguments[_REPEATED[condition.kind]].append(
+                f"{condition.name}={path}" if condition.kind == "aligned" else path
+            )
     return dict(arguments)

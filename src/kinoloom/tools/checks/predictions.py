@@ -14,7 +14,7 @@ from kinoloom.data.plan.draws import Draw
 from kinoloom.engine.cache.cache import Cache, collate
 from kinoloom.engine.cache.fetch import fetch
 from kinoloom.engine.training.objective import sample_losses
-from kinoloom.families.batch import Context
+from kinoloom.families.batch import Conditioning
 from kinoloom.families.network import Network
 from kinoloom.tools.checks.examples import Case
 from kinoloom.tools.checks.findings import Verdict
@@ -37,14 +37,16 @@ class _Untrained(Network):
         super().__init__()
         self.like = like
 
-    def forward(self, noisy: Tensor, sigma: Tensor, contexts: Sequence[Context]) -> Tensor:
+    def forward(self, noisy: Tensor, sigma: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
         return torch.zeros_like(noisy)
 
     def blocks(self) -> list[nn.Module]:
         return []
 
-    def pin(self, latents: Tensor, contexts: Sequence[Context]) -> tuple[Tensor, Tensor | None]:
-        return self.like.pin(latents, contexts)
+    def inject_clean_frames(
+        self, latents: Tensor, conditionings: Sequence[Conditioning]
+    ) -> tuple[Tensor, Tensor | None]:
+        return self.like.inject_clean_frames(latents, conditionings)
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ class Predictions:
         if not (cases := [case for case in self.cases if case.wrong]):
             return Verdict("skipped", "the clips have no captions")
         sigma = _CAPTION_PLACE * max(high for _, high in self.cache.family.experts)
-        least = LEAST_GAIN_WITH_INPUTS if any(case.whole.scene.givens for case in cases) else LEAST_GAIN
+        least = LEAST_GAIN_WITH_INPUTS if any(case.whole.spec.conditions for case in cases) else LEAST_GAIN
         right = self._loss(self.network, [case.right for case in cases], sigma)
         gain = fmean(self._loss(self.network, case.wrong, sigma) for case in cases) / right - 1
         detail = f"a wrong caption changes the loss by {gain:+.1%} (at least {least:+.1%})"

@@ -68,7 +68,7 @@ def _files(window: Window, examples: Examples, model: Model) -> Iterator[File]:
     span = "" if stream.still else f"_{window.start:05d}-{window.frames:03d}"
     about = {"width": str(width), "height": str(height)} | ({"frame_count": str(window.frames)} if span else {})
     yield File(f"{stem}{span}_{width:04d}x{height:04d}_{model.id}.safetensors", "latents", common | about, examples)
-    yield File(f"{stem}_{model.id}_te.safetensors", "text", common | {"caption1": example.scene.captions[0]}, examples)
+    yield File(f"{stem}_{model.id}_te.safetensors", "text", common | {"caption1": example.spec.captions[0]}, examples)
 
 
 def _stem(stream: Stream, example: Example) -> str:
@@ -84,7 +84,7 @@ def write_files(
         for file in files:
             try:
                 if file.kind == "text":
-                    tensors = model.write_text(cache.result(model.text_job(file.example)))
+                    tensors = model.write_text(cache.result(model.text_request(file.example)))
                 else:
                     tensors = model.write_window(file.examples, cache.result)
             except UnusableError as error:
@@ -116,8 +116,8 @@ def read_files(files: Collection[File], folder: Path, model: Model, cache: Cache
             except (SafetensorError, OSError, IndexError, ValueError) as error:
                 outcome.left_out.append(f"{file.name}: {error}.")
             else:
-                for job, tensors in entries:
-                    cache.keep(cache.keys.of(job), job, tensors)
+                for request, tensors in entries:
+                    cache.keep(cache.keys.of(request), request, tensors)
                 outcome.done[file.kind] += 1
             advance()
 
@@ -134,9 +134,9 @@ def _entries(file: File, path: Path, model: Model) -> Entries:
     if not all(tensor.isfinite().all() for tensor in stored.values()):
         raise ValueError("it holds NaN or infinity")
     if file.kind == "text":
-        yield model.text_job(file.example), model.read_text(stored)
+        yield model.text_request(file.example), model.read_text(stored)
         return
-    shape = list(model.family.latent_shape(file.example.scene)[1:])
+    shape = list(model.family.latent_shape(file.example.spec)[1:])
     if list(stored["latents"].shape) != shape:
         raise ValueError(f"its latents are {list(stored['latents'].shape)}, where the recipe's are {shape}")
     yield from model.read_window(file.examples, stored)

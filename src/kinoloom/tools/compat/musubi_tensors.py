@@ -10,13 +10,13 @@ from torch import Tensor
 
 from kinoloom.core.errors import InputError
 from kinoloom.data.specs import Example
-from kinoloom.families.base import TEXT, Family, Job, Tensors
+from kinoloom.families.base import TEXT, EncodeRequest, Family, Tensors
 from kinoloom.families.hunyuan15.configs import latent_scaling
 
-Result = Callable[[Job], Tensors]
+Result = Callable[[EncodeRequest], Tensors]
 Examples = Mapping[str, Example]
 """One window, as each task that it serves sees it."""
-Entries = Iterator[tuple[Job, Tensors]]
+Entries = Iterator[tuple[EncodeRequest, Tensors]]
 
 _SUFFIXES = re.compile(r"(_\d+x\d+x\d+)?(_b?float\d+)?$")
 
@@ -45,8 +45,8 @@ class Model:
     caution: ClassVar[str] = ""
     """What to know before training on musubi's own files."""
 
-    def text_job(self, example: Example) -> Job:
-        return next(job for job in self.family.prompt_jobs(example.scene, 0) if job.encoder == TEXT)
+    def text_request(self, example: Example) -> EncodeRequest:
+        return next(request for request in self.family.prompt_requests(example.spec, 0) if request.encoder == TEXT)
 
     def write_text(self, states: Tensors) -> Tensors:
         return {theirs: states[ours] for ours, theirs in self.states.items()}
@@ -70,14 +70,14 @@ class Model:
         """musubi keeps no spread, so every step gets the same latents."""
         return {"mean": self.scaled(latents.float()).contiguous(), "std": torch.zeros(1, 1, 1, 1)}
 
-    def _target(self, examples: Examples) -> Job:
-        return self.family.latent_job(next(iter(examples.values())).targets[0])
+    def _target(self, examples: Examples) -> EncodeRequest:
+        return self.family.latent_request(next(iter(examples.values())).targets[0])
 
-    def _conditions(self, example: Example) -> list[tuple[int, Job]]:
-        return [(given.at, jobs[0]) for given, jobs in self.family.condition_jobs(example.scene)]
+    def _conditions(self, example: Example) -> list[tuple[int, EncodeRequest]]:
+        return [(condition.at, requests[0]) for condition, requests in self.family.condition_requests(example.spec)]
 
-    def _vision(self, example: Example) -> list[Job]:
-        return [job for job in self.family.prompt_jobs(example.scene, 0) if job.encoder != TEXT]
+    def _vision(self, example: Example) -> list[EncodeRequest]:
+        return [request for request in self.family.prompt_requests(example.spec, 0) if request.encoder != TEXT]
 
 
 class Hunyuan(Model):
@@ -133,9 +133,9 @@ class Kandinsky(Model):
         yield from super().read_window(examples, stored)
         ends = {stored["latents"].shape[1] - 1: 1, 0: 0}
         for example in examples.values():
-            for at, job in self._conditions(example):
-                if at in ends and job.cuts[0].stream == example.targets[0].stream:
-                    yield job, self._posterior(stored["latents_image"][:, [ends[at]]])
+            for at, request in self._conditions(example):
+                if at in ends and request.slices[0].stream == example.targets[0].stream:
+                    yield request, self._posterior(stored["latents_image"][:, [ends[at]]])
 
 
 class Wan(Model):
@@ -147,32 +147,34 @@ class Wan(Model):
 
     def write_window(self, examples: Examples, result: Result) -> Tensors:
         tensors = super().write_window(examples, result)
-        for example, job in self._conditioned(examples)[:1]:
-            tensors["latents_image"] = torch.cat([self._mask(job, tensors["latents"]), result(job)["mean"]])
-            if seen := [state for job in self._vision(example) for state in result(job).values()]:
+        for example, request in self._conditioned(examples)[:1]:
+            tensors["latents_image"] = torch.cat([self._mask(request, tensors["latents"]), result(request)["mean"]])
+            if seen := [state for request in self._vision(example) for state in result(request).values()]:
                 tensors["clip"] = torch.cat(seen)
         return tensors
 
     def read_window(self, examples: Examples, stored: Tensors) -> Entries:
         yield from super().read_window(examples, stored)
-        for example, job in self._conditioned(examples) if "latents_image" in stored else ():
-            mask = self._mask(job, stored["latents"])
+        for example, request in self._conditioned(examples) if "latents_image" in stored else ():
+            mask = self._mask(request, stored["latents"])
             if torch.equal(stored["latents_image"][: len(mask)].float(), mask):
-                yield job, self._posterior(stored["latents_image"][len(mask) :])
-                jobs = self._vision(example) if "clip" in stored else []
-                for each, states in zip(jobs, stored["clip"].chunk(len(jobs)) if jobs else (), strict=True):
+                yield request, self._posterior(stored["latents_image"][len(mask) :])
+                requests = self._vision(example) if "clip" in stored else []
+                for each, states in zip(requests, stored["clip"].chunk(len(requests)) if requests else (), strict=True):
                     yield each, {each.options["state"]: states.clone()}
 
-    def _conditioned(self, examples: Examples) -> list[tuple[Example, Job]]:
+    def _conditioned(self, examples: Examples) -> list[tuple[Example, EncodeRequest]]:
         """i2v first, as a file has room for one task. The 5B model has no such condition."""
-        pairs = ((examples[task], job) for task in sorted(examples) for _, job in self._conditions(examples[task]))
-        return [(example, job) for example, job in pairs if "place" in job.options]
+        pairs = (
+            (examples[task], request) for task in sorted(examples) for _, request in self._conditions(examples[task])
+        )
+        return [(example, request) for example, request in pairs if "place" in request.options]
 
-    def _mask(self, job: Job, latents: Tensor) -> Tensor:
+    def _mask(self, request: EncodeRequest, latents: Tensor) -> Tensor:
         """A channel for each of the pixel frames in a latent frame. The first frame fills all of its own."""
         span = self.family.geometry.temporal
-        given = torch.zeros(job.options["frames"])
-        given[job.options["place"]] = 1
+        given = torch.zeros(request.options["frames"])
+        given[request.options["place"]] = 1
         channels = torch.cat([given[:1].repeat(span - 1), given]).view(-1, span).T
         return channels[..., None, None].expand(-1, -1, *latents.shape[2:])
 

@@ -10,7 +10,7 @@ from kinoloom.core import rng
 from kinoloom.core.files import write_text
 from kinoloom.data.controls import edges
 from kinoloom.data.specs import Pixels
-from kinoloom.engine.sampling.settings import Request
+from kinoloom.engine.sampling.settings import SampleRequest
 from kinoloom.io.media import write_image, write_video
 from kinoloom.tools.demo.shapes import COLOURS, FPS, FRAMES, SIDE, Motion, Sighting
 
@@ -49,7 +49,7 @@ class Case:
         other = rng.generator("demo", self.stem.name).choice([name for name in COLOURS if name != self.motion.colour])
         return self._write("-source", replace(self.motion, colour=str(other)).render())
 
-    def subject(self) -> str:
+    def eval_set(self) -> str:
         """The shape at rest in the middle of the picture."""
         return self._write("-subject", replace(self.motion, middle=(SIDE / 2, SIDE / 2)).render()[[FRAMES // 2]])
 
@@ -69,11 +69,11 @@ class Trial:
     asks: str
     caption: Callable[[Motion], str]
     inputs: Callable[[Case], dict[str, Any]]
-    """As a `Request` names them."""
+    """As a `SampleRequest` names them."""
     passes: Callable[[Sighting, Motion], bool]
 
-    def request(self, case: Case, inputs_of: Case) -> Request:
-        return Request.parse({"prompt": self.caption(case.motion), **self.inputs(inputs_of)})
+    def request(self, case: Case, inputs_of: Case) -> SampleRequest:
+        return SampleRequest.parse({"prompt": self.caption(case.motion), **self.inputs(inputs_of)})
 
 
 def _same(seen: Sighting, motion: Motion) -> bool:
@@ -102,7 +102,7 @@ TRIALS = {
     "multi_imgs_to_v": Trial(
         "the reference's colour",
         lambda motion: f"it moves {motion.direction}",
-        lambda case: {"references": [case.subject()]},
+        lambda case: {"references": [case.eval_set()]},
         lambda seen, motion: (seen.colour, seen.direction) == (motion.colour, motion.direction),
     ),
     "v2v": Trial(
@@ -114,7 +114,7 @@ TRIALS = {
     "tiv2v": Trial(
         "the source's motion, in the reference's colour",
         lambda motion: "paint it as in the picture",
-        lambda case: {"source_video": case.source(), "references": [case.subject()]},
+        lambda case: {"source_video": case.source(), "references": [case.eval_set()]},
         _same,
     ),
     "control": Trial(

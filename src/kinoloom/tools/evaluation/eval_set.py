@@ -15,7 +15,7 @@ from kinoloom.data.settings import DataSettings
 from kinoloom.data.specs import Example
 from kinoloom.engine.sampling.chunks import Chunks, lengthen
 from kinoloom.engine.sampling.requests import example_of
-from kinoloom.engine.sampling.settings import Request
+from kinoloom.engine.sampling.settings import SampleRequest
 from kinoloom.engine.sampling.shape import Shape
 from kinoloom.families.base import Family
 from kinoloom.io import storage
@@ -23,7 +23,7 @@ from kinoloom.io.console import say
 from kinoloom.tools.evaluation.examples import fixed_examples
 from kinoloom.tools.evaluation.item_sets import Item, clip_items, item_of, listed_items
 from kinoloom.tools.evaluation.settings import EvalSettings
-from kinoloom.tools.evaluation.sweep import Cell, Sweep
+from kinoloom.tools.evaluation.sweep import Sweep, SweepCell
 
 
 class Choice(Settings):
@@ -41,7 +41,7 @@ class Choice(Settings):
 
 
 @dataclass
-class Subject:
+class EvalSet:
     """Call `choose`, and then `cells`."""
 
     choice: Choice
@@ -78,7 +78,7 @@ class Subject:
             places = index_range(len(found), choice.start_index, choice.end_index, self.title)
             self.items = {place: found[place] for place in places}
 
-    def cells(self, sweep: Sweep, contexts: dict[int, str]) -> list[Cell]:
+    def cells(self, sweep: Sweep, contexts: dict[int, str]) -> list[SweepCell]:
         """`contexts` name, for each step, whatever else decides a video. An item that cannot serve is `left_out`."""
         ready = {}
         for number, item in self.items.items():
@@ -91,12 +91,12 @@ class Subject:
             for number, (example, chunks) in ready.items():
                 name = self.items[number].name
                 try:
-                    cells.append(Cell.of(name, number, example, point, chunks, contexts[point["step"]]))
+                    cells.append(SweepCell.of(name, number, example, point, chunks, contexts[point["step"]]))
                 except InputError as error:
                     self.left_out.setdefault(name, str(error))
         return self.usable(cells)
 
-    def usable(self, cells: Sequence[Cell]) -> list[Cell]:
+    def usable(self, cells: Sequence[SweepCell]) -> list[SweepCell]:
         """An item that is left out goes from every column, so that all have the same items. Some must remain."""
         kept = [cell for cell in cells if cell.item not in self.left_out]
         if self.left_out and not kept:
@@ -143,10 +143,10 @@ class Subject:
 
     def _read(self, item: Item) -> tuple[Example, Chunks | None]:
         found, length = item.read(), self.choice.length
-        if isinstance(found, Request):
+        if isinstance(found, SampleRequest):
             return example_of(found, self.shape, self.family, length), self._chunks(self.shape.frames)
-        self.family.check(found.scene.task, len(found.scene.captions))
-        chunks = self._chunks(found.scene.frames) if found.scene.frames > 1 else None
+        self.family.check(found.spec.task, len(found.spec.captions))
+        chunks = self._chunks(found.spec.frames) if found.spec.frames > 1 else None
         return (lengthen(found, length) if chunks and length else found), chunks
 
     def _chunks(self, frames: int) -> Chunks | None:

@@ -25,10 +25,13 @@ def fixed_examples(corpus: Corpus, pools: Sequence[Pool], count: int, seed: int)
 
 def identity(example: Example) -> list[Any]:
     """All that an example's content depends on. The names and places of its files are no part of it."""
-    scene = example.scene
-    givens = [[each.name, each.at, each.weight, [cut.identity() for cut in each.cuts]] for each in scene.givens]
-    shape = scene.size, scene.frames, scene.fps, scene.view_ids
-    return [scene.task, shape, scene.captions, givens, [cut.identity() for cut in example.targets]]
+    spec = example.spec
+    conditions = [
+        [each.name, each.at, each.weight, [frame_slice.identity() for frame_slice in each.slices]]
+        for each in spec.conditions
+    ]
+    shape = spec.size, spec.frames, spec.fps, spec.view_ids
+    return [spec.task, shape, spec.captions, conditions, [frame_slice.identity() for frame_slice in example.targets]]
 
 
 def _examples(corpus: Corpus, pool: Pool, count: int, seed: int, lead: float) -> Iterator[Example]:

@@ -9,7 +9,7 @@ from kinoloom.data.plan.draws import Draws
 from kinoloom.engine.cache.cache import Cache
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.checkpoint.saver import Saver
-from kinoloom.engine.training.metrics import Journal
+from kinoloom.engine.training.metrics import MetricsLogger
 from kinoloom.engine.training.trainer import Trainer
 from kinoloom.io.console import count, say
 from kinoloom.tools.evaluation.examples import fixed_examples
@@ -26,17 +26,17 @@ class HeldOutLoss:
         cache: Cache,
         draws: Draws,
         run: Run,
-        journal: Journal,
+        logger: MetricsLogger,
         saver: Saver,
         settings: EvalSettings,
         done: int,
     ) -> None:
-        self.trainer, self.cache, self.journal, self.saver, self.settings = trainer, cache, journal, saver, settings
+        self.trainer, self.cache, self.logger, self.saver, self.settings = trainer, cache, logger, saver, settings
         self.every = settings.every or trainer.settings.save_every
         self.examples = fixed_examples(draws.corpus, draws.corpus.held_out(), settings.window_count, settings.seed)
         self.log = run.held_out
         self._loss: FixedLoss | None = None
-        self._best = trainer.world.first(lambda: self._resume(done))
+        self._best = trainer.world.on_rank0(lambda: self._resume(done))
         if self._best:
             saver.spare = {self._best["step"]}
         if settings.keep_best and not self.examples:
@@ -63,7 +63,7 @@ class HeldOutLoss:
             self.log.append(entry)
             self.log.sync()
         by_task = {f"held_out/{task}": loss for task, loss in entry["tasks"].items()}
-        self.journal.plot(step, {"held_out/loss": entry["loss"]} | by_task)
+        self.logger.plot(step, {"held_out/loss": entry["loss"]} | by_task)
         if not (self.settings.keep_best and _beats(entry, self._best)):
             return False
         self.saver.wait()  # or a save in flight could prune the last best before this one is stored
@@ -74,7 +74,7 @@ class HeldOutLoss:
         """Forget what came after `done`. Returns the best entry whose checkpoint is still there."""
         if self.log.path.exists():
             self.log.rewind(done)
-        best, saved = None, self.saver.catalogue.steps() if self.settings.keep_best else []
+        best, saved = None, self.saver.checkpoints.steps() if self.settings.keep_best else []
         for entry in self.log.read():
             if entry["step"] in saved and _beats(entry, best):
                 best = entry

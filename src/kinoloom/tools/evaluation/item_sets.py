@@ -19,7 +19,7 @@ from kinoloom.data.formats.manifest.tables import TABLE_SUFFIXES, Row, read_tabl
 from kinoloom.data.plan.examples import draw_example
 from kinoloom.data.specs import Example
 from kinoloom.engine.sampling.requests import read_prompts
-from kinoloom.engine.sampling.settings import Request, checked
+from kinoloom.engine.sampling.settings import SampleRequest, checked
 from kinoloom.io import storage
 
 _TEXT_KEYS = ("prompt", "task")
@@ -28,7 +28,7 @@ _TEXT_KEYS = ("prompt", "task")
 @dataclass(frozen=True)
 class Item:
     name: str
-    read: Callable[[], Request | Example]
+    read: Callable[[], SampleRequest | Example]
     """Raises `InputError` for a damaged item."""
 
 
@@ -43,7 +43,7 @@ def listed_items(location: str, access: storage.Access, task: str | None) -> lis
     suffix = PurePath(location).suffix.lower()
     if suffix == ".txt":
         lines = read_prompts(location)
-        return [Item(f"{place:04d}", partial(Request, prompt=line)) for place, line in enumerate(lines)]
+        return [Item(f"{place:04d}", partial(SampleRequest, prompt=line)) for place, line in enumerate(lines)]
     if suffix in TABLE_SUFFIXES:
         return None if location.endswith("wdinfo.json") else _table(location)
     return None if suffix in (".tar", ".toml") else _folder(ItemFolder(location, access), task)
@@ -57,18 +57,18 @@ def clip_items(corpus: Corpus, seed: int) -> list[Item]:
 def item_of(example: Example) -> Item:
     first = example.targets[0]
     seconds = float(first.start + first.frames[0] / first.fps)
-    return Item(f"{example.clip} {example.scene.task}" + (f" from {seconds:.2f} s" if seconds else ""), lambda: example)
+    return Item(f"{example.clip} {example.spec.task}" + (f" from {seconds:.2f} s" if seconds else ""), lambda: example)
 
 
 def _clips(source: Source, seed: int) -> Iterator[Item]:
     wanted = list(source.tasks)
     heads = {task: {each[0].row: each[0] for each in source.windows(task, source.used).by_clip()} for task in wanted}
     for row in range(len(source.index)):
-        clip, served = source.index[row], [task for task in wanted if row in heads[task]]
-        for task in served:
+        clip, step_data = source.index[row], [task for task in wanted if row in heads[task]]
+        for task in step_data:
             chance = partial(rng.generator, seed, "eval", clip.id)
             yield Item(f"{clip.id} {task}", partial(draw_example, source, heads[task][row], task, chance))
-        if not served and (refusal := source.refusal(row, clip, wanted[0])):
+        if not step_data and (refusal := source.refusal(row, clip, wanted[0])):
             yield Item(clip.id, partial(_refuse, refusal.reason))
 
 
@@ -86,7 +86,7 @@ def _table(location: str) -> list[Item] | None:
     return [Item(f"{place:04d}", partial(_request, row, location)) for place, row in enumerate(rows)]
 
 
-def _request(row: Row, location: str) -> Request:
+def _request(row: Row, location: str) -> SampleRequest:
     if row.fault:
         raise InputError(f"{location} {row.place} {row.fault}")
     values = {{"caption": "prompt", "first_frame": "image"}.get(key, key): each for key, each in row.values.items()}
@@ -102,7 +102,7 @@ def _request(row: Row, location: str) -> Request:
         return storage.register_like(path, location) if isinstance(path, str) and is_url(path) else path
 
     paths = ("image", "key_frames", "references", "source_video", "extend", "controls", "video")
-    return checked(Request, **{key: placed(each) if key in paths else each for key, each in values.items()})
+    return checked(SampleRequest, **{key: placed(each) if key in paths else each for key, each in values.items()})
 
 
 def _folder(folder: ItemFolder, task: str | None) -> list[Item] | None:
@@ -112,9 +112,9 @@ def _folder(folder: ItemFolder, task: str | None) -> list[Item] | None:
     paired = {name.removesuffix(".pkl") for name in folder.names if name.endswith(".pkl")} <= {*folder.videos}
     stems = folder.numbered if not paired and {*folder.videos} <= {*folder.numbered} else folder.videos
 
-    def request(stem: str) -> Request:
+    def request(stem: str) -> SampleRequest:
         item = folder.item(stem)
-        prompt = Request(prompt=item["prompt"])
+        prompt = SampleRequest(prompt=item["prompt"])
         if "ext" in item:
             return prompt.replace(extend=f"{folder.path}/{folder.opening(stem, item)}")
         return prompt.replace(video=f"{folder.path}/{stem}.mp4", task=task) if f"{stem}.mp4" in folder.names else prompt

@@ -75,7 +75,7 @@ class FixedLoss:
         """The means, as `held_out.jsonl` has them."""
         tasks: dict[str, list[float]] = {}
         for place, row in losses.items():
-            tasks.setdefault(self.examples[place].scene.task, []).extend(row)
+            tasks.setdefault(self.examples[place].spec.task, []).extend(row)
         columns = zip(*losses.values(), strict=True)
         return {
             "loss": fmean(map(fmean, losses.values())),

@@ -13,7 +13,7 @@ from kinoloom.core.geometry import Geometry
 from kinoloom.data.controls.effects import effect
 from kinoloom.data.index.clip import TARGET
 from kinoloom.data.index.streams import loose_stream
-from kinoloom.data.specs import Cut, Example, Given, Pixels
+from kinoloom.data.specs import ConditionInput, Example, FrameSlice, Pixels
 from kinoloom.engine.sampling.videos import frames_of
 from kinoloom.tools.evaluation import scores
 
@@ -27,16 +27,16 @@ def score_video(
     path: Path, example: Example, geometry: Geometry, agreement: Agreement | None = None
 ) -> dict[str, float]:
     """Every score that applies, as a mean over frames and views. Those lie side by side in the file."""
-    scene = example.scene
-    width, height = scene.size
-    whole = Cut(loose_stream(path, TARGET), (width * len(scene.captions), height), range(scene.frames), scene.fps)
+    spec = example.spec
+    width, height = spec.size
+    whole = FrameSlice(loose_stream(path, TARGET), (width * len(spec.captions), height), range(spec.frames), spec.fps)
     values = defaultdict(list)
-    for view, prompt in enumerate(scene.captions):
+    for view, prompt in enumerate(spec.captions):
         made = replace(whole, effect=_Columns(view * width, (view + 1) * width))
         for name, value in _measures(made, example, view, geometry):
             values[name].append(value)
         if agreement and prompt:
-            shown = np.unique(np.linspace(0, scene.frames - 1, _FRAMES_SHOWN).round().astype(int))
+            shown = np.unique(np.linspace(0, spec.frames - 1, _FRAMES_SHOWN).round().astype(int))
             values["prompt_agreement"].append(agreement(list(frames_of(made.pick(*shown))), prompt))
     # A PSNR comes from the error of all frames together, so that one perfect frame does not lift it.
     return {name: scores.psnr(fmean(each)) if "psnr" in name else fmean(each) for name, each in values.items()}
@@ -51,30 +51,30 @@ class _Columns:
         return pixels[:, :, self.first : self.stop]
 
 
-def _measures(made: Cut, example: Example, view: int, geometry: Geometry) -> Iterator[tuple[str, float]]:
+def _measures(made: FrameSlice, example: Example, view: int, geometry: Geometry) -> Iterator[tuple[str, float]]:
     if example.targets:  # which may be shorter than the video
         for frame, target in zip(frames_of(made), frames_of(example.targets[view]), strict=False):
             yield "psnr", scores.squared_error(frame, target)
             yield "ssim", scores.ssim(frame, target)
-    for given in example.scene.givens:
-        cut = given.cuts[view]
-        if given.kind == "frames":
-            first = min(given.at * geometry.temporal, len(made.frames) - 1)
-            shown = made.pick(*range(first, first + len(cut.frames)))
-            for frame, target in zip(frames_of(shown), frames_of(cut), strict=True):
+    for condition in example.spec.conditions:
+        frame_slice = condition.slices[view]
+        if condition.kind == "frames":
+            first = min(condition.at * geometry.temporal, len(made.frames) - 1)
+            shown = made.pick(*range(first, first + len(frame_slice.frames)))
+            for frame, target in zip(frames_of(shown), frames_of(frame_slice), strict=True):
                 yield "given_psnr", scores.squared_error(frame, target)
-        elif given.name == "edge":
-            yield from (("edge_f1", scores.edge_f1(*pair)) for pair in _controls(made, given, view))
-        elif given.name == "blur":
-            yield from (("blur_ssim", scores.ssim(*pair)) for pair in _controls(made, given, view))
+        elif condition.name == "edge":
+            yield from (("edge_f1", scores.edge_f1(*pair)) for pair in _controls(made, condition, view))
+        elif condition.name == "blur":
+            yield from (("blur_ssim", scores.ssim(*pair)) for pair in _controls(made, condition, view))
     for pair in pairwise(frames_of(made)):
         yield from zip(("motion", "flicker"), scores.motion_and_flicker(*pair), strict=True)
 
 
-def _controls(made: Cut, given: Given, view: int) -> Iterator[tuple[Pixels, Pixels]]:
+def _controls(made: FrameSlice, condition: ConditionInput, view: int) -> Iterator[tuple[Pixels, Pixels]]:
     """The control as computed from each generated frame, and as it was given. A stored one is taken for `medium`."""
-    cut = given.cuts[view]
-    compute, masks = cut.effect or effect(given.name), cut.mask and frames_of(cut.mask)
-    for frame, control in zip(frames_of(made), frames_of(cut), strict=True):
+    frame_slice = condition.slices[view]
+    compute, masks = frame_slice.effect or effect(condition.name), frame_slice.mask and frames_of(frame_slice.mask)
+    for frame, control in zip(frames_of(made), frames_of(frame_slice), strict=True):
         found = compute(frame[None])[0]
         yield found * (next(masks) > 127) if masks else found, control

@@ -9,23 +9,23 @@ from typing import Any
 
 from kinoloom.core.errors import UnusableError
 from kinoloom.core.geometry import Geometry
-from kinoloom.data.specs import Example, Given
+from kinoloom.data.specs import ConditionInput, Example
 from kinoloom.engine.cache.encoding import Encoders
 from kinoloom.engine.parallel.world import World
 from kinoloom.engine.sampling.sampler import Sampler
 from kinoloom.engine.sampling.settings import SamplingSettings
-from kinoloom.engine.sampling.videos import Order, encode_ahead, write_inputs, write_videos
+from kinoloom.engine.sampling.videos import VideoOrder, encode_ahead, write_inputs, write_videos
 from kinoloom.io.console import count, progress, say
 from kinoloom.tools.evaluation.loss import FixedLoss
 from kinoloom.tools.evaluation.results import interval
 from kinoloom.tools.evaluation.scoring import Agreement, score_video
-from kinoloom.tools.evaluation.sweep import Cell
+from kinoloom.tools.evaluation.sweep import SweepCell
 
 
 class Session:
     """Every rank makes one and calls its methods in the same order."""
 
-    def __init__(self, folder: Path, cells: Sequence[Cell], world: World) -> None:
+    def __init__(self, folder: Path, cells: Sequence[SweepCell], world: World) -> None:
         """Write each item's inputs. That reads them all through, so a damaged one is found before any model loads."""
         self.folder, self.world = folder, world
         examples = {cell.inputs: cell.example for cell in cells}
@@ -34,7 +34,7 @@ class Session:
         self.inputs = {stem: files for stem, files in found.items() if not isinstance(files, str)}
         self.cells = [cell for cell in cells if cell.inputs in self.inputs]
         self.left_out = {cell.item: fault for cell in cells if isinstance(fault := found[cell.inputs], str)}
-        self.missing = world.first(lambda: {cell.file for cell in self.cells if not (folder / cell.file).exists()})
+        self.missing = world.on_rank0(lambda: {cell.file for cell in self.cells if not (folder / cell.file).exists()})
         if done := len(self.cells) - len(self.missing):
             say(f"{done:,} of {count(len(self.cells), 'video')} already made")
 
@@ -78,32 +78,34 @@ class Session:
             for cell, each in zip(self.cells, self.world.collect(scores), strict=True)
         ]
 
-    def _waiting(self, weights: Mapping[str, Any]) -> list[tuple[Any, list[Order]]]:
+    def _waiting(self, weights: Mapping[str, Any]) -> list[tuple[Any, list[VideoOrder]]]:
         """The missing videos whose settings include `weights`, by guidance."""
         cells = (cell for cell in self.cells if cell.file in self.missing and weights.items() <= cell.settings.items())
         groups = groupby(cells, key=lambda cell: cell.settings["guidance"])
         return [(guidance, list(map(self._order, group))) for guidance, group in groups]
 
     def _write_inputs(self, example: Example, stem: str) -> list[dict[str, str]] | str:
-        target = [Given("aligned", "target", example.targets)] if example.targets else []
+        target = [ConditionInput("aligned", "target", example.targets)] if example.targets else []
         try:
-            return write_inputs(replace(example.scene, givens=(*example.scene.givens, *target)), self.folder, stem)
+            return write_inputs(
+                replace(example.spec, conditions=(*example.spec.conditions, *target)), self.folder, stem
+            )
         except UnusableError as error:
             return str(error)
 
-    def _order(self, cell: Cell) -> Order:
+    def _order(self, cell: SweepCell) -> VideoOrder:
         path = self.folder / cell.file
         seed, sigma_max = cell.settings["seed"] + cell.number, cell.settings["sigma_max"]
-        return Order(cell.example.scene, seed, path, sigma_max=sigma_max, start=cell.start, chunks=cell.chunks)
+        return VideoOrder(cell.example.spec, seed, path, sigma_max=sigma_max, start=cell.start, chunks=cell.chunks)
 
-    def _describe(self, cell: Cell) -> dict[str, Any]:
-        scene = cell.example.scene
+    def _describe(self, cell: SweepCell) -> dict[str, Any]:
+        spec = cell.example.spec
         return {
             "name": cell.name,
             "file": cell.file,
             "item": cell.item,
-            "prompt": max(scene.captions, key=len),
-            "task": scene.task,
+            "prompt": max(spec.captions, key=len),
+            "task": spec.task,
             "inputs": self.inputs[cell.inputs],
             "settings": cell.settings,
         }

@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from kinoloom.core.files import digest
 from kinoloom.core.settings import Settings
-from kinoloom.data.specs import Cut, Example
+from kinoloom.data.specs import Example, FrameSlice
 from kinoloom.engine.sampling.chunks import Chunks
 from kinoloom.engine.sampling.requests import start_of, steer
 from kinoloom.engine.sampling.settings import Guidance
@@ -38,14 +38,14 @@ class Sweep(Settings):
 
 
 @dataclass(frozen=True)
-class Cell:
+class SweepCell:
     """One video of a sweep."""
 
     item: str
     number: int
     """The item's place in its whole set. It is added to the seed, as `sample` adds a prompt's."""
     example: Example
-    start: tuple[Cut, ...]
+    start: tuple[FrameSlice, ...]
     settings: dict[str, Any]
     chunks: Chunks | None
     context: str
@@ -53,8 +53,14 @@ class Cell:
 
     @classmethod
     def of(
-        cls, item: str, number: int, example: Example, settings: dict[str, Any], chunks: Chunks | None, context: str
-    ) -> "Cell":
+        cls,
+        item: str,
+        number: int,
+        example: Example,
+        settings: dict[str, Any],
+        chunks: Chunks | None,
+        context: str,
+    ) -> "SweepCell":
         """Raises `InputError` if the item lacks what the settings need."""
         control, weight = settings.get("control"), settings.get("control_weight")
         if control or weight is not None:

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from kinoloom.core.errors import InputError
-from kinoloom.engine.weights.deltas import Layer
+from kinoloom.engine.weights.deltas import WeightDelta
 from kinoloom.engine.weights.loading import empty_network
 from kinoloom.families.base import Family
 from kinoloom.families.common.files import read_config, read_tensors
@@ -27,7 +27,7 @@ _WRAPPERS = re.compile(
 )
 
 
-def read_adapter(path: str | Path, family: Family) -> Layer:
+def read_adapter(path: str | Path, family: Family) -> WeightDelta:
     """The adapter in a file or folder, under our names and with alpha folded in, so that its scale is 1.
 
     Ranks that add nothing are dropped, which undoes the padding of a fused layer. So layers may differ in rank.

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from kinoloom.core.errors import KinoloomError
-from kinoloom.engine.weights.deltas import Layer, stack
-from kinoloom.engine.weights.loading import allocate, empty_network, named_weights, pour
+from kinoloom.engine.weights.deltas import WeightDelta, stack
+from kinoloom.engine.weights.loading import allocate, empty_network, load_into, named_weights
 from kinoloom.families.base import Family
 from kinoloom.families.common.files import read_tensors
 from kinoloom.families.common.modules import matched
@@ -42,7 +42,7 @@ class Check:
     def __init__(self, family: Family, stored: torch.dtype) -> None:
         self.family, self.stored = family, stored
 
-    def adapter(self, path: Path, trained: Sequence[Layer]) -> Comparison:
+    def adapter(self, path: Path, trained: Sequence[WeightDelta]) -> Comparison:
         """Compare each layer's update with the sum of the trained ones. This reads none of the base model's weights.
 
         An update is as large as its layer, so both are applied to a few random vectors, and never multiplied out.
@@ -79,16 +79,18 @@ class Check:
         return Comparison("tensors", worst, 2 * limits.eps)
 
     @torch.no_grad()
-    def predictions(self, files: Mapping[Path, Sequence[Piece]], layers: Sequence[Layer]) -> Comparison:
+    def predictions(self, files: Mapping[Path, Sequence[Piece]], layers: Sequence[WeightDelta]) -> Comparison:
         """One network holds the trained weights and then the exported ones, and predicts with each."""
         network = empty_network(self.family).requires_grad_(False).eval()
         allocate(network, _CPU)
-        pour(named_weights(network), stack(self.family.weights(), layers), "The trained model")
+        load_into(named_weights(network), stack(self.family.weights(), layers), "The trained model")
         predict = self._probe(network)
         if not (expected := predict()).isfinite().all():
             raise KinoloomError("The trained model's predictions are not finite; export an earlier --step.")
         for piece, stored in self._read(files):
-            pour(named_weights(network.get_submodule(piece.module)), stored.items(), f"The exported {piece.module}")
+            load_into(
+                named_weights(network.get_submodule(piece.module)), stored.items(), f"The exported {piece.module}"
+            )
         difference, tolerance = _relative(predict(), expected), TOLERANCES[self.stored]
         if not difference <= tolerance:
             raise self._mismatch(f"its predictions differ by {difference:.1e}, where {tolerance:.0e} is allowed")
@@ -117,9 +119,9 @@ class Check:
             return torch.randn(shape, generator=generator)
 
         noisy = noise(1, 1, self.family.channels, 2, formats.probe_side, formats.probe_side)
-        contexts = [formats.probe(network, noisy[0], noise)]
+        conditionings = [formats.probe(network, noisy[0], noise)]
         sigmas = [torch.tensor([sum(ends) / 2]) for ends in self.family.experts]
-        return lambda: torch.cat([network(noisy, sigma, contexts) for sigma in sigmas])
+        return lambda: torch.cat([network(noisy, sigma, conditionings) for sigma in sigmas])
 
     def _mismatch(self, fault: str) -> KinoloomError:
         remedy = "please report this" if self.stored == torch.float32 else "use --dtype float32"

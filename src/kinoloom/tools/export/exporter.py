@@ -14,7 +14,7 @@ from kinoloom.core.errors import InputError, KinoloomError
 from kinoloom.core.exhaustion import exhausted
 from kinoloom.core.machine import Machine
 from kinoloom.engine.weights.building import base_fingerprint, stored_schemes
-from kinoloom.engine.weights.deltas import Layer
+from kinoloom.engine.weights.deltas import WeightDelta
 from kinoloom.engine.weights.loading import empty_network, named_weights
 from kinoloom.families.base import Family
 from kinoloom.families.common.names import Named, Pair
@@ -70,7 +70,7 @@ class Exporter:
         self.writer = Writer(format, self.formats.dialect(format), dtype, header)
         self.check = Check(family, dtype)
 
-    def adapter(self, adapters: Sequence[Layer], out: Path) -> Export:
+    def adapter(self, adapters: Sequence[WeightDelta], out: Path) -> Export:
         """Write adapters as one, which has the scale of the last."""
         modules, scale = modules_of(adapters), adapters[-1].scale or 1.0
         self.writer.check_mapped(modules)
@@ -88,7 +88,7 @@ class Exporter:
                 export.comparison = self.check.adapter(stage, adapters)
         return export
 
-    def weights(self, layers: Sequence[Layer], out: Path) -> Export:
+    def weights(self, layers: Sequence[WeightDelta], out: Path) -> Export:
         """Write the base model with the layers applied."""
         writer, dialect, network = self.writer, self.writer.dialect, empty_network(self.family)
         writer.check_mapped(named_weights(network))
@@ -121,14 +121,14 @@ class Exporter:
                     export.comparison = self.check.predictions(files, layers)
         return export
 
-    def _parts_to_write(self, layers: Sequence[Layer]) -> list[str]:
+    def _parts_to_write(self, layers: Sequence[WeightDelta]) -> list[str]:
         """Those that training changed. Parts that share modules go together, less any that another holds whole."""
         borrowed = {module for modules in self.writer.dialect.borrowed.values() for module in modules}
         changed = {self.formats.split(name)[0] for layer in layers for name in layer.tensors}
         chosen = self.formats.parts if borrowed or not changed else changed
         return [part for part in self.formats.parts if part in chosen and part not in borrowed]
 
-    def _trained(self, layers: Sequence[Layer], piece: Piece) -> Iterator[Named]:
+    def _trained(self, layers: Sequence[WeightDelta], piece: Piece) -> Iterator[Named]:
         """A piece's tensors with the layers applied. Unlike `stack`, this merges nothing outside the piece."""
         inside = f"{piece.module}."
         for name, tensor in self.family.weights():
@@ -171,7 +171,7 @@ class Exporter:
         return out.parent, dict.fromkeys(names, out.name)
 
     def _inputs(self) -> list[Path]:
-        values = self.family.settings.plain().values()
+        values = self.family.settings.to_dict().values()
         return [Path(value) for value in values if isinstance(value, str) and Path(value).is_absolute()]
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kinoloom.tools.report.choosing import keys_of, varying
-from kinoloom.tools.report.galleries import Cell, Gallery
+from kinoloom.tools.report.galleries import Gallery, Tile
 from kinoloom.tools.report.records import Records
 
 
@@ -27,13 +27,13 @@ class Table(NamedTuple):
 @dataclass
 class Evaluation:
     title: str
-    cells: list[Cell] = field(default_factory=list)
+    cells: list[Tile] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)
     losses: list[Group] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
 
     def add(self, results: dict[str, Any], folder: Path, page: Path, run: dict[str, Any]) -> None:
-        self.cells += [Cell.of(entry, folder, page, **run) for entry in results.get("cells", ())]
+        self.cells += [Tile.of(entry, folder, page, **run) for entry in results.get("cells", ())]
         self.groups += [Group(run | each["settings"], dict(each["scores"])) for each in results.get("groups", ())]
         name = "held-out loss" if results.get("held_out", True) else "loss on training clips"
         self.losses += [

@@ -29,7 +29,7 @@ class Picture(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cell:
+class Tile:
     row: tuple[str, str, str]
     """Its item, prompt and task."""
     picture: Picture | None
@@ -39,7 +39,7 @@ class Cell:
     scores: dict[str, float]
 
     @classmethod
-    def of(cls, entry: dict[str, Any], folder: Path, page: Path, **settings: Any) -> "Cell":
+    def of(cls, entry: dict[str, Any], folder: Path, page: Path, **settings: Any) -> "Tile":
         """An entry of `samples.json` or `results.json`, whose files are relative to `folder`."""
 
         def picture(name: str, file: str | None) -> Picture | None:
@@ -61,7 +61,7 @@ class Row(NamedTuple):
     task: str
     inputs: list[Picture]
     """Those that all its cells share."""
-    cells: list[list[Cell]]
+    cells: list[list[Tile]]
     """For each column."""
 
 
@@ -75,13 +75,13 @@ class Gallery:
     """How many videos were left out, to keep the page quick."""
 
     @classmethod
-    def of(cls, cells: Sequence[Cell]) -> "Gallery":
+    def of(cls, cells: Sequence[Tile]) -> "Gallery":
         by_row = defaultdict(list)
         for cell in cells:
             by_row[cell.row].append(cell)
         names = {name: None for row in by_row.values() for name in varying([cell.settings for cell in row])}
 
-        def column(cell: Cell) -> Settings:
+        def column(cell: Tile) -> Settings:
             return tuple((name, cell.settings[name]) for name in names if name in cell.settings)
 
         columns = list({repr(column(cell)): column(cell) for cell in cells}.values())

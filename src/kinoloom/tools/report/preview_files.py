@@ -10,7 +10,7 @@ from typing import Any
 from kinoloom.core.errors import InputError
 from kinoloom.core.files import write_text
 from kinoloom.core.workers import cores, ordered_map
-from kinoloom.data.specs import Cut, Pixels
+from kinoloom.data.specs import FrameSlice, Pixels
 from kinoloom.io.console import progress, say
 from kinoloom.io.media import write_image, write_video
 from kinoloom.io.storage import redact
@@ -75,17 +75,17 @@ class PreviewFiles:
         own = view.target.size[0]
         target, *others = view.pixels(self.width or (self.widest if self.widest and own > self.widest else None))
         inputs = [
-            {"name": name, "file": self._file(_stem(stem, str(place), name), pixels, cut)}
-            for place, ((name, cut), pixels) in enumerate(zip(view.inputs, others, strict=True), 1)
+            {"name": name, "file": self._file(_stem(stem, str(place), name), pixels, frame_slice)}
+            for place, ((name, frame_slice), pixels) in enumerate(zip(view.inputs, others, strict=True), 1)
         ]
         file = self._file(stem, target, view.target)
         return {"camera": view.camera, "caption": view.caption, "file": file, "inputs": inputs}
 
-    def _file(self, stem: str, pixels: Pixels, cut: Cut) -> str:
+    def _file(self, stem: str, pixels: Pixels, frame_slice: FrameSlice) -> str:
         if self.stills or len(pixels) == 1:
             write_image(self.folder / f"{stem}.png", filmstrip(pixels, _STRIP_FRAMES))
             return f"{stem}.png"
-        write_video(self.folder / f"{stem}.mp4", pixels, cut.fps)
+        write_video(self.folder / f"{stem}.mp4", pixels, frame_slice.fps)
         return f"{stem}.mp4"
 
 

@@ -18,7 +18,7 @@ from kinoloom.data.decode import decode
 from kinoloom.data.index.captions import with_trigger
 from kinoloom.data.index.clip import EMBEDDING, RLE, TARGET, Stream
 from kinoloom.data.plan.examples import draw_example
-from kinoloom.data.specs import Cut, Pixels
+from kinoloom.data.specs import FrameSlice, Pixels
 from kinoloom.data.windows.numbering import Window
 from kinoloom.tools.report.choosing import spread
 
@@ -30,13 +30,15 @@ _STORED_SIDE = 640
 class View(NamedTuple):
     camera: str
     caption: str
-    target: Cut
-    inputs: list[tuple[str, Cut]]
+    target: FrameSlice
+    inputs: list[tuple[str, FrameSlice]]
     """Conditions, controls and the loss mask, by name."""
 
     def pixels(self, width: int | None) -> list[Pixels]:
         """The target and then each input. They are decoded at their training size, and only then scaled to be seen."""
-        return [_scaled(each, width) for each in decode([self.target, *(cut for _, cut in self.inputs)])]
+        return [
+            _scaled(each, width) for each in decode([self.target, *(frame_slice for _, frame_slice in self.inputs)])
+        ]
 
 
 @dataclass(frozen=True)
@@ -48,12 +50,14 @@ class Preview:
 
     @property
     def window(self) -> str:
-        cut = self.views[0].target
-        size = "×".join(map(str, cut.size if self.task else (cut.stream.width, cut.stream.height)))
-        if cut.stream.still:
+        frame_slice = self.views[0].target
+        size = "×".join(
+            map(str, frame_slice.size if self.task else (frame_slice.stream.width, frame_slice.stream.height))
+        )
+        if frame_slice.stream.still:
             return size
-        start = float(cut.start + cut.frames[0] / cut.fps)
-        return f"{size}, {len(cut.frames)} frames at {float(cut.fps):.5g} fps from {start:.2f} s"
+        start = float(frame_slice.start + frame_slice.frames[0] / frame_slice.fps)
+        return f"{size}, {len(frame_slice.frames)} frames at {float(frame_slice.fps):.5g} fps from {start:.2f} s"
 
 
 def choose(corpus: Corpus, count: int, *, windows: bool) -> list[Preview]:
@@ -85,11 +89,11 @@ def _as_trained(source: Source, task: str, count: int) -> Iterator[Preview]:
 
 def _preview(source: Source, window: Window, task: str) -> Preview:
     example = draw_example(source, window, task, partial(rng.generator, "preview", window.row))
-    inputs = [(given.name, given.cuts) for given in example.scene.givens]
+    inputs = [(condition.name, condition.slices) for condition in example.spec.conditions]
     inputs += [("loss mask", example.masks)] if example.masks else []
     views = [
-        View(target.stream.view, caption, target, [(name, cuts[place]) for name, cuts in inputs])
-        for place, (target, caption) in enumerate(zip(example.targets, example.scene.captions, strict=True))
+        View(target.stream.view, caption, target, [(name, slices[place]) for name, slices in inputs])
+        for place, (target, caption) in enumerate(zip(example.targets, example.spec.captions, strict=True))
     ]
     return Preview(example.clip, task, views)
 
@@ -108,13 +112,13 @@ def _as_stored(source: Source, count: int) -> Iterator[Preview]:
         yield Preview(clip.id, "", views)
 
 
-def _opening(stream: Stream, start: Fraction, seconds: Fraction) -> Cut:
+def _opening(stream: Stream, start: Fraction, seconds: Fraction) -> FrameSlice:
     scale = min(_STORED_SIDE / max(stream.width, stream.height), 1)
     size = max(round(stream.width * scale), 1), max(round(stream.height * scale), 1)
     if stream.still or start >= stream.duration:
-        return Cut(stream, size)
+        return FrameSlice(stream, size)
     fps = min(stream.fps, _STORED_FPS)
-    return Cut(stream, size, range(max(math.ceil(min(seconds, stream.duration - start) * fps), 1)), fps, start)
+    return FrameSlice(stream, size, range(max(math.ceil(min(seconds, stream.duration - start) * fps), 1)), fps, start)
 
 
 def _scaled(pixels: Pixels, width: int | None) -> Pixels:

@@ -15,7 +15,7 @@ from kinoloom.engine.checkpoint.run import Run
 from kinoloom.tools.report.choosing import highest, spread, varying
 from kinoloom.tools.report.curves import health_charts, loss_charts
 from kinoloom.tools.report.evaluations import evaluations
-from kinoloom.tools.report.galleries import Cell, Gallery
+from kinoloom.tools.report.galleries import Gallery, Tile
 from kinoloom.tools.report.page import figure, write_page
 from kinoloom.tools.report.records import Records
 
@@ -92,13 +92,13 @@ def _headlines(run: Records) -> dict[str, tuple[str, str]]:
 
 
 def _samples(runs: Sequence[Records], page: Path) -> Gallery:
-    cells: list[Cell] = []
+    cells: list[Tile] = []
     for run in runs:
         listings = sorted(run.run.samples.glob("step-*/samples.json"))
         for listing in spread(listings, max(_CHECKPOINTS // len(runs), 1)):
             with run.reading(listing):
                 settings = run.among(runs) | {"step": int(listing.parent.name.removeprefix("step-"))}
-                cells += [Cell.of(entry, listing.parent, page, **settings) for entry in run.read(listing)]
+                cells += [Tile.of(entry, listing.parent, page, **settings) for entry in run.read(listing)]
     return Gallery.of(cells)
 
 

@@ -98,4 +98,4 @@ def batches(draws, steps, workers=0):
 
 def _sample(draws, slot):
     example = draws.at(*slot).example
-    return example.clip, example.scene.captions, hashlib.sha256(decode(example.targets)[0].tobytes()).hexdigest()
+    return example.clip, example.spec.captions, hashlib.sha256(decode(example.targets)[0].tobytes()).hexdigest()

@@ -30,7 +30,7 @@ class Use:
 
 
 @dataclass(frozen=True)
-class Keys:
+class MemberKeys:
     needed: dict[Use, str]
     """What every sample of a wdinfo set must have, and its usual key."""
     uses: dict[str, Use]
@@ -57,7 +57,7 @@ def key_of(field: str) -> str:
     return field.lower().replace("/", "_").partition(".")[0]
 
 
-def keys_of(settings: LayoutSettings) -> Keys:
+def keys_of(settings: LayoutSettings) -> MemberKeys:
     return _keys(
         settings.selected,
         settings.whole_rig,
@@ -82,7 +82,7 @@ def _keys(
     objects: bool,
     images: CaptionType | None,
     embeddings: str | None,
-) -> Keys:
+) -> MemberKeys:
     names = dict.fromkeys((*controls, *_CONTROL_KEYS, *COMPUTED))
     spellings: dict[Use, list[str]] = {}
     for camera in rig:
@@ -112,7 +112,7 @@ def _keys(
 
     uses = {key.lower(): use for use in needed + optional for key in spellings[use]}
     known = {key.lower() for keys in (*spellings.values(), text_keys.values()) for key in keys}
-    return Keys({use: spellings[use][0] for use in needed}, uses, frozenset(known - uses.keys()))
+    return MemberKeys({use: spellings[use][0] for use in needed}, uses, frozenset(known - uses.keys()))
 
 
 def _of_camera(camera: Camera, names: list[str], stored: tuple[str, ...], by_position: bool) -> dict[Use, list[str]]:

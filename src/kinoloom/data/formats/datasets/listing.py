@@ -28,7 +28,7 @@ def index_dataset(settings: DataSettings, scanner: Scanner, geometry: Geometry) 
     if spelled := sum(spells for _, spells in found):
         say(f"{Path(source).name}: byt5_text_ids, in {count(spelled, 'item')}, is not read; quote those words in text.")
     clips, path = [clip for clip, _ in found], scanner.path(source, vars(geometry), fps)
-    scanner.team.first(lambda: bool(Index.write(path, clips)))
+    scanner.ranks.on_rank0(lambda: bool(Index.write(path, clips)))
     targets = [clip.target for clip in clips if not clip.fault]
     own = {
         "windows": "full",

@@ -13,7 +13,7 @@ from kinoloom.core.geometry import Size
 from kinoloom.data.formats.datasets.items import SCHEME, Address, digest_values
 from kinoloom.data.formats.datasets.objects import label, read_item
 from kinoloom.data.index.clip import Stream
-from kinoloom.data.specs import Cut, Pixels
+from kinoloom.data.specs import FrameSlice, Pixels
 from kinoloom.io.media import Fit, probe, read_frames, resize
 from kinoloom.io.media.timeline import Timeline
 
@@ -44,9 +44,11 @@ def lacks_pixels(stream: Stream) -> bool:
     return holds(stream) and Address.parse(stream.location).pixels is None
 
 
-def shown_frames(cut: Cut, frames: Sequence[int]) -> list[int]:
+def shown_frames(frame_slice: FrameSlice, frames: Sequence[int]) -> list[int]:
     """The stream's own number for each of some frames of a cut, by the rule that files follow."""
-    return Timeline.steady(cut.stream.frames, cut.stream.fps).resample(cut.start, cut.fps, frames)
+    return Timeline.steady(frame_slice.stream.frames, frame_slice.stream.fps).resample(
+        frame_slice.start, frame_slice.fps, frames
+    )
 
 
 def read_latents(stream: Stream) -> Latents:
@@ -54,12 +56,12 @@ def read_latents(stream: Stream) -> Latents:
     return Latents(_values(stream)[address.latents], f"{label(address.source, address.index)}: {address.latents}")
 
 
-def read_pixels(cut: Cut, frames: Sequence[int], size: Size, fit: Fit) -> Pixels:
-    address, numbers = Address.parse(cut.stream.location), shown_frames(cut, frames)
+def read_pixels(frame_slice: FrameSlice, frames: Sequence[int], size: Size, fit: Fit) -> Pixels:
+    address, numbers = Address.parse(frame_slice.stream.location), shown_frames(frame_slice, frames)
     if address.pixels is None:
         fault = "holds only latents, which take a model to show; `kinoloom cache decode` does it."
         raise UnusableError("no pixels", f"{label(address.source, address.index)} {fault}")
-    value = _values(cut.stream)[address.pixels]
+    value = _values(frame_slice.stream)[address.pixels]
     if not isinstance(value, Path):
         return resize(value[numbers], size, fit)
     info = probe(value)  # a target has no timestamps, so the file is matched to it frame for frame

@@ -53,11 +53,11 @@ class _Survey:
 
 
 def index_shards(settings: DataSettings, scanner: Scanner) -> Index:
-    survey = scanner.team.first(partial(_survey, settings, scanner))
+    survey = scanner.ranks.on_rank0(partial(_survey, settings, scanner))
     access.table.update(survey.stores)
     if survey.to_read is not None:
         _write_parts(survey.to_read, settings, scanner)
-        scanner.team.first(lambda: len(Index.join(survey.path, _tables(survey), survey.made_from)))
+        scanner.ranks.on_rank0(lambda: len(Index.join(survey.path, _tables(survey), survey.made_from)))
     return Index(survey.path)
 
 
@@ -101,13 +101,13 @@ def _write_parts(parts: list[_Part], settings: DataSettings, scanner: Scanner) -
         [result] = isolated_map(partial(look, data), [name])
         return settled(name, result, scanner.seconds_per_file)
 
-    share, write = scanner.team.share(parts), partial(_write_part, settings, scanner.deep)
+    share, write = scanner.ranks.share(parts), partial(_write_part, settings, scanner.deep)
     with progress("Indexing shards", len(share)) as advance:
         results = isolated_map(partial(write, look), share, lambda *_: advance())
     for part, result in zip(share, results, strict=True):
         if isinstance(result, Lost):
             write(look_apart, part, threads=1)  # forking is safe only while no other thread is at work
-    scanner.team.gather(None)  # every rank's parts are written
+    scanner.ranks.gather(None)  # every rank's parts are written
 
 
 def _write_part(

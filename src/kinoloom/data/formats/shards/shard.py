@@ -33,7 +33,7 @@ class Shard:
         return next(iter(self.tars.values()))
 
 
-Sample = dict[str, list[tuple[Tar, Member]]]
+SampleMembers = dict[str, list[tuple[Tar, Member]]]
 """Members by field. A field should have one."""
 
 
@@ -51,7 +51,7 @@ class ShardReader:
         threads = ThreadPoolExecutor(requests_at_once if is_url(self.shard.location) else 1)
         try:
             listings = list(threads.map(Tar.listing, self.tars.values()))
-            samples: dict[str, Sample] = {}
+            samples: dict[str, SampleMembers] = {}
             for (key, tar), listing in zip(self.tars.items(), listings, strict=True):
                 members = [member for member in listing.members if is_data(member.name)]
                 names = [member.name for member in members]
@@ -67,7 +67,7 @@ class ShardReader:
             if listing.fault:
                 yield rejection(tar.location.rpartition("/")[2], tar.location, listing.fault, listing.reason)
 
-    def _clips(self, name: str, sample: Sample, cut: bool) -> list[Clip]:
+    def _clips(self, name: str, sample: SampleMembers, cut: bool) -> list[Clip]:
         where = self.shard.location
         if cut:
             reason = f"{name} may have lost members in {where}, which cannot be read whole; copy the shard again."
@@ -104,7 +104,7 @@ class ShardReader:
             finding = self.look(data, f"{member.name} in {tar.location}")
         return finding | ({"digest": digest_bytes(data)} if local else {})
 
-    def _strays(self, clip: Clip, sample: Sample) -> Iterator[Clip]:
+    def _strays(self, clip: Clip, sample: SampleMembers) -> Iterator[Clip]:
         """`walk.v2.mp4` beside `walk.mp4` may be a clip of its own, so it is not passed over in silence."""
         used = {stream.offset for stream in clip.streams}
         for field, [(tar, member)] in sample.items():
@@ -129,7 +129,7 @@ def _text(tar: Tar, member: Member) -> bytes:
     return tar.read(member.offset, member.size) if member.text is None else member.text.encode()
 
 
-def _cut_off(samples: dict[str, Sample]) -> set[str]:
+def _cut_off(samples: dict[str, SampleMembers]) -> set[str]:
     """In a tar that breaks off, the samples with fewer members than the first, or with only one."""
     usual = max(len(next(iter(samples.values()), {})), 2)
     return {name for name, sample in samples.items() if len(sample) < usual}

@@ -14,7 +14,7 @@ from kinoloom.data.formats.cosmos.keys import keys_of
 from kinoloom.data.formats.shards.shard import Shard
 from kinoloom.data.index.clip import Clip, rejection
 from kinoloom.data.settings import DataSettings
-from kinoloom.data.settings.shards import Keys, Name
+from kinoloom.data.settings.shards import KeyNames, Name
 from kinoloom.io import storage
 from kinoloom.io.documents import read_json
 
@@ -40,7 +40,7 @@ class Entry(Settings):
     """One data set in a catalogue."""
 
     wdinfo: Annotated[tuple[Name, ...], Field(min_length=1)]
-    shard_keys: Keys | None = None
+    shard_keys: KeyNames | None = None
 
 
 def read_entry(catalogue: str, name: str) -> Entry:
@@ -50,7 +50,7 @@ def read_entry(catalogue: str, name: str) -> Entry:
     return Entry.checked(entries[name], f"{catalogue}, data set {name!r}")
 
 
-def list_set(location: str, settings: DataSettings, chosen: Keys | None) -> list[Shard] | Clip:
+def list_set(location: str, settings: DataSettings, chosen: KeyNames | None) -> list[Shard] | Clip:
     """The shards of a set, or one rejection for all of it if the resolution filter leaves it out."""
     wdinfo = _Wdinfo.checked(_read_object(location), location)
     root = re.sub(r"^\w+://[^/]*", "", wdinfo.root).strip("/")
@@ -82,7 +82,7 @@ def _passes(location: str, root: str, choice: str) -> bool:
     return bound != "lt_" and int(lines) >= _LEAST[choice]
 
 
-def _keys(settings: DataSettings, chosen: Keys | None) -> dict[str, str]:
+def _keys(settings: DataSettings, chosen: KeyNames | None) -> dict[str, str]:
     """For each key to read, the folder that its tars are in."""
     known = keys_of(settings)
     usual = known.usual

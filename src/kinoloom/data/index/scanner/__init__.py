@@ -7,9 +7,9 @@ from hashlib import sha256
 from pathlib import Path
 
 from kinoloom.core.files import digest
-from kinoloom.core.workers import Item, Result, Team, cores, ordered_map
+from kinoloom.core.workers import Item, Ranks, Result, cores, ordered_map
 from kinoloom.data.index.clip import TARGET, Clip
-from kinoloom.data.index.scanner.cache import Memory
+from kinoloom.data.index.scanner.cache import ScanCache
 from kinoloom.data.index.scanner.findings import Finding, filled, look, settled
 from kinoloom.data.index.scanner.isolation import Lost, isolated_map
 from kinoloom.data.index.table import Index
@@ -22,7 +22,7 @@ class Scanner:
 
     folder: Path
     """Where indexes are kept."""
-    team: Team = field(default_factory=Team)
+    ranks: Ranks = field(default_factory=Ranks)
     deep: bool = False
     """Decode every frame, to find damage in the middle of a file."""
     seconds_per_file: float = 300
@@ -33,7 +33,7 @@ class Scanner:
 
     def map(self, label: str, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """`map`, in chunks over every core of every rank. A few items stay in this process."""
-        share = self.team.share(items)
+        share = self.ranks.share(items)
         size = min(len(share) // (8 * cores()) + 1, 64)
         chunks = [share[start : start + size] for start in range(0, len(share), size)]
         results = []
@@ -44,20 +44,20 @@ class Scanner:
             for chunk in done:
                 results += chunk
                 advance(by=len(chunk))
-        return self.team.collect(results)
+        return self.ranks.collect(results)
 
     def index(self, path: Path, listed: Iterable[Clip]) -> Index:
         """The index of some clips. It is written anew only if they or their files have changed."""
         clips = list(listed)
         locations = (each.location for clip in clips if not clip.fault for each in clip.streams if not each.fault)
-        memory = Memory(path, locations)
-        unknown = self.team.first(lambda: memory.unknown(deep=self.deep))
+        memory = ScanCache(path, locations)
+        unknown = self.ranks.on_rank0(lambda: memory.unknown(deep=self.deep))
         new = dict(zip(unknown, self._look(unknown, memory), strict=True))
-        self.team.first(lambda: _update(path, clips, memory, new))
+        self.ranks.on_rank0(lambda: _update(path, clips, memory, new))
         return Index(path)
 
-    def _look(self, stamps: dict[str, str], memory: Memory) -> list[Finding]:
-        share, seconds = self.team.share(list(stamps)), self.seconds_per_file
+    def _look(self, stamps: dict[str, str], memory: ScanCache) -> list[Finding]:
+        share, seconds = self.ranks.share(list(stamps)), self.seconds_per_file
         found: dict[str, Finding] = {}
         with progress("Scanning", len(share)) as advance:
 
@@ -67,14 +67,14 @@ class Scanner:
                 advance()
 
             isolated_map(partial(look, deep=self.deep, seconds=seconds), share, done)
-        return self.team.collect([found[location] for location in share])
+        return self.ranks.collect([found[location] for location in share])
 
 
 def _map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     return list(map(function, items))
 
 
-def _update(path: Path, clips: list[Clip], memory: Memory, new: dict[str, Finding]) -> None:
+def _update(path: Path, clips: list[Clip], memory: ScanCache, new: dict[str, Finding]) -> None:
     listing = sha256()
     for clip in clips:
         listing.update(repr(clip).encode())

@@ -19,7 +19,7 @@ from kinoloom.io.media import PIXELS_VERSION
 _VERSION = [FORMAT, PIXELS_VERSION, *(field.name for field in fields(Stream))]
 
 
-class Memory:
+class ScanCache:
     """The findings behind an index, kept beside it. If they are lost or damaged, the files are read again.
 
     Until the index is written they go to a journal, so that an interrupted scan carries on where it stopped.
@@ -41,8 +41,8 @@ class Memory:
     def note(self, location: str, stamp: str, finding: Finding) -> None:
         """Any rank may call this. A line that is torn, or mixed with another's, is passed over when read."""
         self._journal.parent.mkdir(parents=True, exist_ok=True)
-        with writing(self._journal), self._journal.open("a") as journal:
-            journal.write("\n" + json.dumps({location: (stamp, finding)}))
+        with writing(self._journal), self._journal.open("a") as logger:
+            logger.write("\n" + json.dumps({location: (stamp, finding)}))
 
     def findings(self, new: dict[str, Finding]) -> dict[str, Finding]:
         return {location: new.get(location) or self._saved["files"][location][1] for location in self._stamps}
