@@ -19,12 +19,13 @@ from cyclopts import App, CycloptsError, Parameter
 from kinoloom.app.commands import COMMANDS, Command
 from kinoloom.core.errors import InputError, KinoloomError
 from kinoloom.core.exhaustion import naming_exhaustion
-from kinoloom.io.console import is_first_rank, printable, say
+from kinoloom.io.console import bypassing_logging, is_first_rank, printable, say_error
 from kinoloom.io.storage.redaction import redact
 
 _JSON = Annotated[bool, Parameter(name="--json", help="Print the result as JSON.")]
 
 
+@bypassing_logging()
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else list(arguments)
     if isinstance(sys.stdout, TextIOWrapper):
@@ -128,5 +129,5 @@ def _printing(command: Command) -> Callable[..., None]:
 
 
 def _fail(code: int, message: str) -> None:
-    say(f"Error: {message}", any_rank=os.environ.get("LOCAL_RANK", "0") == "0")
+    say_error(f"Error: {message}", any_rank=os.environ.get("LOCAL_RANK", "0") == "0")
     sys.exit(code)

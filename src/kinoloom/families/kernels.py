@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
 from kinoloom.families.batch import move
-from kinoloom.io.console import say
+from kinoloom.io.console import warn
 
 CUDNN, FLASH_2, FLASH_3, DEFAULT = "cuDNN", "FlashAttention 2", "FlashAttention 3", "torch's default"
 EFFICIENT = "torch's memory-efficient kernel"
@@ -75,7 +75,7 @@ def _use_flash_3() -> bool:
     try:
         torch.nn.attention.activate_flash_attention_impl("FA3")
     except (ImportError, RuntimeError) as error:
-        say(f"FlashAttention 3 is installed but not used ({error}); build a newer one against this torch.")
+        warn(f"FlashAttention 3 is installed but not used ({error}); build a newer one against this torch.")
         return False
     return True
 

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from kinoloom.core.errors import InputError
 from kinoloom.core.exhaustion import exhausted
 from kinoloom.families import kernels
-from kinoloom.io.console import say
+from kinoloom.io.console import warn
 
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}
 """Of a relative error. Rounding gives less than a quarter of each, TF32 included, and a broken kernel about 1."""
@@ -56,10 +56,10 @@ def try_kernels(device: torch.device, dtype: torch.dtype) -> None:
                 "install a build of torch that suits it."
             )
         slower = kernels.choose_backend(device, dtype)
-        say(f"Warning: attention by {failed} failed its trial ({fault}), so {slower} is used.", any_rank=True)
+        warn(f"Warning: attention by {failed} failed its trial ({fault}), so {slower} is used.", any_rank=True)
     if not _has_fused_kernel(device, dtype):
         remedy = "use few frames" if dtype == torch.float32 else 'train.precision = "float32" may have one'
-        say(
+        warn(
             f"Warning: this GPU has no fused attention kernel in {_name(dtype)}, so plain attention is used, whose "
             f"memory grows with the square of a video's length; {remedy}."
         )

@@ -1,5 +1,9 @@
-"""Messages and progress, on stderr. Results go to stdout, and only commands print them."""
+"""Messages and progress bars. Results go to stdout, and only the command line prints them.
 
+Messages go to the `kinoloom` logger. While no handler would receive them, they are printed on stderr instead.
+"""
+
+import logging
 import os
 import sys
 import time
@@ -10,10 +14,12 @@ from datetime import timedelta
 from kinoloom.io.storage.redaction import redact
 
 _LINE_EVERY_SECONDS = 10
+_LOGGER = logging.getLogger("kinoloom")
+_bypass = False
 
 
 def is_first_rank() -> bool:
-    """Of several ranks, only the first speaks."""
+    """Whether this process is rank 0, which alone logs messages and prints results."""
     return os.environ.get("RANK", "0") == "0"
 
 
@@ -23,9 +29,55 @@ def printable(text: str) -> str:
 
 
 def say(text: str, *, any_rank: bool = False) -> None:
-    if any_rank or is_first_rank():
-        with suppress(OSError):  # a reader that has gone, such as `tee` after Ctrl-C, must not stop a save
-            print(printable(redact(text)), file=sys.stderr, flush=True)
+    """Log what is being done, at INFO. Only rank 0 logs, unless `any_rank` is set."""
+    _log(logging.INFO, text, any_rank)
+
+
+def warn(text: str, *, any_rank: bool = False) -> None:
+    """Log, at WARNING, something that was skipped, replaced or ignored, and that the user may want to fix."""
+    _log(logging.WARNING, text, any_rank)
+
+
+def say_error(text: str, *, any_rank: bool = False) -> None:
+    """Log, at ERROR, why the process is about to exit. Code that can raise an error raises it instead."""
+    _log(logging.ERROR, text, any_rank)
+
+
+@contextmanager
+def bypassing_logging() -> Iterator[None]:
+    """Print every message on stderr, as the command line does, even if a data set's code configures `logging`."""
+    global _bypass
+    before, _bypass = _bypass, True
+    try:
+        yield
+    finally:
+        _bypass = before
+
+
+def _log(level: int, text: str, any_rank: bool) -> None:
+    if not (any_rank or is_first_rank()) or not _is_enabled(level):
+        return
+    file, line, function, _ = _LOGGER.findCaller(stacklevel=3)
+    record = _LOGGER.makeRecord(_LOGGER.name, level, file, line, printable(redact(text)), (), None, function)
+    with suppress(OSError):  # a reader that has gone, such as `tee` after Ctrl-C, must not stop a save
+        if _host_has_handlers():
+            _LOGGER.handle(record)
+        elif _bypass or _LOGGER.filter(record):
+            print(record.getMessage(), file=sys.stderr, flush=True)
+
+
+def _host_has_handlers() -> bool:
+    return not _bypass and _LOGGER.hasHandlers()
+
+
+def _is_enabled(level: int) -> bool:
+    """Whether a message of this level is logged. Until the host sets a level or a root handler, INFO is too."""
+    if _bypass:
+        return True
+    root = logging.getLogger()
+    if _LOGGER.level == logging.NOTSET and root.level == logging.WARNING and not root.handlers:
+        return not _LOGGER.disabled and level > root.manager.disable
+    return _LOGGER.isEnabledFor(level)
 
 
 def count(number: int, noun: str) -> str:
@@ -42,10 +94,13 @@ def byte_size(size: float) -> str:
 
 @contextmanager
 def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yield `advance(note="", by=1)`. It moves a bar with the time left, or with no terminal logs a line at times."""
-    if not is_first_rank() or total <= done:
+    """Show progress from `done` to `total`. Yields `advance(note="", by=1)`, to call as the work is done.
+
+    A terminal gets a bar. With no terminal, or if the host handles messages, a line is logged every ten seconds.
+    """
+    if not is_first_rank() or total <= done or not _is_enabled(logging.INFO):
         yield lambda note="", by=1: None
-    elif sys.stderr.isatty():
+    elif not _host_has_handlers() and sys.stderr.isatty():
         from rich import progress as bars
         from rich.console import Console
 
@@ -60,18 +115,18 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., No
             task = bar.add_task(label, total=total, completed=done, note="")
             yield lambda note="", by=1: bar.update(task, advance=by, note=note)
     else:
-        yield _Lines(label, total, done).advance
+        yield _ProgressLines(label, total, done).advance
 
 
-class _Lines:
+class _ProgressLines:
     def __init__(self, label: str, total: int, done: int) -> None:
         self.label, self.total, self.first, self.done = label, total, done, done
-        self.began = self.spoke = time.monotonic()
+        self.began = self.logged = time.monotonic()
 
     def advance(self, note: str = "", by: int = 1) -> None:
         self.done += by
         now = time.monotonic()
-        if now - self.spoke >= _LINE_EVERY_SECONDS or (note and self.done == self.total):
-            self.spoke = now
+        if now - self.logged >= _LINE_EVERY_SECONDS or (note and self.done == self.total):
+            self.logged = now
             left = timedelta(seconds=round((now - self.began) / (self.done - self.first) * (self.total - self.done)))
             say(f"{self.label} {self.done:,}/{self.total:,}, {left} left  {note}".rstrip())

@@ -8,7 +8,7 @@ from kinoloom.app.commands.common import Dtype, draws_of, family_of
 from kinoloom.app.recipe import load_recipe
 from kinoloom.core.errors import InputError
 from kinoloom.core.workers import Ranks
-from kinoloom.io.console import count, say
+from kinoloom.io.console import count, warn
 
 if TYPE_CHECKING:
     from kinoloom.tools.compat.musubi_cache import Outcome
@@ -81,9 +81,9 @@ def import_cache(recipe: str | Path, folder: str | Path, *overrides: str, only: 
         first = "".join(outcome.left_out[:1])
         raise InputError(f"No file in {folder} fits {recipe}; match musubi's sizes, lengths and windows. {first}")
     if model.caution and outcome.done["text"]:
-        say(model.caution)
+        warn(model.caution)
     if not asked.cache.imported:
-        say("Nothing proves what encoded these files. To train on them, set cache.imported = true.")
+        warn("Nothing proves what encoded these files. To train on them, set cache.imported = true.")
     return _result(outcome)
 
 

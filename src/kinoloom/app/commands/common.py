@@ -22,7 +22,7 @@ from kinoloom.data.settings import DataSettings
 from kinoloom.data.settings.rigs import views
 from kinoloom.engine.parallel.settings import ParallelSettings
 from kinoloom.families.base import Family
-from kinoloom.io.console import say
+from kinoloom.io.console import say, warn
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 
@@ -58,7 +58,7 @@ def draws_of(recipe: Recipe, family: Family, ranks: Ranks) -> Draws:
 
 def note_unknown_exclusions(draws: Draws) -> None:
     for name in draws.unknown_exclusions():
-        say(f"train.exclude names {name}, but no clip has that id; `kinoloom scan --json` lists them.")
+        warn(f"train.exclude names {name}, but no clip has that id; `kinoloom scan --json` lists them.")
 
 
 def open_corpus(

@@ -11,7 +11,7 @@ from kinoloom.core.exhaustion import naming_exhaustion
 from kinoloom.core.settings import is_url
 from kinoloom.core.workers import Ranks, world_size
 from kinoloom.families.formats import FormatName, formats_of
-from kinoloom.io.console import say
+from kinoloom.io.console import warn
 
 
 @naming_exhaustion("export")
@@ -73,7 +73,7 @@ def export_weights(
         )
     comparison = export.comparison
     for warning in export.warnings:
-        say(f"Warning: {warning}")
+        warn(f"Warning: {warning}")
     return {
         "paths": [str(path) for path in export.paths],
         "kind": "lora" if is_lora else "weights",

@@ -25,7 +25,7 @@ from kinoloom.data.plan.draws import Draws
 from kinoloom.families import family_names, family_type, open_family
 from kinoloom.families.base import Family
 from kinoloom.families.common.hub import HubError, is_hub_id
-from kinoloom.io.console import say
+from kinoloom.io.console import say, warn
 from kinoloom.tools.compat.omniweaving_flags import Translation, translate
 
 
@@ -95,7 +95,7 @@ def init(
     for each in corpus.sources:
         say(summary(each))
     for note in notes:
-        say(note)
+        warn(note)
     quoted, launch = shlex.quote(str(out)), f"torchrun --nproc-per-node {moved.ranks} -m " * (moved.ranks > 1)
     say(f"Next:\n  kinoloom scan {quoted} --report scan.html   # see what will be trained")
     say(f"  {launch}kinoloom train {quoted}")
@@ -109,7 +109,7 @@ def _abilities(recipe: Recipe, *, ask: bool) -> tuple[Geometry, tuple[str, ...]]
     try:
         family = open_family(model) if ask else family
     except HubError as error:  # a recipe may be written on one machine for another
-        say(f"{error}\nThe recipe assumes the usual {model.family} model, so check its tasks, size and frame rate.")
+        warn(f"{error}\nThe recipe assumes the usual {model.family} model, so check its tasks, size and frame rate.")
     return family.geometry, family.tasks
 
 

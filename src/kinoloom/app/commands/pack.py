@@ -15,7 +15,7 @@ from kinoloom.core.settings import is_url, locate
 from kinoloom.data.formats.shards.writer import ShardWriter
 from kinoloom.data.index.clip import Clip
 from kinoloom.io import storage
-from kinoloom.io.console import count, progress, say
+from kinoloom.io.console import count, progress, say, warn
 
 _NAME = "shard-{:06d}.tar"
 
@@ -82,7 +82,7 @@ def pack(
 
     say(f"Packed {count(packed, 'clip')} into {count(shards, 'shard')}.")
     for fault, number in left_out.counts.most_common():
-        say(f"Left out {number:,}: {fault}. {'The first: ' * (number > 1)}{left_out.reasons[fault]}")
+        warn(f"Left out {number:,}: {fault}. {'The first: ' * (number > 1)}{left_out.reasons[fault]}")
     return f"{dest}/shard-{{000000..{shards - 1:06d}}}.tar" if shards > 1 else f"{dest}/{_NAME.format(0)}"
 
 

@@ -18,7 +18,7 @@ from kinoloom.data.decode import decode
 from kinoloom.data.plan.draws import Draw, Draws, DrawSettings, replaced_attempts
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.families.base import Family
-from kinoloom.io.console import count, say
+from kinoloom.io.console import count, warn
 from kinoloom.io.media import write_video
 
 _LAST_STEP = 10**15
@@ -59,7 +59,7 @@ def plan(
     clips = [draw.example.clip for draw in drawn]
     logged = next((line for line in run.metrics.read() if line["step"] == step), {})
     if logged and logged["samples"] != clips:
-        say(f"Step {step} was trained on other clips than these: the data or the recipe has changed since.")
+        warn(f"Step {step} was trained on other clips than these: the data or the recipe has changed since.")
         logged = {}
     losses = dict(enumerate(logged.get("sample_losses", ()) if _draws_alike(settings, run) else ()))
     if out:

@@ -14,7 +14,7 @@ from kinoloom.data.specs import VideoSpec
 from kinoloom.engine.sampling.chunks import Chunks
 from kinoloom.engine.sampling.requests import example_of, read_prompts, start_of
 from kinoloom.engine.sampling.settings import SampleRequest, SamplingSettings, checked
-from kinoloom.io.console import say
+from kinoloom.io.console import warn
 from kinoloom.io.media import IMAGE_SUFFIXES
 
 
@@ -177,4 +177,4 @@ def _note_new_controls(spec: VideoSpec, tables: Sequence[DataSettings]) -> None:
     known = sorted({name for names in named for name in names})
     for condition in spec.conditions if spec.task == "control" and named and all(named) else ():
         if condition.name not in known:
-            say(f"The run trained on {', '.join(known)}, and not on the control {condition.name}.")
+            warn(f"The run trained on {', '.join(known)}, and not on the control {condition.name}.")

@@ -8,7 +8,7 @@ from kinoloom.core.errors import InputError
 from kinoloom.data.corpus.accounts import accounts, orphan_captions, summary
 from kinoloom.data.corpus.corpus import Corpus
 from kinoloom.data.formats.reading import is_musubi
-from kinoloom.io.console import say
+from kinoloom.io.console import say, warn
 from kinoloom.tools.report.page import check_page
 from kinoloom.tools.report.preview_files import PreviewFiles, check_folder
 from kinoloom.tools.report.previews import choose
@@ -72,7 +72,7 @@ def scan(
     corpus.check_tasks()
     for each in corpus.sources if windows else ():
         if not each.used.any():
-            say(f"No clip of {each.settings.source} can be used, so `kinoloom train` will refuse it.")
+            warn(f"No clip of {each.settings.source} can be used, so `kinoloom train` will refuse it.")
     summaries = "\n".join(summary(each, windows=windows) for each in corpus.sources)
     return (_listing(corpus, windows) if full else {}) | {"summary": summaries}
 

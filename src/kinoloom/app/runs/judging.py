@@ -12,7 +12,7 @@ from kinoloom.core.exhaustion import naming_exhaustion
 from kinoloom.engine.cache.cache import Cache
 from kinoloom.engine.parallel.world import World
 from kinoloom.engine.sampling.shape import Shape
-from kinoloom.io.console import say
+from kinoloom.io.console import warn
 from kinoloom.io.storage import redact
 from kinoloom.tools.evaluation.eval_set import EvalSet
 from kinoloom.tools.evaluation.loss import FixedLoss
@@ -38,7 +38,7 @@ def judge(
     session.cells = eval_set.usable(session.cells)
     faults = [redact(f"{item}: {fault}") for item, fault in eval_set.left_out.items()]
     for fault in faults:
-        say(f"Left out {fault}")
+        warn(f"Left out {fault}")
     trained.check_memory(_largest(session.cells, trained.shape), world)
     agreement = None
     if siglip:

@@ -46,7 +46,7 @@ from kinoloom.families.base import CODEC, TEXT, Family
 from kinoloom.families.kernels import choose_backend
 from kinoloom.families.network import Network
 from kinoloom.families.trials import try_device
-from kinoloom.io.console import count, say
+from kinoloom.io.console import count, say, warn
 from kinoloom.io.storage import redact
 from kinoloom.io.tensors.distributed import Stored
 from kinoloom.tools.evaluation.held_out import HeldOutLoss
@@ -153,7 +153,7 @@ class TrainingRun:
             if self.world.rank == 0:
                 write_run_report([self.run], self.run.report)
         except (OSError, KinoloomError) as error:
-            say(f"The report could not be refreshed: {error}")
+            warn(f"The report could not be refreshed: {error}")
 
     def _trainer(
         self,

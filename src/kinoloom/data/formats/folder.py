@@ -13,7 +13,7 @@ from kinoloom.data.formats.manifest.rows import list_manifest, unique
 from kinoloom.data.index.captions import read_caption
 from kinoloom.data.index.clip import Clip, Stream, rejection
 from kinoloom.data.settings.source import Column
-from kinoloom.io.console import say
+from kinoloom.io.console import warn
 from kinoloom.io.documents import MAX_NESTING
 from kinoloom.io.media import MEDIA_SUFFIXES
 
@@ -130,7 +130,7 @@ def list_folder(root: Path, mapping: Mapping[Column, str]) -> list[Clip]:
         else:
             clips += folder.clips()
     if tars:
-        say(f"{root} has loose clips, so {tars[0]} and any other tars are not read; make them a source of their own.")
+        warn(f"{root} has loose clips, so {tars[0]} and any other tars are not read; make them a source of their own.")
     return orphans_last(clips)
 
 
@@ -144,7 +144,7 @@ def _rows(folder: Folder, table: str, mapping: Mapping[Column, str]) -> list[Cli
     except InputError as error:
         if not any(clip.captions for clip in folder.clips()):
             raise
-        say(f"{error} The .txt captions beside it are used instead.")
+        warn(f"{error} The .txt captions beside it are used instead.")
         return []
 
 

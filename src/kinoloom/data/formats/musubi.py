@@ -19,7 +19,7 @@ from kinoloom.data.index.clip import Clip, Stream
 from kinoloom.data.index.scanner import Scanner
 from kinoloom.data.index.table import Index
 from kinoloom.data.settings import DataSettings
-from kinoloom.io.console import count, say
+from kinoloom.io.console import count, warn
 from kinoloom.io.media import FOLDER_FPS, IMAGE_SUFFIXES, VIDEO_SUFFIXES
 
 _CONTROL_ORDER = (".mp4", ".webm", ".avi", ".mkv", ".mov", ".flv", ".wmv", ".m4v", ".mpg", ".mpeg")
@@ -54,7 +54,7 @@ def index_musubi(settings: DataSettings, scanner: Scanner, geometry: Geometry) -
         }
         part = settings.replace(**keys, source=place)
         for note in _notes(data_set, part, index, geometry):
-            say(f"{place}: {note}")
+            warn(f"{place}: {note}")
         parts.append((part, index))
     return parts
 

@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from kinoloom.core.errors import InputError
 from kinoloom.core.geometry import Geometry
 from kinoloom.core.settings import Count, Settings
-from kinoloom.io.console import say
+from kinoloom.io.console import warn
 from kinoloom.io.documents import read_json, read_toml
 from kinoloom.io.text import read_text
 
@@ -92,7 +92,7 @@ def read_config(path: Path) -> list[DataSet]:
     if unknown := config.keys() - {"general", "datasets"}:
         raise InputError(f"{path} has the unknown key {min(unknown)[:100]!r}; move it under `general` or a data set.")
     if others := sorted({key for table in (general, *tables) for key in table if _OTHER_MODELS.fullmatch(key)}):
-        say(f"{path}: no effect from {', '.join(others)}, which musubi-tuner has for models that Kinoloom lacks.")
+        warn(f"{path}: no effect from {', '.join(others)}, which musubi-tuner has for models that Kinoloom lacks.")
     return [_data_set(general | table, f"{path}, data set {n}") for n, table in enumerate(tables, 1)]
 
 

@@ -17,7 +17,7 @@ from kinoloom.engine.cache.cache import Cache
 from kinoloom.engine.cache.encoding import batch_kind
 from kinoloom.engine.cache.fetch import Input, conditioning_requests, decode_requests, repeats
 from kinoloom.families.base import TEXT, EncodeRequest, Family
-from kinoloom.io.console import progress, say
+from kinoloom.io.console import progress, warn
 
 KINDS = ("latents", "text", "auxiliary")
 Inputs = dict[str, list[Input]]
@@ -110,7 +110,7 @@ def _batches(
     waiting: dict[Hashable, Inputs] = defaultdict(dict)
     for inputs in decoded:
         if isinstance(inputs, UnusableError):
-            say(f"Not cached: {inputs}", any_rank=True)
+            warn(f"Not cached: {inputs}", any_rank=True)
             tally.damaged.append(str(inputs))
             continue
         for key, pixels in inputs.items():

@@ -12,7 +12,7 @@ from kinoloom.core.files import check_format, write_text
 from kinoloom.core.settings import is_url
 from kinoloom.core.workers import Ranks
 from kinoloom.io import storage
-from kinoloom.io.console import say
+from kinoloom.io.console import warn
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
@@ -110,7 +110,7 @@ class CheckpointStore:
                 faults = [f"{MANIFEST} is unreadable"]
             if not faults:
                 return checkpoint
-            say(f"The checkpoint {self.place(step)} is damaged ({faults[0]}); trying the one before it.")
+            warn(f"The checkpoint {self.place(step)} is damaged ({faults[0]}); trying the one before it.")
         if steps:
             raise InputError(
                 f"Every checkpoint in {storage.redact(self.location)} is damaged; restore one, or set another output."

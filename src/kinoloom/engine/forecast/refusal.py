@@ -15,7 +15,7 @@ from kinoloom.engine.sampling.shape import Shape
 from kinoloom.engine.weights.loading import empty_network
 from kinoloom.families.base import Family
 from kinoloom.families.tiling import codec_bytes
-from kinoloom.io.console import say
+from kinoloom.io.console import warn
 
 if TYPE_CHECKING:
     from kinoloom.app.recipe import Recipe
@@ -42,7 +42,7 @@ def refuse_what_cannot_fit(
     remedy = _remedy(propose(request, recipe, comfortable, phases, exact=resumed), recipe, phases, resumed)
     if faults := list(_faults(usages, whole, whole)):
         raise InputError(f"{' '.join(faults)} {remedy} To go on regardless, add train.check_memory=false.")
-    say(f"{' '.join(_faults(usages, comfortable, whole))} That leaves little to spare. {remedy}")
+    warn(f"{' '.join(_faults(usages, comfortable, whole))} That leaves little to spare. {remedy}")
 
 
 def crowded_job(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from kinoloom.io.console import say
+from kinoloom.io.console import warn
 
 _DEVICES = Path("/dev")
 _HIDING = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
@@ -19,7 +19,7 @@ _HIDING = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 def warn_of_unused_gpu() -> None:
     """Say so once."""
     if fault := unused_gpu():
-        say(f"Warning: {fault}")
+        warn(f"Warning: {fault}")
 
 
 def unused_gpu() -> str | None:

@@ -21,7 +21,7 @@ from kinoloom.core.workers import Item, Ranks, Result, world_size
 from kinoloom.engine.parallel.settings import ParallelSettings
 from kinoloom.engine.parallel.unused_gpu import warn_of_unused_gpu
 from kinoloom.families.attention import SequenceGroup
-from kinoloom.io.console import say
+from kinoloom.io.console import say_error
 
 warnings.filterwarnings("ignore", "FSDP2.* returned a view tensor")  # nothing changes a prediction in place
 
@@ -168,6 +168,6 @@ class _Alarm:
         self._leaving.acquire()
         rank, code, message = report.split(" ", 2)
         if self.rank in (0, int(rank)):
-            say(f"Error on rank {rank}: {message}", any_rank=True)
+            say_error(f"Error on rank {rank}: {message}", any_rank=True)
         time.sleep(1)  # the store may live in this process, and the others have yet to read it
         os._exit(int(code))

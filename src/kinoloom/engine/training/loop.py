@@ -20,7 +20,7 @@ from kinoloom.engine.training.feed import HaltError, StepData
 from kinoloom.engine.training.meter import Meter
 from kinoloom.engine.training.metrics import MetricsLogger
 from kinoloom.engine.training.trainer import Outcome, Trainer
-from kinoloom.io.console import count, progress, say
+from kinoloom.io.console import count, progress, say, warn
 
 _MOST_SKIPS = 3
 _LEAST_DRAWS = 200
@@ -134,13 +134,13 @@ class Loop:
                 f"with from_step = {self.done + 1}."
             )
         for entry in step_data.damage if self.trainer.world.rank == 0 else ():
-            say(f"Step {entry['step']} draws another clip in place of {entry['clip']}: {entry['reason']}")
+            warn(f"Step {entry['step']} draws another clip in place of {entry['clip']}: {entry['reason']}")
             self.run.damage.append(entry)
 
     def _note_idle(self, step_data: StepData, outcome: Outcome) -> None:
         if outcome.grad_norm == 0 and step_data.task not in self._idle:
             self._idle.add(step_data.task)
-            say(
+            warn(
                 f"Step {self.done} learnt nothing, as its gradient is zero. "
                 f"If every {step_data.task} step does so, that "
                 "task reaches no weight that trains; drop it, or train more of the model."
@@ -160,7 +160,7 @@ class Loop:
                 f"clips in train.exclude with from_step = {self._saved + 1}, or set a lower train.learning_rate in a "
                 "new run that has train.branch_from."
             )
-        say(f"{fault}; the weights stay as they were.")
+        warn(f"{fault}; the weights stay as they were.")
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from kinoloom.engine.sampling.sampler import Sampler
 from kinoloom.engine.sampling.settings import SamplingSettings, ValidationSettings
 from kinoloom.engine.sampling.videos import SamplingError, VideoOrder, encode_ahead, write_inputs, write_videos
 from kinoloom.engine.training.trainer import Trainer
-from kinoloom.io.console import say
+from kinoloom.io.console import warn
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Validation:
         except Exception as error:
             if self.world.size > 1 and not isinstance(error, SamplingError | OSError):
                 raise  # it struck in the middle of a collective, which the other ranks cannot leave
-            say(f"Validation failed {when}, and training goes on: {error}")
+            warn(f"Validation failed {when}, and training goes on: {error}")
             self.cache.encoders.release()
 
 

@@ -15,7 +15,7 @@ from kinoloom.core.errors import InputError
 from kinoloom.families.common.files import read_config, read_weights
 from kinoloom.families.common.names import SAME, Named, some
 from kinoloom.families.common.streaming import Placeholders
-from kinoloom.io.console import say
+from kinoloom.io.console import warn
 
 _SPARE = re.compile(
     r"(model\.)?(visual|vision_model|text_model|textual|decoder|module)\."  # the other half of a larger model
@@ -94,7 +94,9 @@ def _check_unused(model: Any, unused: list[str], weights: Path, described: str) 
             f"{weights} has more layers than {described}, such as {deeper[0]}; check that it is the right encoder."
         )
     if unknown := [name for name in unused if not _SPARE.match(name)]:
-        say(f"{weights} holds {some(unknown)}, which {type(model).__name__} does not use; check that it is that model.")
+        warn(
+            f"{weights} holds {some(unknown)}, which {type(model).__name__} does not use; check that it is that model."
+        )
 
 
 def load_tokenizer(folder: Path) -> Any:

@@ -30,7 +30,7 @@ from kinoloom.families.hunyuan15.costs import vae_cost
 from kinoloom.families.hunyuan15.files import WITH_EVERY_PART
 from kinoloom.families.hunyuan15.names import TRANSFORMER
 from kinoloom.families.tiling import CodecCost
-from kinoloom.io.console import say
+from kinoloom.io.console import warn
 
 if TYPE_CHECKING:
     import torch
@@ -237,5 +237,5 @@ class Hunyuan(ReleasedFamily):
         """The distributed checkpoint that `model.transformer` names, if it is one."""
         folder = trained_transformer(Path(self.settings.transformer)) if self.settings.transformer else None
         if folder:
-            say(f"From {folder.parent}, the weights carry over. Its optimizer state and step count do not.")
+            warn(f"From {folder.parent}, the weights carry over. Its optimizer state and step count do not.")
         return folder

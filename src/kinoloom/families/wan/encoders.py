@@ -13,7 +13,7 @@ from kinoloom.families.common.parts import Pretrained
 from kinoloom.families.common.prompts import tidy
 from kinoloom.families.wan import tokenizer
 from kinoloom.families.wan.names import IMAGE_ENCODER, TEXT_ENCODER
-from kinoloom.io.console import say
+from kinoloom.io.console import warn
 
 
 class TextEncoder:
@@ -27,7 +27,7 @@ class TextEncoder:
         text = tidy(request.text)
         if not self.told and tokenizer.is_misread_by_t5(self.vocabulary, text):
             self.told = True
-            say(
+            warn(
                 f"Some captions, such as {text[:60]!r}, have characters that umT5 lacks, which it reads as its unknown "
                 "token. Earlier releases gave it a wrong one, so just these captions are encoded again.",
                 any_rank=True,

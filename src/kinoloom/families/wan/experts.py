@@ -10,7 +10,7 @@ from typing import Any
 from kinoloom.core.errors import InputError
 from kinoloom.families.common.parts import Parts
 from kinoloom.families.wan.settings import WanSettings
-from kinoloom.io.console import say
+from kinoloom.io.console import warn
 
 HIGH, LOW = "transformer", "transformer_2"
 """The experts for high and for low noise. A model without experts has the first name."""
@@ -90,7 +90,7 @@ def find_experts(
     experts = _arrange(settings, under_path=under_path, from_hub=not (settings.path or derives))
     if settings.load_other_expert and len(experts.loaded) == 1:
         [(part, location)] = experts.locations.items()
-        say(
+        warn(
             f"{location} is Wan 2.2's {NOISE[part]}-noise expert, and learns on its own range of noise. Samples are "
             "poor without the other; give both, as model.transformer for high noise and model.transformer_2 for low."
         )

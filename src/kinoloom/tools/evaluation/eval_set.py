@@ -19,7 +19,7 @@ from kinoloom.engine.sampling.settings import SampleRequest
 from kinoloom.engine.sampling.shape import Shape
 from kinoloom.families.base import Family
 from kinoloom.io import storage
-from kinoloom.io.console import say
+from kinoloom.io.console import warn
 from kinoloom.tools.evaluation.examples import fixed_examples
 from kinoloom.tools.evaluation.item_sets import Item, clip_items, item_of, listed_items
 from kinoloom.tools.evaluation.settings import EvalSettings
@@ -120,7 +120,7 @@ class EvalSet:
         corpus = Corpus.scan(self.tables, self.family.geometry, scanner)
         self.held_out = bool(corpus.held_out())
         if not self.held_out:
-            say("No clip is held out, so training clips stand in, and cannot show overfitting; set data.held_out.")
+            warn("No clip is held out, so training clips stand in, and cannot show overfitting; set data.held_out.")
         self.examples = fixed_examples(corpus, self._pools(corpus), settings.window_count, settings.seed)
         if (shaped := list(map(self._shaped, self.tables))) != list(self.tables):
             corpus = Corpus.scan(shaped, self.family.geometry, scanner)

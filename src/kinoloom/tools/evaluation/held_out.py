@@ -11,7 +11,7 @@ from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.checkpoint.saver import Saver
 from kinoloom.engine.training.metrics import MetricsLogger
 from kinoloom.engine.training.trainer import Trainer
-from kinoloom.io.console import count, say
+from kinoloom.io.console import count, say, warn
 from kinoloom.tools.evaluation.examples import fixed_examples
 from kinoloom.tools.evaluation.loss import FixedLoss
 from kinoloom.tools.evaluation.settings import EvalSettings
@@ -40,7 +40,7 @@ class HeldOutLoss:
         if self._best:
             saver.spare = {self._best["step"]}
         if settings.keep_best and not self.examples:
-            say("No clip is held out, so eval.keep_best has nothing to go by; set held_out in [[data]], or raise it.")
+            warn("No clip is held out, so eval.keep_best has nothing to go by; set held_out in [[data]], or raise it.")
 
     @naming_exhaustion("eval")
     def __call__(self, step: int) -> bool:
@@ -51,7 +51,7 @@ class HeldOutLoss:
         try:
             self._loss = self._loss or FixedLoss(self.examples, self.settings, self.cache, trainer.world)
         except KinoloomError as error:
-            say(f"Step {step} has no held-out loss, and training goes on: {error}")
+            warn(f"Step {step} has no held-out loss, and training goes on: {error}")
             return False
         with trainer.evaluating(ema=self.settings.ema) as network:
             losses = self._loss.measure(network, trainer.dtype, trainer.settings.micro_batch)

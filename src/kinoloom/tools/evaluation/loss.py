@@ -17,7 +17,7 @@ from kinoloom.engine.cache.fetch import fetch
 from kinoloom.engine.parallel.world import World
 from kinoloom.engine.training.objective import sample_losses
 from kinoloom.families.network import Network
-from kinoloom.io.console import say
+from kinoloom.io.console import warn
 from kinoloom.tools.evaluation.examples import identity
 from kinoloom.tools.evaluation.settings import EvalSettings
 
@@ -43,7 +43,7 @@ class FixedLoss:
             cache.encoders.release()
         faults, damages, kept = zip(*world.gather((fault, damage, list(samples))), strict=True)
         for message in sorted({message for each in damages for message in each}):
-            say(message)
+            warn(message)
         if any(faults) or not any(kept):
             raise KinoloomError(max(faults) or "No clip to measure the loss on can be read; put the files back.")
 

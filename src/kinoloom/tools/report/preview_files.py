@@ -11,7 +11,7 @@ from kinoloom.core.errors import InputError
 from kinoloom.core.files import write_text
 from kinoloom.core.workers import cores, ordered_map
 from kinoloom.data.specs import FrameSlice, Pixels
-from kinoloom.io.console import progress, say
+from kinoloom.io.console import progress, warn
 from kinoloom.io.media import write_image, write_video
 from kinoloom.io.storage import redact
 from kinoloom.tools.report.previews import Preview, View, filmstrip
@@ -57,7 +57,7 @@ class PreviewFiles:
             for entry in made:
                 entries.append(entry)
                 if entry["fault"]:
-                    say(f"No preview of {entry['clip']}: {entry['fault']}")
+                    warn(f"No preview of {entry['clip']}: {entry['fault']}")
                 step()
         write_text(self.folder / LISTING, json.dumps(entries, indent=1))
         return entries

@@ -11,7 +11,7 @@ from rich.style import Style
 
 from kinoloom.core.errors import InputError
 from kinoloom.data.specs import Pixels
-from kinoloom.io.console import say
+from kinoloom.io.console import say, warn
 from kinoloom.tools.report.previews import Preview, filmstrip
 
 _WIDTH = 38
@@ -30,7 +30,7 @@ def show_previews(previews: Sequence[Preview], width: int | None = None) -> None
             try:
                 decoded = view.pixels(width)
             except InputError as error:
-                say(f"No preview: {error}")
+                warn(f"No preview: {error}")
                 break
             for label, pixels in zip(labels, decoded, strict=True):
                 say(label)

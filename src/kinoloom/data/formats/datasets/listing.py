@@ -16,7 +16,7 @@ from kinoloom.data.index.clip import TARGET, Caption, Clip, Stream, rejection
 from kinoloom.data.index.scanner import Scanner
 from kinoloom.data.index.table import Index
 from kinoloom.data.settings import DataSettings
-from kinoloom.io.console import count, say
+from kinoloom.io.console import count, warn
 from kinoloom.io.media import probe
 
 
@@ -26,7 +26,9 @@ def index_dataset(settings: DataSettings, scanner: Scanner, geometry: Geometry) 
     fps = exact_rate(settings.fps) if isinstance(settings.fps, float) else Fraction(geometry.fps)
     found = scanner.map("Reading items", _Lister(source, geometry, fps), range(len(open_dataset(source))))
     if spelled := sum(spells for _, spells in found):
-        say(f"{Path(source).name}: byt5_text_ids, in {count(spelled, 'item')}, is not read; quote those words in text.")
+        warn(
+            f"{Path(source).name}: byt5_text_ids, in {count(spelled, 'item')}, is not read; quote those words in text."
+        )
     clips, path = [clip for clip, _ in found], scanner.path(source, vars(geometry), fps)
     scanner.ranks.on_rank0(lambda: bool(Index.write(path, clips)))
     targets = [clip.target for clip in clips if not clip.fault]

@@ -22,7 +22,7 @@ from kinoloom.data.formats.manifest.tables import Row, read_table
 from kinoloom.data.index.captions import read_caption
 from kinoloom.data.index.clip import Caption, Clip, Stream, rejection
 from kinoloom.data.settings.source import Column
-from kinoloom.io.console import say
+from kinoloom.io.console import warn
 from kinoloom.io.storage.redaction import split_secrets
 from kinoloom.io.text import legible
 
@@ -47,7 +47,7 @@ def list_manifest(
     if all(clip.fault == "ambiguous columns" for clip in clips):
         raise InputError(clips[0].reason)
     if not columns.found("caption") and not any(clip.captions for clip in clips):
-        say(f'{location} has no column of captions ({seen}); if one is, name it with columns = {{ caption = "..." }}.')
+        warn(f'{location} has no column of captions ({seen}); if one is, name it with columns = {{ caption = "..." }}.')
     return unique(clips)
 
 
