@@ -10,6 +10,7 @@ from kinoloom.core.errors import InputError
 from kinoloom.core.flow import Euler, Solver
 from kinoloom.core.geometry import Geometry
 from kinoloom.core.settings import LocationOrName, Settings
+from kinoloom.core.settings.marks import ChangesStep
 from kinoloom.data.specs import ConditionInput, FrameSlice, Pixels, VideoSpec
 from kinoloom.families.tiling import CodecCost
 
@@ -35,7 +36,7 @@ that began before runs recorded them.
 class ModelSettings(Settings):
     """The `[model]` table. A family adds its own keys."""
 
-    family: str
+    family: ChangesStep[str]
     """The kind of model."""
     path: LocationOrName | None = None
     """Its weights: a folder, a Hub id, or an earlier run or one of its checkpoints."""

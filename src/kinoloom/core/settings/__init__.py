@@ -21,6 +21,7 @@ from pydantic import (
 from pydantic_core import to_jsonable_python
 
 from kinoloom.core.settings.faults import refusal, table_in
+from kinoloom.core.settings.marks import Mark
 
 
 class Settings(BaseModel):
@@ -134,13 +135,13 @@ def _ratio(value: object) -> Fraction:
     return Fraction(str(value))
 
 
-Location = Annotated[str, Field(min_length=1), AfterValidator(_locate)]
+Location = Annotated[str, Field(min_length=1), AfterValidator(_locate), Mark.LOCATION]
 """A path or a URL."""
 
 Folder = Annotated[Location, AfterValidator(_on_disk)]
 """A path, and not a URL."""
 
-LocationOrName = Annotated[str, Field(min_length=1), AfterValidator(_locate_if_present)]
+LocationOrName = Annotated[str, Field(min_length=1), AfterValidator(_locate_if_present), Mark.LOCATION]
 """A path or a URL, or else a name that means something elsewhere, such as a Hub id."""
 
 Count = Annotated[int, Field(gt=0, le=1_000_000)]

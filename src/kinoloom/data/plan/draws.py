@@ -11,6 +11,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from kinoloom.core import flow, rng
 from kinoloom.core.errors import InputError
 from kinoloom.core.settings import Probability, Settings
+from kinoloom.core.settings.marks import ChangesStep
 from kinoloom.core.tasks import Kind
 from kinoloom.data.corpus.corpus import Corpus
 from kinoloom.data.plan.examples import draw_example
@@ -21,26 +22,26 @@ MOST_ATTEMPTS = 64
 
 
 class Exclusion(Settings):
-    clip: str
+    clip: ChangesStep[str]
     """The clip's id, as `scan` and `metrics.jsonl` give it."""
-    from_step: PositiveInt = 1
+    from_step: ChangesStep[PositiveInt] = 1
     """The first step without it."""
 
 
 class DrawSettings(Settings):
     """The keys of `[train]` that decide what a step sees."""
 
-    batch: PositiveInt = 1
+    batch: ChangesStep[PositiveInt] = 1
     """Samples in a step, over all ranks."""
-    timesteps: flow.Timesteps = "lognorm"
+    timesteps: ChangesStep[flow.Timesteps] = "lognorm"
     """How noise levels are drawn."""
-    shift: PositiveFloat = 3.0
+    shift: ChangesStep[PositiveFloat] = 3.0
     """Timestep shift. Above 1, more steps are spent near noise."""
-    caption_dropout: Probability = 0.1
+    caption_dropout: ChangesStep[Probability] = 0.1
     """How often the caption is left out, which guidance needs."""
-    condition_dropout: dict[Kind, Probability] = Field(default_factory=dict)
+    condition_dropout: ChangesStep[dict[Kind, Probability]] = Field(default_factory=dict)
     """How often each kind of condition (`frames`, `reference`, `aligned`) is left out."""
-    exclude: tuple[Exclusion, ...] = ()
+    exclude: ChangesStep[tuple[Exclusion, ...]] = ()
     """Clips to replace from a given step on, as `{ clip = "a.mp4", from_step = 501 }`. No other draw changes."""
 
     @property

@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from kinoloom.core.geometry import Fit, Geometry
 from kinoloom.core.settings import Count
+from kinoloom.core.settings.marks import ChangesStep
 from kinoloom.core.tasks import TaskName
 from kinoloom.data.settings.cosmos import LayoutSettings
 from kinoloom.data.settings.shards import ShardSettings
@@ -33,58 +34,58 @@ WindowMode = Literal[
 class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
     """One source of clips, and how windows are cut from them. Repeat the table to mix sources."""
 
-    weight: PositiveFloat = 1.0
+    weight: ChangesStep[PositiveFloat] = 1.0
     """This source's share of the steps, against the other sources."""
-    tasks: dict[TaskName, NonNegativeFloat] = Field(default_factory=lambda: {"t2v": 1.0})  # type: ignore[arg-type]
+    tasks: ChangesStep[dict[TaskName, NonNegativeFloat]] = Field(default_factory=lambda: {"t2v": 1.0})  # type: ignore[arg-type]
     """The share of this source's steps that each task gets. By default `{ t2v = 1 }`."""
 
-    resolution: tuple[Count, Count] | None = None
+    resolution: ChangesStep[tuple[Count, Count] | None] = None
     """A pixel area, as [width, height]: a clip gets the bucket nearest its shape. By default the family's."""
-    buckets: bool = True
+    buckets: ChangesStep[bool] = True
     """If false, every clip gets exactly `resolution`."""
-    upscale: bool = True
+    upscale: ChangesStep[bool] = True
     """If false, a clip smaller than `resolution` keeps its size."""
-    size_table: SizeTable | None = None
+    size_table: ChangesStep[SizeTable | None] = None
     """One of Cosmos's tables of sizes, in place of `resolution`."""
-    aspect: Aspect | None = None
+    aspect: ChangesStep[Aspect | None] = None
     """The column of `size_table`. By default the one that the source's path names, or else the nearest to a clip."""
-    fit: Fit = "crop"
+    fit: ChangesStep[Fit] = "crop"
     """How a clip takes its bucket's shape. Padding mirrors the picture, and the loss ignores it."""
 
-    frames: Annotated[tuple[Count, ...], Field(min_length=1)] | None = None
+    frames: ChangesStep[Annotated[tuple[Count, ...], Field(min_length=1)] | None] = None
     """Window lengths: a clip gives windows of each that fits, and an image one frame. By default the family's."""
-    fps: Rate | Literal["source"] | None = None
+    fps: ChangesStep[Rate | Literal["source"] | None] = None
     """The rate that clips are resampled to, or "source" to keep each clip's own. By default the family's."""
-    fps_limits: tuple[Rate, Rate] | None = None
+    fps_limits: ChangesStep[tuple[Rate, Rate] | None] = None
     """Videos whose own rate is outside [low, high] are left out."""
-    frame_stride: Count = 1
+    frame_stride: ChangesStep[Count] = 1
     """Keep every nth frame, which divides the rate."""
-    offset_frames: tuple[Offset, Offset] = (0, 0)
+    offset_frames: ChangesStep[tuple[Offset, Offset]] = (0, 0)
     """The frames to skip before a window, drawn from [least, most] as far as the window still fits."""
-    windows: WindowMode = "chunk"
+    windows: ChangesStep[WindowMode] = "chunk"
     """Where windows start. The `caption` and `section` modes are Cosmos's, and by default keep each clip's rate."""
-    section_frames: Offset = 256
+    section_frames: ChangesStep[Offset] = 256
     """The length of the sections that the `section` modes divide a clip into. With 0 it is one section."""
-    min_window_seconds: NonNegativeFloat = 4.0
+    min_window_seconds: ChangesStep[NonNegativeFloat] = 4.0
     """The shortest caption window or section that `caption`, `caption_whole` and `section_whole` use."""
-    window_stride: Count = 1
+    window_stride: ChangesStep[Count] = 1
     """The frames between the starts of `slide` windows."""
-    window_count: Count = 1
+    window_count: ChangesStep[Count] = 1
     """How many `uniform` windows a clip gives of each length."""
-    repeats: Count = 1
+    repeats: ChangesStep[Count] = 1
     """How often a pass shows each window."""
 
-    key_frame_indices: Annotated[tuple[int, ...], Field(min_length=1)] | None = None
+    key_frame_indices: ChangesStep[Annotated[tuple[int, ...], Field(min_length=1)] | None] = None
     """The latent frames that `key_frames_to_v` is given, where a row names none. By default [0, -1]."""
-    context_frames: Count | None = None
+    context_frames: ChangesStep[Count | None] = None
     """How many opening frames `extend` is given. By default 5."""
-    caption_styles: dict[str, NonNegativeFloat] | None = None
+    caption_styles: ChangesStep[dict[str, NonNegativeFloat] | None] = None
     """The weight of each style of caption, such as `{ long = 7, short = 1 }`. By default the source's own."""
-    trigger: str = ""
+    trigger: ChangesStep[str] = ""
     """A word put before every caption that lacks it."""
-    default_caption: str = ""
+    default_caption: ChangesStep[str] = ""
     """The caption of clips that have none."""
-    held_out: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    held_out: ChangesStep[Annotated[float, Field(ge=0, lt=1)]] = 0.0
     """The share of clips kept out of training, for evaluation."""
 
     @property

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, model_validator
 
 from kinoloom.core.settings import Probability, Settings
+from kinoloom.core.settings.marks import ChangesStep
 
 Preset = Literal["none", "very_low", "low", "medium", "high", "very_high"]
 
@@ -18,19 +19,19 @@ COSMOS_NAMES = {"blur": "vis", "hdmap": "hdmap_bbox"}
 class ControlOptions(Settings):
     """The `[data.control]` table."""
 
-    edge: Preset | Literal["random"] | tuple[NonNegativeInt, NonNegativeInt] = "random"
+    edge: ChangesStep[Preset | Literal["random"] | tuple[NonNegativeInt, NonNegativeInt]] = "random"
     """The thresholds of `edge`: a preset, [low, high], or drawn for each example."""
-    blur: Preset | Literal["random"] = "random"
+    blur: ChangesStep[Preset | Literal["random"]] = "random"
     """The strength of `blur`: a preset, or drawn for each example."""
-    seg: Literal["video", "rle"] = "video"
+    seg: ChangesStep[Literal["video", "rle"]] = "video"
     """Whether `seg` is a stored video, or is painted from run-length coded objects."""
-    active: Annotated[tuple[NonNegativeFloat, ...], Field(min_length=1)] | None = None
+    active: ChangesStep[Annotated[tuple[NonNegativeFloat, ...], Field(min_length=1)] | None] = None
     """The weights of giving an example one of its controls, two, and so on. By default it gets them all."""
-    mask_probability: Probability = 0.0
+    mask_probability: ChangesStep[Probability] = 0.0
     """How often a control is confined to one object that covers a fifth of the picture or more."""
-    image_context: bool = False
+    image_context: ChangesStep[bool] = False
     """Add a frame from elsewhere in the clip, as a reference for its look."""
-    hold_last_frame: bool = False
+    hold_last_frame: ChangesStep[bool] = False
     """Extend a stored control that is shorter than its target, rather than leave the clip out. On for musubi-tuner."""
 
     @model_validator(mode="after")
@@ -41,9 +42,9 @@ class ControlOptions(Settings):
 
 
 class ControlSettings(Settings):
-    controls: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    controls: ChangesStep[tuple[Annotated[str, Field(min_length=1)], ...]] = ()
     """The controls to use: `edge`, `blur`, `inpaint`, or stored ones such as `depth`. By default all stored ones."""
-    control: ControlOptions = Field(default_factory=ControlOptions)
+    control: ChangesStep[ControlOptions] = Field(default_factory=ControlOptions)
     """How the controls are made and drawn."""
 
     @property

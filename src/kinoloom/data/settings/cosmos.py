@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from kinoloom.core.settings.marks import ChangesStep
 from kinoloom.data.settings.controls import ControlSettings
 from kinoloom.data.settings.rigs import RigSettings
 
@@ -9,9 +10,9 @@ CaptionType = Literal["t2w_qwen2p5_7b", "i2w_qwen2p5_7b_later_frames", "vila_cap
 
 
 class LayoutSettings(RigSettings, ControlSettings):
-    caption_type: CaptionType = "t2w_qwen2p5_7b"
+    caption_type: ChangesStep[CaptionType] = "t2w_qwen2p5_7b"
     """Which of a Cosmos sample's captions to read. `ai_v3p1` and `qwen2p5_7b_v4` are for sets of images."""
-    embeddings: Literal["t5_xxl", "umt5_xxl"] | None = None
+    embeddings: ChangesStep[Literal["t5_xxl", "umt5_xxl"] | None] = None
     """The stored text embeddings that `kinoloom.loaders` delivers. Training encodes its own."""
 
     @property

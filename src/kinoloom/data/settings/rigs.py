@@ -6,18 +6,19 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, model_validator
 
 from kinoloom.core.settings import Settings
+from kinoloom.core.settings.marks import ChangesStep
 
 
 class Camera(Settings):
-    name: Annotated[str, Field(min_length=1)]
+    name: ChangesStep[Annotated[str, Field(min_length=1)]]
     """The camera's name in shard keys and folder names."""
-    id: NonNegativeInt
+    id: ChangesStep[NonNegativeInt]
     """The view id that the model is given."""
-    position: NonNegativeInt | None = None
+    position: ChangesStep[NonNegativeInt | None] = None
     """The camera's number in shard keys such as `video_0`. By default its id."""
-    prefix: str = ""
+    prefix: ChangesStep[str] = ""
     """The sentence put before its captions when `view_prefixes` is on."""
-    caption_key: str = ""
+    caption_key: ChangesStep[str] = ""
     """The shard key of its captions. By default `metas_` and its name."""
 
     @property
@@ -54,17 +55,19 @@ RIGS = {
 
 
 class RigSettings(Settings):
-    rig: Literal["driving7", "driving4", "robot"] | Annotated[tuple[Camera, ...], Field(min_length=1)] | None = None
+    rig: ChangesStep[
+        Literal["driving7", "driving4", "robot"] | Annotated[tuple[Camera, ...], Field(min_length=1)] | None
+    ] = None
     """The cameras that film each clip together: a built-in rig, or a list such as `[{ name = "top", id = 0 }]`."""
-    cameras: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    cameras: ChangesStep[Annotated[tuple[str, ...], Field(min_length=1)] | None] = None
     """The cameras to use, in order. By default the whole rig."""
-    view_keys: Literal["name", "position"] = "name"
+    view_keys: ChangesStep[Literal["name", "position"]] = "name"
     """Whether a wdinfo set names its tars like `video_hand_left` or like `video_1`."""
-    caption_camera: str | None = None
+    caption_camera: ChangesStep[str | None] = None
     """The one camera whose caption is used. The other views get their prefix alone."""
-    view_prefixes: bool | dict[str, str] = False
+    view_prefixes: ChangesStep[bool | dict[str, str]] = False
     """Put a sentence on the camera before each caption. A table replaces the sentences of the cameras it names."""
-    max_skew_seconds: NonNegativeFloat = 0.1
+    max_skew_seconds: ChangesStep[NonNegativeFloat] = 0.1
     """A clip is rejected if the frames that its views show together could be further apart than this."""
 
     @property

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from kinoloom.core.settings import Location, Settings
+from kinoloom.core.settings.marks import ChangesStep, KeepsStep, OnlyLocation
 from kinoloom.io.storage import Access
 
 Name = Annotated[str, Field(min_length=1)]
@@ -12,30 +13,30 @@ KeyNames = Annotated[tuple[Name, ...], Field(min_length=1)] | dict[Name, Name]
 
 
 class ShardSettings(Settings):
-    shards: tuple[Name, ...] = ()
+    shards: OnlyLocation[tuple[Name, ...]] = ()
     """Tars or `wdinfo.json` files to read, in order: names or patterns below the `source` folder, or full locations."""
-    catalogue_entry: Name | None = None
+    catalogue_entry: ChangesStep[Name | None] = None
     """The data set to read, where `source` is a catalogue of wdinfo sets."""
-    resolution_filter: Literal["all", "gt720p", "gt1080p"] = "all"
+    resolution_filter: ChangesStep[Literal["all", "gt720p", "gt1080p"]] = "all"
     """Leave out the wdinfo sets whose paths give a resolution below 720 or 1080."""
-    shard_keys: KeyNames | None = None
+    shard_keys: ChangesStep[KeyNames | None] = None
     """The tars to read in a wdinfo set: a list, or other names for the usual ones, such as `{ video = "h264" }`."""
     shard_base: Location | None = None
     """The bucket or folder that a wdinfo's `root` is below. By default it is found from the wdinfo's own location."""
 
     credentials: Location | None = None
     """Cosmos's credential file for S3, or a service account's for GCS. By default the store's usual chain applies."""
-    endpoint: Annotated[str, Field(pattern=r"^https?://[^@?]+$")] | None = None
+    endpoint: OnlyLocation[Annotated[str, Field(pattern=r"^https?://[^@?]+$")] | None] = None
     """The URL of an S3-compatible or GCS-compatible store."""
-    anonymous: bool = False
+    anonymous: KeepsStep[bool] = False
     """Read a public bucket without credentials."""
-    timeout_seconds: PositiveFloat = Access.timeout_seconds
+    timeout_seconds: KeepsStep[PositiveFloat] = Access.timeout_seconds
     """How long a store may stay silent before a read is tried again."""
-    retries: NonNegativeInt = Access.retries
+    retries: KeepsStep[NonNegativeInt] = Access.retries
     """How often a read is tried again before the store counts as down."""
     disk_cache: Location | None = None
     """A local folder that keeps what is read from a store."""
-    disk_cache_gb: PositiveFloat = 50.0
+    disk_cache_gb: KeepsStep[PositiveFloat] = 50.0
     """The most that `disk_cache` holds, in gigabytes."""
 
     @property

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from kinoloom.core.settings import Location, Settings
+from kinoloom.core.settings.marks import ChangesStep
 
 Column = Literal[
     "video",
@@ -26,5 +27,5 @@ Column = Literal[
 class SourceSettings(Settings):
     source: Location
     """Where the clips are: a folder, a manifest, a musubi-tuner config, tar shards or a wdinfo set, by path or URL."""
-    columns: dict[Column, str] = Field(default_factory=dict)
+    columns: ChangesStep[dict[Column, str]] = Field(default_factory=dict)
     """A manifest's own names for its columns, such as `{ video = "clip", caption = "story" }`."""

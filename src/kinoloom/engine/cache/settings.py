@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field, NonNegativeInt
 
 from kinoloom.core.settings import Folder, Settings
+from kinoloom.core.settings.marks import ChangesStep, KeepsStep
 from kinoloom.core.workers import cores
 
 Mode = Literal["auto", "ahead", "lazy", "off"]
@@ -16,17 +17,17 @@ class CacheSettings(Settings):
 
     path: Folder = Field(".kinoloom", validate_default=True)
     """The folder. Any number of recipes and runs may share one."""
-    mode: Mode = "auto"
+    mode: KeepsStep[Mode] = "auto"
     """Fill the cache `ahead` of training, as training goes (`lazy`), or not at all (`off`). `auto` goes by size."""
-    dtype: Dtype = "auto"
+    dtype: ChangesStep[Dtype] = "auto"
     """What encoders compute in. By default it is chosen when a run begins: bfloat16 on a GPU, and float32 on a CPU."""
-    vae_dtype: Dtype = "auto"
+    vae_dtype: ChangesStep[Dtype] = "auto"
     """What the VAE computes in. By default `dtype` if that is set, and else on a GPU what the model's owner uses."""
-    imported: bool = False
+    imported: KeepsStep[bool] = False
     """Use the entries that `kinoloom cache import` has read, though nothing proves what encoded them."""
-    stream_encoders: bool | None = None
+    stream_encoders: KeepsStep[bool | None] = None
     """Stream the prompt encoders' layers from their files. By default, where they would crowd the GPU."""
-    workers: NonNegativeInt | None = None
+    workers: KeepsStep[NonNegativeInt | None] = None
     """Processes on each rank that decode clips and read the cache. By default half the cores, up to 8."""
 
     @property

@@ -4,16 +4,17 @@ from pydantic import PositiveInt
 
 from kinoloom.core.errors import InputError
 from kinoloom.core.settings import Settings
+from kinoloom.core.settings.marks import KeepsStep
 
 
 class ParallelSettings(Settings):
     """How ranks share the work. A run may change it, and its number of ranks, at any restart."""
 
-    sequence: PositiveInt = 1
+    sequence: KeepsStep[PositiveInt] = 1
     """Ranks that share each sample's tokens. The rest are data parallel."""
-    shard: PositiveInt | None = None
+    shard: KeepsStep[PositiveInt | None] = None
     """Ranks that share one copy of the weights: by default all. A node's worth is hybrid sharding, and 1 replicates."""
-    timeout_minutes: PositiveInt = 120
+    timeout_minutes: KeepsStep[PositiveInt] = 120
     """How long ranks wait for one another."""
 
     def check(self, ranks: int, heads: int) -> None:

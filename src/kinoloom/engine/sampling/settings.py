@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from kinoloom.core.errors import InputError
 from kinoloom.core.settings import Location, Settings
+from kinoloom.core.settings.marks import KeepsStep
 from kinoloom.core.tasks import TaskName
 
 Table = TypeVar("Table", bound=Settings)
@@ -27,13 +28,13 @@ def checked(table: type[Table], **values: Any) -> Table:
 class SamplingSettings(Settings):
     """How videos are generated. The family gives the defaults."""
 
-    steps: PositiveInt = 50
+    steps: KeepsStep[PositiveInt] = 50
     """Steps of the solver."""
-    guidance: Guidance = 6.0
+    guidance: KeepsStep[Guidance] = 6.0
     """Classifier-free guidance, or [low, high] for two experts. At 1 the negative prompt is not run."""
-    shift: PositiveFloat = 7.0
+    shift: KeepsStep[PositiveFloat] = 7.0
     """Timestep shift."""
-    negative_prompt: str = ""
+    negative_prompt: KeepsStep[str] = ""
     """What guidance moves away from."""
 
     @property
@@ -59,15 +60,15 @@ class SamplingSettings(Settings):
 class SampleRequest(Settings):
     """One video to generate. Its inputs decide the task. In their paths, `{view}` stands for each camera's name."""
 
-    prompt: str = ""
+    prompt: KeepsStep[str] = ""
     """What the video shows, or the edit to make."""
-    view_prompts: dict[str, str] = Field(default_factory=dict)
+    view_prompts: KeepsStep[dict[str, str]] = Field(default_factory=dict)
     """Prompts for single cameras by name, in place of `prompt`."""
     image: Location | None = None
     """The first frame."""
     key_frames: tuple[Location, ...] = ()
     """Frames to pass through."""
-    key_times: tuple[NonNegativeFloat, ...] = ()
+    key_times: KeepsStep[tuple[NonNegativeFloat, ...]] = ()
     """Their times in seconds. By default they are spread from the first frame to the last."""
     references: tuple[Location, ...] = ()
     """Pictures of the subject."""
@@ -79,11 +80,11 @@ class SampleRequest(Settings):
     """Control videos by name, such as `edge`."""
     video: Location | None = None
     """A video that the model is not shown as it is: controls are computed from it, and sampling may start from it."""
-    computed: tuple[str, ...] = ()
+    computed: KeepsStep[tuple[str, ...]] = ()
     """Controls to compute from `video`, each a kind with an optional preset, such as `edge` or `blur:high`."""
-    control_weights: dict[str, NonNegativeFloat] = Field(default_factory=dict)
+    control_weights: KeepsStep[dict[str, NonNegativeFloat]] = Field(default_factory=dict)
     """The weight of each control by name, by default 1. The name `all` stands for the rest."""
-    task: TaskName | None = None
+    task: KeepsStep[TaskName | None] = None
     """The task, if it is to be checked against the inputs. Frames that it needs and is not given come from `video`."""
 
     def with_paths(self, change: Callable[[str], str]) -> Self:
@@ -99,23 +100,23 @@ class SampleRequest(Settings):
 class ValidationSettings(Settings):
     """Videos written to the run's `samples` folder while it trains. What is not set here comes from `[sampling]`."""
 
-    prompts: tuple[str | SampleRequest, ...] = ()
+    prompts: KeepsStep[tuple[str | SampleRequest, ...]] = ()
     """What to generate: prompts, or tables with a task's inputs such as `{ prompt = "a cat", image = "cat.png" }`."""
-    every: PositiveInt = 250
+    every: KeepsStep[PositiveInt] = 250
     """Steps between rounds. The last step always has one."""
-    frames: PositiveInt | None = None
+    frames: KeepsStep[PositiveInt | None] = None
     """By default, the length most trained on."""
-    size: tuple[PositiveInt, PositiveInt] | None = None
+    size: KeepsStep[tuple[PositiveInt, PositiveInt] | None] = None
     """By default, the size most trained on."""
-    steps: PositiveInt | None = None
+    steps: KeepsStep[PositiveInt | None] = None
     """Steps of the solver."""
-    guidance: Guidance | None = None
+    guidance: KeepsStep[Guidance | None] = None
     """Classifier-free guidance, or [low, high] for two experts."""
-    shift: PositiveFloat | None = None
+    shift: KeepsStep[PositiveFloat | None] = None
     """Timestep shift."""
-    seed: NonNegativeInt = 0
+    seed: KeepsStep[NonNegativeInt] = 0
     """The first prompt's seed. It stays the same from round to round, so that rounds can be compared."""
-    ema: bool = True
+    ema: KeepsStep[bool] = True
     """Use the averaged weights, where `train.ema` keeps them."""
 
     def over(self, sampling: SamplingSettings) -> SamplingSettings:

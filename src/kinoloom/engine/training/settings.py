@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from kinoloom.core.errors import InputError
 from kinoloom.core.settings import Location, Probability
+from kinoloom.core.settings.marks import ChangesStep, KeepsStep
 from kinoloom.data.plan.draws import DrawSettings
 
 _FREE = {
@@ -20,58 +21,58 @@ _FREE = {
 class TrainSettings(DrawSettings):
     """How to train. The family gives the defaults."""
 
-    steps: PositiveInt = 2000
+    steps: KeepsStep[PositiveInt] = 2000
     """Optimizer steps. Raise it to continue a finished run."""
-    micro_batch: PositiveInt = 1
+    micro_batch: KeepsStep[PositiveInt] = 1
     """Samples that a rank runs at once. The rest of its share of the batch is accumulated."""
 
-    optimizer: Literal["muon", "adamw", "adamw8bit"] = "muon"
+    optimizer: ChangesStep[Literal["muon", "adamw", "adamw8bit"]] = "muon"
     """`muon` trains matrices with Muon and the rest with AdamW. `adamw8bit` needs the `8bit` extra."""
-    learning_rate: NonNegativeFloat = 1e-5
+    learning_rate: ChangesStep[NonNegativeFloat] = 1e-5
     """The rate after warm-up. Muon's updates are scaled to the size of AdamW's, so one rate serves both."""
-    warmup_steps: NonNegativeInt = 0
+    warmup_steps: ChangesStep[NonNegativeInt] = 0
     """Steps over which the rate rises from zero."""
-    schedule: Literal["constant", "cosine"] = "constant"
+    schedule: ChangesStep[Literal["constant", "cosine"]] = "constant"
     """The rate after warm-up."""
-    decay_steps: PositiveInt | None = None
+    decay_steps: ChangesStep[PositiveInt | None] = None
     """The step at which a cosine schedule ends. By default, `steps` as it was when the run began."""
-    final_rate_share: Probability = 0.1
+    final_rate_share: ChangesStep[Probability] = 0.1
     """Where a cosine schedule ends, as a share of `learning_rate`."""
-    weight_decay: NonNegativeFloat = 0.01
+    weight_decay: ChangesStep[NonNegativeFloat] = 0.01
     """Decoupled weight decay."""
-    max_grad_norm: NonNegativeFloat = 1.0
+    max_grad_norm: ChangesStep[NonNegativeFloat] = 1.0
     """The gradient is clipped to this norm; 0 turns clipping off."""
-    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
+    ema: ChangesStep[Annotated[float, Field(gt=0, lt=1)] | None] = None
     """Keep a moving average of the weights with this decay, such as 0.999."""
 
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    precision: KeepsStep[Literal["auto", "float32", "bfloat16"]] = "auto"
     """What the network computes in: by default bfloat16 on a GPU. Trainable weights are always float32."""
-    checkpointing: Literal["none", "attention", "full", "offload"] = "full"
+    checkpointing: KeepsStep[Literal["none", "attention", "full", "offload"]] = "full"
     """Activation checkpointing, from the fastest to the smallest."""
-    compile: bool = False
+    compile: KeepsStep[bool] = False
     """Compile the blocks. It takes minutes at the start, and then serves every bucket."""
-    fp8: bool = False
+    fp8: ChangesStep[bool] = False
     """Store the blocks' frozen weights in 8 bits. This rounds them by about 2.6%."""
-    nf4: bool = False
+    nf4: ChangesStep[bool] = False
     """Store the blocks' frozen weights in 4 bits. This rounds them by about 9%."""
-    swap_blocks: NonNegativeInt = 0
+    swap_blocks: KeepsStep[NonNegativeInt] = 0
     """Keep the frozen weights of so many blocks off the GPU, and stream them in. Training so needs a single rank."""
-    check_memory: bool = True
+    check_memory: KeepsStep[bool] = True
     """Refuse to cache, train, sample or evaluate where the forecast says that memory would run out."""
-    profile: PositiveInt | None = None
+    profile: KeepsStep[PositiveInt | None] = None
     """Write a profiler trace of this step to the run's `profile` folder."""
 
-    save_every: PositiveInt = 250
+    save_every: KeepsStep[PositiveInt] = 250
     """Steps between checkpoints. The last step is always saved."""
-    keep: PositiveInt = 3
+    keep: KeepsStep[PositiveInt] = 3
     """How many checkpoints to keep."""
     checkpoints: Location | None = None
     """A folder or object-store URL for checkpoints, in place of the run's own `checkpoints`."""
     branch_from: Location | None = None
     """A checkpoint of another run to carry on from, with its optimizer and step."""
-    damage_limit: Probability = 0.05
+    damage_limit: KeepsStep[Probability] = 0.05
     """The run stops once a greater share of its draws (counted as at least 200) has met damaged clips."""
-    wandb_project: str | None = None
+    wandb_project: KeepsStep[str | None] = None
     """Also log to this Weights & Biases project. It needs the `wandb` extra."""
 
     @property

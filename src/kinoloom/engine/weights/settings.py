@@ -5,18 +5,19 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from kinoloom.core.settings import Location, Settings
+from kinoloom.core.settings.marks import ChangesStep
 
 
 class LoraSettings(Settings):
     """Train a low-rank adapter, and leave the model's own weights as they are."""
 
-    rank: PositiveInt = 32
+    rank: ChangesStep[PositiveInt] = 32
     """The adapter's rank."""
-    alpha: PositiveFloat | None = None
+    alpha: ChangesStep[PositiveFloat | None] = None
     """The update is scaled by alpha / rank. By default alpha is the rank."""
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    dropout: ChangesStep[Annotated[float, Field(ge=0, lt=1)]] = 0.0
     """Dropout on the adapter's input."""
-    targets: Literal["blocks", "all"] | Annotated[tuple[str, ...], Field(min_length=1)] = "blocks"
+    targets: ChangesStep[Literal["blocks", "all"] | Annotated[tuple[str, ...], Field(min_length=1)]] = "blocks"
     """The linear layers to adapt: those of the `blocks`, `all`, or a list of name endings such as "attn.to_q"."""
     path: Location | None = None
     """An adapter to start from."""

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from kinoloom.core.errors import InputError
 from kinoloom.core.settings import LocationOrName
+from kinoloom.core.settings.marks import ChangesStep
 from kinoloom.families.base import ModelSettings
 from kinoloom.families.common.files import PICKLES, read_config
 from kinoloom.families.common.hub import SMALL_FILES, TOP, Repository, is_hub_id
@@ -30,7 +31,7 @@ class PartSettings(ModelSettings):
     """The language model, in place of that under `path`: a file, a folder or a Hub id."""
     tokenizer: LocationOrName | None = None
     """The language model's tokenizer, in place of that under `path`: a folder or a Hub id."""
-    vae_tile: Annotated[int, Field(ge=0, multiple_of=64)] | None = None
+    vae_tile: ChangesStep[Annotated[int, Field(ge=0, multiple_of=64)] | None] = None
     """Run the VAE on overlapping squares of this side in pixels, such as 256, to save memory. 0 is untiled."""
 
 

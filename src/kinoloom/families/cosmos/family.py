@@ -12,6 +12,7 @@ from kinoloom.core.errors import InputError
 from kinoloom.core.flow import Solver
 from kinoloom.core.geometry import Geometry
 from kinoloom.core.settings import LocationOrName
+from kinoloom.core.settings.marks import ChangesStep
 from kinoloom.data.specs import VideoSpec
 from kinoloom.families.base import CODEC, TEXT, Encoder, EncodeRequest, EncoderSpec, Sources
 from kinoloom.families.common.family import QWEN_PARAMETERS, Derive, ReleasedFamily
@@ -55,17 +56,17 @@ _POSITIONS = 128
 class CosmosSettings(PartSettings):
     """Cosmos Transfer 2.5, or Predict 2.5 with a fresh control branch."""
 
-    family: Literal["cosmos"]
+    family: ChangesStep[Literal["cosmos"]]
     """The kind of model."""
     controlnet: LocationOrName | None = None
     """The control branch, in place of that in `transformer` or under `path`: a file, a folder or a Hub id."""
     controlnets: dict[Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")], LocationOrName] = Field(default_factory=dict)
     """A branch for each of some controls, such as `{ depth = "depth.safetensors" }`. The rest use `controlnet`."""
-    fresh_controlnet: bool = False
+    fresh_controlnet: ChangesStep[bool] = False
     """Start `controlnet` from the base's blocks even where the checkpoint has a branch."""
-    trains: Literal["auto", "controlnet", "base", "both"] = "auto"
+    trains: ChangesStep[Literal["auto", "controlnet", "base", "both"]] = "auto"
     """What learns. `auto` is `controlnet` in a run that has the `control` task, and else `base`."""
-    camera_count: NonNegativeInt = 0
+    camera_count: ChangesStep[NonNegativeInt] = 0
     """For multiview, how many cameras the whole rig has, such as 7. Each gets a learned embedding."""
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from kinoloom.core.errors import InputError
 from kinoloom.core.geometry import Geometry
 from kinoloom.core.settings import LocationOrName
+from kinoloom.core.settings.marks import ChangesStep
 from kinoloom.data.specs import VideoSpec
 from kinoloom.families.base import CODEC, TEXT, Encoder, EncodeRequest, EncoderSpec, ModelSettings
 from kinoloom.families.common.family import (
@@ -46,7 +47,7 @@ GLYPH_TOKENS = 256
 class HunyuanParts(PartSettings):
     """The keys of every family with this transformer and VAE."""
 
-    variant: variants.Variant | None = None
+    variant: ChangesStep[variants.Variant | None] = None
     """Which transformer of Tencent's own download to use. By default the only one in a folder, or else `480p_t2v`."""
     text_encoder_2: LocationOrName | None = None
     """byT5, in place of that under `path`: a file, a folder or a Hub id."""
@@ -57,7 +58,7 @@ class HunyuanParts(PartSettings):
 class HunyuanSettings(HunyuanParts):
     """HunyuanVideo-1.5, in diffusers' layout, in Tencent's own, or as single files."""
 
-    family: Literal["hunyuan15"]
+    family: ChangesStep[Literal["hunyuan15"]]
     """The kind of model."""
 
 

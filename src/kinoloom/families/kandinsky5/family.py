@@ -10,6 +10,7 @@ from kinoloom.core.errors import InputError
 from kinoloom.core.flow import Solver
 from kinoloom.core.geometry import Geometry
 from kinoloom.core.settings import LocationOrName
+from kinoloom.core.settings.marks import ChangesStep
 from kinoloom.data.specs import VideoSpec
 from kinoloom.families.base import CODEC, TEXT, Encoder, EncodeRequest, EncoderSpec, Sources
 from kinoloom.families.common.family import QWEN_PARAMETERS, ReleasedFamily, in_comfyui
@@ -43,17 +44,17 @@ _OTHER_WIDTHS = {
 class KandinskySettings(PartSettings):
     """Kandinsky 5 Lite or Pro, in diffusers' layout."""
 
-    family: Literal["kandinsky5"]
+    family: ChangesStep[Literal["kandinsky5"]]
     """The kind of model."""
     text_encoder_2: LocationOrName | None = None
     """CLIP, in place of that under `path`: a file, a folder or a Hub id."""
     tokenizer_2: LocationOrName | None = None
     """CLIP's tokenizer, in place of that under `path`: a folder or a Hub id."""
-    attention: Literal["dense", "nabla"] | None = None
+    attention: ChangesStep[Literal["dense", "nabla"] | None] = None
     """NABLA attends only to the blocks of tokens that matter most. By default, as the checkpoint was trained."""
-    nabla_keep: Annotated[float, Field(gt=0, le=1)] | None = None
+    nabla_keep: ChangesStep[Annotated[float, Field(gt=0, le=1)] | None] = None
     """The share of the estimated attention that NABLA keeps. By default the checkpoint's, or 0.9."""
-    nabla_sides: Literal["bucket", "stretch"] = "bucket"
+    nabla_sides: ChangesStep[Literal["bucket", "stretch"]] = "bucket"
     """How NABLA's sides become multiples of 128: by choosing such buckets, or by stretching clips as musubi does."""
 
 

@@ -7,6 +7,7 @@ from pydantic import PositiveInt
 
 from kinoloom.core.errors import InputError
 from kinoloom.core.geometry import Geometry
+from kinoloom.core.settings.marks import ChangesStep
 from kinoloom.core.tasks import TASKS
 from kinoloom.data.specs import VideoSpec
 from kinoloom.families.base import CODEC, TEXT, EncodeRequest, EncoderSpec, Family, ModelSettings, Sources
@@ -22,11 +23,11 @@ TEXT_WIDTH = 96
 
 
 class NanoSettings(ModelSettings):
-    family: Literal["nano"]
+    family: ChangesStep[Literal["nano"]]
     """The kind of model."""
-    blocks: PositiveInt = 3
+    blocks: ChangesStep[PositiveInt] = 3
     """Transformer blocks."""
-    heads: PositiveInt = 4
+    heads: ChangesStep[PositiveInt] = 4
     """Attention heads. Each adds 32 to the width. With fewer than 4, the model is slow to heed its prompt."""
 
 

@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from kinoloom.core.errors import InputError
 from kinoloom.core.settings import LocationOrName
+from kinoloom.core.settings.marks import ChangesStep
 from kinoloom.data.specs import ConditionInput, FrameSlice, Pixels, VideoSpec
 from kinoloom.families.base import Encoder, EncodeRequest, EncoderSpec, Sources
 from kinoloom.families.common.family import Derive
@@ -31,17 +32,17 @@ if TYPE_CHECKING:
 class OmniWeavingSettings(HunyuanParts):
     """OmniWeaving, or HunyuanVideo-1.5 to be taught its tasks, in Tencent's native layout."""
 
-    family: Literal["omniweaving"]
+    family: ChangesStep[Literal["omniweaving"]]
     """The kind of model."""
     templates: LocationOrName | None = None
     """The words around prompts: a checkout of OmniWeaving, which its weights need, a TOML file, or `own` for ours."""
-    setclip: bool = True
+    setclip: ChangesStep[bool] = True
     """In a prompt with still images, keep only the states of the text that follows them."""
-    deepstack: Deepstack = "reference"
+    deepstack: ChangesStep[Deepstack] = "reference"
     """Where deeper prompt states are added: as in the released weights, `aligned` with their tokens, or `off`."""
-    deepstack_layers: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] = (8, 16, 24)
+    deepstack_layers: ChangesStep[Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]] = (8, 16, 24)
     """The language model's hidden states that are added after the first block, the second, and so on."""
-    thinking_tokens: PositiveInt = 1000
+    thinking_tokens: ChangesStep[PositiveInt] = 1000
     """The most that thinking mode adds to a prompt."""
 
 
