@@ -1,6 +1,7 @@
 """A recipe: the tables that each part of the program declares, read from one TOML file."""
 
 from collections.abc import Mapping, Sequence
+from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,6 +13,7 @@ from kinoloom.app.recipe.overrides import apply_override
 from kinoloom.core.errors import InputError
 from kinoloom.core.settings import Folder, Settings
 from kinoloom.core.settings.faults import nearest, refusal
+from kinoloom.core.settings.marks import ChangesStep, KeepsStep
 from kinoloom.data.settings import DataSettings
 from kinoloom.engine.cache.settings import CacheSettings
 from kinoloom.engine.checkpoint.run import Run
@@ -21,7 +23,7 @@ from kinoloom.engine.training.settings import TrainSettings
 from kinoloom.engine.weights.settings import LoraSettings
 from kinoloom.families import family_names, family_type
 from kinoloom.families.base import Family, ModelSettings
-from kinoloom.io.documents import read_toml
+from kinoloom.io.documents import MAX_NESTING, read_toml
 from kinoloom.tools.evaluation.settings import EvalSettings
 
 
@@ -30,25 +32,25 @@ class Recipe(Settings):
 
     output: Folder
     """The run folder. By default `runs/` and the recipe's name."""
-    seed: NonNegativeInt = 42
+    seed: ChangesStep[NonNegativeInt] = 42
     """Every random value derives from it."""
-    model: SerializeAsAny[ModelSettings]
+    model: ChangesStep[SerializeAsAny[ModelSettings]]
     """The model and its weights."""
-    data: Annotated[tuple[DataSettings, ...], Field(min_length=1)]
+    data: ChangesStep[Annotated[tuple[DataSettings, ...], Field(min_length=1)]]
     """The sources of clips."""
-    train: TrainSettings
+    train: ChangesStep[TrainSettings]
     """How to train."""
-    lora: LoraSettings | None = None
+    lora: ChangesStep[LoraSettings | None] = None
     """Train an adapter. Without this table, all weights train."""
-    parallel: ParallelSettings
+    parallel: KeepsStep[ParallelSettings]
     """How ranks share the work."""
-    cache: CacheSettings
+    cache: ChangesStep[CacheSettings]
     """Where encoded clips are kept."""
-    sampling: SamplingSettings
+    sampling: KeepsStep[SamplingSettings]
     """How videos are generated."""
-    validation: ValidationSettings
+    validation: KeepsStep[ValidationSettings]
     """Videos to write while training."""
-    eval: EvalSettings
+    eval: KeepsStep[EvalSettings]
     """The held-out loss."""
 
     @field_validator("model", mode="plain", json_schema_input_type=ModelSettings)
@@ -66,20 +68,47 @@ class Recipe(Settings):
         return tomli_w.dumps(self.to_dict() | given)
 
 
-def load_recipe(path: str | Path, overrides: Sequence[str] = (), run: Run | None = None) -> Recipe:
-    """Read a recipe. Each override is `key=value`, such as `train.steps=50` or `data.0.frames=[9]`.
+RecipeLike = str | PathLike[str] | Recipe | Mapping[str, Any]
+"""A recipe in any form: the path of a TOML file, a `Recipe`, or a dict with the file's tables and keys."""
 
-    It takes the defaults of `run`, or else of the run at its `output` if that has begun.
+
+def load_recipe(recipe: RecipeLike, overrides: Sequence[str] = (), run: Run | None = None) -> Recipe:
+    """Check a recipe and apply its overrides, each `key=value`, such as `train.steps=50` or `data.0.frames=[9]`.
+
+    Relative paths resolve from a file's folder, and from the working directory for a dict or a `Recipe`. `output` is
+    by default `runs/NAME` there, where NAME is the file's stem, or `recipe` for a dict. The argument is not modified.
+
+    Keys that are not set take the defaults of `run`, or else of the run at `output` if that has begun.
     """
-    path = Path(path)
+    if isinstance(recipe, Recipe | Mapping):
+        values, folder, name, item = _plain_copy(recipe), Path.cwd(), "recipe", "The recipe"
+    else:
+        path = Path(recipe)
+        values, folder, name, item = _read(path), path.absolute().parent, path.stem, str(path)
+    for override in overrides:
+        apply_override(values, override)
+    return parse_recipe({"output": f"runs/{name}"} | values, folder, item, run)
+
+
+def _read(path: Path) -> dict[str, Any]:
     if (path / "recipe.toml").is_file():
         raise InputError(f"The recipe {path} is a folder; name {path / 'recipe.toml'}.")
     if not path.is_file():
         raise InputError(f"The recipe {path} is not a file; correct the path, or write one with `kinoloom init`.")
-    values = read_toml(path)
-    for override in overrides:
-        apply_override(values, override)
-    return parse_recipe({"output": f"runs/{path.stem}"} | values, path.absolute().parent, str(path), run)
+    return read_toml(path)
+
+
+def _plain_copy(value: Any, depth: int = 0) -> Any:
+    """A deep copy in the types that a TOML file gives. A key whose value is None counts as not set."""
+    if depth > MAX_NESTING:
+        raise InputError(f"The recipe is nested over {MAX_NESTING} levels deep; check that it does not hold itself.")
+    if isinstance(value, Recipe):  # a file's default cache lies beside it, wherever the working directory is
+        return value.explicit() | {"cache": value.cache.explicit() | {"path": value.cache.path}}
+    if isinstance(value, Settings):
+        return value.explicit()
+    if isinstance(value, Mapping):
+        return {str(key): _plain_copy(each, depth + 1) for key, each in value.items() if each is not None}
+    return [_plain_copy(each, depth + 1) for each in value] if isinstance(value, list | tuple) else value
 
 
 def parse_recipe(values: Mapping[str, Any], folder: Path, item: str, run: Run | None = None) -> Recipe:
