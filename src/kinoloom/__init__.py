@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from kinoloom.app.commands.sample import sample
     from kinoloom.app.commands.scan import scan
     from kinoloom.app.commands.train import train
-    from kinoloom.data.formats.datasets import as_source
+    from kinoloom.data.formats.datasets.objects import as_source
     from kinoloom.io.media import read_video
 
 __all__ = [
@@ -63,5 +63,5 @@ def __getattr__(name: str) -> Any:
     from kinoloom.app.commands import COMMANDS
 
     homes = {command.function: f"app.commands.{command.module}" for command in COMMANDS.values()}
-    homes |= {"read_video": "io.media", "as_source": "data.formats.datasets"}
+    homes |= {"read_video": "io.media", "as_source": "data.formats.datasets.objects"}
     return getattr(import_module(f"{__name__}.{homes[name]}"), name)

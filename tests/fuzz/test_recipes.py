@@ -13,7 +13,7 @@ from kinoloom.data.corpus.accounts import summary
 from kinoloom.data.corpus.corpus import Corpus
 from kinoloom.data.corpus.source import Source
 from kinoloom.data.formats.musubi_config import DataSet, read_config
-from kinoloom.data.formats.reading import is_musubi
+from kinoloom.data.formats.registry import is_config
 from kinoloom.data.index.scanner import Scanner
 from kinoloom.data.plan.draws import Draws, DrawSettings
 from kinoloom.data.settings import DataSettings
@@ -135,7 +135,7 @@ def test_musubi_configs(fuzz, tmp_path):
         else:
             data = json.dumps(changed(MUSUBI, chance, keys)).encode()
             path = write(tmp_path / "a.json", damaged(data, chance) if chance.random() < 0.3 else data)
-        is_musubi(path)
+        is_config(path)
         data_sets = read_config(path)
         for each in (each for each in data_sets if each.num_repeats):  # the others are left out
             DataSettings.parse({"source": "a"} | each.recipe_keys(GEOMETRY))
@@ -166,6 +166,6 @@ BOMBS = {
 @pytest.mark.parametrize("name", BOMBS)
 def test_bombs_of_toml(refusal, tmp_path, name):
     recipe = write(tmp_path / "recipe.toml", f'{BOMBS[name]}\n[model]\nfamily = "nano"\n[[data]]\nsource = "a"')
-    assert "recipe.toml" in refusal(lambda: is_musubi(recipe) or load_recipe(recipe))
+    assert "recipe.toml" in refusal(lambda: is_config(recipe) or load_recipe(recipe))
     assert "config.toml" in refusal(read_config, write(tmp_path / "config.toml", f"[[datasets]]\n{BOMBS[name]}"))
     assert refusal(load_recipe, write(recipe, tomli_w.dumps(RECIPE)), [BOMBS[name].replace(" = ", "=")])

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from kinoloom.data.controls.objects import read_labels
-from kinoloom.data.formats import datasets
+from kinoloom.data.formats.registry import reader_of
 from kinoloom.data.index.clip import MASK, RLE
-from kinoloom.data.index.streams import open_stream, stream_bytes
+from kinoloom.data.index.streams import stream_bytes
 from kinoloom.data.specs import WHITE, FrameSlice, Pixels
-from kinoloom.io.media import Fit, read_frames
-from kinoloom.io.storage import redact
+from kinoloom.io.media import Fit
 
 
 def decode(slices: Sequence[FrameSlice]) -> list[Pixels]:
@@ -49,22 +48,9 @@ def _read(frame_slice: FrameSlice, frames: list[int]) -> Pixels:
     fit: Fit = "stretch" if frame_slice.fit == "pad" else frame_slice.fit
     if stream == WHITE:
         return np.full((len(frames), size[1], size[0], 3), 255, np.uint8)
-    if datasets.holds(stream):
-        return datasets.read_pixels(frame_slice, frames, size, fit)
     if stream.role == RLE:
         return read_labels(stream_bytes(stream), frame_slice, frames)
-    name = redact(stream.location)
-    return read_frames(
-        open_stream(stream),
-        fps=frame_slice.fps,
-        indices=frames,
-        size=size,
-        start_seconds=frame_slice.start,
-        fit=fit,
-        nearest=stream.categorical,
-        hold=frame_slice.hold,
-        name=name if stream.length is None else f"The member at byte {stream.offset:,} of {name}",
-    )
+    return reader_of(stream).read_pixels(frame_slice, frames, size, fit)
 
 
 def _pad(pixels: Pixels, frame_slice: FrameSlice) -> Pixels:

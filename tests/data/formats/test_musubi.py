@@ -7,7 +7,7 @@ import tomli_w
 
 from kinoloom.core.errors import InputError
 from kinoloom.data.decode import decode
-from kinoloom.data.formats.reading import is_musubi
+from kinoloom.data.formats.registry import is_config
 from kinoloom.data.plan.draws import Draws, DrawSettings
 from tests.data.formats.cosmos.sets import drawn
 from tests.data.formats.files import entries, image, jsonl, outcomes, video, write
@@ -143,7 +143,7 @@ def test_a_mistake_in_a_config_is_named(root, scan, text, cause):
 
 
 def test_a_config_is_told_from_a_recipe_and_a_manifest(root):
-    assert is_musubi(str(write(root / "a.TOML", "[[datasets]]\n".encode("utf-16"))))
-    assert not is_musubi(str(write(root / "b.toml", "[[data]]\nsource = 'datasets'")))
-    assert not is_musubi(str(write(root / "c.json", '[{"video": "a.mp4", "datasets": "mine"}]')))
-    assert not is_musubi(str(root / "missing.toml"))
+    assert is_config(str(write(root / "a.TOML", "[[datasets]]\n".encode("utf-16"))))
+    assert not is_config(str(write(root / "b.toml", "[[data]]\nsource = 'datasets'")))
+    assert not is_config(str(write(root / "c.json", '[{"video": "a.mp4", "datasets": "mine"}]')))
+    assert not is_config(str(root / "missing.toml"))

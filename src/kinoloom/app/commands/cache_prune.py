@@ -10,7 +10,7 @@ from kinoloom.app.runs.choices import settle
 from kinoloom.core.errors import InputError, KinoloomError
 from kinoloom.core.machine import Machine
 from kinoloom.core.workers import Ranks
-from kinoloom.data.formats import datasets
+from kinoloom.data.formats.registry import format_of
 from kinoloom.engine.cache.keys import CacheKeys
 from kinoloom.engine.cache.store import Store
 from kinoloom.io.console import byte_size, count
@@ -65,7 +65,7 @@ def _needed(recipe: Recipe) -> set[str]:
 def _needed_by_other(note: Path) -> tuple[str, set[str]]:
     try:
         recipe = load_recipe(note)
-        if any(datasets.recognises(data.source) for data in recipe.data):
+        if any(format_of(data).runs_code for data in recipe.data):
             raise InputError("Its source is Python code, which is run only for a recipe that you name.")
         return recipe.output, _needed(recipe)
     except KinoloomError as error:

@@ -14,8 +14,7 @@ from kinoloom.core.geometry import Geometry
 from kinoloom.core.settings import locate
 from kinoloom.core.workers import Ranks, world_size
 from kinoloom.data.corpus.corpus import Corpus
-from kinoloom.data.formats.cosmos.folders import rig_in
-from kinoloom.data.formats.reading import is_musubi
+from kinoloom.data.formats.registry import implied_keys, is_config, report_unread_keys
 from kinoloom.data.index.scanner import Scanner
 from kinoloom.data.plan.draws import Draws
 from kinoloom.data.settings import DataSettings
@@ -28,7 +27,7 @@ Dtype = Literal["float32", "bfloat16", "float16"]
 
 
 def is_recipe(location: str | Path) -> bool:
-    return str(location).lower().endswith(".toml") and not is_musubi(str(location))
+    return str(location).lower().endswith(".toml") and not is_config(location)
 
 
 def family_of(recipe: Recipe) -> Family:
@@ -47,6 +46,7 @@ def family_of(recipe: Recipe) -> Family:
 
 
 def scan_recipe(recipe: Recipe, family: Family, ranks: Ranks, *, deep: bool = False) -> Corpus:
+    report_unread_keys(recipe.data)
     return Corpus.scan(recipe.data, family.geometry, Scanner(Path(recipe.cache.path, "index"), ranks, deep))
 
 
@@ -75,7 +75,7 @@ def open_corpus(
         )
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kinoloom", "index")
     source = locate(str(target))
-    settings = DataSettings.parse({"source": source, **rig_in(source)})
+    settings = DataSettings.parse({"source": source, **implied_keys(source)})
     if settings.rig:
         say(f"The folders of {target} are taken for a rig: {', '.join(each.name for each in settings.selected)}")
     return Corpus.scan([settings], Geometry(frames=1), Scanner(folder, ranks, deep))

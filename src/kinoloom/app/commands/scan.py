@@ -7,7 +7,7 @@ from kinoloom.app.commands.common import is_recipe, open_corpus, ranks_of
 from kinoloom.core.errors import InputError
 from kinoloom.data.corpus.accounts import accounts, orphan_captions, summary
 from kinoloom.data.corpus.corpus import Corpus
-from kinoloom.data.formats.reading import is_musubi
+from kinoloom.data.formats.registry import is_config
 from kinoloom.io.console import say, warn
 from kinoloom.tools.report.page import check_page
 from kinoloom.tools.report.preview_files import PreviewFiles, check_folder
@@ -56,7 +56,7 @@ def scan(
         check_page(Path(report))
     with ranks_of() as ranks:
         corpus, first = open_corpus(source, overrides, ranks, deep=deep), ranks.rank == 0
-    windows = is_recipe(source) or is_musubi(str(source))
+    windows = is_recipe(source) or is_config(source)
 
     if first and (previews or report):
         chosen = choose(corpus, _PREVIEWS if count is None else count, windows=windows)

@@ -15,9 +15,7 @@ from kinoloom.core.rng import Ints
 from kinoloom.core.tasks import TASKS
 from kinoloom.data.corpus.corpus import Corpus
 from kinoloom.data.corpus.source import Source
-from kinoloom.data.formats import datasets
-from kinoloom.data.formats.cosmos.folders import rig_in
-from kinoloom.data.formats.reading import is_musubi
+from kinoloom.data.formats.registry import format_of, implied_keys
 from kinoloom.data.index.scanner import Scanner
 from kinoloom.data.settings import DataSettings
 
@@ -33,8 +31,8 @@ def fit_data(draft: Draft, geometry: Geometry, tasks: tuple[str, ...]) -> Corpus
         recipe = draft.recipe()
         return Corpus.scan(recipe.data, geometry, Scanner(Path(recipe.cache.path, "index")))
 
-    for key, value in rig_in(draft.recipe().data[0].source).items():
-        draft.set(f"data.{key}", value, "from the cameras' folders")
+    for key, value in implied_keys(draft.recipe().data[0].source).items():
+        draft.set(f"data.{key}", value, "from the source's layout")
     corpus = scan()
     usable = [source.index.column("usable") for source in corpus.sources]
     if not any(each.any() for each in usable):
@@ -45,8 +43,7 @@ def fit_data(draft: Draft, geometry: Geometry, tasks: tuple[str, ...]) -> Corpus
             [each.index.column(name)[rows] for each, rows in zip(corpus.sources, usable, strict=True)]
         )
 
-    location = draft.recipe().data[0].source
-    if not is_musubi(location) and not datasets.recognises(location):  # those bring their own sizes and lengths
+    if not format_of(draft.recipe().data[0]).sets_shapes:
         _fit_size(draft, geometry, np.stack([column("width"), column("height")], axis=1))
         if (moving := column("frames") > 1).any():
             rate = float(np.quantile((column("fps.n") / column("fps.d"))[moving], 0.5, method="higher"))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from kinoloom.core.errors import InputError
 from kinoloom.core.geometry import Geometry
 from kinoloom.data.corpus.source import Source
-from kinoloom.data.formats.reading import index_source
+from kinoloom.data.formats.registry import format_of
 from kinoloom.data.index.scanner import Scanner
 from kinoloom.data.settings import DataSettings
 from kinoloom.data.windows.numbering import Windows
@@ -32,7 +32,8 @@ class Corpus:
 
     @classmethod
     def scan(cls, tables: Sequence[DataSettings], geometry: Geometry, scanner: Scanner) -> "Corpus":
-        return cls([[Source(*part, geometry) for part in index_source(table, scanner, geometry)] for table in tables])
+        indexed = (format_of(table).index(table, scanner, geometry) for table in tables)
+        return cls([[Source(*part, geometry) for part in parts] for parts in indexed])
 
     @property
     def sources(self) -> list[Source]:

@@ -9,9 +9,12 @@ from pathlib import Path
 from posixpath import splitext
 
 from kinoloom.core.errors import InputError, UnusableError
+from kinoloom.core.settings import is_url
+from kinoloom.data.formats.base import FileFormat
 from kinoloom.data.formats.manifest.rows import list_manifest, unique
 from kinoloom.data.index.captions import read_caption
 from kinoloom.data.index.clip import Clip, Stream, rejection
+from kinoloom.data.settings import DataSettings
 from kinoloom.data.settings.source import Column
 from kinoloom.io.console import warn
 from kinoloom.io.documents import MAX_NESTING
@@ -42,8 +45,32 @@ _REFUSED = {
 _UNFINISHED = (".part", ".partial", ".crdownload", ".download", ".tmp")
 
 
+class FolderFormat(FileFormat):
+    """A folder with all that is below it, or a single video or image. It takes any folder, so it is asked last."""
+
+    name = "folder"
+    keys = ("columns",)
+    order = 60
+
+    def recognises(self, settings: DataSettings) -> bool:
+        source = settings.source
+        if is_url(source) or not os.path.exists(source):  # noqa: PTH110 (it never raises)
+            return False
+        return Path(source).is_dir() or Path(source).suffix.lower() in MEDIA_SUFFIXES
+
+    def clips(self, settings: DataSettings) -> list[Clip]:
+        path = Path(settings.source)
+        if path.is_dir():
+            return _list_folder(path, settings.columns)
+        texts = [name for name in Folder.read(str(path.parent)).files if name.lower().endswith(".txt")]
+        alone = Folder(str(path.parent), "", [path.name, *texts], [])
+        return [clip for clip in alone.clips() if clip.id == path.name]
+
+
 @dataclass(frozen=True)
 class Folder:
+    """The names in one folder."""
+
     path: str
     prefix: str
     """What the ids of its clips begin with."""
@@ -108,7 +135,7 @@ class Folder:
             return self.rejected(name, "unusable caption", f"cannot use its caption: {error}")
 
 
-def list_folder(root: Path, mapping: Mapping[Column, str]) -> list[Clip]:
+def _list_folder(root: Path, mapping: Mapping[Column, str]) -> list[Clip]:
     clips: list[Clip] = []
     tables: dict[str, str] = {}  # by the prefix of the folders that each describes
     named: set[str] = set()

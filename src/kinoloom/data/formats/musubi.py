@@ -10,10 +10,11 @@ import numpy as np
 
 from kinoloom.core.errors import InputError
 from kinoloom.core.geometry import Geometry
+from kinoloom.data.formats.base import Format, Part
 from kinoloom.data.formats.folder import Folder, orphans_last
 from kinoloom.data.formats.manifest.cells import resolve
 from kinoloom.data.formats.manifest.rows import control_streams, list_manifest
-from kinoloom.data.formats.musubi_config import DataSet, read_config
+from kinoloom.data.formats.musubi_config import DataSet, is_config, read_config
 from kinoloom.data.formats.remote import reachable
 from kinoloom.data.index.clip import Clip, Stream
 from kinoloom.data.index.scanner import Scanner
@@ -25,38 +26,52 @@ from kinoloom.io.media import FOLDER_FPS, IMAGE_SUFFIXES, VIDEO_SUFFIXES
 _CONTROL_ORDER = (".mp4", ".webm", ".avi", ".mkv", ".mov", ".flv", ".wmv", ".m4v", ".mpg", ".mpeg")
 
 
-def index_musubi(settings: DataSettings, scanner: Scanner, geometry: Geometry) -> list[tuple[DataSettings, Index]]:
-    config = Path(settings.source)
-    data_sets = [each for each in read_config(config) if each.num_repeats]
-    if not data_sets:
-        raise InputError(f"Every data set in {config} has num_repeats = 0; raise one.")
-    # musubi-tuner resolves paths from where it is started, which is usually the config's folder or one above it.
-    folders = [str(folder) for folder in (Path.cwd(), *config.parents)]
-    places = [_find(config, each, each.key, folders) for each in data_sets]
-    if "hold_last_frame" not in settings.control.model_fields_set:
-        settings = settings.replace(control=settings.control.replace(hold_last_frame=True))
-    parts = []
-    for data_set, place in zip(data_sets, places, strict=True):
-        if data_set.key.endswith("directory"):
-            mixed = len({each.video for each, other in zip(data_sets, places, strict=True) if other == place}) > 1
-            written = PurePath(getattr(data_set, data_set.key).replace("\\", "/")).as_posix()
-            folder = Folder.read(place, f"{written}/" if len(set(places)) > 1 else "")
-            clips = orphans_last(list(_of_its_kind(folder, data_set, mixed=mixed)))
-            if data_set.control_directory:
-                controls = Folder.read(_find(config, data_set, "control_directory", folders))
-                clips = _with_controls(clips, controls, video=data_set.video)
-        else:
-            clips = list_manifest(place, settings.columns, [*folders, str(Path(place).parent)])
-        listing = data_set.model_dump(include={data_set.key, "caption_extension", "control_directory"})
-        index = scanner.index(scanner.path(config, place, listing, settings.columns), reachable(clips, settings))
-        keys = {
-            key: value for key, value in data_set.recipe_keys(geometry).items() if key not in settings.model_fields_set
-        }
-        part = settings.replace(**keys, source=place)
-        for note in _notes(data_set, part, index, geometry):
-            warn(f"{place}: {note}")
-        parts.append((part, index))
-    return parts
+class MusubiFormat(Format):
+    """A dataset config in TOML or JSON. Its keys fill in those that the recipe leaves unset."""
+
+    name = "musubi"
+    keys = ("columns",)
+    order = 20
+    sets_shapes = True
+    is_config = True
+
+    def recognises(self, settings: DataSettings) -> bool:
+        return is_config(Path(settings.source))
+
+    def index(self, settings: DataSettings, scanner: Scanner, geometry: Geometry) -> list[Part]:
+        config = Path(settings.source)
+        data_sets = [each for each in read_config(config) if each.num_repeats]
+        if not data_sets:
+            raise InputError(f"Every data set in {config} has num_repeats = 0; raise one.")
+        # musubi-tuner resolves paths from where it is started, which is usually the config's folder or one above it.
+        folders = [str(folder) for folder in (Path.cwd(), *config.parents)]
+        places = [_find(config, each, each.key, folders) for each in data_sets]
+        if "hold_last_frame" not in settings.control.model_fields_set:
+            settings = settings.replace(control=settings.control.replace(hold_last_frame=True))
+        parts = []
+        for data_set, place in zip(data_sets, places, strict=True):
+            if data_set.key.endswith("directory"):
+                mixed = len({each.video for each, other in zip(data_sets, places, strict=True) if other == place}) > 1
+                written = PurePath(getattr(data_set, data_set.key).replace("\\", "/")).as_posix()
+                folder = Folder.read(place, f"{written}/" if len(set(places)) > 1 else "")
+                clips = orphans_last(list(_of_its_kind(folder, data_set, mixed=mixed)))
+                if data_set.control_directory:
+                    controls = Folder.read(_find(config, data_set, "control_directory", folders))
+                    clips = _with_controls(clips, controls, video=data_set.video)
+            else:
+                clips = list_manifest(place, settings.columns, [*folders, str(Path(place).parent)])
+            listing = data_set.model_dump(include={data_set.key, "caption_extension", "control_directory"})
+            index = scanner.index(scanner.path(config, place, listing, settings.columns), reachable(clips, settings))
+            keys = {
+                key: value
+                for key, value in data_set.recipe_keys(geometry).items()
+                if key not in settings.model_fields_set
+            }
+            part = settings.replace(**keys, source=place)
+            for note in _notes(data_set, part, index, geometry):
+                warn(f"{place}: {note}")
+            parts.append((part, index))
+        return parts
 
 
 def _find(config: Path, data_set: DataSet, key: str, folders: Sequence[str]) -> str:

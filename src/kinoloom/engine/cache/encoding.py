@@ -7,8 +7,7 @@ from typing import Protocol, cast, runtime_checkable
 import torch
 
 from kinoloom.core.errors import InputError
-from kinoloom.data.formats import datasets
-from kinoloom.data.formats.datasets import Latents
+from kinoloom.data.formats.base import Latents, shown_frames
 from kinoloom.data.specs import FrameSlice, Pixels, VideoSpec
 from kinoloom.engine.cache.fetch import Input, decode_requests, is_encoded
 from kinoloom.engine.cache.keys import files_in
@@ -103,7 +102,7 @@ class Encoders:
 
     def _shown(self, frame_slice: FrameSlice, given: Latents) -> Pixels:
         """Only as much is decoded as the cut needs, as a causal VAE allows."""
-        frames = datasets.shown_frames(frame_slice, frame_slice.frames)
+        frames = shown_frames(frame_slice, frame_slice.frames)
         needed = given.checked(self.family.channels)[:, : self.family.geometry.latent_index(max(frames)) + 1]
         if frame_slice.picture != frame_slice.size or frame_slice.mask:
             raise InputError(f"{given.item} cannot be padded or masked; give the item pixel_values too.")

@@ -10,14 +10,15 @@ from PIL import Image
 from kinoloom.core import rng
 from kinoloom.core.geometry import Geometry
 from kinoloom.data.decode import decode
-from kinoloom.data.formats import datasets
+from kinoloom.data.formats.base import Latents, shown_frames
+from kinoloom.data.formats.registry import reader_of
 from kinoloom.data.plan.draws import Draw
 from kinoloom.data.specs import Example, FrameSlice, Pixels, VideoSpec
 from kinoloom.engine.cache.keys import CacheKeys
 from kinoloom.engine.cache.store import Store
 from kinoloom.families.base import CODEC, EncodeRequest, Family
 
-Input = Pixels | datasets.Latents
+Input = Pixels | Latents
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,9 @@ def decode_requests(requests: Mapping[str, EncodeRequest]) -> dict[str, list[Inp
     slices = [(request, frame_slice) for request in requests.values() for frame_slice in request.slices]
     decoded = iter(decode([frame_slice for request, frame_slice in slices if not _from_latents(request, frame_slice)]))
     inputs = (
-        datasets.read_latents(frame_slice.stream) if _from_latents(request, frame_slice) else next(decoded)
+        reader_of(frame_slice.stream).read_latents(frame_slice.stream)
+        if _from_latents(request, frame_slice)
+        else next(decoded)
         for request, frame_slice in slices
     )
     return {key: [next(inputs) for _ in request.slices] for key, request in requests.items()}
@@ -60,21 +63,18 @@ def decode_requests(requests: Mapping[str, EncodeRequest]) -> dict[str, list[Inp
 
 def is_encoded(request: EncodeRequest) -> bool:
     """Whether the result is latents that the source holds, or if it has no pixels, their first frames."""
-    if (
-        request.encoder != CODEC
-        or request.options
-        or len(request.slices) != 1
-        or not datasets.has_latents(request.slices[0].stream)
-    ):
+    if request.encoder != CODEC or request.options or len(request.slices) != 1:
         return False
     frame_slice, stream = request.slices[0], request.slices[0].stream
-    length = len(frame_slice.frames) if datasets.lacks_pixels(stream) else stream.frames
+    if not reader_of(stream).has_latents(stream):
+        return False
+    length = stream.frames if reader_of(stream).has_pixels(stream) else len(frame_slice.frames)
     untouched = frame_slice.size == (stream.width, stream.height) and not (frame_slice.effect or frame_slice.mask)
-    return untouched and datasets.shown_frames(frame_slice, frame_slice.frames) == list(range(length))
+    return untouched and shown_frames(frame_slice, frame_slice.frames) == list(range(length))
 
 
 def _from_latents(request: EncodeRequest, frame_slice: FrameSlice) -> bool:
-    return datasets.lacks_pixels(frame_slice.stream) or is_encoded(request)
+    return not reader_of(frame_slice.stream).has_pixels(frame_slice.stream) or is_encoded(request)
 
 
 def fetch(draw: Draw, keys: CacheKeys, store: Store | None) -> Fetched:

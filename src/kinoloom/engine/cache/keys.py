@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kinoloom.core.files import atomic, digest, digest_file, stamp
-from kinoloom.data.formats import datasets
+from kinoloom.data.formats.registry import reader_of
 from kinoloom.engine.cache.settings import CacheSettings
 from kinoloom.families.base import CODEC, EncodeRequest, Family
 from kinoloom.io.console import say
@@ -36,7 +36,7 @@ class CacheKeys:
     def of(self, request: EncodeRequest) -> str:
         dtype = self.codec_dtype if request.encoder == CODEC else self.dtype
         pixels = [PIXELS_VERSION, *(frame_slice.identity() for frame_slice in request.slices)] if request.slices else []
-        if any(datasets.lacks_pixels(frame_slice.stream) for frame_slice in request.slices):  # the codec makes them
+        if not all(reader_of(each.stream).has_pixels(each.stream) for each in request.slices):  # the codec makes them
             pixels.append(self.encoder(CODEC))
             if self.codec_dtype != dtype and not self.imported:
                 pixels.append(self.codec_dtype)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from kinoloom.data.decode import decode
-from kinoloom.data.formats import datasets
+from kinoloom.data.formats.registry import reader_of
 from kinoloom.data.specs import FrameSlice
 from kinoloom.engine.cache.cache import Cache
 from kinoloom.families.base import EncodeRequest
@@ -39,9 +39,7 @@ def check_round_trip(cache: Cache, cases: Sequence[Case]) -> Verdict:
     """The clips come back from their latents."""
     slices = [case.right.example.targets[0] for case in cases]
     try:
-        scores = [
-            _round_trip(cache, frame_slice) for frame_slice in slices if not datasets.lacks_pixels(frame_slice.stream)
-        ]
+        scores = [_round_trip(cache, each) for each in slices if reader_of(each.stream).has_pixels(each.stream)]
     finally:
         cache.encoders.release()
     if not scores:

@@ -8,7 +8,7 @@ import pytest
 
 from kinoloom.core.errors import InputError, OutageError, UnusableError
 from kinoloom.data.formats.shards import index as indexing
-from kinoloom.data.formats.shards.listing import recognises
+from kinoloom.data.formats.shards.listing import is_shards
 from kinoloom.data.index.streams import loose_stream, open_stream
 from kinoloom.io import storage
 from tests.data.formats.shards.tars import outcome, plain_shards, samples, scan, table, video, write
@@ -21,7 +21,7 @@ def ids(index):
 def test_patterns_lists_and_folders(tmp_path):
     folder = plain_shards(tmp_path / "takes [2]", each=1)
     for pattern in ("", "s-{00..02}.tar", "*.tar", "s-0?.tar", "{s-00.tar,s-01.tar,s-02.tar}", "**/s-*.tar"):
-        assert recognises(table(folder / pattern))
+        assert is_shards(table(folder / pattern))
         assert ids(scan(folder / pattern, tmp_path)) == [0, 1, 2]
     assert ids(scan(folder / "s-{02,00}.tar", tmp_path)) == [2, 0]
     assert ids(scan(folder, tmp_path, shards=["s-02.tar", str(folder / "s-0[01].tar")])) == [2, 0, 1]
@@ -42,10 +42,10 @@ def test_a_wrong_pattern_is_refused(tmp_path, pattern, message):
 
 
 def test_a_folder_of_videos_with_a_stray_tar_is_not_shards(tmp_path):
-    assert not recognises(table(tmp_path))
+    assert not is_shards(table(tmp_path))
     (plain_shards(tmp_path, 1, 1) / "walk.mp4").write_bytes(video())
-    assert not recognises(table(tmp_path))
-    assert not recognises(table("s3://clips/rows.jsonl"))
+    assert not is_shards(table(tmp_path))
+    assert not is_shards(table("s3://clips/rows.jsonl"))
 
 
 def test_an_id_in_several_shards_names_one_clip(tmp_path):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from kinoloom.core.errors import InputError
-from kinoloom.data.formats.shards.listing import recognises
+from kinoloom.data.formats.shards.listing import is_shards
 from tests.data.formats.shards.tars import batches, cosmos_set, draws, metas, outcome, scan, table, video, write
 
 ROOT = "walks/v0/resolution_720/aspect_ratio_16_9"
@@ -84,7 +84,7 @@ def test_a_catalogue_with_the_resolution_filter_and_other_keys(tmp_path):
         cosmos_set(tmp_path, f"walks/resolution_{label}", [[label]], key="h264")
     entry = {"wdinfo": ["walks/resolution_{lt_720,720,1080}/wdinfo.json"], "shard_keys": {"video": "h264"}}
     (catalogue := tmp_path / "sets.json").write_text(json.dumps({"walks": entry}))
-    assert recognises(table(catalogue, catalogue_entry="walks"))
+    assert is_shards(table(catalogue, catalogue_entry="walks"))
     for choice, kept in (("all", ["lt_720", "720", "1080"]), ("gt720p", ["720", "1080"]), ("gt1080p", ["1080"])):
         index = scan(catalogue, tmp_path, catalogue_entry="walks", resolution_filter=choice)
         assert [clip.id for clip in index if not clip.fault] == kept

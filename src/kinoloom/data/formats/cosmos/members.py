@@ -22,11 +22,14 @@ Read = Callable[[Stream], bytes]
 MEDIA = {suffix[1:] for suffix in MEDIA_SUFFIXES}
 """The fields that hold a video or an image."""
 
+MEMBER_KEYS = ("caption_type", "embeddings", "rig", "cameras", "view_keys", "caption_camera", "controls", "control")
+"""The `[[data]]` keys that decide what each member is for."""
+
 _VERSION = 1
 
 
 def identity(settings: LayoutSettings) -> list[Any]:
-    """All that `to_clip` depends on, beside the members."""
+    """The effect of `MEMBER_KEYS` on `to_clip`, in the form that names index files."""
     keys = keys_of(settings)
     uses = {key: list(vars(use).values()) for key, use in keys.uses.items()}
     cameras = [[camera.name, camera.number] for camera in settings.selected]

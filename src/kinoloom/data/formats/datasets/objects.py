@@ -33,7 +33,7 @@ def as_source(dataset: Any) -> str:
     return f"{_PASSED}:{name}"
 
 
-def recognises(source: str) -> bool:
+def names_object(source: str) -> bool:
     """Whether a source is `module:object`. Like a path, it has been given the recipe's folder."""
     return not is_url(source) and bool(_NAME.fullmatch(Path(source).name)) and not Path(source).exists()
 

@@ -24,6 +24,9 @@ from kinoloom.io.console import progress
 from kinoloom.io.storage import access
 from kinoloom.io.storage.redaction import split_secrets
 
+CHOICE_KEYS = ("catalogue_entry", "resolution_filter", "shard_keys")
+"""The `[[data]]` keys that choose among a source's shards. Their values, in this order, name the index file."""
+
 _VERSION = 1
 _REQUESTS_PER_SHARD = 8
 
@@ -71,7 +74,7 @@ def _survey(settings: DataSettings, scanner: Scanner) -> _Survey:
 
     parts = storage.at_once(part, shards)
     # Two tables that name different shards of one source must not write over each other's index.
-    choice = [settings.catalogue_entry, settings.resolution_filter, settings.shard_keys]
+    choice = [getattr(settings, key) for key in CHOICE_KEYS]
     names = [split_secrets(each)[0] for each in (settings.source, settings.shard_base or "", *settings.shards)]
     path = scanner.path(names, choice, meaning)
     made_from = digest([(each.path.name, each.made_from) for each in parts], [each.reason for each in left_out])

@@ -21,7 +21,7 @@ _TAR = re.compile(r"\.(tar(\.(gz|bz2|xz|zst|lz4))?|tgz)\}*$", re.IGNORECASE)
 _WDINFO = re.compile(r"wdinfo[^/]*\.json\}*$", re.IGNORECASE)
 
 
-def recognises(settings: DataSettings) -> bool:
+def is_shards(settings: DataSettings) -> bool:
     """Whether a source is shards. A folder is, if it holds tars or a wdinfo and no loose video or image."""
     source = split_secrets(settings.source)[0]
     if settings.shards or settings.catalogue_entry or _names_files(source):

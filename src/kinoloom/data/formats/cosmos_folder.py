@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from kinoloom.core.errors import InputError, UnusableError
-from kinoloom.data.formats.cosmos import captions
+from kinoloom.data.formats.base import FileFormat
+from kinoloom.data.formats.cosmos import captions, members
 from kinoloom.data.index.captions import read_caption
 from kinoloom.data.index.clip import CONTROL, Caption, Clip, Stream
 from kinoloom.data.settings import DataSettings
@@ -21,40 +22,49 @@ _ALIKE = 0.8
 """The share of the clips that every folder must hold, to be taken for a camera."""
 
 
-def recognises(settings: DataSettings) -> bool:
-    root = Path(settings.source)
-    if not os.path.isdir(root / "videos"):  # noqa: PTH112 (pathlib raises for a folder that may not be read)
-        return False
-    beside = any((root / name).is_dir() for name in ("captions", "metas"))
-    return beside or bool(settings.rig or _control_folders(root, settings))
+class CosmosFolderFormat(FileFormat):
+    """A folder that has `videos/`, and beside it `captions/`, `metas/` or a control's folder."""
 
+    name = "cosmos_folder"
+    keys = ("caption_type", "rig", "cameras", "controls", "default_caption")
+    order = 40
 
-def rig_in(source: str) -> dict[str, Any]:
-    """The keys of `[[data]]` that name the cameras, if a source has a folder for each.
+    def recognises(self, settings: DataSettings) -> bool:
+        root = Path(settings.source)
+        if not os.path.isdir(root / "videos"):  # noqa: PTH112 (pathlib raises for a folder that may not be read)
+            return False
+        beside = any((root / name).is_dir() for name in ("captions", "metas"))
+        return beside or bool(settings.rig or _control_folders(root, settings))
 
-    Names that no built-in rig has could be any folders, so those must be in Cosmos's layout and hold the same clips.
-    """
-    try:
-        entries = sorted(path for path in Path(source, "videos").iterdir() if not path.name.startswith("."))
-    except (OSError, ValueError):
+    def clips(self, settings: DataSettings) -> Iterable[Clip]:
+        root = Path(settings.source)
+        controls = _control_folders(root, settings)
+        return _multiview(root, controls, settings) if settings.rig else _single(root, controls, settings)
+
+    def identity(self, settings: DataSettings) -> list[Any]:
+        others = set(self.keys) - {"caption_type", "cameras"}  # `members.identity` covers those two
+        return [(members.identity(settings), settings.model_dump(include=others))]
+
+    def implied_keys(self, source: str) -> dict[str, Any]:
+        """`rig` and `cameras`, if the source has a folder for each camera.
+
+        Folders that no built-in rig names could be anything, so they must be in Cosmos's layout and hold like clips.
+        """
+        try:
+            entries = sorted(path for path in Path(source, "videos").iterdir() if not path.name.startswith("."))
+        except (OSError, ValueError):
+            return {}
+        readable = (path for path in entries if path.is_dir() and os.access(path, os.R_OK))
+        held = {path.name.removeprefix("ftheta_"): {*names} for path in readable if (names := _videos(path))}
+        if len(held) < 2 or _videos(Path(source, "videos")):
+            return {}
+        for rig in sorted(RIGS, key=lambda rig: len(RIGS[rig])):
+            if len(cameras := [camera.name for camera in RIGS[rig] if camera.name in held]) == len(held):
+                return {"rig": rig} | ({"cameras": cameras} if len(cameras) < len(RIGS[rig]) else {})
+        alike = len(set.intersection(*held.values())) >= _ALIKE * len(set.union(*held.values()))
+        if alike and self.recognises(DataSettings.parse({"source": source})):
+            return {"rig": [{"name": name, "id": place} for place, name in enumerate(sorted(held))]}
         return {}
-    readable = (path for path in entries if path.is_dir() and os.access(path, os.R_OK))
-    held = {path.name.removeprefix("ftheta_"): {*names} for path in readable if (names := _videos(path))}
-    if len(held) < 2 or _videos(Path(source, "videos")):
-        return {}
-    for rig in sorted(RIGS, key=lambda rig: len(RIGS[rig])):
-        if len(cameras := [camera.name for camera in RIGS[rig] if camera.name in held]) == len(held):
-            return {"rig": rig} | ({"cameras": cameras} if len(cameras) < len(RIGS[rig]) else {})
-    alike = len(set.intersection(*held.values())) >= _ALIKE * len(set.union(*held.values()))
-    if alike and recognises(DataSettings.parse({"source": source})):
-        return {"rig": [{"name": name, "id": place} for place, name in enumerate(sorted(held))]}
-    return {}
-
-
-def list_clips(settings: DataSettings) -> Iterable[Clip]:
-    root = Path(settings.source)
-    controls = _control_folders(root, settings)
-    return _multiview(root, controls, settings) if settings.rig else _single(root, controls, settings)
 
 
 def _control_folders(root: Path, settings: DataSettings) -> dict[str, Path]:
