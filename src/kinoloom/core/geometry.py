@@ -1,9 +1,8 @@
-"""Sizes and lengths: what a model accepts, and the aspect bucket that a clip goes to."""
+"""The sizes, lengths and frame rates that a model accepts."""
 
 import math
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cache
 from typing import TYPE_CHECKING, Literal, TypeVar
 
 from kinoloom.core.errors import InputError
@@ -69,26 +68,6 @@ class Geometry:
             raise InputError(
                 f"{item} is {size[0]}×{size[1]}, but sides must be multiples of {self.multiple}; use {width}×{height}."
             )
-
-
-@cache
-def buckets(resolution: Size, multiple: int) -> tuple[Size, ...]:
-    """Sizes of about the area of `resolution`, from 1:4 to 4:1. These are musubi-tuner's."""
-    area = resolution[0] * resolution[1]
-    root = math.isqrt(area)
-    found = {(multiple, multiple)} if root < multiple else set()
-    for width in range(max(root // 2 // multiple, 1) * multiple, root + multiple, multiple):
-        if height := area // width // multiple * multiple:
-            found |= {(width, height), (height, width)}
-    return tuple(sorted(found))
-
-
-def choose_bucket(source: Size, resolution: Size, multiple: int, *, upscale: bool = True) -> Size:
-    """The bucket nearest in aspect. Without `upscale`, a small source keeps its own size, rounded down."""
-    width, height = source
-    if not upscale and width * height <= resolution[0] * resolution[1]:
-        return max(width // multiple, 1) * multiple, max(height // multiple, 1) * multiple
-    return min(buckets(resolution, multiple), key=lambda size: abs(size[0] / size[1] - width / height))
 
 
 def exact_rate(fps: float) -> Fraction:

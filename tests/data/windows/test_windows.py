@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from kinoloom.core.errors import InputError
-from kinoloom.core.geometry import Geometry, choose_bucket, exact_rate
+from kinoloom.core.geometry import Geometry, exact_rate
 from kinoloom.data.settings import DataSettings
+from kinoloom.data.windows.buckets import choose_bucket
 from kinoloom.data.windows.numbering import Windows
 
 VECTORS = json.loads((Path(__file__).parents[2] / "vectors/musubi.json").read_text())

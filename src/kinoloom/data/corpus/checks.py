@@ -16,6 +16,8 @@ from kinoloom.data.index.clip import CONTROL, MASK, Clip
 from kinoloom.data.index.refusals import Check
 from kinoloom.data.index.table import Index
 from kinoloom.data.settings import DataSettings
+from kinoloom.data.windows.mode import WindowMode, window_mode
+from kinoloom.data.windows.spans import Spans
 from kinoloom.data.windows.timing import Timing
 
 
@@ -26,8 +28,16 @@ class Checks:
     geometry: Geometry
 
     @cached_property
+    def mode(self) -> WindowMode:
+        return window_mode(self.settings, self.geometry)
+
+    @cached_property
     def timing(self) -> Timing:
-        return Timing(self.index, self.settings, self.geometry)
+        return Timing(self.index, self.settings, self.geometry, keep_rates=self.mode.divides_clips)
+
+    @cached_property
+    def spans(self) -> Spans:
+        return self.mode.spans(self.timing)
 
     @cached_property
     def alignment(self) -> Alignment:
@@ -39,7 +49,7 @@ class Checks:
 
     def available(self) -> Ints:
         """The longest window that each clip can give, or 0 for an image."""
-        return self.timing.capacity(self.timing.longest())
+        return self.timing.capacity(self.spans.longest())
 
     def shortest(self, task: str) -> Ints:
         """For each clip, the least window that holds the task's conditions and leaves something to learn."""
@@ -94,8 +104,7 @@ class Checks:
         )
 
     def _within(self, low: float, high: float) -> Check:
-        rates = self.timing.source_rates()
-        rates = np.rint(rates) if self.settings.cut_from == "section" else rates
+        rates = self.mode.limited_rates(self.timing.source_rates())
         return Check(
             "frame rate out of limits",
             ((rates < low) | (rates > high)) & (self.index.column("frames") > 1),
@@ -107,7 +116,7 @@ class Checks:
     def _long_enough(self, task: str) -> Iterator[Check]:
         settings, available, shortest = self.settings, self.available(), self.shortest(task)
         still = self.index.column("frames") == 1
-        lengths = np.array(settings.lengths(self.geometry))
+        lengths = self.mode.asked_lengths
         for_images = "it serves t2v" if settings.tasks.get("t2v") else "add t2v to the source's tasks"
         yield Check(
             "only an image",
@@ -117,14 +126,13 @@ class Checks:
         has_references = any(isinstance(condition, Reference) for condition in TASKS[task].conditions)
         yield Check(
             "too many references" if has_references else "windows too short",
-            (shortest > lengths[-1]) & (not settings.whole),
+            shortest > self.mode.longest_length(),
             lambda clip: (
                 f"The conditions of {clip.id} for {task} do not fit in a window of {lengths[-1]} frames; "
                 f"add a longer length to `frames`{', or remove references' if has_references else ''}."
             ),
         )
-        fitting = lengths[np.minimum(np.searchsorted(lengths, shortest), len(lengths) - 1)]
-        needed = shortest if settings.windows == "full" or settings.whole else fitting
+        needed = self.mode.shortest_length(shortest)
         asked = " or ".join(map(str, lengths))
 
         def too_short(clip: Clip) -> str:
@@ -139,19 +147,10 @@ class Checks:
             )
 
         yield Check("too short", ~still & (self.timing.capacity(self.timing.frames()) < needed), too_short)
-        if settings.cut_from == "clip":
+        if not self.mode.divides_clips:
             return
-        part = "caption window" if settings.cut_from == "caption" else "section"
-        if settings.windows in ("caption", "caption_whole", "section_whole"):
-            aside = " (the last of several is not used)" * (settings.cut_from == "caption")
-            yield Check(
-                f"brief {part}s",
-                ~still & (self.timing.longest() == 0),
-                lambda clip: (
-                    f"{clip.id} has no {part} of {settings.min_window_seconds:g} s or more{aside}; "
-                    "lower min_window_seconds."
-                ),
-            )
+        yield from self.spans.checks(~still)
+        part = self.spans.noun
         yield Check(
             f"short {part}s",
             ~still & (available < needed),

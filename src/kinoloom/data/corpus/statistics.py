@@ -13,6 +13,7 @@ from kinoloom.data.corpus.source import Source
 from kinoloom.data.formats.folder import ORPHAN
 from kinoloom.data.index.clip import TARGET
 from kinoloom.data.index.refusals import Mask
+from kinoloom.data.windows.mode import WindowMode
 from kinoloom.data.windows.numbering import Windows
 
 Reals = NDArray[np.float64]
@@ -130,9 +131,9 @@ def _footage(source: Source, used: Ints, seconds: Reals) -> Footage:
     change = timing.base_rates()[used] / settings.frame_stride - timing.source_rates()[used]
     retimed = seconds * abs(change) >= 0.5  # a frame is dropped or shown twice
     unused = None
-    if settings.cut_from == "clip":
+    if not source.checks.mode.divides_clips:
         total = np.maximum(-(-timing.frames()[used] // settings.frame_stride), 1)
-        unused = float(seconds @ (1 - _frames_shown(source, source.checks.available()[used]) / total))
+        unused = float(seconds @ (1 - _frames_shown(source.checks.mode, source.checks.available()[used]) / total))
     return Footage(
         buckets=[Bucket(*shape, number) for shape, number in counts.most_common()],
         sizes=sizes[used],
@@ -152,21 +153,11 @@ def _windows(source: Source) -> Iterator[Windows]:
             left = left & ~serves
 
 
-def _frames_shown(source: Source, available: Ints) -> Ints:
+def _frames_shown(mode: WindowMode, available: Ints) -> Ints:
     """How many of each clip's resampled frames fall in some window. Listing the windows would take far longer."""
-    settings, frames = source.settings, available[:, None]
-    lengths = np.array(settings.lengths(source.geometry))
-    match settings.windows:
-        case "full":
-            return source.geometry.round_frames(np.minimum(available, lengths[-1]))
-        case "head":
-            shown = lengths
-        case "chunk":
-            shown = frames // lengths * lengths
-        case "slide":
-            shown = lengths + (frames - lengths) // settings.window_stride * np.minimum(settings.window_stride, lengths)
-        case "uniform":
-            shown = np.minimum(settings.window_count * lengths, frames)
-        case _:
-            shown = frames
-    return np.where(lengths <= frames, shown, 0).max(axis=1)
+    lengths = mode.lengths(available)
+    slack = available[:, None] - lengths
+    fits = (slack >= 0) & (available[:, None] > 0)
+    shown = np.zeros_like(slack)
+    shown[fits] = mode.frames_shown(slack[fits], lengths[fits])
+    return shown.max(axis=1)

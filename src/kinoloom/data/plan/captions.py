@@ -6,7 +6,7 @@ from kinoloom.data.choices import Choices
 from kinoloom.data.index.captions import with_trigger
 from kinoloom.data.index.clip import TARGET, Caption, Clip
 from kinoloom.data.settings import DataSettings
-from kinoloom.data.windows.placement import Placement
+from kinoloom.data.windows.mode import Placement
 
 
 def draw_prompts(
@@ -50,5 +50,5 @@ def _describing(clip: Clip, placed: Placement) -> list[Caption]:
     def overlap(window: tuple[int, int]) -> float:
         return min(float(stop), window[1]) - max(float(first), window[0])
 
-    best = placed.stretch.described or max((each.window for each in captions if each.window), key=overlap, default=None)
+    best = placed.span.described or max((each.window for each in captions if each.window), key=overlap, default=None)
     return [each for each in captions if each.window in (None, best)]

@@ -13,7 +13,7 @@ from kinoloom.data.plan.conditions import across_views, conditions_of
 from kinoloom.data.plan.controls import draw_controls
 from kinoloom.data.specs import WHITE, ConditionInput, Example, FrameSlice, VideoSpec
 from kinoloom.data.windows.numbering import Window
-from kinoloom.data.windows.placement import elsewhere, place
+from kinoloom.data.windows.placement import context_time, place
 
 IMAGE_CONTEXT = "image_context"
 
@@ -28,9 +28,8 @@ def every_example(source: Source, window: Window, task: str) -> Iterator[Example
 
 
 def _example(source: Source, clip: Clip, window: Window, task: str, choices: Choices) -> Example:
-    settings, timing = source.settings, source.checks.timing
-    shortest = int(source.shortest(task)[window.row]) if settings.whole else window.frames
-    placed = place(timing, clip, window, shortest, choices)
+    settings, spans = source.settings, source.checks.spans
+    placed = place(source.checks.mode, spans, clip, window, int(source.shortest(task)[window.row]), choices)
     caption, prompts = draw_prompts(clip, settings, placed, choices)
     views = [clip.seen_from(stream.view) for stream in clip.having(TARGET)]
     targets = tuple(
@@ -48,7 +47,7 @@ def _example(source: Source, clip: Clip, window: Window, task: str, choices: Cho
     if Aligned(CONTROL) in TASKS[task].conditions:
         conditions = draw_controls(settings, conditions, views, targets, choices)
         if settings.control.image_context:
-            time = elsewhere(timing, clip, window.row, placed, choices)
+            time = context_time(spans, clip, window.row, placed, choices)
             slices = tuple(replace(target, frames=range(1), start=time) for target in targets)
             conditions.append(ConditionInput("reference", IMAGE_CONTEXT, slices))
 
@@ -56,4 +55,4 @@ def _example(source: Source, clip: Clip, window: Window, task: str, choices: Cho
     spec = VideoSpec(task, window.size, len(placed.frames), placed.fps, prompts, tuple(conditions), view_ids)
     masked = clip.having(MASK) or any(target.picture != target.size for target in targets)
     masks = tuple(target.of((*view.having(MASK), WHITE)[0]) for view, target in zip(views, targets, strict=True))
-    return Example(clip.id, spec, targets, masks if masked else (), choices.repeatable, caption, placed.stretch.number)
+    return Example(clip.id, spec, targets, masks if masked else (), choices.repeatable, caption, placed.span.number)
