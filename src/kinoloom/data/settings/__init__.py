@@ -12,23 +12,10 @@ from kinoloom.data.settings.cosmos import LayoutSettings
 from kinoloom.data.settings.shards import ShardSettings
 from kinoloom.data.settings.sizes import Aspect, SizeTable
 from kinoloom.data.settings.source import SourceSettings
+from kinoloom.data.settings.windows import MODE_KEYS, WINDOW_MODES, WindowModeName
 
 Offset = Annotated[int, Field(ge=0, le=1_000_000)]
 Rate = Annotated[float, Field(ge=0.001, le=1_000_000)]
-WindowMode = Literal[
-    "head",
-    "chunk",
-    "slide",
-    "uniform",
-    "full",
-    "random",
-    "caption",
-    "caption_head",
-    "caption_whole",
-    "section",
-    "section_strided",
-    "section_whole",
-]
 
 
 class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
@@ -62,7 +49,7 @@ class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
     """Keep every nth frame, which divides the rate."""
     offset_frames: ChangesStep[tuple[Offset, Offset]] = (0, 0)
     """The frames to skip before a window, drawn from [least, most] as far as the window still fits."""
-    windows: ChangesStep[WindowMode] = "chunk"
+    windows: ChangesStep[WindowModeName] = "chunk"
     """Where windows start. The `caption` and `section` modes are Cosmos's, and by default keep each clip's rate."""
     section_frames: ChangesStep[Offset] = 256
     """The length of the sections that the `section` modes divide a clip into. With 0 it is one section."""
@@ -88,15 +75,9 @@ class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
     held_out: ChangesStep[Annotated[float, Field(ge=0, lt=1)]] = 0.0
     """The share of clips kept out of training, for evaluation."""
 
-    @property
-    def cut_from(self) -> Literal["clip", "caption", "section"]:
-        """What a window is placed within."""
-        return "caption" if "caption" in self.windows else "section" if "section" in self.windows else "clip"
-
-    @property
-    def whole(self) -> bool:
-        """Whether a window takes all of its caption window or section, whatever `frames` says."""
-        return self.windows.endswith("_whole")
+    def unread_window_keys(self) -> frozenset[str]:
+        """The keys that have no effect under this table's window mode, such as `window_stride` under `chunk`."""
+        return MODE_KEYS - WINDOW_MODES[self.windows].keys
 
     def lengths(self, geometry: Geometry) -> list[int]:
         """The window lengths, shortest first."""

@@ -13,6 +13,7 @@ from kinoloom.data.formats.cosmos.item_sets import index_range
 from kinoloom.data.index.scanner import Scanner
 from kinoloom.data.settings import DataSettings
 from kinoloom.data.specs import Example
+from kinoloom.data.windows.mode import window_mode
 from kinoloom.engine.sampling.chunks import Chunks, lengthen
 from kinoloom.engine.sampling.requests import example_of
 from kinoloom.engine.sampling.settings import SampleRequest
@@ -139,7 +140,8 @@ class EvalSet:
         if choice.frames:
             data = data.replace(frames=(choice.frames,))
         # A long video starts at the head of its clip, to have the most of it ahead.
-        return data.replace(windows="head") if choice.length and data.cut_from == "clip" else data
+        divides_clips = window_mode(data, self.family.geometry).divides_clips
+        return data.replace(windows="head") if choice.length and not divides_clips else data
 
     def _read(self, item: Item) -> tuple[Example, Chunks | None]:
         found, length = item.read(), self.choice.length
