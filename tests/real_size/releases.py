@@ -13,6 +13,7 @@ from transformers import ByT5Tokenizer, Qwen2VLImageProcessorPil, SiglipImagePro
 
 from kinoloom.families import family_type
 from kinoloom.families.base import Family
+from kinoloom.families.hunyuan15.family import system_message
 from tests.miniatures import kandinsky5, qwen, wan
 from tests.real_size import parts
 from tests.real_size.hollow import write_file, write_json, write_pickle, write_shards
@@ -67,7 +68,8 @@ def _hunyuan15(folder: Path) -> Model:
     parts.HUNYUAN15.write(folder / "transformer", shards=4)
     parts.HUNYUAN15_VAE.write(folder / "vae")
     parts.QWEN_TEXT.write(folder / "text_encoder", torch.bfloat16, shards=3)
-    qwen.tokenizer().save_pretrained(folder / "tokenizer")
+    # With a token for each byte, the system turn would cost four times what it does with the released tokenizer.
+    qwen.tokenizer().train_new_from_iterator([system_message()], 1000).save_pretrained(folder / "tokenizer")
     parts.BYT5.write(folder / "text_encoder_2")
     ByT5Tokenizer().save_pretrained(folder / "tokenizer_2")
     _siglip(folder)
