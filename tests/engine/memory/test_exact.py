@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kinoloom.core.errors import InputError
-from kinoloom.engine.memory.link import Link
 from kinoloom.engine.memory.swapping import frozen_layers
+from kinoloom.engine.memory.transfer import CopyStream
 from kinoloom.engine.training.settings import TrainSettings
 from kinoloom.families import kernels
 from kinoloom.families.attention import attend
@@ -93,7 +93,7 @@ def test_only_the_tighter_levels_attend_again(level, again):
 
 def test_offloading_keeps_each_blocks_tokens_on_the_host(monkeypatch):
     homes = []
-    monkeypatch.setattr(Link, "host_like", lambda self, x: homes.append(torch.empty_like(x)) or homes[-1])
+    monkeypatch.setattr(CopyStream, "pinned_like", lambda self, x: homes.append(torch.empty_like(x)) or homes[-1])
     workload = workload_of()
     trainer = trainer_of(workload, checkpointing="offload")
     expected = gradients(workload, trainer)

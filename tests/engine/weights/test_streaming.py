@@ -11,7 +11,7 @@ import kinoloom
 from kinoloom.core import machine
 from kinoloom.core.machine import Machine
 from kinoloom.engine.cache.encoding import Encoders
-from kinoloom.engine.memory import link, swapping
+from kinoloom.engine.memory import swapping, transfer
 from kinoloom.engine.memory.quantization import QuantizedLinear
 from kinoloom.engine.weights import building
 from kinoloom.families.common.encoders import load_model
@@ -36,7 +36,9 @@ def homes(monkeypatch):
     """Where the swapped weights of the last network to load are kept."""
     kept, start = [], swapping.Swapper.start
     monkeypatch.setattr(
-        swapping.Swapper, "start", lambda self: kept.__setitem__(slice(None), self._homes.values()) or start(self)
+        swapping.Swapper,
+        "start",
+        lambda self: kept.__setitem__(slice(None), self._host_weights.values()) or start(self),
     )
     return kept
 
@@ -65,7 +67,7 @@ def test_a_pickles_views_of_one_storage_are_read_in_place(tmp_path):
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_streamed_weights_stay_in_their_file_and_give_the_same_gradients(model, homes, monkeypatch, precision):
-    monkeypatch.setattr(link, "PAGE_BYTES", 4096)  # so that weights are split, and the ring goes round
+    monkeypatch.setattr(transfer, "PAGE_BYTES", 4096)  # so that weights are split, and the ring goes round
     workload = workload_of(model[0], LORA)
     expected = gradients(workload, trainer_of(workload, precision=precision))
     streamed = trainer_of(workload, precision=precision, swap_blocks=3, checkpointing="offload")
@@ -86,12 +88,14 @@ def test_rounded_weights_that_the_host_cannot_hold_go_to_a_scratch_file(model, h
 
 
 def test_the_forecast_counts_what_is_pinned(model, monkeypatch):
-    pinned, host_like = [], link.Link.host_like
-    monkeypatch.setattr(link.Link, "host_like", lambda self, x: pinned.append(x.nbytes) or host_like(self, x))
+    pinned, pinned_like = [], transfer.CopyStream.pinned_like
+    monkeypatch.setattr(
+        transfer.CopyStream, "pinned_like", lambda self, x: pinned.append(x.nbytes) or pinned_like(self, x)
+    )
     trainer = trainer_of(workload_of(model[0], LORA), swap_blocks=3)
     assert swapping.footprint(trainer.network, 3, Machine(1 << 40), converted=False).host_bytes == sum(pinned)
     assert all(size.bit_count() == 1 for size in pinned)
-    assert link.pinned_bytes(335_462_400) == 2 * link.PAGE_BYTES + (64 << 20)  # Wan 14B's tokens at 81 frames
+    assert transfer.pinned_bytes(335_462_400) == 2 * transfer.PAGE_BYTES + (64 << 20)  # Wan 14B's tokens at 81 frames
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

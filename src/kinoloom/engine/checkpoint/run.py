@@ -1,4 +1,4 @@
-"""A run folder."""
+"""A run's folder: where its files are, its record, its lock and its logs."""
 
 import json
 import os
@@ -18,11 +18,13 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Run:
+    """The `output` folder of a recipe. Making one reads and writes nothing."""
+
     folder: Path
 
     @classmethod
     def holding(cls, path: str | Path | None) -> "Run | None":
-        """The run that a path names, as its folder or as one of its checkpoints."""
+        """The run that a path names, as its folder or as one of its checkpoints. None if it names neither."""
         if path is None:
             return None
         folder = Path(path).absolute()
@@ -93,7 +95,7 @@ class Run:
         write_text(self.folder / "run.json", json.dumps({**record, "format": FORMAT}, indent=1))
 
     def lost_parent(self, path: str | None) -> dict[str, str] | None:
-        """The record of the run that this one began from, if `path` is where that used to be."""
+        """The record of the run that this one started from, if that was at `path` and has been moved or deleted."""
         parent = self.record.get("parent")
         gone = parent and path and not Path(path).exists() and Path(parent["path"]).name == Path(path).name
         return parent if gone else None
@@ -103,7 +105,7 @@ class Run:
         return CheckpointStore(self.record.get("checkpoints") or str(self.folder / "checkpoints"))
 
     def checkpoint(self, step: int | None, ranks: Ranks) -> Checkpoint:
-        """The checkpoint of a step, or the newest."""
+        """The checkpoint of a step, or else the newest intact one. Its checksums are verified."""
         found = self.checkpoints.newest(ranks) if step is None else self.checkpoints.at(step)
         if found is None:
             raise InputError(f"The run {self.folder} has no checkpoint yet; train it further.")
@@ -127,7 +129,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Log:
-    """JSON lines, each with a `step`, that a resume winds back to its checkpoint."""
+    """A JSON Lines file whose entries each have a `step`. Resuming drops the entries after the checkpoint."""
 
     path: Path
 
@@ -140,7 +142,7 @@ class Log:
             file.write(json.dumps(entry) + "\n")
 
     def rewind(self, step: int, source: "Log | None" = None) -> None:
-        """Keep the entries up to `step`, of this log or of the one that it branches from."""
+        """Keep only the entries up to `step`: this log's own, or for a branched run, those of `source`."""
         entries = [entry for entry in (source or self).read() if entry["step"] <= step]
         write_text(self.path, "".join(json.dumps(entry) + "\n" for entry in entries))
 

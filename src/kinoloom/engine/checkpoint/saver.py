@@ -13,16 +13,20 @@ from kinoloom.io.tensors.distributed import start_saving, wait_for
 
 
 class Saver:
-    """One save is in flight at most. It is committed once every rank has written, and only then are old ones pruned."""
+    """Writes checkpoints in the background, one at a time.
+
+    A checkpoint is committed once every rank has written its files, and only then are old ones pruned.
+    """
 
     def __init__(self, checkpoints: CheckpointStore, world: World, keep: int) -> None:
         self.checkpoints, self.world, self.keep = checkpoints, world, keep
         self.spare: set[int] = set()
-        """Steps that pruning leaves, however old."""
+        """Steps whose checkpoints are never pruned, such as the one with the best held-out loss."""
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
 
     def save(self, step: int, state: dict[str, Tensor], notes: dict[str, Any]) -> None:
+        """Start saving `state`, once the last save has ended. `notes` go into the manifest."""
         self.wait()
         self.world.on_rank0(lambda: self.checkpoints.remove(step))
         saving, files = start_saving(state, self.checkpoints.place(step), self.world.background)
@@ -34,6 +38,7 @@ class Saver:
             self.wait()
 
     def wait(self) -> None:
+        """Block until the save in progress is committed, and raise its error if it failed."""
         pending, self._pending = self._pending, None
         try:
             if pending:

@@ -22,6 +22,8 @@ _NAME = re.compile(r"step-(\d+)")
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """One step's saved state: its folder or URL, and its manifest."""
+
     location: str
     manifest: dict[str, Any]
     """`step`, the size and CRC-32 of each of the `files`, and what the trainer adds."""
@@ -41,6 +43,7 @@ class Checkpoint:
 
     @classmethod
     def commit(cls, location: str, manifest: dict[str, Any]) -> "Checkpoint":
+        """Write the manifest, which makes the files at `location` a checkpoint."""
         manifest = {"format": FORMAT, **manifest}
         if is_url(location):
             files, path = storage.filesystem(location)
@@ -54,10 +57,10 @@ class Checkpoint:
         return self.manifest["step"]
 
     def faults(self, ranks: Ranks) -> list[str]:
-        """What is wrong with the files, from reading them all. Ranks share the reading.
+        """A message for each file that is missing or fails its checksum. Ranks share the reading.
 
-        torch would load altered numbers without a word, and reads only the pieces that a rank needs. So this is a
-        pass of its own, made before any model loads, while an earlier checkpoint can still be chosen.
+        torch would load corrupted numbers silently, and reads only the pieces that a rank needs. So every file is read
+        here first, before any model loads, while an earlier checkpoint can still be chosen.
         """
         found = [self._fault(name) for name in ranks.share(sorted(self.manifest["files"]))]
         return [fault for fault in ranks.collect(found) if fault]
@@ -84,9 +87,12 @@ class _NoCheckpointError(InputError):
 
 @dataclass(frozen=True)
 class CheckpointStore:
+    """The folder or URL that holds a run's `step-N` checkpoints."""
+
     location: str
 
     def place(self, step: int) -> str:
+        """The location of a step's checkpoint, whether or not it exists."""
         return f"{self.location}/step-{step:08d}"
 
     def steps(self) -> list[int]:
@@ -100,7 +106,7 @@ class CheckpointStore:
         return Checkpoint.open(self.place(step))
 
     def newest(self, ranks: Ranks) -> Checkpoint | None:
-        """The newest checkpoint that is whole. Damaged ones are reported and passed over."""
+        """The newest intact checkpoint. Damaged ones are reported and skipped."""
         steps = ranks.on_rank0(self.steps)
         for step in reversed(steps):
             try:
@@ -118,7 +124,7 @@ class CheckpointStore:
         return None
 
     def set_aside_after(self, step: int) -> None:
-        """Stop counting later checkpoints, which are damaged, so that pruning does not keep them over good ones."""
+        """Mark the checkpoints after `step` as damaged, so that pruning does not keep them in place of good ones."""
         for later in (later for later in self.steps() if later > step):
             files, path = storage.filesystem(self.place(later))
             files.mv(f"{path}/{MANIFEST}", f"{path}/{_SET_ASIDE}")

@@ -11,7 +11,7 @@ from kinoloom.core.machine import Machine
 from kinoloom.engine.forecast.demands import Demands
 from kinoloom.engine.forecast.peak import CONVERTING_BYTES, Forecaster
 from kinoloom.engine.forecast.workload import Workload
-from kinoloom.engine.memory.link import pinned_bytes
+from kinoloom.engine.memory.transfer import pinned_bytes
 from kinoloom.engine.weights.building import compute_dtype
 from kinoloom.families.base import CODEC
 from kinoloom.families.tiling import codec_bytes

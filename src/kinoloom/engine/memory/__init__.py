@@ -1,1 +1,1 @@
-"""Ways to train in less device memory, for any family's blocks."""
+"""Training in less GPU memory: activation checkpointing, block swapping, quantized weights and 8-bit AdamW."""

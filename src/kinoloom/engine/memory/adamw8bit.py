@@ -1,6 +1,6 @@
 """AdamW with its moments in 8 bits, by torchao.
 
-A block of moments that shares a scale lies within one row. Ranks share a matrix out by rows, so every layout has the
+A quantization block, which shares one scale, lies within one row. FSDP shards a matrix by rows, so every layout has the
 same blocks and takes the same step, and a checkpoint loads on any of them.
 """
 
@@ -13,18 +13,21 @@ import torch
 from torch import Tensor
 
 PARTS = ("mean", "mean_scale", "square", "square_scale")
-_LEAST_BLOCK, _MOST_BLOCK = 16, 256
-_LEAST_ELEMENTS = 4096
+_MIN_BLOCK, _MAX_BLOCK = 16, 256
+_MIN_ELEMENTS = 4096
 
 
 def suits(weight: Tensor) -> bool:
-    """Small tensors, such as biases and norms, are the most sensitive and would save nothing."""
-    return weight.ndim == 2 and weight.numel() >= _LEAST_ELEMENTS and _block(weight) >= _LEAST_BLOCK
+    """Whether a weight's moments are kept in 8 bits.
+
+    Biases and norms are the most sensitive, and would save nothing.
+    """
+    return weight.ndim == 2 and weight.numel() >= _MIN_ELEMENTS and _block_size(weight) >= _MIN_BLOCK
 
 
 def initial_state(weight: Tensor) -> dict[str, Tensor]:
-    """Sharded like the weight."""
-    firsts = weight.detach()[:, :: _block(weight)]
+    """Zero moments, sharded like the weight: uint8 [out, in], with scales [out, in / block]."""
+    firsts = weight.detach()[:, :: _block_size(weight)]
     return {
         part: torch.zeros_like(firsts) if part.endswith("scale") else torch.zeros_like(weight, dtype=torch.uint8)
         for part in PARTS
@@ -35,7 +38,7 @@ def update(weight: Tensor, grad: Tensor, count: Tensor, state: Mapping[str, Tens
     """One step for this rank's rows of a matrix. `options` are those of torch's `adamw`."""
     from torchao.optim.subclass_8bit import OptimState8bit
 
-    block = _block(weight)
+    block = _block_size(weight)
     mean, square = (
         OptimState8bit(state[part].view(-1, block), state[f"{part}_scale"].view(-1), _levels(sign, grad.device), sign)
         for part, sign in (("mean", True), ("square", False))
@@ -47,8 +50,8 @@ def update(weight: Tensor, grad: Tensor, count: Tensor, state: Mapping[str, Tens
         _kernel(grad.is_cuda)(rows, grad, count.add_(1), mean, square, None, rate, *rest, True, False)
 
 
-def _block(weight: Tensor) -> int:
-    return math.gcd(weight.shape[1], _MOST_BLOCK)
+def _block_size(weight: Tensor) -> int:
+    return math.gcd(weight.shape[1], _MAX_BLOCK)
 
 
 @cache

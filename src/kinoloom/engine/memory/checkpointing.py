@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
-from kinoloom.engine.memory.link import Link, pages_of
+from kinoloom.engine.memory.transfer import CopyStream, pages_of
 from kinoloom.families.kernels import around_attention
 
 Level = Literal["none", "attention", "full", "offload"]
@@ -19,32 +19,35 @@ Manager = AbstractContextManager[Any]
 
 
 class Checkpointer:
-    """Calls the blocks of one network."""
+    """Calls a network's blocks under one level of activation checkpointing."""
 
     def __init__(self, level: Level, device: torch.device) -> None:
         self.level, self.device = level, device
-        self._link = Link(device) if level == "offload" else None
+        self._copier = CopyStream(device) if level == "offload" else None
 
     def __call__(self, forward: Callable[..., Any], tokens: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self.level == "none" or not torch.is_grad_enabled():
             return forward(tokens, *args, **kwargs)
         contexts = _keeping_attention if self.level == "attention" else noop_context_fn
         run = partial(checkpoint, forward, tokens, *args, use_reentrant=False, context_fn=contexts, **kwargs)
-        result = self._offloading(self._link, run, tokens.shape) if self._link else run()
+        result = self._offloading(self._copier, run, tokens.shape) if self._copier else run()
         torch.clear_autocast_cache()  # or it holds a half-precision copy of every trainable weight
         return result
 
-    def _offloading(self, link: Link, run: Callable[[], Any], shape: torch.Size) -> Any:
-        """The block's tokens go to the host while it runs. Its other inputs are small, or shared with other blocks."""
+    def _offloading(self, copier: CopyStream, run: Callable[[], Any], shape: torch.Size) -> Any:
+        """Run a block, copying its saved input tokens to pinned memory meanwhile.
+
+        They are told by their `shape`. The other inputs are small, or shared with other blocks, and stay on the GPU.
+        """
         copies = []
 
         def pack(tensor: Tensor) -> Tensor | list[Tensor]:
             if tensor.shape != shape:
                 return tensor.detach()
             pages = pages_of(tensor.detach())
-            homes = list(map(link.host_like, pages))
-            copies.append((link.copy(homes, pages), pages))
-            return homes
+            host_pages = list(map(copier.pinned_like, pages))
+            copies.append((copier.copy(host_pages, pages), pages))
+            return host_pages
 
         def unpack(kept: Tensor | list[Tensor]) -> Tensor:
             if not isinstance(kept, list):
@@ -52,8 +55,8 @@ class Checkpointer:
             if len(kept) == 1:
                 return kept[0].to(self.device, non_blocking=True)
             tokens = torch.empty(shape, dtype=kept[0].dtype, device=self.device)
-            for page, home in zip(pages_of(tokens), kept, strict=True):
-                page.copy_(home, non_blocking=True)
+            for page, host_page in zip(pages_of(tokens), kept, strict=True):
+                page.copy_(host_page, non_blocking=True)
             return tokens
 
         with saved_tensors_hooks(pack, unpack):

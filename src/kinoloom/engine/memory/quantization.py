@@ -1,4 +1,4 @@
-"""Frozen linear layers that hold quantized weights, and decode them to the compute type for each use."""
+"""Frozen linear layers that hold fp8, NF4 or GGUF weights, and dequantize them for each use."""
 
 from typing import Any, Literal
 
@@ -13,17 +13,17 @@ SCHEMES: dict[Quantization, Scaled | Nf4] = {"fp8": Scaled(torch.float8_e4m3fn),
 
 
 class QuantizedLinear(nn.Linear):
-    """`weight` holds the codes, so sharding and swapping treat them as they do any weight."""
+    """A frozen linear layer whose `weight` holds quantized codes, so FSDP and swapping treat them like any weight."""
 
     scheme: Scheme
     scale: Tensor | None
     compute_dtype: torch.dtype
     as_stored: bool
-    """Whether the codes are the file's own. Otherwise they are made on loading."""
+    """Whether the codes come from a quantized file. Otherwise the weight is quantized as it loads."""
 
     @classmethod
     def adopt(cls, layer: Any, scheme: Scheme, *, as_stored: bool) -> None:
-        """Turn a layer that has no storage yet into one of these. In place, so that its adapter still finds it."""
+        """Convert a linear layer on the meta device to this class, in place, so that its LoRA still wraps it."""
         layer.__class__ = cls
         layer.scheme, layer.as_stored, layer.compute_dtype = scheme, as_stored, layer.weight.dtype
         scale = torch.ones(layer.out_features, 1, dtype=torch.float32 if as_stored else layer.compute_dtype)
@@ -32,7 +32,7 @@ class QuantizedLinear(nn.Linear):
         layer.weight = nn.Parameter(codes, requires_grad=False)
 
     def take(self, values: Tensor, device: torch.device) -> Tensor:
-        """Take the scale for a matrix, and return the codes that `weight` is to hold. Rounding is done on `device`."""
+        """Keep the scale of a matrix [out, in], and return the codes for `weight`. Quantizing is done on `device`."""
         if not self.as_stored:
             assert isinstance(self.scheme, Scaled | Nf4)
             values = self.scheme.encode(values.to(device), self.compute_dtype)
@@ -42,6 +42,7 @@ class QuantizedLinear(nn.Linear):
         return values.codes
 
     def decoded(self, codes: Tensor) -> Tensor:
+        """The dequantized weight, [out, in], in the compute dtype."""
         return self.scheme.decode(codes, self.scale, self.compute_dtype)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -49,7 +50,7 @@ class QuantizedLinear(nn.Linear):
 
 
 class _Decoding(torch.autograd.Function):
-    """Decodes the weight again in backward. Left to itself, autograd would keep the decoded copy."""
+    """A linear map that dequantizes its weight again in backward, where autograd would keep the dequantized copy."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, codes: Tensor, bias: Tensor | None, layer: QuantizedLinear) -> Tensor:
@@ -63,7 +64,7 @@ class _Decoding(torch.autograd.Function):
 
 
 def weight_count(network: nn.Module) -> int:
-    """A network's parameters, counting values and not their codes."""
+    """A network's parameter count, taking a quantized weight at its unpacked size."""
     layers = [each for each in network.modules() if isinstance(each, QuantizedLinear)]
     packed = sum(layer.in_features * layer.out_features - layer.weight.numel() for layer in layers)
     return sum(weight.numel() for weight in network.parameters()) + packed

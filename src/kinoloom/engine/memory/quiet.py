@@ -1,4 +1,4 @@
-"""diffusers imports torchao wherever it is installed, which then warns of parts that we do not use."""
+"""Silencing torchao's warnings about parts that we do not use. diffusers imports it wherever it is installed."""
 
 import logging
 
@@ -10,6 +10,6 @@ _NOISE = {
 
 
 def silence_torchao() -> None:
-    """Call before diffusers is imported. It loads nothing."""
+    """Filter those warnings out of the logs. Call this before diffusers is imported; it imports nothing itself."""
     for name, phrase in _NOISE.items():
         logging.getLogger(name).addFilter(lambda record, phrase=phrase: phrase not in record.getMessage())  # type: ignore[misc]

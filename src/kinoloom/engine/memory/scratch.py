@@ -1,4 +1,4 @@
-"""A file for converted weights that host memory cannot hold."""
+"""A temporary file for swapped weights that were cast or quantized on loading, and do not fit in host memory."""
 
 import mmap
 import shutil
@@ -18,7 +18,7 @@ _SLACK_BYTES = 1 << 20
 
 
 class Scratch:
-    """It has no name, so the system takes it back however the process ends."""
+    """A memory-mapped temporary file of tensors. It has no name, so the system frees it however the process ends."""
 
     def __init__(self, folder: Path | None, size: int) -> None:
         folder = folder or Path(gettempdir())

@@ -1,1 +1,1 @@
-"""Several ranks training as one: who holds which samples, tokens and weights."""
+"""Training on several ranks: data parallelism, FSDP and HSDP for weights, and Ulysses for sequences."""

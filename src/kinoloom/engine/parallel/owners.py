@@ -1,4 +1,4 @@
-"""Work on whole matrices whose rows are spread over ranks, with each matrix done once."""
+"""Applying a function to whole matrices that FSDP has sharded by rows, with each matrix computed on one rank."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,32 +14,36 @@ def map_whole(
     shapes: Sequence[torch.Size],
     mesh: DeviceMesh | None,
 ) -> list[Tensor]:
-    """This rank's rows of `function` of the whole matrices, in two collectives.
+    """Apply `function` to the unsharded matrices and return this rank's rows of the results, in two all-to-alls.
 
-    Matrix i belongs to rank i mod the rank count. The owner collects its rows from within its own replica, and sends
-    the result to every replica.
+    `shards[i]` is this rank's rows of a matrix of `shapes[i]`. Matrix i is owned by rank i mod the world size. The
+    owner collects its rows from its own shard group, and sends the result's rows to every HSDP replica.
+
+    With 4 ranks as 2 replicas of 2 shards, rank 3 owns matrices 3, 7, 11..., collects them from ranks 2 and 3, and
+    sends the top half of each result to ranks 0 and 2 and the bottom half to ranks 1 and 3.
     """
     if mesh is None:
         return function(list(shards))
-    ranks, group, me = mesh.size(), mesh.size(1), dist.get_rank()
+    ranks, shard_count, me = mesh.size(), mesh.size(1), dist.get_rank()
     owned = [range(owner, len(shards), ranks) for owner in range(ranks)]
-    near = range(me - me % group, me - me % group + group)
+    shard_group = range(me - me % shard_count, me - me % shard_count + shard_count)
 
-    def rows(matrix: int, rank: int) -> slice:  # as FSDP cuts them
+    def rows(matrix: int, rank: int) -> slice:  # as FSDP splits them
         total = shapes[matrix][0]
-        each = -(-total // group)
-        return slice(min(rank % group * each, total), min((rank % group + 1) * each, total))
+        each = -(-total // shard_count)
+        return slice(min(rank % shard_count * each, total), min((rank % shard_count + 1) * each, total))
 
     def size(matrix: int, rank: int) -> int:
         return (rows(matrix, rank).stop - rows(matrix, rank).start) * shapes[matrix][1]
 
     pieces = _exchange(
-        [[shards[matrix] for matrix in owned[rank]] if rank in near else [] for rank in range(ranks)],
-        [[size(matrix, rank) for matrix in owned[me]] if rank in near else [] for rank in range(ranks)],
+        [[shards[matrix] for matrix in owned[rank]] if rank in shard_group else [] for rank in range(ranks)],
+        [[size(matrix, rank) for matrix in owned[me]] if rank in shard_group else [] for rank in range(ranks)],
         shards[0],
     )
     whole = [
-        torch.cat([pieces[rank][place] for rank in near]).view(shapes[matrix]) for place, matrix in enumerate(owned[me])
+        torch.cat([pieces[rank][index] for rank in shard_group]).view(shapes[matrix])
+        for index, matrix in enumerate(owned[me])
     ]
     results = list(zip(owned[me], function(whole), strict=True))
     pieces = _exchange(
@@ -51,7 +55,7 @@ def map_whole(
 
 
 def _exchange(sends: list[list[Tensor]], receives: list[list[int]], like: Tensor) -> list[list[Tensor]]:
-    """Send tensors to each rank, and get from each rank flat tensors of known sizes."""
+    """All-to-all: send `sends[r]` to rank r, and get from it flat tensors of the sizes in `receives[r]`."""
     outgoing = torch.cat([like.new_empty(0), *(tensor.flatten() for tensors in sends for tensor in tensors)])
     totals = list(map(sum, receives))
     incoming = like.new_empty(sum(totals))

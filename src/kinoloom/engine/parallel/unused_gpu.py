@@ -17,7 +17,7 @@ _HIDING = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
 @cache
 def warn_of_unused_gpu() -> None:
-    """Say so once."""
+    """Warn, once in a process, if the machine has a GPU that torch cannot use."""
     if fault := unused_gpu():
         warn(f"Warning: {fault}")
 
@@ -41,7 +41,7 @@ def unused_gpu() -> str | None:
 
 
 def _gpu() -> str | None:
-    """What the driver's own tool, or else its device files, tell of the first GPU."""
+    """A phrase that names the machine's first GPU, from `nvidia-smi` or else the driver's device files."""
     if tool := shutil.which("nvidia-smi"):
         with suppress(OSError, subprocess.SubprocessError):
             query = [tool, "--query-gpu=name", "--format=csv,noheader"]

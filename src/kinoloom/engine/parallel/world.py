@@ -26,20 +26,22 @@ from kinoloom.io.console import say_error
 warnings.filterwarnings("ignore", "FSDP2.* returned a view tensor")  # nothing changes a prediction in place
 
 _HUNG_UP = re.compile("Connection (closed|reset) by peer|Broken pipe")
-_LOST = (
+_RANK_LOST = (
     "Another rank has ended, perhaps killed or out of memory; its own output or torchrun's says which. "
     "What was stored is intact, and the same command carries on, on any number of ranks."
 )
 
 
 class World(Ranks):
+    """This process's device and process groups. Python objects travel over gloo, so they never touch the GPU."""
+
     def __init__(self, device: torch.device, settings: ParallelSettings) -> None:
         self.device = device
         self.sequence = SequenceGroup()
         self.mesh: DeviceMesh | None = None
-        """Replicas by shards. A sequence group shares weights like any other ranks."""
+        """The HSDP mesh, [replicate, shard], or None with one process. It spans Ulysses groups like any other ranks."""
         self.background: dist.ProcessGroup | None = None
-        """For the thread that writes checkpoints."""
+        """The process group of the thread that writes checkpoints."""
         if not dist.is_initialized():
             return
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
@@ -55,7 +57,7 @@ class World(Ranks):
 
     @property
     def data_rank(self) -> int:
-        """Which samples this rank works on. A sequence group counts as one."""
+        """The data-parallel rank. The ranks of a Ulysses sequence group share one, as they share their samples."""
         return self.rank // self.sequence.size
 
     @property
@@ -72,12 +74,15 @@ class World(Ranks):
         return box[0]
 
     def gather_in_sequence(self, value: Item) -> list[Item]:
+        """All-gather an object within this rank's Ulysses sequence group."""
         return [value] if self.sequence.size == 1 else _gather(value, self._sequence_host)
 
     def gather_in_background(self, value: Item) -> list[Item]:
+        """All-gather an object from the checkpoint thread, on a process group that training does not use."""
         return [value] if self.background is None else _gather(value, self.background)
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """All-reduce a tensor in place."""
         if self.mesh is not None:
             dist.all_reduce(tensor)
         return tensor
@@ -90,45 +95,50 @@ def _gather(value: Any, group: Any) -> list[Any]:
 
 
 def default_device() -> torch.device:
+    """This rank's GPU, or else the CPU."""
     warn_of_unused_gpu()
     return torch.device(f"cuda:{os.environ.get('LOCAL_RANK', '0')}" if torch.cuda.is_available() else "cpu")
 
 
 @contextmanager
 def join(settings: ParallelSettings, ranks: Ranks | None = None) -> Iterator[World]:
-    """Join the other ranks for the length of a command, unless `ranks` has. If one fails, all exit with its message."""
+    """Set up the process groups for the length of a command, unless `ranks` already has them.
+
+    If one rank fails, all exit with its message.
+    """
     if isinstance(ranks, World):
         yield ranks
         return
-    place = default_device()
-    if place.type == "cuda":
-        torch.cuda.set_device(place)
+    device = default_device()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     if dist.is_initialized() or world_size() == 1:
-        yield World(place, settings)
+        yield World(device, settings)
         return
     timeout = timedelta(minutes=settings.timeout_minutes)
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-    store = _fresh(store, rank, size)
-    backend = "nccl" if place.type == "cuda" else "gloo"
+    store = _fresh_store(store, rank, size)
+    backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-    world = World(place, settings)
-    alarm = _Alarm(store, rank)
+    world = World(device, settings)
+    monitor = _FailureMonitor(store, rank)
     try:
         yield world
         world.gather(None)
     except KinoloomError as error:
-        alarm.ring(error.exit_code, str(error))
+        monitor.fail(error.exit_code, str(error))
     except Exception as error:
-        alarm.ring(1, _LOST if _HUNG_UP.search(str(error)) and "gloo" in str(error) else traceback.format_exc())
-    alarm.over.set()
+        monitor.fail(1, _RANK_LOST if _HUNG_UP.search(str(error)) and "gloo" in str(error) else traceback.format_exc())
+    monitor.stopped.set()
     dist.destroy_process_group()
 
 
-def _fresh(store: dist.Store, rank: int, size: int) -> dist.Store:
-    """A part of torchrun's store that no earlier attempt has used.
+def _fresh_store(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """A prefix of torchrun's store that no earlier attempt has used.
 
     The store outlives a restart, and ranks that read the old addresses in it fail to connect. Nodes count restarts
-    differently, so the first rank names the part, in answer to tickets that are themselves new.
+    differently, so rank 0 picks a random prefix. Each other rank posts a random ticket and reads the answer to it,
+    which cannot be left over from an earlier attempt.
     """
     name = ticket = secrets.token_hex(8)
     if rank == 0:
@@ -143,29 +153,35 @@ def _fresh(store: dist.Store, rank: int, size: int) -> dist.Store:
     return dist.PrefixStore(name, store)
 
 
-class _Alarm:
-    """A key in torchrun's store that every rank watches, since a rank inside a collective hears nothing else."""
+class _FailureMonitor:
+    """Ends every rank when one fails.
+
+    A thread polls a key in torchrun's store, since a rank that is blocked in a collective hears nothing else.
+    """
 
     def __init__(self, store: dist.Store, rank: int) -> None:
         self.store, self.rank = store, rank
-        self.over, self._leaving = threading.Event(), threading.Lock()
+        self.stopped, self._exiting = threading.Event(), threading.Lock()
         threading.Thread(target=self._watch, daemon=True).start()
 
-    def ring(self, code: int, message: str) -> NoReturn:
-        """The first failure stands. Later ones are most often its echo, such as a closed connection."""
+    def fail(self, code: int, message: str) -> NoReturn:
+        """Post a failure and exit.
+
+        Only the first is shown: later ones mostly follow from it, as a closed connection.
+        """
         report = f"{self.rank} {code} {message}"
         with suppress(dist.DistError):
             report = self.store.compare_set("alarm", "", report).decode()
-        self._leave(report)
+        self._exit(report)
 
     def _watch(self) -> None:
         with suppress(dist.DistError):
-            while not self.over.wait(0.5):
+            while not self.stopped.wait(0.5):
                 if self.store.check(["alarm"]):
-                    self._leave(self.store.get("alarm").decode())
+                    self._exit(self.store.get("alarm").decode())
 
-    def _leave(self, report: str) -> NoReturn:
-        self._leaving.acquire()
+    def _exit(self, report: str) -> NoReturn:
+        self._exiting.acquire()
         rank, code, message = report.split(" ", 2)
         if self.rank in (0, int(rank)):
             say_error(f"Error on rank {rank}: {message}", any_rank=True)

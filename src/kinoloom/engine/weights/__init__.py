@@ -1,1 +1,1 @@
-"""Making a network: building it empty, adding an adapter, and pouring weights into it."""
+"""Making a network: building it on the meta device, adding LoRA, and loading weights into it."""

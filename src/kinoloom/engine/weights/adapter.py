@@ -18,10 +18,10 @@ from kinoloom.families.network import Network
 
 
 def add_adapter(network: Network, settings: LoraSettings) -> None:
-    """Adapt the chosen layers, of those that are not frozen, and freeze everything else."""
+    """Add LoRA to the layers that `lora.targets` names, leaving out frozen ones, and freeze everything else."""
     from peft import LoraConfig, inject_adapter_in_model
 
-    targets = [name for name, layer in _chosen(network, settings).items() if layer.weight.requires_grad]
+    targets = [name for name, layer in _target_layers(network, settings).items() if layer.weight.requires_grad]
     if not targets:
         raise InputError(f"lora.targets = {settings.targets!r} names no layer that can learn; choose others.")
     config = LoraConfig(
@@ -34,7 +34,10 @@ def add_adapter(network: Network, settings: LoraSettings) -> None:
 
 
 def run_beside(layer: nn.Linear, down: Tensor, up: Tensor) -> None:
-    """Add a fixed adapter's update to a layer's output, where merging would round it away or copy a weight."""
+    """Add a fixed LoRA's update to a layer's output without merging it: `down` [rank, in], `up` [out, rank].
+
+    Merging would round the update away in a quantized weight, or copy a memory-mapped one.
+    """
     layer.register_forward_hook(partial(_add_update, down, up))
 
 
@@ -42,8 +45,8 @@ def _add_update(down: Tensor, up: Tensor, layer: nn.Linear, inputs: tuple[Tensor
     return output + F.linear(F.linear(inputs[0].to(down.dtype), down), up).to(output.dtype)
 
 
-def _chosen(network: Network, settings: LoraSettings) -> dict[str, nn.Linear]:
-    linear = _linear(network)
+def _target_layers(network: Network, settings: LoraSettings) -> dict[str, nn.Linear]:
+    linear = _linear_layers(network)
     if settings.targets == "all":
         return linear
     if settings.targets == "blocks":
@@ -53,26 +56,26 @@ def _chosen(network: Network, settings: LoraSettings) -> dict[str, nn.Linear]:
     for ending in settings.targets:
         found = {name: layer for name, layer in linear.items() if fnmatchcase(f".{name}", f"*.{ending}")}
         if not found:
-            known = ", ".join(_linear(network.blocks()[0]))
+            known = ", ".join(_linear_layers(network.blocks()[0]))
             raise InputError(f"lora.targets has {ending}, which ends no layer's name; a block's layers are {known}.")
         chosen |= found
     return chosen
 
 
-def _linear(module: nn.Module) -> dict[str, nn.Linear]:
+def _linear_layers(module: nn.Module) -> dict[str, nn.Linear]:
     return {name: layer for name, layer in module.named_modules() if isinstance(layer, nn.Linear)}
 
 
 def initial_adapter(
     weights: Mapping[str, Tensor], settings: LoraSettings, seed: int, start: WeightDelta | None
 ) -> Iterator[tuple[str, Tensor]]:
-    """Values for an adapter's weights that add the update of `start` to the model, or else nothing.
+    """Initial values for a LoRA's `weights`, which reproduce the update of `start`, or without it a zero update.
 
-    Ranks beyond those of `start` begin as new ones do, with a random A and a zero B.
+    Where the new LoRA has a higher rank than `start`, the extra rows of A are random and the extra columns of B zero.
     """
-    given, gain = (start.tensors, start.scale / settings.scale) if start else ({}, 1.0)
+    inherited, gain = (start.tensors, start.scale / settings.scale) if start else ({}, 1.0)
     item = f"The starting adapter {settings.path}" if settings.path else "The earlier run's adapter"
-    for name in (name for name in given if name.endswith(UP) and name not in weights and given[name].any()):
+    for name in (name for name in inherited if name.endswith(UP) and name not in weights and inherited[name].any()):
         remedy = "add a task that uses it" if settings.targets == "all" else 'set lora.targets = "all"'
         raise InputError(f"{item} adapts {name.removesuffix(UP)}, which this run does not; {remedy}.")
     for name, weight in weights.items():
@@ -81,11 +84,11 @@ def initial_adapter(
         if down:
             bound = 1 / math.sqrt(weight.shape[1])
             value = torch.from_numpy(rng.generator(seed, name).uniform(-bound, bound, value.shape).astype(np.float32))
-        if name in given:
-            ours, theirs = (value, given[name]) if down else (value.T, given[name].T.float() * gain)
+        if name in inherited:
+            ours, theirs = (value, inherited[name]) if down else (value.T, inherited[name].T.float() * gain)
             if len(theirs) > len(ours) or theirs.shape[1] != ours.shape[1]:
                 raise InputError(
-                    f"{item} holds {name} as {list(given[name].shape)}, but this run's is {list(weight.shape)}; "
+                    f"{item} holds {name} as {list(inherited[name].shape)}, but this run's is {list(weight.shape)}; "
                     f"set lora.rank to at least {len(theirs)}, and check that it was made for this model."
                 )
             ours[: len(theirs)] = theirs

@@ -1,4 +1,4 @@
-"""A family's network, ready to train or to sample."""
+"""Building and loading a family's network, for training or for sampling."""
 
 import hashlib
 from collections import deque
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """The dtype that `train.precision` names. `auto` is bfloat16 on a GPU and float32 on a CPU."""
     if precision == "auto":
         return torch.float32 if device.type == "cpu" else torch.bfloat16
     return getattr(torch, precision)
@@ -43,9 +44,9 @@ def trainable_network(
     quantization: Quantization | None = None,
     stored: Mapping[str, Scheme] | None = None,
 ) -> Network:
-    """The network with no storage yet, and with all frozen that is not to be trained.
+    """The network on the meta device, with LoRA added and every weight frozen that will not be trained.
 
-    `stored` gives the weights that come quantized. By default it is read from the files, if they are here already.
+    `stored` names the weights that the files hold quantized. By default it is read from the files, if they are on disk.
     """
     network = empty_network(family)
     for module in network.frozen_modules(tasks):
@@ -66,7 +67,7 @@ def inference_network(
     quantization: Quantization | None = None,
     stored: Mapping[str, Scheme] | None = None,
 ) -> Network:
-    """The network with no storage yet, and all frozen."""
+    """The network on the meta device, frozen and in eval mode."""
     network = empty_network(family).requires_grad_(False)
     _narrow_frozen(network, family, dtype, quantization, stored)
     return network.eval()
@@ -75,29 +76,30 @@ def inference_network(
 def load(
     network: Network,
     family: Family,
-    layers: Sequence[WeightDelta],
+    deltas: Sequence[WeightDelta],
     device: torch.device,
     swap: int = 0,
     scratch: Path | None = None,
     *,
     merge: bool = True,
 ) -> str:
-    """Give a network storage and fill all but the adapter that it trains. Returns the base weights' fingerprint.
+    """Allocate a network and load every weight but its trainable LoRA. Returns the base weights' fingerprint.
 
-    The frozen weights of `swap` blocks stay off the device; `scratch` is a folder for any that the host cannot hold.
-    Adapters among `layers` run beside a weight that keeps its file's codes, and without `merge`, beside every weight.
+    The frozen weights of `swap` blocks stay off the GPU; `scratch` is a folder for any that host memory cannot hold.
+    LoRAs among `deltas` are merged, except into weights that their file holds quantized. With `merge` off, none is
+    merged. An unmerged LoRA runs beside its layer.
     """
     linears = named_linears(network)
     quantized = {name: layer for name, layer in linears.items() if isinstance(layer, QuantizedLinear)}
     shapes: dict[str, Tensor] = {name: x for name, x in named_weights(network).items() if not name.endswith((DOWN, UP))}
     shapes |= {name: torch.empty(x.out_features, x.in_features, device="meta") for name, x in quantized.items()}
     unmerged = {name for name, layer in quantized.items() if layer.as_stored} if merge else set(linears)
-    _adapt_beside({name: linears[name] for name in unmerged}, layers, device)
+    _attach_unmerged({name: linears[name] for name in unmerged}, deltas, device)
 
     swapper = Swapper(swapped(network.blocks(), swap), device, scratch)
     allocate(network, device)
     weights, hashes = named_weights(network), list[bytes]()
-    tensors = stack(_sampled(family.weights(), hashes), layers, unmerged)
+    tensors = stack(_hashing(family.weights(), hashes), deltas, unmerged)
     for name, tensor in matched(shapes, tensors, family.settings.path or family.settings.family):
         if name in quantized:
             tensor = quantized[name].take(tensor, device)
@@ -106,34 +108,37 @@ def load(
         else:
             fill(weights[name], tensor)
     swapper.start()
-    return _joined(hashes)
+    return _fingerprint(hashes)
 
 
 def base_fingerprint(family: Family) -> str:
-    """What `load` returns, without loading anything."""
+    """The base weights' fingerprint, as `load` returns it, without building a network."""
     hashes: list[bytes] = []
-    deque(_sampled(family.weights(), hashes), maxlen=0)
-    return _joined(hashes)
+    deque(_hashing(family.weights(), hashes), maxlen=0)
+    return _fingerprint(hashes)
 
 
 def start_adapter(network: Network, lora: LoraSettings, seed: int, start: WeightDelta | None) -> None:
+    """Initialize the network's trainable LoRA: from `start`, or else so that its update is zero."""
     adapter = {name: weight for name, weight in named_weights(network).items() if name.endswith((DOWN, UP))}
     load_into(adapter, initial_adapter(adapter, lora, seed, start), "The adapter")
 
 
 def for_inference(
     family: Family,
-    layers: Sequence[WeightDelta],
+    deltas: Sequence[WeightDelta],
     world: World,
     dtype: torch.dtype,
     settings: "TrainSettings",
     scratch: Path | None = None,
 ) -> Network:
-    """A whole copy on each rank, quantized and swapped as in training, so the GPU that trained it can run it."""
+    """A loaded, unsharded network, quantized and swapped as in training, so the GPU that trained it can run it."""
     settings.check_quantization()
-    network = inference_network(family, dtype, quantization=settings.quantization, stored=_kept(family, layers))
+    network = inference_network(
+        family, dtype, quantization=settings.quantization, stored=_stored_schemes_under(family, deltas)
+    )
     network.sequence = world.sequence
-    load(network, family, layers, world.device, settings.swap_blocks, scratch, merge=False)
+    load(network, family, deltas, world.device, settings.swap_blocks, scratch, merge=False)
     return network
 
 
@@ -144,10 +149,10 @@ def for_training(
     world: World,
     dtype: torch.dtype,
     settings: "TrainSettings",
-    layers: Sequence[WeightDelta] = (),
+    deltas: Sequence[WeightDelta] = (),
 ) -> Network:
-    """The network with no storage yet, checkpointed and sharded, ready to `load` with `layers`."""
-    stored = _kept(family, layers)
+    """The network on the meta device, with activation checkpointing and FSDP, ready to `load` with `deltas`."""
+    stored = _stored_schemes_under(family, deltas)
     network = trainable_network(family, tasks, lora, dtype, quantization=settings.quantization, stored=stored)
     check_savings(network, settings)
     parallelize(network, world, dtype, settings.checkpointing, compile=settings.compile)
@@ -155,6 +160,7 @@ def for_training(
 
 
 def check_savings(network: Network, settings: "TrainSettings") -> None:
+    """Refuse quantization and block swapping where no block is frozen, as they would save nothing."""
     if (settings.quantization or settings.swap_blocks) and not has_frozen_blocks(network):
         raise InputError(
             "train.fp8, train.nf4 and train.swap_blocks act on frozen weights, but this run trains the model's own; "
@@ -174,9 +180,9 @@ def stored_schemes(family: Family) -> dict[str, Scheme]:
     return {name: tensor.scheme for name, tensor in family.weights() if isinstance(tensor, Quantized)}
 
 
-def _kept(family: Family, layers: Sequence[WeightDelta]) -> dict[str, Scheme]:
-    """The `stored_schemes` of the weights that no trained layer replaces."""
-    return {name: x for name, x in stored_schemes(family).items() if not any(name in each.tensors for each in layers)}
+def _stored_schemes_under(family: Family, deltas: Sequence[WeightDelta]) -> dict[str, Scheme]:
+    """The `stored_schemes` of the weights that no delta replaces."""
+    return {name: x for name, x in stored_schemes(family).items() if not any(name in each.tensors for each in deltas)}
 
 
 def _narrow_frozen(
@@ -186,7 +192,7 @@ def _narrow_frozen(
     quantization: Quantization | None,
     stored: Mapping[str, Scheme] | None,
 ) -> None:
-    """Frozen linear layers in the blocks are kept quantized, or in the type that autocast would give them anyway."""
+    """Quantize the blocks' frozen linear layers, or cast them to the dtype that autocast would give them anyway."""
     if stored is None:
         stored = stored_schemes(family) if family.weights_on_disk else {}
     frozen = {layer for block in network.blocks() for layer in frozen_layers(block)}
@@ -199,22 +205,22 @@ def _narrow_frozen(
                 QuantizedLinear.adopt(layer, SCHEMES[quantization], as_stored=False)
 
 
-def _adapt_beside(linears: Mapping[str, nn.Linear], layers: Sequence[WeightDelta], device: torch.device) -> None:
+def _attach_unmerged(linears: Mapping[str, nn.Linear], deltas: Sequence[WeightDelta], device: torch.device) -> None:
     for name, linear in linears.items():
         dtype = linear.compute_dtype if isinstance(linear, QuantizedLinear) else linear.weight.dtype
-        for layer in reversed(layers):
-            if name in layer.tensors:  # it was trained with the adapters below merged in
+        for delta in reversed(deltas):
+            if name in delta.tensors:  # a full weight, trained with the earlier LoRAs merged in
                 break
-            if layer.adapts(name):
-                down, up = layer.pair(name)
-                run_beside(linear, down.to(device, dtype), (up * layer.scale).to(device, dtype))
+            if delta.adapts(name):
+                down, up = delta.pair(name)
+                run_beside(linear, down.to(device, dtype), (up * delta.scale).to(device, dtype))
 
 
-def _joined(hashes: Iterable[bytes]) -> str:
+def _fingerprint(hashes: Iterable[bytes]) -> str:
     return hashlib.sha256(b"".join(sorted(hashes))).hexdigest()[:32]
 
 
-def _sampled(tensors: Iterable[tuple[str, Tensor]], hashes: list[bytes]) -> Iterator[tuple[str, Tensor]]:
+def _hashing(tensors: Iterable[tuple[str, Tensor]], hashes: list[bytes]) -> Iterator[tuple[str, Tensor]]:
     """Pass tensors on, hashing the start of each: enough to tell two models apart without reading them whole."""
     for name, tensor in tensors:
         start = tensor[:1].flatten()[:256] if tensor.ndim > 1 else tensor.flatten()[:256]

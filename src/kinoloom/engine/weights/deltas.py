@@ -1,4 +1,4 @@
-"""Trained weights as layers over a base model: each replaces some tensors, or adds an adapter's update to them."""
+"""Trained weights as deltas over a base model: each replaces some tensors, or adds a LoRA's update to them."""
 
 import json
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
@@ -22,12 +22,15 @@ _SHARD_BYTES = 2 << 30
 
 @dataclass(frozen=True)
 class WeightDelta:
+    """What one run trained, by weight name: full tensors, pairs of LoRA matrices, or both."""
+
     tensors: Mapping[str, Tensor]
     scale: float = 1.0
-    """Of an adapter's update."""
+    """The factor on a LoRA's update: alpha / rank, times its strength."""
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, *, ema: bool = False, strength: float = 1.0) -> "WeightDelta":
+        """The weights of a checkpoint, or their EMA. Tensors are read when they are used."""
         tensors = Stored(checkpoint.location, "ema/" if ema else "model/")
         if not tensors:
             raise InputError(f"The checkpoint of step {checkpoint.step} has no EMA weights; train with train.ema set.")
@@ -40,8 +43,8 @@ class WeightDelta:
     def write(self, folder: Path) -> None:
         folder.mkdir(parents=True)
         tensors = ((name, tensor.contiguous()) for name, tensor in self.tensors.items())
-        for place, shard in enumerate(in_shards(tensors, _SHARD_BYTES)):
-            save_file(shard, folder / f"{place:05d}.safetensors")
+        for index, shard in enumerate(in_shards(tensors, _SHARD_BYTES)):
+            save_file(shard, folder / f"{index:05d}.safetensors")
         write_text(folder / "layer.json", json.dumps({"scale": self.scale}))
 
     @property
@@ -49,14 +52,16 @@ class WeightDelta:
         return any(name.endswith(DOWN) for name in self.tensors)
 
     def adapts(self, name: str) -> bool:
+        """Whether this holds a LoRA for the named weight."""
         return name.removesuffix(".weight") + DOWN in self.tensors
 
     def pair(self, name: str) -> tuple[Tensor, Tensor]:
-        """The adapter of a weight, in float32: `down` [rank, in] and `up` [out, rank]."""
+        """The LoRA of a weight, in float32: `down` [rank, in] and `up` [out, rank]."""
         stem = name.removesuffix(".weight")
         return self.tensors[stem + DOWN].float(), self.tensors[stem + UP].float()
 
     def over(self, name: str, tensor: Tensor) -> Tensor:
+        """A base tensor with this delta applied: with its LoRA merged in float32, replaced, or else unchanged."""
         if self.adapts(name):
             down, up = self.pair(name)
             return tensor.float().addmm(up, down, alpha=self.scale)
@@ -64,28 +69,31 @@ class WeightDelta:
 
 
 def read_deltas(folder: Path) -> list[WeightDelta]:
-    """The layers that a run inherited, lowest first."""
+    """The deltas that a run inherited, in the order in which they apply."""
     return [WeightDelta.read(note.parent) for note in sorted(folder.glob("*/layer.json"))]
 
 
-def stack(base: Iterable[Named], layers: Sequence[WeightDelta], unmerged: Container[str] = ()) -> Iterator[Named]:
-    """The base's tensors with the layers applied, but for the adapters of those named in `unmerged`.
+def stack(base: Iterable[Named], deltas: Sequence[WeightDelta], unmerged: Container[str] = ()) -> Iterator[Named]:
+    """The base model's tensors with `deltas` applied in order. LoRAs on the weights in `unmerged` are left out.
 
-    A layer's tensor that has no place in the base is an error.
+    It is an error for a delta to hold a tensor that the base model lacks.
     """
-    unplaced = {name.replace(DOWN, ".weight").replace(UP, ".weight") for layer in layers for name in layer.tensors}
+    unplaced = {name.replace(DOWN, ".weight").replace(UP, ".weight") for delta in deltas for name in delta.tensors}
     for name, tensor in base:
         unplaced.discard(name)
-        for layer in layers:
-            if not (name in unmerged and layer.adapts(name)):
-                tensor = layer.over(name, tensor)
+        for delta in deltas:
+            if not (name in unmerged and delta.adapts(name)):
+                tensor = delta.over(name, tensor)
         yield name, tensor
     if unplaced:
         raise InputError(f"The trained weights hold {min(unplaced)}, which the model lacks; check the [model] table.")
 
 
 def in_shards(tensors: Iterable[Named], most_bytes: int) -> Iterator[dict[str, Tensor]]:
-    """The same dict each time, emptied, so that the last shard is freed before the next is gathered."""
+    """Group tensors into shards of at most `most_bytes`, or of one larger tensor.
+
+    The same dict is yielded each time, emptied, so that one shard is freed before the next is gathered.
+    """
     shard: dict[str, Tensor] = {}
     size = 0
     for name, tensor in tensors:

@@ -1,4 +1,4 @@
-"""A network is built with no storage, shaped and sharded, and only then filled, so no copy of it is ever held."""
+"""Loading weights into a network that was built and sharded on the meta device, so no second copy is ever held."""
 
 from collections.abc import Iterable, Mapping
 
@@ -13,6 +13,7 @@ from kinoloom.io.tensors.quantized import Quantized, values_on
 
 
 def empty_network(family: Family) -> Network:
+    """The family's network with its parameters on the meta device."""
     return blank(family.network)
 
 
@@ -53,7 +54,7 @@ def load_into(weights: Mapping[str, Tensor], tensors: Iterable[tuple[str, Tensor
 
 @torch.no_grad()
 def fill(weight: Tensor, values: Tensor) -> None:
-    """Copy values into a weight, or this rank's share of them into its shard."""
+    """Copy full values into a weight, dequantizing them if needed. A DTensor takes only this rank's shard."""
     if isinstance(values, Quantized):
         values = values_on(values, weight.device, weight.dtype)
     if isinstance(weight, DTensor):

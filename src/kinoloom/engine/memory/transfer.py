@@ -1,4 +1,4 @@
-"""Copies between the host and a GPU that overlap with its arithmetic."""
+"""Copies between pinned host memory and a GPU that overlap with its computation."""
 
 import math
 from collections import deque
@@ -19,27 +19,28 @@ def pinned_bytes(size: int) -> int:
     return pages * PAGE_BYTES + (rest and 1 << (rest - 1).bit_length())
 
 
-class Arrival(Protocol):
-    """The end of a copy."""
+class CopyEvent(Protocol):
+    """Marks the end of a copy, as a CUDA event does."""
 
     def wait(self) -> object:
-        """Hold back the work that is queued on the device from now on."""
+        """Make work that is queued on the current stream from now on wait for the copy."""
 
     def synchronize(self) -> object:
-        """Hold back the host."""
+        """Block the host until the copy is done."""
 
 
-class Link:
-    """On a GPU, copies have a stream of their own. On a CPU they are plain copies, so the same logic runs in tests."""
+class CopyStream:
+    """A side CUDA stream for copies. On a CPU they are plain copies, so the same logic runs in tests."""
 
     def __init__(self, device: torch.device) -> None:
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def host_like(self, tensor: Tensor) -> Tensor:
+    def pinned_like(self, tensor: Tensor) -> Tensor:
+        """An empty host tensor like `tensor`, in pinned memory if there is a GPU."""
         return torch.empty_like(tensor, device="cpu", pin_memory=self.stream is not None)
 
-    def copy(self, targets: list[Tensor], sources: list[Tensor]) -> Arrival:
-        """Begin once the work queued so far is done."""
+    def copy(self, targets: list[Tensor], sources: list[Tensor]) -> CopyEvent:
+        """Start asynchronous copies, which wait for the work queued so far on the current stream."""
         if self.stream is None:
             torch._foreach_copy_(targets, sources)
             return torch.cpu.Event()
@@ -59,19 +60,19 @@ def pages_of(tensor: Tensor) -> list[Tensor]:
 class _Buffer:
     data: Tensor
     used: int = 0
-    read: Any = None
-    """The arrival of the last copy from it."""
+    last_copy: Any = None
+    """The event of the last copy out of this buffer, which must end before the buffer is reused."""
 
 
-class Staging:
-    """A ring of pinned buffers, through which tensors go from ordinary or mapped memory to the device."""
+class PinnedRing:
+    """A ring of pinned buffers, through which tensors go from pageable or memory-mapped memory to the GPU."""
 
-    def __init__(self, link: Link, size: int) -> None:
-        """The host can run `size` bytes ahead of the device."""
-        self.link = link
+    def __init__(self, copier: CopyStream, size: int) -> None:
+        """`size` is how many bytes the host may run ahead of the GPU."""
+        self.copier = copier
         count, page = self.layout(size)
         empty = torch.empty(page, dtype=torch.uint8, device="meta")
-        self._ring = deque(_Buffer(link.host_like(empty)) for _ in range(count))
+        self._ring = deque(_Buffer(copier.pinned_like(empty)) for _ in range(count))
 
     @staticmethod
     def layout(size: int) -> tuple[int, int]:
@@ -79,20 +80,20 @@ class Staging:
         page = min(pinned_bytes(size), PAGE_BYTES)
         return max(math.ceil(size / page), 2), page
 
-    def send(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> Arrival:
-        """Copy matrices, some rows at a time, converting each to its target's type on the way."""
+    def send(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> CopyEvent:
+        """Copy matrices to the GPU, some rows at a time, casting each to its target's dtype on the way."""
         for target, source in zip(targets, sources, strict=True):
             rows = len(self._ring[0].data) // target[0].nbytes
             for part, values in zip(target.split(rows), source.split(rows), strict=True):
-                staged = self._room(part.nbytes).view(part.dtype).view(part.shape).copy_(values)
-                self._ring[0].read = self.link.copy([part], [staged])
-        return self._ring[0].read
+                staged = self._reserve(part.nbytes).view(part.dtype).view(part.shape).copy_(values)
+                self._ring[0].last_copy = self.copier.copy([part], [staged])
+        return self._ring[0].last_copy
 
-    def _room(self, size: int) -> Tensor:
+    def _reserve(self, size: int) -> Tensor:
         if self._ring[0].used + size > len(self._ring[0].data):
             self._ring.rotate(-1)
-            if self._ring[0].read is not None:
-                self._ring[0].read.synchronize()
+            if self._ring[0].last_copy is not None:
+                self._ring[0].last_copy.synchronize()
             self._ring[0].used = 0
         buffer = self._ring[0]
         start, buffer.used = buffer.used, buffer.used + math.ceil(size / 64) * 64  # so that any type is aligned
