@@ -20,7 +20,7 @@ from kinoloom.engine.training.settings import TrainSettings
 from kinoloom.engine.training.trainer import Outcome, RankBatch, Trainer
 from kinoloom.engine.weights.building import compute_dtype, for_training, load, start_adapter
 from kinoloom.engine.weights.loading import empty_network
-from kinoloom.families import family_type
+from kinoloom.families import FAMILIES
 from kinoloom.families.base import Family
 from kinoloom.families.batch import Conditioning
 from kinoloom.families.hunyuan15.network import HunyuanNetwork
@@ -36,7 +36,7 @@ PADDED = {"text": (1000, "text_embed_dim"), "glyph": (256, "text_embed_2_dim"), 
 
 
 def open_model(model: dict[str, Any]) -> Family:
-    kind = family_type(model["family"])
+    kind = FAMILIES[model["family"]]
     return kind(kind.settings_type.parse(model))
 
 

@@ -19,7 +19,7 @@ from kinoloom.engine.cache.fetch import fetch
 from kinoloom.engine.training.objective import sample_losses
 from kinoloom.engine.weights.deltas import stack
 from kinoloom.engine.weights.loading import named_weights
-from kinoloom.families import family_names
+from kinoloom.families import FAMILIES
 from kinoloom.families.base import CODEC, EncodeRequest
 from tests.engine.training.test_loop import weights
 from tests.families.support import load_network
@@ -28,7 +28,7 @@ from tests.support import write_manifest, write_recipe
 CPU = torch.device("cpu")
 
 
-@pytest.fixture(scope="module", params=family_names())
+@pytest.fixture(scope="module", params=FAMILIES.names())
 def recipe(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     model = import_module(f"tests.miniatures.{request.param}").make(folder / "model")

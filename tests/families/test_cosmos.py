@@ -31,7 +31,7 @@ from kinoloom.engine.sampling.settings import SamplingSettings
 from kinoloom.engine.weights.building import trainable_network
 from kinoloom.families.base import CODEC, TEXT, EncodeRequest
 from kinoloom.families.batch import Condition, Conditioning
-from kinoloom.families.cosmos import FAMILY
+from kinoloom.families.cosmos import Cosmos
 from tests.families.support import load_network
 from tests.miniatures import cosmos
 
@@ -41,7 +41,7 @@ SIGMA = torch.tensor([0.7, 0.3])
 
 
 def open_model(folder, **settings):
-    return FAMILY(FAMILY.settings_type.parse({"family": "cosmos", "path": str(folder), **settings}))
+    return Cosmos(Cosmos.settings_type.parse({"family": "cosmos", "path": str(folder), **settings}))
 
 
 def network_of(folder, **settings):
@@ -119,7 +119,7 @@ def stock(folder, monkeypatch):
 
 def sample(family, encoders, noise, *conditions):
     """With the family's default settings, but for the count of steps."""
-    settings = SamplingSettings(**FAMILY.defaults["sampling"]).replace(steps=4)
+    settings = SamplingSettings(**Cosmos.defaults["sampling"]).replace(steps=4)
     sampler = Sampler(family, load_network(family), encoders, settings)
     prepared = sampler.prepare(VideoSpec("t2v", (48, 32), 9, Fraction(16), (PROMPT,)), seed=0)
     positive, negative = (replace(each, conditions=conditions) for each in (prepared.conditioning, prepared.negative))
@@ -311,4 +311,4 @@ def test_a_new_run_samples_on_nvidias_shifted_levels(folder):
     family = open_model(folder)
     assert family.sampling_defaults() == {"steps": 35, "shift": 5.0}
     assert family.solver(4, 5.0).sigmas == pytest.approx([5 * t / (1 + 4 * t) for t in (1, 0.75, 0.5, 0.25)], abs=3e-3)
-    assert FAMILY(family.settings, {}).solver(4, 5.0).sigmas[-1] == pytest.approx(0.05 / 1.05), "an early run"
+    assert Cosmos(family.settings, {}).solver(4, 5.0).sigmas[-1] == pytest.approx(0.05 / 1.05), "an early run"

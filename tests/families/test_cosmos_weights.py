@@ -122,8 +122,8 @@ def test_other_models_are_named_as_such(folder, tmp_path):
 def test_cache_keys_need_no_heavy_imports(folder):
     script = """
 import json, sys
-from kinoloom.families.cosmos import FAMILY
-family = FAMILY(FAMILY.settings_type.parse({"family": "cosmos", "path": sys.argv[1]}))
+from kinoloom.families.cosmos import Cosmos
+family = Cosmos(Cosmos.settings_type.parse({"family": "cosmos", "path": sys.argv[1]}))
 files = [file.name for name in ("text", "vae") for file in family.encoder(name).files]
 print(json.dumps([files, family.heads, family.channels, list({"torch", "diffusers"} & set(sys.modules))]))
 """

@@ -8,7 +8,7 @@ import torch
 from huggingface_hub.utils import filter_repo_objects
 
 from kinoloom.core.errors import InputError
-from kinoloom.families import family_type
+from kinoloom.families import FAMILIES
 from kinoloom.families.base import CODEC, TEXT, EncodeRequest
 from kinoloom.families.common import hub
 from kinoloom.families.common.family import VISION
@@ -44,7 +44,7 @@ def fetched_weights(remote):
 
 @pytest.mark.parametrize("name", ["hunyuan15", "kandinsky5", "wan", "cosmos"])
 def test_single_files_need_no_path_and_fetch_no_weights(remote, name):
-    kind = family_type(name)
+    kind = FAMILIES[name]
     folder = remote / kind.usual_weights
     table = import_module(f"tests.miniatures.{name}").make(folder, *["2.1-t2v"] * (name == "wan"))
     files = {part: str(file) for part in kind.part_names for file in (folder / part).glob("*.safetensors")}

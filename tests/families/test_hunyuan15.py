@@ -36,7 +36,7 @@ from kinoloom.engine.sampling.sampler import Sampler
 from kinoloom.engine.sampling.settings import SamplingSettings
 from kinoloom.families.base import CODEC, TEXT, EncodeRequest
 from kinoloom.families.common.family import VISION
-from kinoloom.families.hunyuan15 import FAMILY
+from kinoloom.families.hunyuan15 import Hunyuan
 from kinoloom.families.hunyuan15.names import TRANSFORMER, VAE
 from tests.families.support import load_network
 from tests.miniatures import hunyuan15, qwen
@@ -46,7 +46,7 @@ PROMPT = 'A sign reads "OPEN", then “shut”, then "OPEN" again.'
 
 
 def open_model(folder, **settings):
-    return FAMILY(FAMILY.settings_type.parse({"family": "hunyuan15", "path": str(folder), **settings}))
+    return Hunyuan(Hunyuan.settings_type.parse({"family": "hunyuan15", "path": str(folder), **settings}))
 
 
 def encoders_of(folder, **settings):
@@ -166,8 +166,8 @@ def test_each_encoder_needs_only_its_own_files(folder, tmp_path):
 def test_cache_keys_cover_the_template_without_heavy_imports(folder, pipelines):
     script = """
 import json, sys
-from kinoloom.families.hunyuan15 import FAMILY
-family = FAMILY(FAMILY.settings_type.parse({"family": "hunyuan15", "path": sys.argv[1]}))
+from kinoloom.families.hunyuan15 import Hunyuan
+family = Hunyuan(Hunyuan.settings_type.parse({"family": "hunyuan15", "path": sys.argv[1]}))
 identities = [family.encoder(name).identity for name in ("text", "vae", "vision")]
 print(json.dumps([identities[0], family.heads, family.channels, list({"torch", "diffusers"} & set(sys.modules))]))
 """
@@ -177,7 +177,7 @@ print(json.dumps([identities[0], family.heads, family.channels, list({"torch", "
 
 def test_every_part_loads_from_a_lone_file(folder, encoders, tmp_path):
     """Under the names of ComfyUI's downloads, and with its prefix and fp8 in the transformer."""
-    stored = {part: load_file(next((folder / part).glob("*.safetensors"))) for part in FAMILY.part_names}
+    stored = {part: load_file(next((folder / part).glob("*.safetensors"))) for part in Hunyuan.part_names}
     native = dict(TRANSFORMER.to_native(stored["transformer"].items()))
     exact = native["final_layer.linear.weight"]
     native["final_layer.linear.weight"] = (exact * 100).to(torch.float8_e4m3fn)

@@ -9,7 +9,7 @@ import torch
 import kinoloom
 from kinoloom.core.errors import InputError
 from kinoloom.engine.cache.keys import CacheKeys
-from kinoloom.families import family_type, open_family
+from kinoloom.families import FAMILIES, open_family
 from kinoloom.families.base import CODEC, TEXT, EncodeRequest
 from kinoloom.families.common.family import VISION
 from kinoloom.families.common.files import read_config, read_tensors
@@ -23,7 +23,7 @@ A14B = "Wan-AI/Wan2.2-T2V-A14B"
 
 
 def reopen(table, sources):
-    return open_family(family_type(table["family"]).settings_type.parse(table), sources)
+    return open_family(FAMILIES[table["family"]].settings_type.parse(table), sources)
 
 
 def assert_same_model(ours, theirs):
@@ -150,7 +150,7 @@ def test_hunyuans_released_files_need_only_a_tokenizer(tmp_path, hub):
     ],
 )
 def test_released_files_fit_the_configs_that_their_shapes_give(tmp_path, hub, name, files, heads):
-    kind, table = family_type(name), {"family": name}
+    kind, table = FAMILIES[name], {"family": name}
     for key, part in zip(kind.part_names, files, strict=False):
         table[key] = str(hollow.write_file(tmp_path / f"{key}.safetensors", getattr(parts, part).tensors(native=True)))
     qwen.tokenizer().save_pretrained(tmp_path / "tokenizer")

@@ -19,7 +19,7 @@ from kinoloom.engine.cache.encoding import Encoders, assemble
 from kinoloom.engine.sampling.sampler import Sampler
 from kinoloom.engine.sampling.settings import SamplingSettings
 from kinoloom.families.base import TEXT, EncodeRequest
-from kinoloom.families.omniweaving import FAMILY
+from kinoloom.families.omniweaving import OmniWeaving
 from kinoloom.families.omniweaving.prompts import text_request
 from kinoloom.families.omniweaving.templates import MODES, UPSTREAM_FILE
 from kinoloom.io.media import write_image, write_video
@@ -32,7 +32,7 @@ CAPTION = 'It says "hi".'
 
 
 def open_model(table, **changes):
-    return FAMILY(FAMILY.settings_type.parse(table | changes))
+    return OmniWeaving(OmniWeaving.settings_type.parse(table | changes))
 
 
 def encoders_of(table, **changes):

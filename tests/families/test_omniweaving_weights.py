@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from kinoloom.core.errors import InputError
-from kinoloom.families import family_type
+from kinoloom.families import FAMILIES
 from kinoloom.families.base import CODEC, EncodeRequest
 from kinoloom.families.batch import Conditioning
 from kinoloom.families.hunyuan15.names import TRANSFORMER, VAE
@@ -38,7 +38,7 @@ def weight(name, shape):
 
 
 def open_model(folder, family="omniweaving", **settings):
-    kind = family_type(family)
+    kind = FAMILIES[family]
     return kind(kind.settings_type.parse({"family": family, "path": str(folder), **settings}))
 
 

@@ -16,7 +16,7 @@ from kinoloom.data.specs import ConditionInput, FrameSlice, VideoSpec
 from kinoloom.engine.cache.encoding import Encoders, assemble
 from kinoloom.engine.sampling.sampler import Sampler
 from kinoloom.engine.sampling.settings import SamplingSettings
-from kinoloom.families import family_type
+from kinoloom.families import FAMILIES
 from kinoloom.families.base import CODEC, TEXT, EncodeRequest
 from kinoloom.families.common.solvers import unipc
 from tests.families.support import load_network
@@ -27,7 +27,7 @@ PROMPT = "A  cat &amp; a “dog”\n"
 
 
 def open_model(table, **settings):
-    kind = family_type(table["family"])
+    kind = FAMILIES[table["family"]]
     return kind(kind.settings_type.parse(table | settings))
 
 

@@ -183,9 +183,9 @@ def test_opening_either_family_loads_no_torch(table, folder, tmp_path):
     lone = {"transformer": str(folder / "transformer/diffusion_pytorch_model.safetensors")}
     script = f"""
 import sys
-from kinoloom.families import family_type
+from kinoloom.families import FAMILIES
 for table in {[table | lone, kandinsky5.make(tmp_path)]}:
-    kind = family_type(table["family"])
+    kind = FAMILIES[table["family"]]
     family = kind(kind.settings_type.parse(table))
     family.encoder("vae"), family.encoder("text"), family.sampling_defaults()
 assert "torch" not in sys.modules

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from transformers import ByT5Tokenizer, Qwen2VLImageProcessorPil, SiglipImageProcessorPil
 
-from kinoloom.families import family_type
+from kinoloom.families import FAMILIES
 from kinoloom.families.base import Family
 from kinoloom.families.hunyuan15.family import system_message
 from tests.miniatures import kandinsky5, qwen, wan
@@ -149,5 +149,5 @@ def make(name: str, folder: Path) -> Model:
 
 
 def family_of(model: Model, **changes: object) -> Family:
-    kind = family_type(model["family"])
+    kind = FAMILIES[model["family"]]
     return kind(kind.settings_type.parse(model | changes))

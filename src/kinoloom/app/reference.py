@@ -10,7 +10,7 @@ from pydantic.json_schema import models_json_schema
 
 from kinoloom.app.recipe import Recipe
 from kinoloom.core.settings import Settings
-from kinoloom.families import family_names, family_type
+from kinoloom.families import FAMILIES
 
 Schema = dict[str, Any]
 
@@ -26,7 +26,7 @@ folder, in overrides too.
 
 
 def schema() -> Schema:
-    models: list[type[Settings]] = [family_type(name).settings_type for name in family_names()]
+    models: list[type[Settings]] = [family.settings_type for family in FAMILIES.built_in()]
     tables = models_json_schema([(Recipe, "validation"), *((model, "validation") for model in models)])[1]["$defs"]
     root = tables.pop("Recipe")
     del tables["ModelSettings"]
@@ -58,10 +58,11 @@ def page() -> str:
             lines.append(f"| `{key}` | {_type(field)} | {default} | {meaning} |")
         lines.append("")
     lines += ["## Each family's own defaults\n", "| Family | Table | Values |", "|---|---|---|"]
-    for name in family_names():
-        for table_name, values in family_type(name).defaults.items():
+    for family in FAMILIES.built_in():
+        lora = {"train, with a LoRA": family.lora_defaults} if family.lora_defaults else {}
+        for table_name, values in {"train": {}, **lora, **family.defaults}.items():
             shown = ", ".join(f"`{key} = {json.dumps(value)}`" for key, value in values.items() if len(str(value)) < 60)
-            lines.append(f"| {name} | {table_name.replace('lora_train', 'train, with a LoRA')} | {shown} |")
+            lines.append(f"| {family.name} | {table_name} | {shown} |")
     return "\n".join([*lines, ""])
 
 

@@ -18,12 +18,17 @@ class Registry(Generic[Member]):
     Kinoloom's own are found in the modules of `package`. Another package declares its own as entry points in `group`.
     """
 
-    def __init__(self, base: type, package: str, group: str) -> None:
-        self._base, self._package, self._group = base, package, group
+    def __init__(self, base: type, package: str, group: str, *, folders_only: bool = False) -> None:
+        """With `folders_only`, only the subpackages of `package` are imported and searched."""
+        self._base, self._package, self._group, self._folders_only = base, package, group, folders_only
 
     def names(self) -> list[str]:
         """Kinoloom's own and then other packages', none of which is imported for this."""
         return list(dict.fromkeys([*self._own, *sorted(entry_points(group=self._group).names)]))
+
+    def built_in(self) -> list[type[Member]]:
+        """Kinoloom's own members, which no broken plugin can keep from loading."""
+        return list(self._own.values())
 
     def __getitem__(self, name: str) -> type[Member]:
         return self._own.get(name) or self._plugin(name)
@@ -31,7 +36,8 @@ class Registry(Generic[Member]):
     @cached_property
     def _own(self) -> dict[str, type[Member]]:
         found = pkgutil.iter_modules(import_module(self._package).__path__, f"{self._package}.")
-        values = [value for each in found for value in vars(import_module(each.name)).values()]
+        modules = [import_module(each.name) for each in found if each.ispkg or not self._folders_only]
+        values = [value for module in modules for value in vars(module).values()]
         members = {value.name: value for value in values if self._implements(value) and "name" in vars(value)}
         return dict(sorted(members.items()))
 

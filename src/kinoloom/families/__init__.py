@@ -1,25 +1,16 @@
-"""One folder per model. Each exports its `FAMILY`, and nothing outside knows a model's name.
+"""The model families, one folder each. Nothing outside a family's folder knows its name.
 
 The rest of the program sees a model through `base`, `batch`, `network` and `formats`. Every network attends through
-`attention`, `kernels` and `rotary`. `common/` is no model: it finds and loads the weights of those that have some.
+`attention`, `kernels` and `rotary`. `common/` is not a family: it finds and loads released weights.
 """
 
-import pkgutil
-from functools import cache
-from importlib import import_module
-
+from kinoloom.core.registry import Registry
 from kinoloom.families.base import Family, ModelSettings, Sources
 
-
-def family_names() -> list[str]:
-    return sorted(module.name for module in pkgutil.iter_modules(__path__) if module.ispkg and module.name != "common")
-
-
-@cache
-def family_type(name: str) -> type[Family]:
-    return import_module(f"{__name__}.{name}").FAMILY
+# Only the folders are searched, as the modules beside them import torch.
+FAMILIES: Registry[Family] = Registry(Family, __name__, "kinoloom.families", folders_only=True)
 
 
 def open_family(settings: ModelSettings, sources: Sources | None = None) -> Family:
     """The family that `settings` name. For a run that has begun, give the `sources` that it recorded."""
-    return family_type(settings.family)(settings, sources)
+    return FAMILIES[settings.family](settings, sources)

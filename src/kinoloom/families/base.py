@@ -12,11 +12,13 @@ from kinoloom.core.geometry import Geometry
 from kinoloom.core.settings import LocationOrName, Settings
 from kinoloom.core.settings.marks import ChangesStep
 from kinoloom.data.specs import ConditionInput, FrameSlice, Pixels, VideoSpec
+from kinoloom.families.formats import Formats
 from kinoloom.families.tiling import CodecCost
 
 if TYPE_CHECKING:
     import torch
 
+    from kinoloom.families.batch import Conditioning
     from kinoloom.families.network import Network
 
 CODEC = "vae"
@@ -25,6 +27,10 @@ TEXT = "text"
 """The encoder of prompts, which every family has."""
 
 Tensors = dict[str, "torch.Tensor"]
+Noise = Callable[..., "torch.Tensor"]
+"""Draws standard normal values of a shape, as in `noise(4, 96)`."""
+Tables = Mapping[str, Mapping[str, Any]]
+"""Values of a recipe, by table and key."""
 Sources = Mapping[str, Any]
 """How a family resolved its files, as JSON values, such as the commit of each Hub id.
 
@@ -40,6 +46,19 @@ class ModelSettings(Settings):
     """The kind of model."""
     path: LocationOrName | None = None
     """Its weights: a folder, a Hub id, or an earlier run or one of its checkpoints."""
+
+    tiles_vae: ClassVar[bool] = False
+    """Whether the table has the key `vae_tile`, which is chosen for the machine where a recipe leaves it out."""
+
+    @property
+    def tile(self) -> int | None:
+        """The value of `vae_tile`. None where it is not set, or the family has no such key."""
+        return None
+
+    @property
+    def base_model(self) -> str:
+        """The path, Hub id or name that best says which model this is, for an export's header."""
+        return self.path or self.family
 
 
 @dataclass(frozen=True)
@@ -77,13 +96,25 @@ class EncoderSpec:
 class Family(ABC):
     """A kind of model, with one user's choice of weights. Making one is quick and loads nothing."""
 
+    name: ClassVar[str]
+    """The value of `model.family` that chooses it."""
     settings_type: ClassVar[type[ModelSettings]]
+    """Its `[model]` table."""
     usual_weights: ClassVar[str | None] = None
     """The Hub id that `init` suggests. A family with none is small, and trains from scratch."""
     tasks: tuple[str, ...]
     geometry: Geometry
-    defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    defaults: ClassVar[Tables] = {}
     """Values of recipe tables, such as `train` and `sampling`, that suit this family."""
+    lora_defaults: ClassVar[Mapping[str, Any]] = {}
+    """Values of `[train]` that replace those in `defaults` when a LoRA trains."""
+    first_defaults: ClassVar[Tables] = {}
+    """Defaults for a run that did not store its own, or began before a key existed. No value may ever change.
+
+    A key that is added to `[model]` is added here, with the value that earlier runs had in effect.
+    """
+    first_lora_defaults: ClassVar[Mapping[str, Any]] = {}
+    """Values of `[train]` that replace those in `first_defaults` when a LoRA trains."""
     most_views: int = 1
     prompt_bytes: int = 1_000_000
     """About what one prompt's states take, for the cache's forecast."""
@@ -94,6 +125,11 @@ class Family(ABC):
 
     def __init__(self, settings: Any, sources: Sources | None = None) -> None:
         self.settings = settings
+
+    @classmethod
+    def rig_settings(cls, cameras: int) -> dict[str, Any]:
+        """The values of `[model]` that let it tell a rig's cameras apart, for `init`. Empty if it needs none."""
+        return {}
 
     @property
     def sources(self) -> Sources:
@@ -113,7 +149,8 @@ class Family(ABC):
         """Fetch the files, and refuse any that is missing or misshapen, before time is spent on caching."""
 
     def check(self, task: str, views: int = 1) -> None:
-        name = self.settings.family
+        """Raise `InputError` unless the model can do `task` with so many views."""
+        name = self.name
         if task not in self.tasks:
             raise InputError(f"This {name} model cannot do the task {task}; use one of {', '.join(self.tasks)}.")
         if views > self.most_views:
@@ -168,6 +205,18 @@ class Family(ABC):
     def weights(self) -> Iterator[tuple[str, "torch.Tensor"]]:
         """The starting weights under the network's names, one at a time so that the whole is never in memory."""
 
+    @abstractmethod
+    def probe(self, network: Any, latents: "torch.Tensor", noise: Noise) -> "Conditioning":
+        """Random conditioning for `latents` [V, C, F, H, W] that needs no encoder and reaches all of `network`.
+
+        The memory forecast and the check of an export run the network on it. Where it has embeddings called `TEXT`,
+        [tokens, width], the forecast lengthens them to `prompt_bytes`.
+        """
+
+    def export_formats(self) -> Formats:
+        """How other programs store its weights. By default none does, and `export` says so."""
+        return Formats({})
+
     def sampling_defaults(self) -> dict[str, Any]:
         """Values of `[sampling]` that these particular weights call for, over those in `defaults`."""
         return {}
@@ -178,4 +227,4 @@ class Family(ABC):
 
     def think(self, spec: VideoSpec, pixels: Callable[[FrameSlice], Pixels], encoder: Encoder) -> str:
         """The prompt as expanded by the loaded text encoder, where that is a language model."""
-        raise InputError(f"The {self.settings.family} family has no thinking mode; sample without it.")
+        raise InputError(f"The {self.name} family has no thinking mode; sample without it.")

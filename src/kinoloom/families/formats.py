@@ -1,22 +1,13 @@
-"""How other programs store a family's weights. A family's own `formats.py` has `describe(family) -> Formats`."""
+"""How other programs store a family's weights, as `Family.export_formats` describes it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from importlib import import_module
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import Any, Literal, get_args
 
 from kinoloom.core.errors import InputError
-from kinoloom.families.base import Family
 from kinoloom.families.common.names import SAME, Names
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from kinoloom.families.batch import Conditioning
-
 FormatName = Literal["diffusers", "kohya", "comfyui", "native"]
-Noise = Callable[..., "Tensor"]
-"""Random numbers of a shape."""
 
 
 @dataclass(frozen=True)
@@ -62,14 +53,12 @@ class Dialect:
 class Formats:
     dialects: Mapping[FormatName, Dialect]
     """For each format whose program runs this family."""
-    probe: Callable[[Any, "Tensor", Noise], "Conditioning"]
-    """Given the network and latents [V, C, F, H, W], random inputs that need no encoder and reach every part."""
     parts: tuple[str, ...] = ("transformer",)
     """The network's modules that are diffusers' models. Each is a file or folder of its own."""
     labels: Mapping[str, str] = field(default_factory=dict)
     """The words in a file's name that tell parts of one architecture apart."""
     probe_side: int = 4
-    """H and W of the probe's latents."""
+    """H and W of the latents on which an export is checked."""
 
     def split(self, name: str) -> tuple[str, str]:
         """The part that holds one of our modules or tensors, and the rest of its name."""
@@ -85,11 +74,12 @@ class Formats:
         ]
 
     def dialect(self, name: FormatName) -> Dialect:
+        if not self.dialects:
+            raise InputError(
+                "This model's family has no export formats; generate with `kinoloom sample`, or give the family "
+                "an `export_formats` method."
+            )
         if name not in self.dialects:
             fault = "its program does not run this model" if name in get_args(FormatName) else "there is no such format"
             raise InputError(f"--format is {name}, but {fault}; use one of {', '.join(self.dialects)}.")
         return self.dialects[name]
-
-
-def formats_of(family: Family) -> Formats:
-    return import_module(f"{__package__}.{family.settings.family}.formats").describe(family)

@@ -7,7 +7,7 @@ import pytest
 import kinoloom
 from kinoloom.app.commands.common import family_of
 from kinoloom.app.recipe import load_recipe
-from kinoloom.families import family_names
+from kinoloom.families import FAMILIES
 from tests.engine.parallel.ranks import on_ranks, run_commands
 from tests.engine.training.test_loop import weights
 from tests.support import metrics, write_manifest, write_recipe
@@ -73,7 +73,7 @@ def test_every_layout_has_the_gradient_of_one_process(tmp_path, name):
     assert_same_on_layouts(prepare(tmp_path, name), LAYOUTS, "optimizer/mean/", 1e-5)
 
 
-@pytest.mark.parametrize("name", sorted(set(family_names()) - {"nano", "omniweaving"}))
+@pytest.mark.parametrize("name", sorted(set(FAMILIES.names()) - {"nano", "omniweaving"}))
 def test_every_family_agrees_under_sharding_and_sequence_parallelism(tmp_path, name):
     layouts = {2: {"data": "{}", "sequence": "{sequence=2}"}}
     assert_same_on_layouts(prepare(tmp_path, name), layouts, "optimizer/mean/", ROUNDING.get(name, 1e-5))

@@ -12,9 +12,8 @@ from kinoloom.app.recipe import Recipe, load_recipe
 from kinoloom.app.recipe.defaults import merged
 from kinoloom.app.recipe.first_defaults import ADDED, RELEASED
 from kinoloom.app.runs.trained import Trained
-from kinoloom.families import family_names, family_type
+from kinoloom.families import FAMILIES
 from kinoloom.families.common import hub
-from kinoloom.families.first_defaults import FIRST_DEFAULTS
 from kinoloom.families.nano import Nano
 from tests.miniatures import wan
 from tests.support import metrics, write_clips, write_recipe
@@ -24,7 +23,6 @@ BETTER = {
     "data": {"trigger": "ohwx", "windows": "head", "tasks": {"i2v": 1.0}, "control": {"edge": "high"}},
     "train": {"shift": 9.0, "ema": 0.5, "caption_dropout": 0.9},
     "lora": {"rank": 3, "alpha": 1.0},
-    "lora_train": {"learning_rate": 0.5},
     "sampling": {"guidance": 7.0},
 }
 
@@ -32,6 +30,7 @@ BETTER = {
 def improve(monkeypatch):
     """Become a later release, with other defaults in every table."""
     monkeypatch.setattr(Nano, "defaults", merged(Nano.defaults, BETTER))
+    monkeypatch.setattr(Nano, "lora_defaults", {"learning_rate": 0.5})
     monkeypatch.setattr(Nano, "geometry", replace(Nano.geometry, fps=12, frames=5))
 
 
@@ -86,11 +85,11 @@ def test_a_run_with_no_checkpoint_begins_afresh(recipe, monkeypatch):
     assert load_recipe(recipe).data[0].trigger == "ohwx"
 
 
-@pytest.mark.parametrize("name", family_names())
+@pytest.mark.parametrize("name", FAMILIES.names())
 def test_every_key_has_a_value_for_the_runs_from_before_it(name):
     """A new key needs a line in `first_defaults`, or a later change of its default would reach those runs."""
-    tables = Recipe.tables() | {"model": family_type(name).settings_type}
-    first = merged(RELEASED, ADDED, FIRST_DEFAULTS[name])
+    tables = Recipe.tables() | {"model": FAMILIES[name].settings_type}
+    first = merged(RELEASED, ADDED, FAMILIES[name].first_defaults)
     del tables["sampling"]  # a family answers for these
     keys = {f"{table}.{key}" for table, kind in tables.items() for key in kind.default_values()}
     assert keys - {f"{table}.{key}" for table in tables for key in first[table]} == {"cache.path"}

@@ -12,7 +12,7 @@ from kinoloom import InputError, init, scan, train
 from kinoloom.app.recipe import load_recipe
 from kinoloom.data.corpus.corpus import Corpus
 from kinoloom.data.index.scanner import Scanner
-from kinoloom.families import family_names, family_type
+from kinoloom.families import FAMILIES
 from tests.support import metrics, write_clip, write_clips, write_manifest
 
 RECIPES = sorted((Path(__file__).parents[3] / "recipes").glob("*.toml"))
@@ -36,7 +36,7 @@ def test_the_recipe_for_nano_trains_as_written(tmp_path, capsys):
     assert len(list(run.glob("samples/**/*.mp4"))) == 3
 
 
-@pytest.mark.parametrize("family", [name for name in family_names() if name != "nano"])
+@pytest.mark.parametrize("family", [name for name in FAMILIES.names() if name != "nano"])
 def test_a_large_family_gets_its_weights_and_a_lora_with_no_network(tmp_path, family):
     recipe = init(write_clips(tmp_path / "clips", 2), model=family)
     settings = load_recipe(recipe)
@@ -123,7 +123,7 @@ def rows(tmp_path_factory):
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
 def test_a_shipped_recipe_is_valid_and_suits_its_family(path, rows, tmp_path):
     recipe = load_recipe(path, [f"data.source={rows}"])
-    family = family_type(recipe.model.family)
+    family = FAMILIES[recipe.model.family]
     for data in recipe.data:
         assert set(data.tasks) <= set(family.tasks)
         assert all(frames == family.geometry.round_frames(frames) for frames in data.frames or ())

@@ -17,7 +17,7 @@ from kinoloom.data.corpus.corpus import Corpus
 from kinoloom.data.index.scanner import Scanner
 from kinoloom.data.settings import DataSettings
 from kinoloom.engine.cache.store import Store, tensors
-from kinoloom.families import family_type
+from kinoloom.families import FAMILIES
 from kinoloom.families.common.codec import to_tensor
 from kinoloom.io.media import write_video
 from kinoloom.tools.compat.musubi_cache import files_of
@@ -31,7 +31,7 @@ I2V = {"tasks": {"i2v": 1}}
 
 @pytest.mark.parametrize("case", NAMES, ids=lambda case: case["file"])
 def test_names_are_musubis(tmp_path, case):
-    family, model = family_type(MODELS[case["architecture"]][0]), MODELS[case["architecture"]][1]
+    family, model = FAMILIES[MODELS[case["architecture"]][0]], MODELS[case["architecture"]][1]
     file, keys = tmp_path / case["file"], ["resolution"]
     if case["kind"] == "image":
         Image.new("RGB", case["source_size"]).save(file)

@@ -3,7 +3,7 @@ from importlib import import_module
 
 import pytest
 
-from kinoloom.families import family_type
+from kinoloom.families import FAMILIES
 
 
 @pytest.fixture(scope="session")
@@ -18,7 +18,7 @@ def miniature(tmp_path_factory):
         return import_module(f"tests.miniatures.{family}").make(tmp_path_factory.mktemp(family), *variant)
 
     def open_miniature(name, **settings):
-        kind = family_type(name.partition(":")[0])
+        kind = FAMILIES[name.partition(":")[0]]
         return kind(kind.settings_type.parse(make(name) | settings))
 
     return open_miniature

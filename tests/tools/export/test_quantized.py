@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from kinoloom.engine.weights.building import base_fingerprint
-from kinoloom.families.wan import FAMILY
+from kinoloom.families.wan import Wan
 from kinoloom.families.wan.names import TRANSFORMER
 from kinoloom.tools.export.adapters import read_adapter
 from tests.engine.weights import files
@@ -25,7 +25,7 @@ def base(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("quantized")
     table, tensors = files.model(folder)
     values = WRITERS[request.param](folder / request.param, tensors)
-    return FAMILY(FAMILY.settings_type.parse(table | {"transformer": str(folder / request.param)})), values
+    return Wan(Wan.settings_type.parse(table | {"transformer": str(folder / request.param)})), values
 
 
 def test_a_lora_is_as_it_would_be_over_any_base(base, tmp_path):

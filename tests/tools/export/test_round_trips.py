@@ -4,18 +4,17 @@ import pytest
 import torch
 
 from kinoloom.engine.weights.deltas import stack
-from kinoloom.families import family_names
-from kinoloom.families.formats import formats_of
+from kinoloom.families import FAMILIES
 from kinoloom.tools.export.adapters import read_adapter
 from kinoloom.tools.export.pairs import pairs_of
 from tests.tools.export.layers import adapter, exporter, tuned, updates
 
 
-@pytest.mark.parametrize("name", [*family_names(), "wan:2.2-i2v", "wan:2.1-flf2v", "kandinsky5:nabla"])
+@pytest.mark.parametrize("name", [*FAMILIES.names(), "wan:2.2-i2v", "wan:2.1-flf2v", "kandinsky5:nabla"])
 def test_every_format_loads_as_a_starting_adapter(name, miniature, tmp_path):
     family = miniature(name)
     layer = adapter(family, "blocks")
-    for format in formats_of(family).dialects if ":" not in name else ["comfyui"]:
+    for format in family.export_formats().dialects if ":" not in name else ["comfyui"]:
         export = exporter(family, format).adapter([layer], tmp_path / format)
         read = read_adapter(tmp_path / format, family)
         torch.testing.assert_close(updates(read), updates(layer))

@@ -55,7 +55,7 @@ class Checkup:
             "cache.path": str(folder / "cache"),
             "train.batch": min(own.train.batch, 2 * own.train.micro_batch),
             # A run that has begun keeps what was chosen for it then.
-            "model.vae_tile": getattr(own.model, "vae_tile", None),
+            "model.vae_tile": own.model.tile,
             "cache.dtype": own.cache.dtype,
             "cache.vae_dtype": own.cache.vae_dtype,
         }
@@ -184,8 +184,9 @@ class Checkup:
         return Verdict("passed", f"{spec.task} of {width}×{height}×{len(frames)}, in {_SAMPLING_STEPS} steps")
 
     def _export(self) -> Verdict:
+        if not (dialects := self.family.export_formats().dialects):
+            return Verdict("skipped", f"the {self.family.name} family has no export formats")
+        format = "native" if "native" in dialects else next(iter(dialects))
         run, out, is_lora = self.recipe.output, self.folder / "export", self.recipe.lora is not None
-        result = export_weights(
-            run, format="native", out=out, alone=is_lora, dtype="float32" if is_lora else "bfloat16"
-        )
+        result = export_weights(run, format=format, out=out, alone=is_lora, dtype="float32" if is_lora else "bfloat16")
         return Verdict("passed" if result["checked"] else "failed", " ".join([verdict(result), *result["warnings"]]))

@@ -10,7 +10,7 @@ from kinoloom.core.errors import InputError
 from kinoloom.core.exhaustion import naming_exhaustion
 from kinoloom.core.settings import is_url
 from kinoloom.core.workers import Ranks, world_size
-from kinoloom.families.formats import FormatName, formats_of
+from kinoloom.families.formats import FormatName
 from kinoloom.io.console import warn
 
 
@@ -42,7 +42,7 @@ def export_weights(
         strength: Scales a LoRA.
     """
     trained = Trained.open(run, overrides, step)
-    formats_of(trained.family).dialect(format)
+    trained.family.export_formats().dialect(format)
     _check_options(trained, str(out), dtype, strength, merge=merge, alone=alone)
 
     import torch

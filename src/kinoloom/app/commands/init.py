@@ -22,7 +22,7 @@ from kinoloom.data.corpus.accounts import summary
 from kinoloom.data.corpus.corpus import Corpus
 from kinoloom.data.corpus.source import Source
 from kinoloom.data.plan.draws import Draws
-from kinoloom.families import family_names, family_type, open_family
+from kinoloom.families import FAMILIES, open_family
 from kinoloom.families.base import Family
 from kinoloom.families.common.hub import HubError, is_hub_id
 from kinoloom.io.console import say, warn
@@ -55,8 +55,8 @@ def init(
     if (flags or ranks is not None) and not moving_from:
         stray = flags[0] if flags else "--ranks"
         raise InputError(f"{stray} is for translating another program's flags; add --from omniweaving, or drop it.")
-    if model not in family_names():
-        raise InputError(f"--model {model} is not a family; use one of {', '.join(family_names())}.")
+    if model not in FAMILIES.names():
+        raise InputError(f"--model {model} is not a family; use one of {', '.join(FAMILIES.names())}.")
     if out.suffix.lower() != ".toml" or out.is_dir() or locate(str(out)) == locate(str(source)):
         raise InputError(f"--out {out} cannot be the recipe; name a new .toml file.")
     if out.exists() and not force:
@@ -66,7 +66,7 @@ def init(
 
     draft = Draft(Path(locate(str(out))).parent)
     moved = translate(flags, ranks) if moving_from else Translation()
-    usual = family_type(model).usual_weights
+    usual = FAMILIES[model].usual_weights
     draft.set("model.family", model)
     if weights := path or moved.values.get("model.path") or usual:
         location = weights if is_hub_id(str(weights)) else draft.relative(weights)
@@ -105,7 +105,7 @@ def init(
 def _abilities(recipe: Recipe, *, ask: bool) -> tuple[Geometry, tuple[str, ...]]:
     """A model's geometry and tasks: those that its configs give if they are asked, or else the family's usual ones."""
     model = base_model(recipe)
-    family: Family | type[Family] = family_type(model.family)
+    family: Family | type[Family] = FAMILIES[model.family]
     try:
         family = open_family(model) if ask else family
     except HubError as error:  # a recipe may be written on one machine for another
@@ -140,9 +140,10 @@ def _fit_machine(draft: Draft) -> list[str]:
 
 def _fit_rig(draft: Draft) -> None:
     recipe = draft.recipe()
-    family, cameras = family_type(recipe.model.family), recipe.data[0].whole_rig
-    if cameras and "camera_count" in family.settings_type.model_fields:
-        draft.set("model.camera_count", max(camera.id for camera in cameras) + 1, "an embedding for each camera")
+    family, cameras = FAMILIES[recipe.model.family], recipe.data[0].whole_rig
+    if cameras and (values := family.rig_settings(max(camera.id for camera in cameras) + 1)):
+        for key, value in values.items():
+            draft.set(f"model.{key}", value, "an embedding for each camera")
     elif len(selected := recipe.data[0].selected) > family.most_views:
         names = [camera.name for camera in selected[: family.most_views]]
         draft.set("data.cameras", names, f"{recipe.model.family} takes no more views")
@@ -150,7 +151,7 @@ def _fit_rig(draft: Draft) -> None:
 
 def _take(draft: Draft, moved: Translation, corpus: Corpus) -> None:
     """Add another program's settings. Its tasks may each have had a data set, so one that none serves is a note."""
-    own = family_type(draft.values["model.family"]).settings_type.model_fields
+    own = FAMILIES[draft.values["model.family"]].settings_type.model_fields
     for key, value in moved.values.items():
         if key.startswith("model.") and key.removeprefix("model.") not in own:
             moved.notes.append(f"{key} is left out, as {draft.values['model.family']} has no such key.")

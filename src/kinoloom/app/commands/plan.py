@@ -113,7 +113,7 @@ def _forecast(
 
     from kinoloom.engine.forecast.advice import Limits, propose
     from kinoloom.engine.forecast.demands import Demands
-    from kinoloom.engine.forecast.phases import JobForecaster, tile_of
+    from kinoloom.engine.forecast.phases import JobForecaster
     from kinoloom.engine.parallel.world import default_device
 
     here = Machine.of(default_device())
@@ -133,7 +133,7 @@ def _forecast(
         "precision": str(request.step.dtype).removeprefix("torch."),
         "peak_memory_bytes": peak.total,
         "parts": asdict(peak),
-        "vae_tile": tile_of(recipe),
+        "vae_tile": recipe.model.tile or 0,
         "phases": phases(recipe),
     }
     asked = {name: size for name, size in {"memory": memory, "host_memory": host_memory}.items() if size}

@@ -21,7 +21,7 @@ from kinoloom.engine.parallel.settings import ParallelSettings
 from kinoloom.engine.sampling.settings import SamplingSettings, ValidationSettings
 from kinoloom.engine.training.settings import TrainSettings
 from kinoloom.engine.weights.settings import LoraSettings
-from kinoloom.families import family_names, family_type
+from kinoloom.families import FAMILIES
 from kinoloom.families.base import Family, ModelSettings
 from kinoloom.io.documents import MAX_NESTING, read_toml
 from kinoloom.tools.evaluation.settings import EvalSettings
@@ -56,7 +56,7 @@ class Recipe(Settings):
     @field_validator("model", mode="plain", json_schema_input_type=ModelSettings)
     @classmethod
     def _of_its_family(cls, values: dict[str, Any], info: ValidationInfo) -> ModelSettings:
-        return family_type(values["family"]).settings_type.parse(values, info.context)
+        return FAMILIES[values["family"]].settings_type.parse(values, info.context)
 
     def suited_to(self, family: Family) -> "Recipe":
         """With the sampling defaults that only the weights can tell, unless its run has kept others."""
@@ -114,9 +114,9 @@ def _plain_copy(value: Any, depth: int = 0) -> Any:
 def parse_recipe(values: Mapping[str, Any], folder: Path, item: str, run: Run | None = None) -> Recipe:
     model = values.get("model")
     name = model.get("family") if isinstance(model, dict) else None
-    if name not in family_names():
-        fault = "is not set." if name is None else f"is {name!r}{nearest(str(name).lower(), family_names()) or '.'}"
-        raise InputError(f"{item}: model.family {fault} Set it to one of {', '.join(family_names())}.")
+    if name not in FAMILIES.names():
+        fault = "is not set." if name is None else f"is {name!r}{nearest(str(name).lower(), FAMILIES.names()) or '.'}"
+        raise InputError(f"{item}: model.family {fault} Set it to one of {', '.join(FAMILIES.names())}.")
     tables = {key: values.get(key, {}) for key in ("train", "parallel", "cache", "sampling", "validation", "eval")}
     if isinstance(cache := tables["cache"], dict):  # a precision of "auto" is one that is left to the run
         tables["cache"] = {
@@ -126,4 +126,4 @@ def parse_recipe(values: Mapping[str, Any], folder: Path, item: str, run: Run | 
         recipe = Recipe.parse({**values, **tables}, folder)
         return recipe.with_defaults(defaults_of(recipe, run or begun_run(recipe)))
     except ValidationError as error:
-        raise refusal(error, item, Recipe, model=family_type(name).settings_type) from None
+        raise refusal(error, item, Recipe, model=FAMILIES[name].settings_type) from None

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 from kinoloom.app.recipe.first_defaults import ADDED, RELEASED
 from kinoloom.core.settings import is_url
 from kinoloom.engine.checkpoint.run import Run
-from kinoloom.families import family_type
-from kinoloom.families.base import Family
-from kinoloom.families.first_defaults import FIRST_DEFAULTS
+from kinoloom.families import FAMILIES
+from kinoloom.families.base import Family, Tables
 
 if TYPE_CHECKING:
     from kinoloom.app.recipe import Recipe
@@ -62,11 +61,11 @@ def merged(*layers: Mapping[str, Any]) -> Defaults:
 
 
 def _todays(recipe: "Recipe", family: Family | None) -> Defaults:
-    kind = family_type(recipe.model.family)
+    kind = FAMILIES[recipe.model.family]
     tables = {name: table.default_values() for name, table in recipe.tables().items()}
     del tables["cache"]["path"]  # it is relative to the recipe, which may move
     tables |= {"seed": recipe.default_values()["seed"], "model": kind.settings_type.default_values()}
-    found = merged(tables, _suiting(recipe, kind.defaults))
+    found = merged(tables, _suiting(recipe, kind.defaults, kind.lora_defaults))
     if family:
         geometry = {name: getattr(family.geometry, name) for name in _GEOMETRY}
         return merged(found, {"sampling": family.sampling_defaults(), "geometry": geometry})
@@ -74,14 +73,14 @@ def _todays(recipe: "Recipe", family: Family | None) -> Defaults:
 
 
 def _kept(recipe: "Recipe", run: Run) -> Defaults:
-    own = _suiting(recipe, FIRST_DEFAULTS.get(recipe.model.family, {}))
+    kind = FAMILIES[recipe.model.family]
+    own = _suiting(recipe, kind.first_defaults, kind.first_lora_defaults)
     return merged(RELEASED, ADDED, own, run.record.get("defaults", {}))
 
 
-def _suiting(recipe: "Recipe", own: Mapping[str, Mapping[str, Any]]) -> Defaults:
+def _suiting(recipe: "Recipe", tables: Tables, lora: Mapping[str, Any]) -> Defaults:
     """A family's defaults, with those for training an adapter in place if the recipe trains one."""
-    tables = {name: values for name, values in own.items() if name != "lora_train"}
-    return merged(tables, {"train": own.get("lora_train", {})} if recipe.lora else {})
+    return merged(tables, {"train": lora} if recipe.lora else {})
 
 
 def _of_family(run: Run | None, recipe: "Recipe") -> Run | None:

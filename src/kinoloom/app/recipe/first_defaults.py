@@ -91,7 +91,7 @@ RELEASED: dict[str, Any] = {
         "keep_best": False,
     },
 }
-"""Those of the first release. A family's own, in `families.first_defaults`, lie over them."""
+"""Those of the first release. A family's own, in `Family.first_defaults`, lie over them."""
 
 ADDED: dict[str, dict[str, Any]] = {
     "train": {"nf4": False, "check_memory": True},

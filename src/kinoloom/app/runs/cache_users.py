@@ -10,7 +10,7 @@ from kinoloom.io.storage import redact
 
 def remember(recipe: Recipe) -> None:
     """Note a recipe, with the tile that was chosen for it: its run may move, or be deleted."""
-    if tile := getattr(recipe.model, "vae_tile", None):
+    if tile := recipe.model.tile:
         recipe = recipe.replace(model=recipe.model.replace(vae_tile=tile))
     with suppress(OSError):  # a cache that cannot be written still serves, and cannot be pruned either
         write_text(note_of(recipe), redact(recipe.to_toml()))

@@ -88,7 +88,7 @@ def _open_keys(recipe: Recipe, family: Family, only: str | None) -> list[str]:
     """The keys that are left to be chosen. A `cache.dtype` that is set serves the VAE too."""
     automatic = recipe.cache.dtype == "auto"
     is_open = {
-        "vae_tile": only != "text" and getattr(family.settings, "vae_tile", 0) is None,
+        "vae_tile": only != "text" and recipe.model.tiles_vae and family.settings.tile is None,
         "vae_dtype": only != "text" and automatic and recipe.cache.vae_dtype == "auto",
         "dtype": only != "latents" and automatic,
     }

@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any, get_args
 
 from kinoloom.core.machine import Machine
-from kinoloom.engine.forecast.phases import PHASES, JobForecaster, Phase, Usage, tile_of
+from kinoloom.engine.forecast.phases import PHASES, JobForecaster, Phase, Usage
 from kinoloom.engine.memory.checkpointing import Level
 from kinoloom.engine.training.settings import TrainSettings
 from kinoloom.engine.weights.building import has_frozen_blocks
@@ -120,7 +120,7 @@ class _Search:
         """What changes results: nothing, then the VAE's tile, 8-bit weights, an 8-bit optimizer, and 4-bit weights."""
         train, step = recipe.train, self.request.demands.step
         tiled = self.request.family.codec_cost().parameters > 0
-        tiles = [{"model.vae_tile": tile} for tile in _TILES if tiled and tile < (tile_of(recipe) or max(step.size))]
+        tiles = [{"model.vae_tile": tile} for tile in _TILES if tiled and tile < (recipe.model.tile or max(step.size))]
         narrow = "train" in self.phases and find_spec("torchao") and (train.optimizer == "adamw" or not self._frozen)
         optimizers: list[Changes] = [{}, {"train.optimizer": "adamw8bit"}] if narrow else [{}]
         eight: list[Changes] = [{}, {"train.fp8": True}] if self._frozen and not train.quantization else [{}]

@@ -153,7 +153,7 @@ class JobForecaster:
 
     def _codec(self, recipe: "Recipe", video: Workload, *, decode: bool) -> int:
         dtype = self._encoder_dtype(recipe, CODEC)
-        return codec_bytes(self.family, video.size, video.frames, tile_of(recipe), dtype, decode)
+        return codec_bytes(self.family, video.size, video.frames, recipe.model.tile, dtype, decode)
 
     def _pinned(self, size: int) -> int:
         return pinned_bytes(size) if self.machine.gpu_bytes else size
@@ -161,8 +161,3 @@ class JobForecaster:
     @cached_property
     def _encoder_sizes(self) -> dict[str, int]:
         return self.family.encoder_sizes()
-
-
-def tile_of(recipe: "Recipe") -> int:
-    """The side of the VAE's tile, or 0 for none."""
-    return getattr(recipe.model, "vae_tile", None) or 0

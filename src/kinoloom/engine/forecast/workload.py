@@ -11,8 +11,7 @@ from kinoloom.data.plan.draws import Draws
 from kinoloom.data.settings.rigs import views
 from kinoloom.engine.cache.cache import Sample
 from kinoloom.engine.weights.settings import LoraSettings
-from kinoloom.families.base import Family
-from kinoloom.families.formats import formats_of
+from kinoloom.families.base import TEXT, Family
 from kinoloom.families.network import Network
 
 _MOST_TEXT_TOKENS = 512
@@ -57,12 +56,14 @@ class Workload:
 
         width, height = geometry.latent_size(self.size)
         latents = noise(self.views, family.channels, geometry.latent_frames(self.frames), height, width)
-        conditioning = formats_of(family).probe(network, latents, noise)
-        width = conditioning.embeddings[0]["text"].shape[1]
-        text = noise(min(math.ceil(family.prompt_bytes / 2 / width), _MOST_TEXT_TOKENS), width)
+        conditioning = family.probe(network, latents, noise)
+        embeddings = dict(conditioning.embeddings[0])
+        if TEXT in embeddings:
+            width = embeddings[TEXT].shape[-1]
+            embeddings[TEXT] = noise(min(math.ceil(family.prompt_bytes / 2 / width), _MOST_TEXT_TOKENS), width)
         conditioning = replace(
             conditioning,
-            embeddings=(conditioning.embeddings[0] | {"text": text},) * self.views,
+            embeddings=(embeddings,) * self.views,
             conditions=conditioning.conditions if any(TASKS[task].conditions for task in self.tasks) else (),
             view_ids=tuple(range(self.views)),
         )

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from kinoloom.core.errors import InputError
 from kinoloom.data.specs import VideoSpec
-from kinoloom.families import family_names, family_type
+from kinoloom.families import FAMILIES
 from kinoloom.families.base import CODEC, TEXT, EncoderSpec, Family, Sources
 from kinoloom.families.common.files import Shapes, read_config, read_shapes, read_weights
 from kinoloom.families.common.hub import HubError, is_hub_id
@@ -122,7 +122,7 @@ class ReleasedFamily(Family):
     def text_encoder(self) -> EncoderSpec: ...
 
     def image_encoder(self) -> EncoderSpec:
-        raise InputError(f"The {self.settings.family} family has no image encoder; give it no image context.")
+        raise InputError(f"The {self.name} family has no image encoder; give it no image context.")
 
     def find_config(self, name: str) -> Path | dict[str, Any]:
         """A part's own config, or else the model's, or else the values that its tensors give."""
@@ -139,7 +139,7 @@ class ReleasedFamily(Family):
         except (KeyError, ValueError) as error:
             raise InputError(
                 f"{weights} has no config, and its tensors are not those of a released {name} of "
-                f"{self.settings.family} ({error}); check the file, or give a folder that also has its config.json."
+                f"{self.name} ({error}); check the file, or give a folder that also has its config.json."
             ) from error
 
     def part_config(self, name: str, *classes: str) -> dict[str, Any]:
@@ -151,9 +151,7 @@ class ReleasedFamily(Family):
         config = read_config(file)
         if (found := config.get("_class_name", "no class of diffusers")) not in classes:
             self.refuse_other_family(file, {found})
-            raise InputError(
-                f"{file} describes {found}, but {self.settings.family} needs {classes[0]}; use another {name}."
-            )
+            raise InputError(f"{file} describes {found}, but {self.name} needs {classes[0]}; use another {name}.")
         return config
 
     def pipeline_config(self, name: str) -> dict[str, Any]:
@@ -209,10 +207,10 @@ class ReleasedFamily(Family):
         """Before anything is encoded, and in plainer words than a list of missing tensors."""
         if not signs or signs & {*self.classes, *self.marks}:
             return
-        for name in family_names():
-            if issubclass(other := family_type(name), ReleasedFamily) and signs & {*other.classes, *other.marks}:
+        for other in FAMILIES.built_in():
+            if issubclass(other, ReleasedFamily) and signs & {*other.classes, *other.marks}:
                 raise InputError(
-                    f'{item} is of a {name} model, not {self.settings.family}; set model.family = "{name}".'
+                    f'{item} is of a {other.name} model, not {self.name}; set model.family = "{other.name}".'
                 )
 
     def _path(self) -> str:
@@ -221,7 +219,7 @@ class ReleasedFamily(Family):
             return self.usual_weights
         if path is None:
             raise InputError(
-                f"model.path is not set, and {self.settings.family} has no weights of its own; give a folder or a "
+                f"model.path is not set, and {self.name} has no weights of its own; give a folder or a "
                 f"Hub id, such as {self.usual_weights}, or give a single file as model.transformer."
             )
         if Path(path).is_file():

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
@@ -19,6 +19,9 @@ _WEIGHT_FILES = (".safetensors", ".gguf", *PICKLES)
 Layout = Mapping[str, tuple[str, ...]]
 """For each part, the folders and files in which a model may keep it. By default that is a folder of its name."""
 
+FIRST_PARTS = dict.fromkeys(("path", "transformer", "vae", "text_encoder", "tokenizer", "vae_tile"))
+"""The keys of `PartSettings` for `Family.first_defaults`."""
+
 
 class PartSettings(ModelSettings):
     """The keys of every family with released weights."""
@@ -33,6 +36,16 @@ class PartSettings(ModelSettings):
     """The language model's tokenizer, in place of that under `path`: a folder or a Hub id."""
     vae_tile: ChangesStep[Annotated[int, Field(ge=0, multiple_of=64)] | None] = None
     """Run the VAE on overlapping squares of this side in pixels, such as 256, to save memory. 0 is untiled."""
+
+    tiles_vae: ClassVar[bool] = True
+
+    @property
+    def tile(self) -> int | None:
+        return self.vae_tile
+
+    @property
+    def base_model(self) -> str:
+        return self.transformer or super().base_model
 
 
 @dataclass(frozen=True)

@@ -2,4 +2,4 @@
 
 from kinoloom.families.cosmos.family import Cosmos
 
-FAMILY = Cosmos
+__all__ = ["Cosmos"]

@@ -14,15 +14,16 @@ from kinoloom.core.geometry import Geometry
 from kinoloom.core.settings import LocationOrName
 from kinoloom.core.settings.marks import ChangesStep
 from kinoloom.data.specs import VideoSpec
-from kinoloom.families.base import CODEC, TEXT, Encoder, EncodeRequest, EncoderSpec, Sources
+from kinoloom.families.base import CODEC, TEXT, Encoder, EncodeRequest, EncoderSpec, Noise, Sources, Tables
 from kinoloom.families.common.family import QWEN_PARAMETERS, Derive, ReleasedFamily
 from kinoloom.families.common.files import Shapes, read_config
 from kinoloom.families.common.hub import is_hub_id
 from kinoloom.families.common.literals import diffusers_constant
 from kinoloom.families.common.names import Named
-from kinoloom.families.common.parts import PartSettings, check_part
+from kinoloom.families.common.parts import FIRST_PARTS, PartSettings, check_part
 from kinoloom.families.common.shapes import qwen_config
 from kinoloom.families.common.solvers import unipc
+from kinoloom.families.cosmos.formats import cosmos_formats
 from kinoloom.families.cosmos.stored import (
     CAMERAS,
     VIEW_CHANNELS,
@@ -31,6 +32,7 @@ from kinoloom.families.cosmos.stored import (
     transformer_config,
     view_channels,
 )
+from kinoloom.families.formats import Formats
 from kinoloom.families.tiling import CodecCost
 from kinoloom.families.wan.configs import WAN_VAE, vae_config
 from kinoloom.families.wan.costs import vae_cost
@@ -39,6 +41,7 @@ from kinoloom.families.wan.family import WAN_VAE_PARAMETERS, wan_codec
 if TYPE_CHECKING:
     import torch
 
+    from kinoloom.families.batch import Conditioning
     from kinoloom.families.cosmos.network import CosmosNetwork
 
 TEMPLATE = (
@@ -71,6 +74,7 @@ class CosmosSettings(PartSettings):
 
 
 class Cosmos(ReleasedFamily):
+    name = "cosmos"
     settings_type = CosmosSettings
     usual_weights = "nvidia/Cosmos-Transfer2.5-2B@diffusers/general"
     part_names = (*ReleasedFamily.part_names, "controlnet")
@@ -84,7 +88,7 @@ class Cosmos(ReleasedFamily):
     tasks = ("t2v", "i2v", "control", "extend")
     geometry = Geometry(spatial=8, patch=2, fps=16, resolution=(1280, 704), frames=93)
     prompt_bytes = TEXT_TOKENS * 28 * 3584 * 2
-    defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+    defaults: ClassVar[Tables] = {
         "train": {
             "learning_rate": 4e-5,
             "optimizer": "adamw",
@@ -93,7 +97,6 @@ class Cosmos(ReleasedFamily):
             "timesteps": "lognorm",
             "shift": 5.0,
         },
-        "lora_train": {"learning_rate": 1e-4},
         "sampling": {
             "steps": 36,
             "guidance": 4.0,  # the pipeline's 3, which counts from the prompt's prediction and not the negative's
@@ -101,6 +104,19 @@ class Cosmos(ReleasedFamily):
             "negative_prompt": diffusers_constant("cosmos/pipeline_cosmos2_5_transfer.py", "DEFAULT_NEGATIVE_PROMPT"),
         },
     }
+    lora_defaults: ClassVar[Mapping[str, Any]] = {"learning_rate": 1e-4}
+    first_defaults: ClassVar[Tables] = {
+        "model": FIRST_PARTS
+        | {"controlnet": None, "controlnets": {}, "fresh_controlnet": False, "trains": "auto", "camera_count": 0},
+        "train": {
+            "optimizer": "adamw",
+            "warmup_steps": 100,
+            "learning_rate": 4e-5,
+            "weight_decay": 0.001,
+            "shift": 5.0,
+        },
+    }
+    first_lora_defaults: ClassVar[Mapping[str, Any]] = {"learning_rate": 1e-4}
 
     def __init__(self, settings: CosmosSettings, sources: Sources | None = None) -> None:
         super().__init__(settings, sources)
@@ -192,6 +208,26 @@ class Cosmos(ReleasedFamily):
 
         branches = {name: self.config_of_branch(name) for name in self.branch_locations}
         return CosmosNetwork(self.config, branches, self.settings)
+
+    def probe(self, network: Any, latents: "torch.Tensor", noise: Noise) -> "Conditioning":
+        from kinoloom.families.batch import Condition, Conditioning
+
+        text = noise(4, network.transformer.config.crossattn_proj_in_channels)
+        controls = tuple(Condition("aligned", name, noise(*latents.shape)) for name in self._controls.values())
+        return Conditioning("control", ({"text": text},), controls)
+
+    def export_formats(self) -> Formats:
+        multiview = bool(self.settings.camera_count)
+        return cosmos_formats(self.config, self._controls, self.config_of_branch, multiview=multiview)
+
+    @property
+    def _controls(self) -> dict[str, str]:
+        """The name of the control that each branch takes."""
+        return {branch: branch.removeprefix("controlnet_") for branch in self.branch_locations}
+
+    @classmethod
+    def rig_settings(cls, cameras: int) -> dict[str, Any]:
+        return {"camera_count": cameras}
 
     def weights(self) -> Iterator[Named]:
         from kinoloom.families.common.modules import blank

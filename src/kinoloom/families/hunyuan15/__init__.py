@@ -2,4 +2,4 @@
 
 from kinoloom.families.hunyuan15.family import Hunyuan
 
-FAMILY = Hunyuan
+__all__ = ["Hunyuan"]

@@ -11,7 +11,7 @@ from kinoloom.core.geometry import Geometry
 from kinoloom.core.settings import LocationOrName
 from kinoloom.core.settings.marks import ChangesStep
 from kinoloom.data.specs import VideoSpec
-from kinoloom.families.base import CODEC, TEXT, Encoder, EncodeRequest, EncoderSpec, ModelSettings
+from kinoloom.families.base import CODEC, TEXT, Encoder, EncodeRequest, EncoderSpec, ModelSettings, Noise, Tables
 from kinoloom.families.common.family import (
     QWEN_PARAMETERS,
     VISION,
@@ -23,12 +23,14 @@ from kinoloom.families.common.family import (
 from kinoloom.families.common.files import read_config
 from kinoloom.families.common.literals import diffusers_constant
 from kinoloom.families.common.names import Named
-from kinoloom.families.common.parts import Layout, PartSettings, Pretrained
+from kinoloom.families.common.parts import FIRST_PARTS, Layout, PartSettings, Pretrained
+from kinoloom.families.formats import Formats
 from kinoloom.families.hunyuan15 import files, variants
 from kinoloom.families.hunyuan15.checkpoints import read_trained, trained_transformer
 from kinoloom.families.hunyuan15.configs import DERIVATIONS, Config, meanflow_error, transformer_config, vae_config
 from kinoloom.families.hunyuan15.costs import vae_cost
 from kinoloom.families.hunyuan15.files import WITH_EVERY_PART
+from kinoloom.families.hunyuan15.formats import hunyuan_formats
 from kinoloom.families.hunyuan15.names import TRANSFORMER
 from kinoloom.families.tiling import CodecCost
 from kinoloom.io.console import warn
@@ -36,6 +38,7 @@ from kinoloom.io.console import warn
 if TYPE_CHECKING:
     import torch
 
+    from kinoloom.families.batch import Conditioning
     from kinoloom.families.hunyuan15.network import HunyuanNetwork
 
 TEXT_LAYER = -3
@@ -68,6 +71,7 @@ def system_message() -> str:
 
 
 class Hunyuan(ReleasedFamily):
+    name = "hunyuan15"
     settings_type: ClassVar[type[ModelSettings]] = HunyuanSettings
     usual_weights = "hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_t2v"
     part_names = (*ReleasedFamily.part_names, "text_encoder_2", "image_encoder")
@@ -78,7 +82,7 @@ class Hunyuan(ReleasedFamily):
     tasks: tuple[str, ...] = ("t2v", "i2v")
     geometry = Geometry()
     language_parameters = QWEN_PARAMETERS
-    defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+    defaults: ClassVar[Tables] = {
         "train": {
             "learning_rate": 1e-5,
             "optimizer": "muon",
@@ -87,9 +91,15 @@ class Hunyuan(ReleasedFamily):
             "timesteps": "lognorm",
             "shift": 3.0,
         },
-        "lora_train": {"learning_rate": 1e-4, "warmup_steps": 100},
         "sampling": {"steps": 50, "guidance": 6.0, "shift": 7.0},
     }
+    lora_defaults: ClassVar[Mapping[str, Any]] = {"learning_rate": 1e-4, "warmup_steps": 100}
+    first_defaults: ClassVar[Tables] = {
+        "model": FIRST_PARTS | dict.fromkeys(("text_encoder_2", "image_encoder", "variant")),
+        "train": {"warmup_steps": 500},
+        "validation": {"shift": 5.0},
+    }
+    first_lora_defaults: ClassVar[Mapping[str, Any]] = {"learning_rate": 1e-4, "warmup_steps": 100}
 
     def layout(self) -> Layout:
         return {
@@ -222,6 +232,14 @@ class Hunyuan(ReleasedFamily):
         from kinoloom.families.hunyuan15.network import HunyuanNetwork
 
         return HunyuanNetwork(self.transformer_config.values)
+
+    def probe(self, network: Any, latents: "torch.Tensor", noise: Noise) -> "Conditioning":
+        from kinoloom.families.hunyuan15.network import random_conditioning
+
+        return random_conditioning(network, noise)
+
+    def export_formats(self) -> Formats:
+        return hunyuan_formats(self.transformer_config.native or {})
 
     def stored(self, part: str) -> Iterator[Named]:
         tensors = self.names.from_native(read_trained(self._trained).items()) if self._trained else super().stored(part)

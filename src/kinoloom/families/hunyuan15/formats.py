@@ -1,16 +1,10 @@
 """HunyuanVideo-1.5's weights in other programs."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kinoloom.families.common.names import Names
-from kinoloom.families.formats import Dialect, Formats, Noise
-from kinoloom.families.hunyuan15.family import Hunyuan
+from kinoloom.families.formats import Dialect, Formats
 from kinoloom.families.hunyuan15.names import TRANSFORMER
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from kinoloom.families.batch import Conditioning
 
 _FUSED = Names({**TRANSFORMER.variants, **TRANSFORMER.rows}, TRANSFORMER.swapped)
 """ComfyUI's files have the native names, but one matrix for a block's query, key and value."""
@@ -40,10 +34,6 @@ def _comfyui_layers() -> Names:
     return Names(rows, _FUSED.swapped)
 
 
-def describe(family: Hunyuan) -> Formats:
-    return hunyuan_formats(family.transformer_config.native or {})
-
-
 def hunyuan_formats(written: dict[str, Any]) -> Formats:
     """For any model of this architecture. `written` is what is known of its native config."""
     musubi = {"ss_network_module": "networks.lora_hv_1_5", "ss_base_model_version": "hunyuan_video_1_5"}
@@ -53,8 +43,7 @@ def hunyuan_formats(written: dict[str, Any]) -> Formats:
             "kohya": Dialect(TRANSFORMER, adapts=("double_blocks.",), metadata=musubi),
             "comfyui": Dialect(_FUSED, renamed=_comfyui_layers()),
             "native": Dialect(TRANSFORMER, config=lambda _, config: _native_config(config) | written),
-        },
-        _probe,
+        }
     )
 
 
@@ -79,11 +68,3 @@ def _native_config(config: dict[str, Any]) -> dict[str, Any]:
         "vision_states_dim": config["image_embed_dim"],
         "use_cond_type_embedding": True,
     }
-
-
-def _probe(network: Any, latents: "Tensor", noise: Noise) -> "Conditioning":
-    from kinoloom.families.batch import Conditioning
-
-    config = network.transformer.config
-    widths = {"text": config.text_embed_dim, "glyph": config.text_embed_2_dim, "vision": config.image_embed_dim}
-    return Conditioning("t2v", ({name: noise(4, width) for name, width in widths.items()},))

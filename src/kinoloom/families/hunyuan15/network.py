@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from kinoloom.core.tasks import TASKS
 from kinoloom.families.attention import SelfAttention, attend
+from kinoloom.families.base import Noise
 from kinoloom.families.batch import Conditioning
 from kinoloom.families.network import Network
 from kinoloom.families.rotary import Rotation, rotate
@@ -147,3 +148,10 @@ class _RefinerAttention:
     def __call__(self, attn: Any, text: Tensor, encoder_hidden_states: None, attention_mask: list[int]) -> Tensor:
         query, key, value = (layer(text).unflatten(2, (attn.heads, -1)) for layer in (attn.to_q, attn.to_k, attn.to_v))
         return attn.to_out[0](attend(query, key, value, attention_mask).flatten(2))
+
+
+def random_conditioning(network: HunyuanNetwork, noise: Noise) -> Conditioning:
+    """`Family.probe` for any model of this architecture: four random tokens from each encoder."""
+    config = network.transformer.config
+    widths = {"text": config.text_embed_dim, "glyph": config.text_embed_2_dim, "vision": config.image_embed_dim}
+    return Conditioning("t2v", ({name: noise(4, width) for name, width in widths.items()},))

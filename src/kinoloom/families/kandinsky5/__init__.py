@@ -2,4 +2,4 @@
 
 from kinoloom.families.kandinsky5.family import Kandinsky
 
-FAMILY = Kandinsky
+__all__ = ["Kandinsky"]

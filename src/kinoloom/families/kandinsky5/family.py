@@ -12,12 +12,13 @@ from kinoloom.core.geometry import Geometry
 from kinoloom.core.settings import LocationOrName
 from kinoloom.core.settings.marks import ChangesStep
 from kinoloom.data.specs import VideoSpec
-from kinoloom.families.base import CODEC, TEXT, Encoder, EncodeRequest, EncoderSpec, Sources
+from kinoloom.families.base import CODEC, TEXT, Encoder, EncodeRequest, EncoderSpec, Noise, Sources, Tables
 from kinoloom.families.common.family import QWEN_PARAMETERS, ReleasedFamily, in_comfyui
 from kinoloom.families.common.files import Shapes
 from kinoloom.families.common.literals import diffusers_constant
-from kinoloom.families.common.parts import PartSettings
+from kinoloom.families.common.parts import FIRST_PARTS, PartSettings
 from kinoloom.families.common.solvers import Scheduled
+from kinoloom.families.formats import Dialect, Formats
 from kinoloom.families.kandinsky5.configs import DERIVATIONS, IMAGE_VAE, VIDEO_VAE
 from kinoloom.families.kandinsky5.costs import vae_cost
 from kinoloom.families.tiling import CodecCost
@@ -25,6 +26,7 @@ from kinoloom.families.tiling import CodecCost
 if TYPE_CHECKING:
     import torch
 
+    from kinoloom.families.batch import Conditioning
     from kinoloom.families.kandinsky5.network import KandinskyNetwork
 
 NABLA_SIDE = 128
@@ -71,6 +73,7 @@ def templates() -> dict[str, str]:
 
 
 class Kandinsky(ReleasedFamily):
+    name = "kandinsky5"
     settings_type = KandinskySettings
     usual_weights = "kandinskylab/Kandinsky-5.0-T2V-Lite-sft-5s-Diffusers"
     part_names = (*ReleasedFamily.part_names, "text_encoder_2")
@@ -80,7 +83,7 @@ class Kandinsky(ReleasedFamily):
     marks = ("visual_embeddings",)
     tasks: tuple[str, ...] = ("t2v", "i2v", "key_frames_to_v")
     geometry = Geometry(spatial=8, patch=2, resolution=(768, 512), frames=121)
-    defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+    defaults: ClassVar[Tables] = {
         "train": {
             "learning_rate": 1e-5,
             "optimizer": "adamw",
@@ -88,9 +91,16 @@ class Kandinsky(ReleasedFamily):
             "timesteps": "lognorm",
             "shift": 5.0,
         },
-        "lora_train": {"learning_rate": 1e-4},
         "sampling": {"steps": 50, "guidance": 5.0, "shift": 5.0},
     }
+    lora_defaults: ClassVar[Mapping[str, Any]] = {"learning_rate": 1e-4}
+    first_defaults: ClassVar[Tables] = {
+        "model": FIRST_PARTS
+        | dict.fromkeys(("text_encoder_2", "tokenizer_2", "attention", "nabla_keep"))
+        | {"nabla_sides": "bucket"},
+        "train": {"optimizer": "adamw", "warmup_steps": 100, "shift": 5.0},
+    }
+    first_lora_defaults: ClassVar[Mapping[str, Any]] = {"learning_rate": 1e-4}
 
     def __init__(self, settings: KandinskySettings, sources: Sources | None = None) -> None:
         super().__init__(settings, sources)
@@ -189,3 +199,18 @@ class Kandinsky(ReleasedFamily):
         from kinoloom.families.kandinsky5.network import KandinskyNetwork
 
         return KandinskyNetwork(self.config, still=self.still)
+
+    def probe(self, network: Any, latents: "torch.Tensor", noise: Noise) -> "Conditioning":
+        from kinoloom.families.batch import Conditioning
+
+        config = network.transformer.config
+        return Conditioning("t2v", ({"text": noise(4, config.in_text_dim), "pooled": noise(config.in_text_dim2)},))
+
+    def export_formats(self) -> Formats:
+        """Every program uses the same tensor names."""
+        musubi = {"ss_network_module": "networks.lora_kandinsky", "ss_base_model_version": "kandinsky5"}
+        kohya = Dialect(adapts=("text_transformer_blocks.", "visual_transformer_blocks."), metadata=musubi)
+        return Formats(
+            {"diffusers": Dialect(), "kohya": kohya, "comfyui": Dialect(), "native": Dialect()},
+            probe_side=NABLA_SIDE // self.geometry.spatial if self.config["attention_type"] == "nabla" else 4,
+        )

@@ -1,6 +1,6 @@
 """HunyuanVideo-1.5's transformer at a size for a laptop, with encoders that have no weights to download."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import PositiveInt
@@ -10,11 +10,24 @@ from kinoloom.core.geometry import Geometry
 from kinoloom.core.settings.marks import ChangesStep
 from kinoloom.core.tasks import TASKS
 from kinoloom.data.specs import VideoSpec
-from kinoloom.families.base import CODEC, TEXT, EncodeRequest, EncoderSpec, Family, ModelSettings, Sources
+from kinoloom.families.base import (
+    CODEC,
+    TEXT,
+    EncodeRequest,
+    EncoderSpec,
+    Family,
+    ModelSettings,
+    Noise,
+    Sources,
+    Tables,
+)
+from kinoloom.families.formats import Formats
+from kinoloom.families.hunyuan15.formats import hunyuan_formats
 
 if TYPE_CHECKING:
     import torch
 
+    from kinoloom.families.batch import Conditioning
     from kinoloom.families.network import Network
 
 CHANNELS = 48
@@ -32,12 +45,13 @@ class NanoSettings(ModelSettings):
 
 
 class Nano(Family):
+    name = "nano"
     settings_type = NanoSettings
     tasks = tuple(TASKS)
     geometry = Geometry(spatial=8, resolution=(64, 64), frames=9)
     most_views = 16
     prompt_bytes = 16 * TEXT_WIDTH * 4
-    defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+    defaults: ClassVar[Tables] = {
         "train": {
             "steps": 800,
             "batch": 16,
@@ -49,6 +63,11 @@ class Nano(Family):
             "checkpointing": "none",
         },
         "sampling": {"steps": 20, "guidance": 2.0, "shift": 3.0},
+    }
+    first_defaults: ClassVar[Tables] = {
+        "model": {"path": None, "blocks": 3, "heads": 4},
+        "train": {"steps": 800, "batch": 16, "micro_batch": 16, "learning_rate": 4e-3}
+        | {"timesteps": "uniform", "shift": 4.0, "warmup_steps": 20, "checkpointing": "none"},
     }
 
     def __init__(self, settings: NanoSettings, sources: Sources | None = None) -> None:
@@ -103,5 +122,11 @@ class Nano(Family):
 
         return initial_weights(self.config)
 
+    def probe(self, network: Any, latents: "torch.Tensor", noise: Noise) -> "Conditioning":
+        from kinoloom.families.hunyuan15.network import random_conditioning
 
-FAMILY = Nano
+        return random_conditioning(network, noise)
+
+    def export_formats(self) -> Formats:
+        """nano is exported as the architecture that it shrinks."""
+        return hunyuan_formats({})

@@ -2,4 +2,4 @@
 
 from kinoloom.families.omniweaving.family import OmniWeaving
 
-FAMILY = OmniWeaving
+__all__ = ["OmniWeaving"]

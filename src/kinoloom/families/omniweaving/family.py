@@ -12,19 +12,22 @@ from kinoloom.core.errors import InputError
 from kinoloom.core.settings import LocationOrName
 from kinoloom.core.settings.marks import ChangesStep
 from kinoloom.data.specs import ConditionInput, FrameSlice, Pixels, VideoSpec
-from kinoloom.families.base import Encoder, EncodeRequest, EncoderSpec, Sources
+from kinoloom.families.base import Encoder, EncodeRequest, EncoderSpec, Noise, Sources, Tables
 from kinoloom.families.common.family import Derive
 from kinoloom.families.common.files import read_config
 from kinoloom.families.common.names import Named
 from kinoloom.families.common.parts import Layout, Pretrained
+from kinoloom.families.formats import Formats
 from kinoloom.families.hunyuan15 import files
 from kinoloom.families.hunyuan15.family import Hunyuan, HunyuanParts
+from kinoloom.families.hunyuan15.formats import hunyuan_formats
 from kinoloom.families.omniweaving.prompts import Deepstack, text_request
 from kinoloom.families.omniweaving.templates import MODES, OWN, UPSTREAM_FILE, Templates, read_templates
 
 if TYPE_CHECKING:
     import torch
 
+    from kinoloom.families.batch import Conditioning
     from kinoloom.families.hunyuan15.network import HunyuanNetwork
     from kinoloom.families.omniweaving.encoders import MultimodalEncoder
 
@@ -47,6 +50,7 @@ class OmniWeavingSettings(HunyuanParts):
 
 
 class OmniWeaving(Hunyuan):
+    name = "omniweaving"
     settings_type = OmniWeavingSettings
     usual_weights = "tencent/HY-OmniWeaving"
     derivations: ClassVar[Mapping[str, Derive]] = {}
@@ -54,6 +58,17 @@ class OmniWeaving(Hunyuan):
     tasks = MODES
     language_parameters = 8_292_166_656
     """The whole of Qwen, with its vision tower and its output layer."""
+    first_defaults: ClassVar[Tables] = {
+        **Hunyuan.first_defaults,
+        "model": {
+            **Hunyuan.first_defaults["model"],
+            "templates": None,
+            "setclip": True,
+            "deepstack": "reference",
+            "deepstack_layers": [8, 16, 24],
+            "thinking_tokens": 1000,
+        },
+    }
 
     def __init__(self, settings: OmniWeavingSettings, sources: Sources | None = None) -> None:
         super().__init__(settings, sources)
@@ -128,6 +143,27 @@ class OmniWeaving(Hunyuan):
         if deepstack == "off":
             return super().network()
         return DeepstackNetwork(self.transformer_config.values, layers, trains_projection=deepstack == "aligned")
+
+    @property
+    def _deepstack_layers(self) -> list[int]:
+        return [] if self.settings.deepstack == "off" else list(self.settings.deepstack_layers)
+
+    def probe(self, network: Any, latents: "torch.Tensor", noise: Noise) -> "Conditioning":
+        conditioning = super().probe(network, latents, noise)
+        (embeddings,) = conditioning.embeddings
+        deepstack = noise(len(self._deepstack_layers), *embeddings["text"].shape)
+        return replace(conditioning, embeddings=(embeddings | {"deepstack": deepstack},))
+
+    def export_formats(self) -> Formats:
+        """HunyuanVideo-1.5's, with a projection that only OmniWeaving's own program has."""
+        plain = hunyuan_formats((self.transformer_config.native or {}) | {"deepstack": self._deepstack_layers})
+        remedy = "use --format native, or if deepstack was not trained, leave it out with model.deepstack=off"
+        return Formats(
+            {
+                name: dialect if name == "native" else replace(dialect, lacks=("transformer.mm_in.",), remedy=remedy)
+                for name, dialect in plain.dialects.items()
+            }
+        )
 
     def stored(self, part: str) -> Iterator[Named]:
         from kinoloom.families.omniweaving.network import silent_projection

@@ -2,4 +2,4 @@
 
 from kinoloom.families.wan.family import Wan
 
-FAMILY = Wan
+__all__ = ["Wan"]

@@ -12,14 +12,15 @@ from kinoloom.core.errors import InputError
 from kinoloom.core.flow import Solver
 from kinoloom.core.geometry import Geometry
 from kinoloom.data.specs import ConditionInput, VideoSpec
-from kinoloom.families.base import CODEC, TEXT, Encoder, EncodeRequest, EncoderSpec, Sources
+from kinoloom.families.base import CODEC, TEXT, Encoder, EncodeRequest, EncoderSpec, Noise, Sources, Tables
 from kinoloom.families.common.family import VISION, ReleasedFamily, needs_no_files
 from kinoloom.families.common.files import Shapes, read_config, read_shapes
 from kinoloom.families.common.hub import TOP
 from kinoloom.families.common.names import Named
-from kinoloom.families.common.parts import Layout, Parts, Pretrained
+from kinoloom.families.common.parts import FIRST_PARTS, Layout, Parts, Pretrained
 from kinoloom.families.common.prompts import tidy
 from kinoloom.families.common.solvers import unipc
+from kinoloom.families.formats import Formats
 from kinoloom.families.tiling import CodecCost
 from kinoloom.families.wan import tokenizer
 from kinoloom.families.wan.configs import (
@@ -41,6 +42,7 @@ from kinoloom.families.wan.experts import (
     find_experts,
     looks_like_one,
 )
+from kinoloom.families.wan.formats import wan_formats
 from kinoloom.families.wan.names import TRANSFORMER
 from kinoloom.families.wan.sampling import owner_defaults
 from kinoloom.families.wan.settings import WanSettings
@@ -48,6 +50,7 @@ from kinoloom.families.wan.settings import WanSettings
 if TYPE_CHECKING:
     import torch
 
+    from kinoloom.families.batch import Conditioning
     from kinoloom.families.wan.network import WanNetwork
 
 WAN_VAE_PARAMETERS = 126_892_531
@@ -77,6 +80,7 @@ def wan_codec(parts: Parts, config: dict[str, Any]) -> EncoderSpec:
 
 
 class Wan(ReleasedFamily):
+    name = "wan"
     settings_type = WanSettings
     usual_weights = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
     part_names = (*ReleasedFamily.part_names, LOW, "image_encoder")
@@ -86,7 +90,7 @@ class Wan(ReleasedFamily):
     names = TRANSFORMER
     tasks: tuple[str, ...] = ("t2v", "i2v", "key_frames_to_v")
     geometry = Geometry(spatial=8, patch=2, fps=16, resolution=(832, 480), frames=81)
-    defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+    defaults: ClassVar[Tables] = {
         "train": {
             "learning_rate": 1e-5,
             "optimizer": "adamw",
@@ -94,9 +98,16 @@ class Wan(ReleasedFamily):
             "timesteps": "uniform",
             "shift": 3.0,
         },
-        "lora_train": {"learning_rate": 1e-4},
         "sampling": {"steps": 50, "guidance": 5.0, "shift": 3.0},
     }
+    lora_defaults: ClassVar[Mapping[str, Any]] = {"learning_rate": 1e-4}
+    first_defaults: ClassVar[Tables] = {
+        "model": FIRST_PARTS
+        | dict.fromkeys(("transformer_2", "image_encoder", "expert_boundary"))
+        | {"trains": "both", "load_other_expert": True},
+        "train": {"optimizer": "adamw", "warmup_steps": 100, "timesteps": "uniform"},
+    }
+    first_lora_defaults: ClassVar[Mapping[str, Any]] = {"learning_rate": 1e-4}
 
     def __init__(self, settings: WanSettings, sources: Sources | None = None) -> None:
         super().__init__(settings, sources)
@@ -303,6 +314,20 @@ class Wan(ReleasedFamily):
         from kinoloom.families.wan.network import WanNetwork
 
         return WanNetwork(self.configs, self.trained, self.boundary, pins=self.pins)
+
+    def probe(self, network: Any, latents: "torch.Tensor", noise: Noise) -> "Conditioning":
+        from kinoloom.families.batch import Condition, Conditioning
+
+        config = self.config
+        embeddings = {"text": noise(4, config["text_dim"])}
+        if width := config.get("image_dim"):
+            embeddings["first"] = noise((config.get("pos_embed_seq_len") or 8) // 2, width)
+        if config["in_channels"] == self.channels:
+            return Conditioning("t2v", (embeddings,))
+        return Conditioning("i2v", (embeddings,), (Condition("frames", "first", noise(*latents.shape)),))
+
+    def export_formats(self) -> Formats:
+        return wan_formats(self.tasks, tuple(self.configs), has_experts=bool(self.boundary))
 
     def stored(self, part: str) -> Iterator[Named]:
         """Early conversions to diffusers hold a norm that they never ran."""

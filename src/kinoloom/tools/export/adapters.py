@@ -16,7 +16,6 @@ from kinoloom.engine.weights.loading import empty_network
 from kinoloom.families.base import Family
 from kinoloom.families.common.files import read_config, read_tensors
 from kinoloom.families.common.names import Names, Pair, some
-from kinoloom.families.formats import formats_of
 from kinoloom.tools.export.metadata import PART, PEFT_CONFIG, read_header
 from kinoloom.tools.export.pairs import layer_of
 
@@ -54,7 +53,12 @@ class _Layers:
     """A network's linear layers, under every name that they go by."""
 
     def __init__(self, family: Family) -> None:
-        formats, network = formats_of(family), empty_network(family)
+        formats, network = family.export_formats(), empty_network(family)
+        if not formats.dialects:
+            raise InputError(
+                f"The {family.name} family has no export formats, so it reads no LoRA file; to go on from a run of "
+                "it, give that run as model.path."
+            )
         self.family, self.labels, self.parts = family.settings.family, formats.labels, formats.parts
         self.shapes = {name: each.weight.shape for name, each in network.named_modules() if isinstance(each, nn.Linear)}
         self.known: dict[str, dict[str, tuple[Names, str]]] = defaultdict(dict)

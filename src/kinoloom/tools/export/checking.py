@@ -15,7 +15,7 @@ from kinoloom.families.base import Family
 from kinoloom.families.common.files import read_tensors
 from kinoloom.families.common.modules import matched
 from kinoloom.families.common.names import Named
-from kinoloom.families.formats import Piece, formats_of
+from kinoloom.families.formats import Piece
 from kinoloom.tools.export.adapters import read_pairs
 from kinoloom.tools.export.pairs import modules_of, pair_of
 
@@ -113,13 +113,13 @@ class Check:
 
     def _probe(self, network: torch.nn.Module) -> Callable[[], Tensor]:
         """A call of the network on a tiny random video, in the middle of each expert's range."""
-        formats, generator = formats_of(self.family), torch.Generator().manual_seed(0)
+        formats, generator = self.family.export_formats(), torch.Generator().manual_seed(0)
 
         def noise(*shape: int) -> Tensor:
             return torch.randn(shape, generator=generator)
 
         noisy = noise(1, 1, self.family.channels, 2, formats.probe_side, formats.probe_side)
-        conditionings = [formats.probe(network, noisy[0], noise)]
+        conditionings = [self.family.probe(network, noisy[0], noise)]
         sigmas = [torch.tensor([sum(ends) / 2]) for ends in self.family.experts]
         return lambda: torch.cat([network(noisy, sigma, conditionings) for sigma in sigmas])
 

@@ -18,7 +18,7 @@ from kinoloom.engine.weights.deltas import WeightDelta
 from kinoloom.engine.weights.loading import empty_network, named_weights
 from kinoloom.families.base import Family
 from kinoloom.families.common.names import Named, Pair
-from kinoloom.families.formats import FormatName, Piece, formats_of
+from kinoloom.families.formats import FormatName, Piece
 from kinoloom.io.console import say
 from kinoloom.tools.export.checking import Check, Comparison
 from kinoloom.tools.export.pairs import joined, modules_of
@@ -66,7 +66,7 @@ class Exporter:
         header: Mapping[str, str],
         base: str | None = None,
     ) -> None:
-        self.family, self.formats, self.base = family, formats_of(family), base
+        self.family, self.formats, self.base = family, family.export_formats(), base
         self.writer = Writer(format, self.formats.dialect(format), dtype, header)
         self.check = Check(family, dtype)
 

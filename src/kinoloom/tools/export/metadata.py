@@ -26,7 +26,7 @@ def origin(
     family: Family, recipe: Mapping[str, Any], triggers: Sequence[str], step: int, *, ema: bool
 ) -> dict[str, str]:
     """A base model is named by its Hub id, or else by the last word of its path."""
-    base = getattr(family.settings, "transformer", None) or family.settings.path or family.settings.family
+    base = family.settings.base_model
     return {
         "format": "pt",
         VERSION: version("kinoloom"),
