@@ -174,6 +174,17 @@ def _name(stream: Stream, clip: Clip) -> object:
     return stream.digest if stream.length is None else (clip.id, stream.length, stream.frames)
 
 
+def _stored_caption(caption: Caption) -> dict[str, Any]:
+    """A caption as the index stores it. These keys are hashed into every run's fingerprint, so they never change."""
+    frames = {"start_frame": caption.start_frame, "end_frame": caption.end_frame}
+    return {"text": caption.text, "weight": caption.weight, "style": caption.style, "view": caption.view, **frames}
+
+
+def _caption(row: dict[str, Any]) -> Caption:
+    frames = {"start_frame": row["start_frame"], "end_frame": row["end_frame"]}
+    return Caption(text=row["text"], weight=row["weight"], style=row["style"], view=row["view"], **frames)
+
+
 def _row(clip: Clip) -> dict[str, Any]:
     """A file's name may hold bytes that are not text. Its location keeps them, and ids and messages spell them out."""
     usable = not clip.fault
@@ -185,7 +196,7 @@ def _row(clip: Clip) -> dict[str, Any]:
             _plain(each) | {"location": os.fsencode(each.location), "fault": legible(each.fault)}
             for each in clip.streams
         ],
-        "captions": list(map(vars, clip.captions)),
+        "captions": list(map(_stored_caption, clip.captions)),
     }
     content = [(each.role, each.name, each.view, each.at_seconds, _name(each, clip)) for each in clip.streams]
     return row | {
@@ -209,5 +220,5 @@ def _stream(row: dict[str, Any]) -> Stream:
 
 def _clip(row: dict[str, Any]) -> Clip:
     row["streams"] = tuple(map(_stream, row["streams"]))
-    row["captions"] = tuple(Caption(**caption) for caption in row["captions"])
+    row["captions"] = tuple(map(_caption, row["captions"]))
     return Clip(**_exact(row))
