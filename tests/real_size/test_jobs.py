@@ -18,7 +18,7 @@ BLOCKS = {"wan-14b-files": 40, "wan-a14b-files": 80, "hunyuan15": 54}
 
 
 @pytest.fixture(scope="module", params=BLOCKS)
-def request(request, tmp_path_factory):
+def job(request, tmp_path_factory):
     """A rank-32 LoRA, taken from one clip to an export: its folder, each phase's usage, and what `plan` said."""
     folder = tmp_path_factory.mktemp(request.param)
     (folder / "clips").mkdir()
@@ -59,8 +59,8 @@ def request(request, tmp_path_factory):
     shutil.rmtree(folder / "export")
 
 
-def test_the_job_leaves_a_step_its_videos_and_a_lora(request):
-    folder, _, _ = request
+def test_the_job_leaves_a_step_its_videos_and_a_lora(job):
+    folder, _, _ = job
     assert metrics(folder / "runs/recipe", "step") == [[1]]
     (validated,) = folder.glob("runs/recipe/samples/**/*.mp4")
     for video in validated, folder / "sample.mp4":
@@ -68,13 +68,13 @@ def test_the_job_leaves_a_step_its_videos_and_a_lora(request):
     assert sum(file.stat().st_size for file in folder.glob("export/*.safetensors")) > 100e6
 
 
-def test_a_lora_is_exported_without_its_base_in_memory(request):
-    assert request[1]["export"].peak_bytes < EXPORT_BYTES
+def test_a_lora_is_exported_without_its_base_in_memory(job):
+    assert job[1]["export"].peak_bytes < EXPORT_BYTES
 
 
 @pytest.mark.parametrize("phase", ["cache", "train", "validation", "sample", "export"])
-def test_the_host_forecast_is_within_15_percent(request, phase):
-    _, usages, planned = request
+def test_the_host_forecast_is_within_15_percent(job, phase):
+    _, usages, planned = job
     assert planned.returncode == 0, planned.stderr
     forecast = json.loads(planned.stdout)["phases"][phase]["host_bytes"]
     print(f"\n{phase}: the forecast is {forecast / usages[phase].peak_bytes:.0%} of the peak", end=" ")

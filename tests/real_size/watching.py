@@ -53,5 +53,5 @@ def watch(arguments: list, phases: Callable[[], list[str]], log: Path, limit_byt
         finally:
             if run.poll() is None:
                 run.kill()
-    assert run.returncode == 0, log.read_text()
+    assert run.returncode == 0, f"It ended with status {run.returncode}:\n{log.read_text()}"
     return usages
