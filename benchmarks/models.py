@@ -114,7 +114,7 @@ def make_trainer(workload: Workload, device: str = "cpu", **train: Any) -> Train
     load(network, workload.family, [], world.device, settings.swap_blocks)
     if workload.lora:
         start_adapter(network, workload.lora, 0, None)
-    return Trainer(network, settings, world, dtype, 0)
+    return Trainer(network, workload.objective, settings, world, dtype, 0)
 
 
 def stepper(workload: Workload, trainer: Trainer, *, pad: bool = False) -> Callable[[], Outcome]:

@@ -16,7 +16,7 @@ from kinoloom.data.plan.draws import Draws
 from kinoloom.engine.cache.cache import Cache, collate
 from kinoloom.engine.cache.encoding import Encoders
 from kinoloom.engine.cache.fetch import fetch
-from kinoloom.engine.training.objective import sample_losses
+from kinoloom.engine.training.objectives.flow_matching import FlowMatching
 from kinoloom.engine.weights.deltas import stack
 from kinoloom.engine.weights.loading import named_weights
 from kinoloom.families import FAMILIES
@@ -89,7 +89,7 @@ def test_each_trainable_weight_gets_a_gradient_in_every_task_and_learns_in_some(
     silent = set(trainable)
     for step in samples.values():
         network.zero_grad()
-        sample_losses(network, collate(step), torch.float32).sum().backward()
+        FlowMatching()(network, collate(step), torch.float32)["velocity"].sum().backward()
         assert [name for name, weight in trainable.items() if weight.grad is None] == []
         silent -= {name for name, weight in trainable.items() if weight.grad.any()}
     assert silent == set()

@@ -84,7 +84,7 @@ def test_the_host_never_waits_inside_a_pass(workload):
         _, losses = trainer.backward(1, share)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert losses.isfinite().all()
+    assert losses["velocity"].isfinite().all()
 
 
 @pytest.mark.parametrize(("level", "frames"), [("none", 9), ("attention", 45), ("offload", 117)])

@@ -42,7 +42,7 @@ def gradients(workload, trainer, captions=(5, 9)):
     _, losses = trainer.backward(1, rank_batch_of(workload, trainer, captions))
     grads = torch.cat([weight.grad.flatten() for weight in trainer.weights.values() if weight.grad is not None])
     trainer.network.zero_grad()
-    return losses, grads
+    return losses["velocity"], grads
 
 
 def errors(ours, theirs):

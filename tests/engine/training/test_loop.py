@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import kinoloom
 from kinoloom.engine.cache.cache import Cache
-from kinoloom.engine.training.objective import sample_losses
+from kinoloom.engine.training.objectives.flow_matching import FlowMatching
 from kinoloom.families.nano.encoders import CosineCodec
 from kinoloom.io.tensors.distributed import Stored
 from tests.support import metrics, write_clip, write_clips, write_manifest, write_recipe
@@ -140,7 +140,8 @@ def test_a_spike_is_traced_to_its_clip_whatever_order_the_shapes_run_in(tmp_path
 
 
 def test_a_task_that_teaches_nothing_is_reported_once(recipe, monkeypatch, capsys):
-    monkeypatch.setattr("kinoloom.engine.training.trainer.sample_losses", lambda *given: 0 * sample_losses(*given))
+    losses = FlowMatching.losses
+    monkeypatch.setattr(FlowMatching, "losses", lambda *args: {"velocity": 0 * losses(*args)["velocity"]})
     tasks = {task for (task,) in metrics(kinoloom.train(recipe), "task")}
     assert capsys.readouterr().err.count("learnt nothing") == len(tasks)
 

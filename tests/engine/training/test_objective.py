@@ -6,7 +6,9 @@ import torch
 from scipy import special, stats
 
 from kinoloom.core import flow
-from kinoloom.engine.training.objective import sample_losses
+from kinoloom.core.errors import InputError
+from kinoloom.engine.training.objectives.base import Objective
+from kinoloom.engine.training.objectives.flow_matching import FlowMatching
 from kinoloom.engine.training.optimizer import Optimizer
 from kinoloom.engine.training.settings import TrainSettings
 from kinoloom.families.batch import Batch, Conditioning
@@ -49,7 +51,27 @@ def test_the_loss_is_the_velocity_error_where_the_mask_allows():
     errors = (0.75 * clean + 0.25 * noise - (noise - clean)) ** 2
     for loss_mask, expected in ((None, errors.mean()), (mask, errors[:, :, :, 0].mean())):
         batch = Batch(clean, noise, torch.tensor([0.25]), [Conditioning("t2v", ())], loss_mask)
-        torch.testing.assert_close(sample_losses(Echo(), batch, torch.float32)[0], expected)
+        torch.testing.assert_close(FlowMatching()(Echo(), batch, torch.float32)["velocity"][0], expected)
+
+
+@pytest.mark.parametrize("losses", [{}, {"mean": torch.tensor(1.0)}, {"one": torch.ones(1), "two": torch.ones(2)}])
+def test_an_objective_must_give_a_loss_for_each_sample(losses):
+    class Careless(Objective):
+        name = "careless"
+
+        def losses(self, network, batch, dtype):
+            return losses
+
+    batch = Batch(*torch.randn(2, 1, 1, 3, 2, 2, 2), torch.tensor([0.25]), [Conditioning("t2v", ())])
+    with pytest.raises(InputError, match=r"The objective careless returned .* of shape \[1\]"):
+        Careless()(Echo(), batch, torch.float32)
+
+
+def test_an_objective_that_is_not_installed_is_refused():
+    with pytest.raises(
+        InputError, match=r"train\.objective is 'flow', which is not installed; use one of flow_matching"
+    ):
+        TrainSettings(objective="flow").check(1)
 
 
 def test_the_rate_warms_up_and_then_follows_its_schedule():

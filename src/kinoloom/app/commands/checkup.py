@@ -22,6 +22,7 @@ from kinoloom.engine.cache.cache import Cache
 from kinoloom.engine.cache.fetch import example_requests
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.parallel.world import World, default_device
+from kinoloom.engine.training.objectives import open_objective
 from kinoloom.engine.weights.building import compute_dtype, for_inference
 from kinoloom.families.base import CODEC, EncodeRequest, Family
 from kinoloom.families.network import Network
@@ -146,7 +147,8 @@ class Checkup:
         assert self.network is not None
         if not (self.family.usual_weights or self.recipe.model.path):
             return Verdict("skipped", "the model trains from scratch, so it has learnt nothing yet")
-        predictions = Predictions(self.network, self.cache, self.cases, self.device, self.dtype)
+        objective = open_objective(self.recipe.train.objective)
+        predictions = Predictions(self.network, objective, self.cache, self.cases, self.device, self.dtype)
         return predictions.check_caption() if caption else predictions.check_loss()
 
     def _step(self) -> Verdict:

@@ -94,7 +94,7 @@ RELEASED: dict[str, Any] = {
 """Those of the first release. A family's own, in `Family.first_defaults`, lie over them."""
 
 ADDED: dict[str, dict[str, Any]] = {
-    "train": {"nf4": False, "check_memory": True},
+    "train": {"nf4": False, "check_memory": True, "objective": "flow_matching"},
     "cache": {"vae_dtype": "auto", "stream_encoders": None},
 }
 """Each key that has been added since, with the value that runs from before it had in effect."""

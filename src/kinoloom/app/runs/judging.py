@@ -12,6 +12,7 @@ from kinoloom.core.exhaustion import naming_exhaustion
 from kinoloom.engine.cache.cache import Cache
 from kinoloom.engine.parallel.world import World
 from kinoloom.engine.sampling.shape import Shape
+from kinoloom.engine.training.objectives import open_objective
 from kinoloom.io.console import warn
 from kinoloom.io.storage import redact
 from kinoloom.tools.evaluation.eval_set import EvalSet
@@ -46,7 +47,8 @@ def judge(
 
         agreement = Agreement(str(siglip), world.device)
     cache = Cache(trained.family, recipe.cache, world.device)
-    loss = FixedLoss(eval_set.examples, recipe.eval, cache, world) if eval_set.examples else None
+    objective = open_objective(recipe.train.objective)
+    loss = FixedLoss(eval_set.examples, objective, recipe.eval, cache, world) if eval_set.examples else None
     losses = []
     for step, strength in product(sweep.step, dict.fromkeys(sweep.strength)):
         load = partial(trained.at(step).sampler, world, recipe.sampling, cache.encoders, ema=ema, strength=strength)

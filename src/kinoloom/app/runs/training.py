@@ -38,6 +38,7 @@ from kinoloom.engine.training.feed import feed
 from kinoloom.engine.training.loop import Every, Loop
 from kinoloom.engine.training.meter import Meter
 from kinoloom.engine.training.metrics import open_metrics_logger
+from kinoloom.engine.training.objectives import open_objective
 from kinoloom.engine.training.trainer import Trainer
 from kinoloom.engine.training.validation import Validation, listing
 from kinoloom.engine.weights.building import compute_dtype, for_training, load, start_adapter
@@ -95,7 +96,7 @@ class TrainingRun:
         steps = range(done + 1, settings.steps + 1)
         with feed(self.draws, self.cache, world, steps, settings.micro_batch, damage) as step_data:
             trainer = self._trainer(network, inherited, dtype, start, adapter)
-            workload = Workload.of(self.draws, self.family, recipe.lora)
+            workload = Workload.of(self.draws, self.family, recipe.lora, open_objective(recipe.train.objective))
             check_step_memory(trainer, workload)
             world.on_rank0(lambda: self._write_folder(done))
             self._introduce(trainer, done)
@@ -173,7 +174,7 @@ class TrainingRun:
             )
         if recipe.lora and not start:
             start_adapter(network, recipe.lora, recipe.seed, adapter)
-        trainer = Trainer(network, recipe.train, world, dtype, recipe.seed)
+        trainer = Trainer(network, open_objective(recipe.train.objective), recipe.train, world, dtype, recipe.seed)
         if start:
             trainer.restore(Stored(start.location))
         return trainer

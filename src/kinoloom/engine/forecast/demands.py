@@ -15,8 +15,9 @@ from kinoloom.engine.cache.fetch import example_requests, repeats
 from kinoloom.engine.cache.fill import PASS_BYTES
 from kinoloom.engine.cache.sizing import worth_filling
 from kinoloom.engine.checkpoint.run import Run
-from kinoloom.engine.forecast.workload import Workload
+from kinoloom.engine.forecast.workload import ONE_FORWARD, Workload
 from kinoloom.engine.sampling.shape import Shape, commonest_shape
+from kinoloom.engine.training.objectives import open_objective
 from kinoloom.families.base import CODEC, TEXT, Family
 
 if TYPE_CHECKING:
@@ -48,8 +49,9 @@ class Demands:
             tasks = frozenset(task for table in recipe.data for task, weight in table.tasks.items() if weight)
             video = Workload(family, recipe.lora, tasks, data.size, data.frames, len(data.view_ids))
             return cls(video, video, video)
-        step, usual = Workload.of(data, family, recipe.lora), commonest_shape(data)
-        sample = replace(step, size=usual.size, frames=usual.frames, views=len(usual.view_ids))
+        step = Workload.of(data, family, recipe.lora, open_objective(recipe.train.objective))
+        usual = commonest_shape(data)
+        sample = replace(step, size=usual.size, frames=usual.frames, views=len(usual.view_ids), objective=ONE_FORWARD)
         asked = usual.but(size=recipe.validation.size, frames=recipe.validation.frames)
         encoders, random = _encoders(family, data)
         windows = sum(len(pool.windows) // pool.windows.settings.repeats for pool in data.plan.pools)

@@ -19,7 +19,7 @@ from kinoloom.engine.forecast.tracker import MemoryTracker, Moment
 from kinoloom.engine.forecast.workload import Workload
 from kinoloom.engine.memory.checkpointing import Level
 from kinoloom.engine.parallel.apply import wrap_blocks
-from kinoloom.engine.training.objective import sample_losses
+from kinoloom.engine.training.objectives.base import total_loss
 from kinoloom.engine.weights.building import trainable_network
 from kinoloom.families.attention import SequenceGroup
 from kinoloom.families.network import Network
@@ -75,7 +75,7 @@ def trace(
         # The mode is not entered: what follows from neither weights nor latents stays real, for a network to branch on.
         batch = replace(batch, latents=mode.from_tensor(batch.latents), noise=mode.from_tensor(batch.noise))
         with tracker, torch.enable_grad(), torch.random.fork_rng(devices=[]):
-            loss = sample_losses(network.train(), batch, dtype).sum()
+            loss = total_loss(workload.objective(network.train(), batch, dtype)).sum()
             flops, forward = tracker.flops, max(at.activations - at.block_inputs for at in tracker.moments)
             loss.backward()
     return Trace(tracker.moments, flops, forward, repeats.inputs)

@@ -10,10 +10,15 @@ from kinoloom.core.tasks import TASKS
 from kinoloom.data.plan.draws import Draws
 from kinoloom.data.settings.rigs import views
 from kinoloom.engine.cache.cache import Sample
+from kinoloom.engine.training.objectives import open_objective
+from kinoloom.engine.training.objectives.base import Objective
+from kinoloom.engine.training.objectives.flow_matching import FlowMatching
 from kinoloom.engine.weights.settings import LoraSettings
 from kinoloom.families.base import TEXT, Family
 from kinoloom.families.network import Network
 
+ONE_FORWARD = open_objective(FlowMatching.name)
+"""An objective that runs the network once, and so stands for a denoising step of sampling."""
 _MOST_TEXT_TOKENS = 512
 
 
@@ -25,12 +30,13 @@ class Workload:
     size: Size
     frames: int
     views: int = 1
+    objective: Objective = ONE_FORWARD
 
     @classmethod
-    def of(cls, draws: Draws, family: Family, lora: LoraSettings | None) -> "Workload":
+    def of(cls, draws: Draws, family: Family, lora: LoraSettings | None, objective: Objective) -> "Workload":
         tasks = frozenset(pool.task for pool in draws.plan.pools)
         each = (
-            cls(family, lora, tasks, *pool.windows.shapes[-1], views(draws.sources[pool.source].settings))
+            cls(family, lora, tasks, *pool.windows.shapes[-1], views(draws.sources[pool.source].settings), objective)
             for pool in draws.plan.pools
         )
         return max(each, key=lambda workload: workload.tokens)

@@ -121,6 +121,7 @@ class Loop:
         entry = {"step": self.done, "task": step_data.task, "samples": step_data.clips}
         entry["sample_losses"] = [float(f"{loss:.4g}") if math.isfinite(loss) else None for loss in losses]
         numbers = {"loss": outcome.loss, "grad_norm": outcome.grad_norm, "learning_rate": outcome.learning_rate}
+        numbers |= {f"losses/{name}": loss for name, loss in outcome.named_losses.items()}
         self.logger.write(entry | numbers | speed | ({} if outcome.finite else {"skipped": True}))
 
     def _note_damage(self, step_data: StepData) -> None:

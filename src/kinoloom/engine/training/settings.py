@@ -10,6 +10,7 @@ from kinoloom.core.errors import InputError
 from kinoloom.core.settings import Location, Probability
 from kinoloom.core.settings.marks import ChangesStep, KeepsStep
 from kinoloom.data.plan.draws import DrawSettings
+from kinoloom.engine.training.objectives import open_objective
 
 _FREE = {
     *("steps", "micro_batch", "precision", "checkpointing", "save_every", "keep", "checkpoints", "branch_from"),
@@ -26,6 +27,8 @@ class TrainSettings(DrawSettings):
     micro_batch: KeepsStep[PositiveInt] = 1
     """Samples that a rank runs at once. The rest of its share of the batch is accumulated."""
 
+    objective: ChangesStep[str] = "flow_matching"
+    """The loss. A plugin can add others. With several named losses, their sum is trained and each is logged."""
     optimizer: ChangesStep[Literal["muon", "adamw", "adamw8bit"]] = "muon"
     """`muon` trains matrices with Muon and the rest with AdamW. `adamw8bit` needs the `8bit` extra."""
     learning_rate: ChangesStep[NonNegativeFloat] = 1e-5
@@ -86,6 +89,7 @@ class TrainSettings(DrawSettings):
 
     def check(self, ranks: int) -> None:
         self.check_quantization()
+        open_objective(self.objective)
         if self.swap_blocks and ranks > 1:
             raise InputError(
                 f"train.swap_blocks needs a single rank, not {ranks}; leave it out, as the ranks share the weights."

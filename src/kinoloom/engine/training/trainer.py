@@ -11,7 +11,7 @@ from torch import Tensor
 from kinoloom.core import rng
 from kinoloom.engine.cache.cache import Sample, collate, micro_batches
 from kinoloom.engine.parallel.world import World
-from kinoloom.engine.training.objective import sample_losses
+from kinoloom.engine.training.objectives.base import Objective, total_loss
 from kinoloom.engine.training.optimizer import Optimizer
 from kinoloom.engine.training.settings import TrainSettings
 from kinoloom.engine.weights.loading import local_shard, named_weights
@@ -36,6 +36,8 @@ class Outcome:
     learning_rate: float
     by_slot: dict[int, float]
     """The losses of this rank's samples."""
+    named_losses: dict[str, float]
+    """The batch's mean of each loss, where the objective has several. They sum to `loss`."""
 
     @property
     def finite(self) -> bool:
@@ -43,7 +45,18 @@ class Outcome:
 
 
 class Trainer:
-    def __init__(self, network: Network, settings: TrainSettings, world: World, dtype: torch.dtype, seed: int) -> None:
+    """Takes optimizer steps on a network, with gradient accumulation, and keeps its EMA."""
+
+    def __init__(
+        self,
+        network: Network,
+        objective: Objective,
+        settings: TrainSettings,
+        world: World,
+        dtype: torch.dtype,
+        seed: int,
+    ) -> None:
+        self.objective = objective
         self.network, self.settings, self.world, self.dtype, self.seed = network, settings, world, dtype, seed
         self.weights = {name: weight for name, weight in named_weights(network).items() if weight.requires_grad}
         self.optimizer = Optimizer(self.weights, settings, world.mesh)
@@ -63,14 +76,19 @@ class Trainer:
 
     def step(self, step: int, share: RankBatch) -> Outcome:
         """Learn from a batch. If the loss or the gradient is not finite, nothing changes."""
-        slots, losses = self.backward(step, share)
+        slots, named = self.backward(step, share)
+        losses, parts = total_loss(named), named if len(named) > 1 else {}
         grads = [local_shard(weight.grad) for weight in self.weights.values() if weight.grad is not None]
         replicas = self.world.mesh.size(0) if self.world.mesh else 1
         squares = torch.stack(torch._foreach_norm(grads)).square().sum() / replicas
-        totals = self.world.sum(torch.stack([losses.sum() / self.world.sequence.size / self.settings.batch, squares]))
-        loss, square, *own = torch.cat([totals, losses]).tolist()  # the step's one wait for the device
-        by_slot = dict(zip(slots, own, strict=True))
-        outcome = Outcome(loss, math.sqrt(square), self.settings.learning_rate_at(step), by_slot)
+        mean, *means = (
+            each.sum() / self.world.sequence.size / self.settings.batch for each in (losses, *parts.values())
+        )
+        totals = self.world.sum(torch.stack([mean, squares, *means]))
+        loss, square, *rest = torch.cat([totals, losses]).tolist()  # the step's one wait for the device
+        by_name = dict(zip(parts, rest[: len(parts)], strict=True))
+        by_slot = dict(zip(slots, rest[len(parts) :], strict=True))
+        outcome = Outcome(loss, math.sqrt(square), self.settings.learning_rate_at(step), by_slot, by_name)
         if outcome.finite:
             if outcome.grad_norm > self.settings.max_grad_norm > 0:
                 torch._foreach_mul_(grads, self.settings.max_grad_norm / outcome.grad_norm)
@@ -79,24 +97,25 @@ class Trainer:
         self.network.zero_grad()
         return outcome
 
-    def backward(self, step: int, share: RankBatch) -> tuple[list[int], Tensor]:
-        """Accumulate the gradient of the whole batch's mean loss. Returns this rank's slots and their losses."""
+    def backward(self, step: int, share: RankBatch) -> tuple[list[int], dict[str, Tensor]]:
+        """Accumulate the gradient of the whole batch's mean loss. Returns this rank's slots and their named losses."""
         world = self.world
         self.network.train()
         groups = list(micro_batches(share.samples, self.settings.micro_batch))
-        losses = [torch.zeros(0, device=world.device)]
+        losses: dict[str, list[Tensor]] = {}
         for place in range(share.passes):
             real = place < len(groups)
             if world.mesh is not None:  # replicas need to agree only once, on the sum
                 self.network.set_requires_all_reduce(place == share.passes - 1)  # type: ignore[operator]
             torch.manual_seed(rng.key(self.seed, step, world.data_rank, place))  # for dropout inside the network
             batch = collate(groups[place] if real else [share.filler]).to(world.device)
-            each = sample_losses(self.network, batch, self.dtype)
+            named = self.objective(self.network, batch, self.dtype)
             # Sharding averages over all ranks, and a sequence group counts its samples once for each member.
-            (each.sum() * (real * world.data_size / self.settings.batch)).backward()
-            if real:
-                losses.append(each.detach())
-        return [sample.slot for group in groups for sample in group], torch.cat(losses)
+            (total_loss(named).sum() * (real * world.data_size / self.settings.batch)).backward()
+            for name, each in named.items():
+                losses.setdefault(name, []).append(each.detach() if real else each.detach()[:0])
+        slots = [sample.slot for group in groups for sample in group]
+        return slots, {name: torch.cat(each) for name, each in losses.items()}
 
     def weights_are_finite(self) -> bool:
         tensors = [local_shard(tensor) for tensor in self.state().values()]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from kinoloom.data.plan.draws import Draw
 from kinoloom.engine.cache.cache import Cache, collate
 from kinoloom.engine.cache.fetch import fetch
-from kinoloom.engine.training.objective import sample_losses
+from kinoloom.engine.training.objectives.base import Objective, total_loss
 from kinoloom.families.batch import Conditioning
 from kinoloom.families.network import Network
 from kinoloom.tools.checks.examples import Case
@@ -54,6 +54,7 @@ class Predictions:
     """A loaded network, and cases whose inputs are all in the cache."""
 
     network: Network
+    objective: Objective
     cache: Cache
     cases: Sequence[Case]
     device: torch.device
@@ -92,4 +93,5 @@ class Predictions:
     def _loss(self, network: Network, draws: Sequence[Draw], sigma: float) -> float:
         cache = self.cache
         samples = (cache.sample(replace(draw, sigma=sigma), fetch(draw, cache.keys, cache.store)) for draw in draws)
-        return fmean(float(sample_losses(network, collate([each]).to(self.device), self.dtype)) for each in samples)
+        batches = (collate([each]).to(self.device) for each in samples)
+        return fmean(float(total_loss(self.objective(network, batch, self.dtype))) for batch in batches)

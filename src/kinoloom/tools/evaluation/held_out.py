@@ -49,7 +49,9 @@ class HeldOutLoss:
             return False
         trainer = self.trainer
         try:
-            self._loss = self._loss or FixedLoss(self.examples, self.settings, self.cache, trainer.world)
+            self._loss = self._loss or FixedLoss(
+                self.examples, trainer.objective, self.settings, self.cache, trainer.world
+            )
         except KinoloomError as error:
             warn(f"Step {step} has no held-out loss, and training goes on: {error}")
             return False

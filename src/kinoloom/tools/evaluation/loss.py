@@ -15,7 +15,7 @@ from kinoloom.data.specs import Example
 from kinoloom.engine.cache.cache import Cache, Sample, collate, micro_batches
 from kinoloom.engine.cache.fetch import fetch
 from kinoloom.engine.parallel.world import World
-from kinoloom.engine.training.objective import sample_losses
+from kinoloom.engine.training.objectives.base import Objective, total_loss
 from kinoloom.families.network import Network
 from kinoloom.io.console import warn
 from kinoloom.tools.evaluation.examples import identity
@@ -25,9 +25,11 @@ from kinoloom.tools.evaluation.settings import EvalSettings
 class FixedLoss:
     """Encodes its examples once, each rank its share, and then measures any number of networks on them."""
 
-    def __init__(self, examples: Sequence[Example], settings: EvalSettings, cache: Cache, world: World) -> None:
+    def __init__(
+        self, examples: Sequence[Example], objective: Objective, settings: EvalSettings, cache: Cache, world: World
+    ) -> None:
         """If encoding fails on one rank, all raise `KinoloomError`. A damaged clip is only reported and left out."""
-        self.world, self.sigmas = world, sorted(set(settings.sigmas))
+        self.objective, self.world, self.sigmas = objective, world, sorted(set(settings.sigmas))
         places = range(len(examples))[world.data_rank :: world.data_size] if world.sequence.rank == 0 else ()
         samples, damage, fault, idle = {}, [], "", not cache.encoders.loaded
         for place in places:
@@ -66,7 +68,8 @@ class FixedLoss:
             group = groups[number] if number < len(groups) else []
             batch = collate(group or [self._filler]).to(self.world.device)
             for sigma in self.sigmas:
-                losses = sample_losses(network, replace(batch, sigma=torch.full_like(batch.sigma, sigma)), dtype)
+                at_sigma = replace(batch, sigma=torch.full_like(batch.sigma, sigma))
+                losses = total_loss(self.objective(network, at_sigma, dtype))
                 for sample, loss in zip(group, losses.tolist(), strict=False):
                     own[place_of[id(sample)]].append(loss)
         return dict(sorted({place: row for each in self.world.gather(own) for place, row in each.items()}.items()))

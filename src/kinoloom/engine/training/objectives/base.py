@@ -1,0 +1,66 @@
+"""What a network is trained to minimise."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import reduce
+from operator import add
+from typing import TYPE_CHECKING, ClassVar
+
+from kinoloom.core.errors import InputError
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from kinoloom.families.batch import Batch
+    from kinoloom.families.network import Network
+
+
+class Objective(ABC):
+    """Noises a batch and returns named losses. It holds no state, so that a resumed run takes the same steps."""
+
+    name: ClassVar[str]
+    """The value of `train.objective` that chooses it."""
+
+    @abstractmethod
+    def losses(self, network: "Network", batch: "Batch", dtype: "torch.dtype") -> "dict[str, Tensor]":
+        """Each sample's losses by name, each [B] in float32 and already weighted. Their sum is trained.
+
+        Return the same names for every batch. The memory forecast calls this on tensors that have shapes but no
+        values, so do not branch on latents or predictions.
+        """
+
+    def __call__(self, network: "Network", batch: "Batch", dtype: "torch.dtype") -> "dict[str, Tensor]":
+        """`losses`, checked: a loss that is already a mean over the batch would be weighted wrongly."""
+        losses = self.losses(network, batch, dtype)
+        shapes = {name: list(loss.shape) for name, loss in losses.items()}
+        if not shapes or any(shape != [len(batch.sigma)] for shape in shapes.values()):
+            raise InputError(
+                f"The objective {self.name} returned losses of the shapes {shapes}; return at least one, each with "
+                f"a value for every sample, of shape [{len(batch.sigma)}]."
+            )
+        return losses
+
+    @staticmethod
+    def predict(network: "Network", noisy: "Tensor", batch: "Batch", dtype: "torch.dtype") -> "Tensor":
+        """The network's float32 output for `noisy` [B, V, C, F, H, W], computed under autocast to `dtype`."""
+        import torch
+
+        with torch.autocast(noisy.device.type, dtype, enabled=dtype != torch.float32):
+            predicted = network(noisy, batch.sigma, batch.conditionings)
+        return predicted.float()
+
+    @staticmethod
+    def masked_mean(errors: "Tensor", network: "Network", batch: "Batch") -> "Tensor":
+        """Each sample's mean of `errors` [B, V, C, F, H, W], under the loss mask and without clean frames: [B]."""
+        _, noised_frames = network.inject_clean_frames(batch.latents, batch.conditionings)
+        masks = [mask for mask in (batch.loss_mask, noised_frames) if mask is not None]
+        if not masks:
+            return errors.flatten(1).mean(1)
+        mask = (masks[0] * masks[1] if len(masks) == 2 else masks[0]).expand_as(errors)
+        return (errors * mask).flatten(1).sum(1) / mask.flatten(1).sum(1).clamp(min=1e-6)
+
+
+def total_loss(losses: "Mapping[str, Tensor]") -> "Tensor":
+    """Each sample's sum of its named losses, [B]."""
+    return reduce(add, losses.values())
