@@ -1,4 +1,4 @@
-"""Writing files whole or not at all, and telling when one has changed."""
+"""Atomic writes, and the stamps and hashes that tell when a file or a value has changed."""
 
 import hashlib
 import json
@@ -6,7 +6,8 @@ import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from fractions import Fraction
+from pathlib import Path, PurePath
 from typing import Any
 
 from kinoloom.core.errors import InputError
@@ -51,7 +52,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def stamp(path: str | Path) -> str:
-    """What the file system says of a file, or a folder's files. Content cannot change while this stays the same."""
+    """The size, inode and times of a file, or of a folder's files. Content cannot change while these stay the same."""
     if Path(path).is_dir():
         return digest([(file.name, stamp(file)) for file in _files_in(Path(path))])
     stat = Path(path).stat()
@@ -71,8 +72,22 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def digest(*parts: Any) -> str:
-    """A 128-bit hash of JSON values. Fractions and paths count as their text."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
+    """A 128-bit hash of JSON values, fractions, paths and ranges, which is the same in every release.
+
+    Any other object raises `TypeError`: its text would change with its class's name or fields, and the hash with it.
+    """
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=_stored).encode()).hexdigest()[:32]
+
+
+def _stored(value: object) -> str:
+    match value:
+        case Fraction(numerator=numerator, denominator=denominator):
+            return f"{numerator}" if denominator == 1 else f"{numerator}/{denominator}"
+        case PurePath():
+            return os.fspath(value)
+        case range(start=start, stop=stop, step=step):
+            return f"range({start}, {stop})" if step == 1 else f"range({start}, {stop}, {step})"
+    raise TypeError(f"A value of type {type(value).__name__} has no stored form to hash; pass it as JSON values.")
 
 
 def check_format(item: str | Path, found: int, supported: int) -> None:

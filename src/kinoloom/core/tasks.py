@@ -37,19 +37,26 @@ class Aligned:
 
 @dataclass(frozen=True)
 class Task:
+    """The inputs that a model gets beside the prompt.
+
+    A task's name, its `order` and the roles of its conditions reach draws and cache keys, so they never change.
+    """
+
+    order: int
+    """The task's turn when a source's steps are dealt among its tasks. A new task takes the next number."""
     conditions: tuple[Frames | Reference | Aligned, ...] = ()
     needs_caption: bool = True
 
 
 TASKS = {
-    "t2v": Task(),
-    "i2v": Task((Frames("first_frame"),)),
-    "key_frames_to_v": Task((Frames("key_frame", at=(0, -1)),)),
-    "multi_imgs_to_v": Task((Reference("reference"),)),
-    "v2v": Task((Aligned("source"),), needs_caption=False),
-    "tiv2v": Task((Aligned("source"), Reference("reference")), needs_caption=False),
-    "control": Task((Aligned("control"),)),
-    "extend": Task((Frames("opening", length=5),)),
+    "t2v": Task(0),
+    "i2v": Task(1, (Frames("first_frame"),)),
+    "key_frames_to_v": Task(2, (Frames("key_frame", at=(0, -1)),)),
+    "multi_imgs_to_v": Task(3, (Reference("reference"),)),
+    "v2v": Task(4, (Aligned("source"),), needs_caption=False),
+    "tiv2v": Task(5, (Aligned("source"), Reference("reference")), needs_caption=False),
+    "control": Task(6, (Aligned("control"),)),
+    "extend": Task(7, (Frames("opening", length=5),)),
 }
 
 TaskName = Literal["t2v", "i2v", "key_frames_to_v", "multi_imgs_to_v", "v2v", "tiv2v", "control", "extend"]

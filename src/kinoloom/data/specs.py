@@ -20,9 +20,12 @@ WHITE = Stream("", MASK, digest="white", frames=1)
 
 
 class Effect(Protocol):
-    """A change to decoded frames, such as finding edges. A frozen dataclass, as its `repr` goes into cache keys."""
+    """A hashable function of decoded frames, such as finding edges."""
 
     def __call__(self, pixels: Pixels) -> Pixels: ...
+
+    def stored(self) -> str:
+        """The effect and its values as they go into cache keys. This text never changes, however the class does."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ class FrameSlice:
         """All that the pixels depend on. The stream's name and place are no part of it."""
         timing = len(self.frames) if self.stream.still else (self.start, self.fps, list(self.frames))
         fit = (self.fit, self.stream.categorical, self.fit == "pad" and (self.picture, self.stream.role == MASK))
-        changes = self.effect and repr(self.effect), self.mask and self.mask.identity()
+        changes = self.effect and self.effect.stored(), self.mask and self.mask.identity()
         return [self.stream.digest, timing, self.size, *fit, *changes]
 
 

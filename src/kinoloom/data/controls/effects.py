@@ -54,6 +54,9 @@ class Edges:
             output[:] = _opencv().Canny(np.ascontiguousarray(frame), self.low, self.high)[..., None]
         return found
 
+    def stored(self) -> str:
+        return f"Edges(low={self.low}, high={self.high})"
+
 
 @dataclass(frozen=True)
 class Blur:
@@ -80,6 +83,10 @@ class Blur:
         for frame, output in zip(pixels, blurred, strict=True):
             output[:] = self._coarsen(self._filter(np.ascontiguousarray(frame)))
         return blurred
+
+    def stored(self) -> str:
+        filters = f"bilateral={self.bilateral}, gaussian={self.gaussian}"
+        return f"Blur(filter_shrink={self.filter_shrink}, shrink={self.shrink}, {filters})"
 
     def _filter(self, frame: Pixels) -> Pixels:
         cv2, size = _opencv(), frame.shape[1::-1]
@@ -109,6 +116,9 @@ class Paint:
         colours[0] = 0
         return colours[pixels[..., 0]]
 
+    def stored(self) -> str:
+        return f"Paint(key={self.key})"
+
 
 @dataclass(frozen=True)
 class OneObject:
@@ -125,6 +135,9 @@ class OneObject:
             return np.full(pixels.shape, 255, np.uint8)
         inside = pixels == rng.generator(self.key).choice(labels)
         return (inside != self.invert) * np.uint8(255)
+
+    def stored(self) -> str:
+        return f"OneObject(key={self.key}, share={self.share}, invert={self.invert})"
 
 
 def effect(name: str, preset: str | tuple[int, int] = "medium") -> Effect:

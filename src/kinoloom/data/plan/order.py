@@ -23,7 +23,7 @@ class Plan:
 
     def __init__(self, pools: Sequence[Pool], batch: int, seed: int) -> None:
         self.batch, self.seed = batch, seed
-        self.pools = pools = sorted(pools, key=lambda pool: (pool.source, list(TASKS).index(pool.task)))
+        self.pools = pools = sorted(pools, key=lambda pool: (pool.source, TASKS[pool.task].order))
         weights = [Fraction(f"{pool.weight:.12g}") for pool in pools]
         self._shares = [weight / sum(weights[place:]) for place, weight in enumerate(weights)]
 

@@ -50,6 +50,9 @@ class _Columns:
     def __call__(self, pixels: Pixels) -> Pixels:
         return pixels[:, :, self.first : self.stop]
 
+    def stored(self) -> str:
+        return f"Columns(first={self.first}, stop={self.stop})"
+
 
 def _measures(made: FrameSlice, example: Example, view: int, geometry: Geometry) -> Iterator[tuple[str, float]]:
     if example.targets:  # which may be shorter than the video
