@@ -121,7 +121,7 @@ def _printing(command: Command) -> Callable[..., None]:
         if hasattr(module, "failure") and (fault := module.failure(result)):
             raise KinoloomError(fault)
 
-    flags = [parameter for name, parameter in signature.parameters.items() if name != "full"]
+    flags = [parameter for name, parameter in signature.parameters.items() if name not in ("full", "callbacks")]
     extra = [inspect.Parameter("as_json", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_JSON)]
     run.__signature__ = signature.replace(parameters=[*flags, *(extra if show else [])])  # type: ignore[attr-defined]
     run.__annotations__ = {**function.__annotations__, "as_json": _JSON}

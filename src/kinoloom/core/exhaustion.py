@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from kinoloom.core.errors import ExhaustedError, KinoloomError
 
 Phase = Literal["cache", "loading", "step", "validation", "sample", "eval", "export", "other"]
-ScanCache = Literal["GPU", "host"]
+MemoryKind = Literal["GPU", "host"]
 
 _HOST = re.compile(r"DefaultCPUAllocator|std::bad_alloc|Cannot allocate memory|paging file is too small")
 _GPU = re.compile(r"(CUDA|HIP)( driver)?( error:)? out of memory|CU\w+_STATUS_\w*ALLOC\w*_FAILED")
@@ -76,7 +76,7 @@ def naming_exhaustion(
         ) from None
 
 
-def exhausted(error: BaseException | None) -> ScanCache | None:
+def exhausted(error: BaseException | None) -> MemoryKind | None:
     """Which memory ran out, if that is what an error, or the one that caused it, says."""
     torch = sys.modules.get("torch")
     while error is not None:

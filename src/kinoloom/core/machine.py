@@ -1,8 +1,9 @@
 """How much memory this process may use, on the host and on its GPU."""
 
 import os
-from collections.abc import Iterator
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,6 +17,7 @@ GIB = 2**30
 _ENCODER_SHARE = 0.6
 _CONVERTED_SHARE = 0.4
 _EXPORT_SHARE = 1 / 3
+_POLL_SECONDS = 0.05
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -57,6 +59,30 @@ class Machine:
     def holds_network(self, parameters: int) -> bool:
         """Whether an export is also checked by its predictions, which needs the network in float32 on the host."""
         return 4 * parameters <= _EXPORT_SHARE * self.host_bytes
+
+
+def process_bytes() -> int:
+    """This process's resident memory now, without the pages of mapped files, which the system may drop."""
+    memory = psutil.Process().memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
+
+
+@contextmanager
+def polling(read: Callable[[], None]) -> Iterator[None]:
+    """Call `read` from a thread while the block runs, and once at its end, to find a peak that nothing else records."""
+    over = threading.Event()
+
+    def watch() -> None:
+        while not over.wait(_POLL_SECONDS):
+            read()
+
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    try:
+        yield
+    finally:
+        over.set()
+        watcher.join()
+        read()
 
 
 def host_limit() -> int:

@@ -1,5 +1,6 @@
 """`kinoloom train`"""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,16 +16,19 @@ from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.sampling.requests import spec_of
 from kinoloom.engine.sampling.settings import SampleRequest
 from kinoloom.engine.sampling.shape import commonest_shape
+from kinoloom.engine.training.callbacks import Callback, CallbackRunner, check_callbacks
 from kinoloom.io.console import say
 
 
-def train(recipe: str | Path, *overrides: str) -> Path:
+def train(recipe: str | Path, *overrides: str, callbacks: Sequence[Callback] = ()) -> Path:
     """Scan, cache and train. The same command resumes. Returns the run folder.
 
     Args:
         recipe: A TOML file.
         overrides: Changes to the recipe, as key=value.
+        callbacks: Told of each step, checkpoint, held-out loss and validation. One can stop the run.
     """
+    check_callbacks(callbacks)
     settings = load_recipe(recipe, overrides)
     family = family_of(settings)
     settings.parallel.check(world_size(), family.heads)
@@ -55,5 +59,7 @@ def train(recipe: str | Path, *overrides: str) -> Path:
 
         world = stack.enter_context(join(settings.parallel, ranks))
         settings, family = settle(settings, family, draws, Machine.of(world.device), world)
-        TrainingRun(settings.suited_to(family), family, draws, run, world).train(specs)
+        TrainingRun(settings.suited_to(family), family, draws, run, world).train(
+            specs, CallbackRunner(callbacks, world)
+        )
     return run.folder

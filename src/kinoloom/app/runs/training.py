@@ -4,6 +4,7 @@ import json
 import secrets
 import shutil
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ from kinoloom.engine.forecast.workload import Workload
 from kinoloom.engine.memory.quantization import weight_count
 from kinoloom.engine.parallel.world import World
 from kinoloom.engine.sampling.shape import commonest_shape
+from kinoloom.engine.training.callbacks import CallbackRunner
 from kinoloom.engine.training.feed import feed
 from kinoloom.engine.training.loop import Every, Loop
 from kinoloom.engine.training.meter import Meter
@@ -70,7 +72,7 @@ class TrainingRun:
         """The fingerprint of the base weights, once they are loaded."""
 
     @naming_exhaustion("loading")
-    def train(self, specs: Sequence[VideoSpec]) -> None:
+    def train(self, specs: Sequence[VideoSpec], callbacks: CallbackRunner) -> None:
         recipe, settings, run, world = self.recipe, self.recipe.train, self.run, self.world
         self._check_fingerprint()
         start, adapter = (self.resumed, None) if self.resumed else self.lineage.begin(world)
@@ -101,7 +103,8 @@ class TrainingRun:
             world.on_rank0(lambda: self._write_folder(done))
             self._introduce(trainer, done)
             with open_metrics_logger(run, done, world.rank, settings.wandb_project) as logger:
-                loop = Loop(trainer, run, Saver(self.checkpoints, world, settings.keep), logger, self._notes, done)
+                saver = Saver(self.checkpoints, world, settings.keep, partial(callbacks.notify, "on_checkpoint"))
+                loop = Loop(trainer, run, saver, logger, callbacks, self._notes, done)
                 meter = Meter(world, settings.profile, run.folder, FlopCounter(workload).of)
                 loop.train(step_data, meter, self._hooks(loop, validation))
         self._report()
@@ -183,13 +186,17 @@ class TrainingRun:
         recipe, run, cache, trainer = self.recipe, self.run, self.cache, loop.trainer
         held_out = HeldOutLoss(trainer, cache, self.draws, run, loop.logger, loop.saver, recipe.eval, loop.done)
 
+        def measure(step: int) -> None:
+            if held_out(step, partial(loop.callbacks.notify, "on_held_out_loss")):
+                loop.save(wait=False)
+
         def validate(step: int) -> None:
             if self.world.size > 1:  # a failure inside a collective ends the run, and must not cost the checkpoint
                 loop.saver.wait()
-            validation(trainer, step)
+            validation(trainer, step, partial(loop.callbacks.notify, "on_validation"))
 
         return [
-            Every(held_out.every, lambda step: loop.save(wait=False) if held_out(step) else None, self._lacks_loss),
+            Every(held_out.every, measure, self._lacks_loss),
             *([Every(recipe.validation.every, validate, self._lacks_videos)] if validation.specs else []),
             Every(recipe.train.save_every, self._report),
         ]

@@ -1,5 +1,6 @@
 """Saving checkpoints while training goes on."""
 
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -18,12 +19,15 @@ class Saver:
     A checkpoint is committed once every rank has written its files, and only then are old ones pruned.
     """
 
-    def __init__(self, checkpoints: CheckpointStore, world: World, keep: int) -> None:
-        self.checkpoints, self.world, self.keep = checkpoints, world, keep
+    def __init__(
+        self, checkpoints: CheckpointStore, world: World, keep: int, on_saved: Callable[[dict[str, Any]], None]
+    ) -> None:
+        """`wait` calls `on_saved` with each complete checkpoint's `step` and `location`, before it can be pruned."""
+        self.checkpoints, self.world, self.keep, self.on_saved = checkpoints, world, keep, on_saved
         self.spare: set[int] = set()
         """Steps whose checkpoints are never pruned, such as the one with the best held-out loss."""
         self._thread = ThreadPoolExecutor(1)
-        self._pending: Future[None] | None = None
+        self._pending: Future[int] | None = None
 
     def save(self, step: int, state: dict[str, Tensor], notes: dict[str, Any]) -> None:
         """Start saving `state`, once the last save has ended. `notes` go into the manifest."""
@@ -40,19 +44,22 @@ class Saver:
     def wait(self) -> None:
         """Block until the save in progress is committed, and raise its error if it failed."""
         pending, self._pending = self._pending, None
+        if pending is None:
+            return
         try:
-            if pending:
-                pending.result()
+            step = pending.result()
         except (OSError, RuntimeError, OutageError) as error:
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
             raise KinoloomError(
                 f"A checkpoint could not be written to {storage.redact(self.checkpoints.location)} ({cause}); "
                 "free some space or check the store, and run the same command. Earlier checkpoints are intact."
             ) from error
+        self.on_saved({"step": step, "location": self.checkpoints.place(step)})
 
-    def _commit(self, saving: Future[Any], own: dict[str, Any], manifest: dict[str, Any]) -> None:
+    def _commit(self, saving: Future[Any], own: dict[str, Any], manifest: dict[str, Any]) -> int:
         wait_for(saving)
         files = {name: sums for rank in self.world.gather_in_background(own) for name, sums in rank.items()}
         if self.world.rank == 0:
             Checkpoint.commit(self.checkpoints.place(manifest["step"]), manifest | {"files": files})
             self.checkpoints.prune(self.keep, self.spare)
+        return manifest["step"]

@@ -16,6 +16,7 @@ from kinoloom.core.exhaustion import exhausted, naming_exhaustion
 from kinoloom.core.workers import STOP_SIGNALS
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.checkpoint.saver import Saver
+from kinoloom.engine.training.callbacks import CallbackRunner
 from kinoloom.engine.training.feed import HaltError, StepData
 from kinoloom.engine.training.meter import Meter
 from kinoloom.engine.training.metrics import MetricsLogger
@@ -42,6 +43,7 @@ class Loop:
     run: Run
     saver: Saver
     logger: MetricsLogger
+    callbacks: CallbackRunner
     notes: Callable[[int], dict[str, Any]]
     """What a checkpoint's manifest says of a step."""
     done: int = 0
@@ -59,7 +61,8 @@ class Loop:
         with _stop_requests() as stop, progress("Training", settings.steps, self.done) as advance:
             try:
                 self._catch_up(hooks)
-                while self.done < settings.steps:
+                stopping = False
+                while self.done < settings.steps and not (stopping := self.callbacks.stop_requested()):
                     began = time.perf_counter()
                     step_data = next(steps)
                     waited = time.perf_counter() - began
@@ -74,10 +77,11 @@ class Loop:
                     self._note_idle(step_data, outcome)
                     self._note_skip(step_data, outcome, losses)
                     advance(f"loss {outcome.loss:.4f}  {meter}")
-                    if any(stops):
-                        say(f"Stopping after step {self.done}; the same command resumes.")
+                    if stopping := any(stops):
                         break
                     self._between_steps(hooks)
+                if stopping:
+                    say(f"Stopping after step {self.done}; the same command resumes.")
             except HaltError as halt:
                 self.save()
                 raise KinoloomError(f"{halt} The run is saved at step {self.done}.") from None
@@ -86,6 +90,7 @@ class Loop:
                     self.saver.wait()  # the checkpoint that is being written is sound
                 raise
             self.save()
+        self.callbacks.raise_failure(self.done)
 
     def save(self, *, wait: bool = True) -> None:
         if self.done > self._saved:
@@ -118,11 +123,13 @@ class Loop:
         return self.done % every == 0 or self.done == self.trainer.settings.steps
 
     def _log(self, step_data: StepData, outcome: Outcome, losses: list[float], speed: dict[str, float]) -> None:
-        entry = {"step": self.done, "task": step_data.task, "samples": step_data.clips}
+        entry: dict[str, Any] = {"step": self.done, "task": step_data.task, "samples": step_data.clips}
         entry["sample_losses"] = [float(f"{loss:.4g}") if math.isfinite(loss) else None for loss in losses]
         numbers = {"loss": outcome.loss, "grad_norm": outcome.grad_norm, "learning_rate": outcome.learning_rate}
         numbers |= {f"losses/{name}": loss for name, loss in outcome.named_losses.items()}
-        self.logger.write(entry | numbers | speed | ({} if outcome.finite else {"skipped": True}))
+        entry |= numbers | speed | ({} if outcome.finite else {"skipped": True})
+        self.logger.write(entry)
+        self.callbacks.notify("on_step", entry)
 
     def _note_damage(self, step_data: StepData) -> None:
         settings = self.trainer.settings

@@ -1,13 +1,12 @@
 """How fast training goes, and how much memory it takes."""
 
-import resource
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
 
+from kinoloom.core.machine import polling, process_bytes
 from kinoloom.engine.cache.cache import Sample
 from kinoloom.engine.parallel.world import World
 from kinoloom.io.console import byte_size, say
@@ -42,6 +41,7 @@ class Meter:
         measured = world.rank == 0 and self.device.type == "cuda"
         self.ceiling = peak_flops(torch.cuda.get_device_name(self.device)) if measured else None
         self._latest: dict[str, float] = {}
+        self._host_peak = 0
 
     def read(self, seconds: float, waited: float, tokens: int, samples: Sequence[Sample]) -> dict[str, float]:
         """A step's figures, as `metrics.jsonl` names them. `samples` are this rank's own."""
@@ -57,10 +57,14 @@ class Meter:
 
     @contextmanager
     def tracing(self, step: int) -> Iterator[None]:
-        """Around each step. For the chosen one, each rank writes a trace that Perfetto opens."""
-        if step != self.profile:
+        """Wrap a step: on a CPU, follow its memory, and if it is the step to profile, write a trace of it."""
+        memory = nullcontext() if self.device.type == "cuda" else polling(self._note_host_peak)
+        with memory, self._profiling(step) if step == self.profile else nullcontext():
             yield
-            return
+
+    @contextmanager
+    def _profiling(self, step: int) -> Iterator[None]:
+        """Write this rank's trace of the block, which Perfetto opens."""
         with torch.profiler.profile(record_shapes=True, acc_events=True) as profiler:
             yield
         path = self.folder / "profile" / f"step-{step}-rank-{self.world.rank}.json.gz"
@@ -76,4 +80,7 @@ class Meter:
     def _peak(self) -> int:
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated(self.device)
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return self._host_peak
+
+    def _note_host_peak(self) -> None:
+        self._host_peak = max(self._host_peak, process_bytes())

@@ -1,7 +1,7 @@
 """Videos of fixed prompts and seeds, written while a run trains."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,7 @@ from kinoloom.engine.parallel.world import World
 from kinoloom.engine.sampling.sampler import Sampler
 from kinoloom.engine.sampling.settings import SamplingSettings, ValidationSettings
 from kinoloom.engine.sampling.videos import SamplingError, VideoOrder, encode_ahead, write_inputs, write_videos
+from kinoloom.engine.training.callbacks import ValidationVideos
 from kinoloom.engine.training.trainer import Trainer
 from kinoloom.io.console import warn
 
@@ -35,7 +36,7 @@ class Validation:
             settings = self.settings.over(self.sampling)
             encode_ahead(self.cache.encoders, self._orders(0), settings, self.world, self.cache.result)
 
-    def __call__(self, trainer: Trainer, step: int) -> None:
+    def __call__(self, trainer: Trainer, step: int, on_written: Callable[[ValidationVideos], None]) -> None:
         orders = self._orders(step)
         with self._harmless(f"at step {step}"):
             with trainer.evaluating(ema=self.settings.ema) as network:
@@ -44,6 +45,8 @@ class Validation:
                 write_videos(sampler, orders, self.world)
             if self.world.rank == 0:
                 write_text(listing(self.folder, step), json.dumps(list(map(_describe, orders)), indent=1))
+            files, prompts = [str(order.path) for order in orders], [spec.captions[0] for spec in self.specs]
+            on_written({"step": step, "files": files, "prompts": prompts})
 
     def _orders(self, step: int) -> list[VideoOrder]:
         folder = listing(self.folder, step).parent

@@ -1,7 +1,6 @@
 """Running checks one after another, so that one that fails hides no other."""
 
 import gc
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -10,17 +9,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-import psutil
 import torch
 
 from kinoloom.core.errors import KinoloomError
 from kinoloom.core.exhaustion import Phase, naming_exhaustion
+from kinoloom.core.machine import polling, process_bytes
 from kinoloom.io.console import say
 from kinoloom.io.storage import redact
 
 Status = Literal["passed", "failed", "skipped"]
 
-_POLL_SECONDS = 0.05
 _FRAMES_SHOWN = 4
 _WORTH_COLLECTING = 256 << 20
 
@@ -47,11 +45,11 @@ class Findings:
 
     verdicts: dict[str, Verdict] = field(default_factory=dict)
     usages: dict[str, Usage] = field(default_factory=dict)
-    _first_bytes: int = field(default_factory=lambda: _own_bytes())
+    _first_bytes: int = field(default_factory=process_bytes)
 
     def run(self, name: str, phase: Phase, check: Callable[[], Verdict], needs: Sequence[str] = ()) -> None:
         """Whatever `check` raises is its failure. It is skipped unless the checks that it `needs` have passed."""
-        if torch.cuda.is_initialized() or _own_bytes() > self._first_bytes + _WORTH_COLLECTING:
+        if torch.cuda.is_initialized() or process_bytes() > self._first_bytes + _WORTH_COLLECTING:
             gc.collect()  # the last check's model: modules refer to one another, so only the collector frees them
             torch.cuda.empty_cache()
         with _measured() as self.usages[name]:
@@ -84,32 +82,18 @@ def _attempt(check: Callable[[], Verdict], phase: Phase) -> Verdict:
         return Verdict("failed", "\n".join([f"{type(error).__name__}: {error}", *places]))
 
 
-def _own_bytes() -> int:
-    memory = psutil.Process().memory_info()
-    return memory.rss - getattr(memory, "shared", 0)
-
-
 @contextmanager
 def _measured() -> Iterator[Usage]:
     """The peaks are polled: the system keeps none that can be reset, and training resets the GPU's at each step."""
-    usage, over, began = Usage(), threading.Event(), time.perf_counter()
+    usage, began = Usage(), time.perf_counter()
 
     def read() -> None:
-        usage.host_bytes = max(usage.host_bytes, _own_bytes())
+        usage.host_bytes = max(usage.host_bytes, process_bytes())
         if torch.cuda.is_initialized():
             usage.gpu_bytes = max(usage.gpu_bytes, torch.cuda.max_memory_allocated())
 
-    def watch() -> None:
-        while not over.wait(_POLL_SECONDS):
-            read()
-
     if torch.cuda.is_initialized():
         torch.cuda.reset_peak_memory_stats()
-    (watcher := threading.Thread(target=watch, daemon=True)).start()
-    try:
+    with polling(read):
         yield usage
-    finally:
-        over.set()
-        watcher.join()
-        read()
-        usage.seconds = round(time.perf_counter() - began, 1)
+    usage.seconds = round(time.perf_counter() - began, 1)

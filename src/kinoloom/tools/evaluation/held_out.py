@@ -1,6 +1,7 @@
 """Measuring the held-out loss while a run trains, and telling which checkpoint is the best."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from kinoloom.core.errors import KinoloomError
@@ -43,7 +44,7 @@ class HeldOutLoss:
             warn("No clip is held out, so eval.keep_best has nothing to go by; set held_out in [[data]], or raise it.")
 
     @naming_exhaustion("eval")
-    def __call__(self, step: int) -> bool:
+    def __call__(self, step: int, on_loss: Callable[[dict[str, Any]], None]) -> bool:
         """Measure and log. Returns whether this step is to be saved as the best; pruning then spares it."""
         if not self.examples:
             return False
@@ -59,6 +60,7 @@ class HeldOutLoss:
             losses = self._loss.measure(network, trainer.dtype, trainer.settings.micro_batch)
         entry: dict[str, Any] = {"step": step} | self._loss.summary(losses)
         say(f"Step {step:,}: held-out loss {entry['loss']:.4f} on {count(entry['windows'], 'window')}")
+        on_loss(entry)
         if not math.isfinite(entry["loss"]):
             return False
         if trainer.world.rank == 0:
