@@ -45,6 +45,7 @@ def surface():
             yield f"python {module}.{name}"
             if name != "Loader" and not name.endswith("Error"):
                 yield from arguments(f"{module}.{name}", value)
+    yield from (f"python kinoloom.plugin.{name}" for name in import_module("kinoloom.plugin").__all__)
     yield from arguments("every loader", Options)
     yield from arguments("every item set", _Items)
     for name, table in reference.tables(reference.schema()):
