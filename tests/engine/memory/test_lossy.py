@@ -10,6 +10,7 @@ import torch
 
 import kinoloom
 from kinoloom.core.errors import InputError
+from kinoloom.core.settings.marks import Mark
 from kinoloom.engine.memory import adamw8bit
 from kinoloom.engine.memory.quantization import QuantizedLinear
 from kinoloom.engine.training import settings
@@ -52,11 +53,11 @@ def test_fp8_weights_can_be_swapped():
 
 
 def test_only_lossy_settings_are_part_of_a_runs_past():
-    plain = TrainSettings().resume_fingerprint(1)
-    assert TrainSettings(compile=True, swap_blocks=3, profile=2).resume_fingerprint(1) == plain
+    plain = TrainSettings().marked(Mark.STEP)
+    assert TrainSettings(compile=True, swap_blocks=3, profile=2).marked(Mark.STEP) == plain
     assert plain not in (
-        TrainSettings(fp8=True).resume_fingerprint(1),
-        TrainSettings(optimizer="adamw8bit").resume_fingerprint(1),
+        TrainSettings(fp8=True).marked(Mark.STEP),
+        TrainSettings(optimizer="adamw8bit").marked(Mark.STEP),
     )
 
 

@@ -9,7 +9,7 @@ import torch
 import kinoloom
 from kinoloom.app.commands.common import draws_of, family_of
 from kinoloom.app.recipe import load_recipe
-from kinoloom.app.runs.resuming import resume_fingerprint
+from kinoloom.app.runs.fingerprint import resume_fingerprint
 from kinoloom.core.files import digest
 from kinoloom.core.workers import Ranks
 from kinoloom.engine.cache.cache import Cache

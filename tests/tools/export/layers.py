@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from kinoloom.core.settings import Settings
 from kinoloom.engine.weights.deltas import WeightDelta
 from kinoloom.engine.weights.loading import empty_network
 from kinoloom.tools.export.exporter import Exporter
@@ -35,7 +36,7 @@ def tuned(family, prefix=""):
 
 
 def exporter(family, format, dtype=torch.float32, **options):
-    return Exporter(family, format, dtype, origin(family, {}, [], 1, ema=False), **options)
+    return Exporter(family, format, dtype, origin(family, Settings(), [], 1, ema=False), **options)
 
 
 def updates(layer):

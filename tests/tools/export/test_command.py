@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 from kinoloom import InputError, export_weights, train
 from kinoloom.app.cli import main
+from kinoloom.app.recipe import load_recipe
 from kinoloom.app.runs.trained import Trained
 from kinoloom.core.workers import Ranks
 from kinoloom.engine.weights.deltas import stack
@@ -67,10 +68,21 @@ def test_the_command_prints_the_difference_and_records_the_origin(runs, tmp_path
 
 def test_the_header_has_no_secret_and_no_place(miniature):
     family = miniature("wan")
-    data = {"source": "https://me:hunter2@host/x.tar?sig=hunter2", "shards": ["s3://hunter2/a"], "fps": 24}
-    recipe = {"model": family.settings.to_dict(), "data": [data | {"credentials": "hunter2.json"}]}
-    header = origin(family, recipe, [], 1, ema=False)
-    assert json.loads(header["kinoloom.recipe"])["data"] == [{"shards": [], "fps": 24}]
+    data = {"source": "https://me:hunter2@host/x.tar?sig=hunter2", "shards": ["s3://hunter2/a", "hunter2"], "fps": 24}
+    data |= {"credentials": "hunter2.json", "endpoint": "https://hunter2", "disk_cache": "hunter2"}
+    recipe = {
+        "output": "hunter2",
+        "model": family.settings.to_dict(),
+        "data": [data],
+        "lora": {"path": "hunter2"},
+        "train": {"checkpoints": "s3://hunter2", "exclude": [{"clip": "/hunter2.mp4"}, {"clip": "a.mp4"}]},
+        "validation": {"prompts": [{"image": "hunter2.png", "controls": {"edge": "hunter2.mp4"}}]},
+    }
+    header = origin(family, load_recipe(recipe), [], 1, ema=False)
+    shared = json.loads(header["kinoloom.recipe"])
+    assert shared["data"][0]["fps"] == 24
+    assert shared["train"]["exclude"] == [{"from_step": 1}, {"clip": "a.mp4", "from_step": 1}]
+    assert "hunter2" not in json.dumps(header)
     assert "/" not in json.dumps(header)
     assert family.settings.path.endswith("/" + header["kinoloom.base_model"])
 

@@ -9,6 +9,7 @@ import tomli_w
 
 from kinoloom.app.recipe import load_recipe
 from kinoloom.core.errors import InputError
+from kinoloom.core.settings.marks import Mark
 from kinoloom.core.workers import world_size
 from kinoloom.io.console import byte_size, count
 
@@ -38,14 +39,15 @@ def check(recipe: str | Path, *overrides: str) -> dict[str, Any]:
     checks = [
         {"name": name, **asdict(each), **asdict(findings.usages[name])} for name, each in findings.verdicts.items()
     ]
-    tables = {name: table.explicit() for name in _SHOWN_TABLES if (table := getattr(settings, name)) is not None}
-    files = {key: Path(value).name for key, value in tables["model"].items() if Path(str(value)).is_absolute()}
+    tables = {name: public(table, table.explicit()) for name in _SHOWN_TABLES if (table := getattr(settings, name))}
+    paths = settings.model.marked(Mark.LOCATION).items()
+    files = {key: Path(value).name for key, value in paths if Path(str(value)).is_absolute()}
     return {
         "passed": all(each["status"] != "failed" for each in checks),
         "checks": checks,
         "versions": versions(),
         "machine": hardware(checkup.device),
-        "recipe": public(tables | {"model": tables["model"] | files}),
+        "recipe": tables | {"model": tables["model"] | files},
     }
 
 

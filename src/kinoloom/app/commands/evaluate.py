@@ -115,4 +115,4 @@ def _context(trained: Trained, step: int) -> str:
     run, recipe = trained.run, trained.recipe
     weights = run.record["id"], trained.family.settings.explicit(), step and run.checkpoints.at(step).manifest["files"]
     sampling = recipe.sampling.model_dump(exclude={"guidance"})
-    return digest(weights, trained.judged_by_ema, recipe.train.precision, sampling)
+    return digest(weights, trained.judged_by_ema, recipe.train.precision, sampling, *trained.overridden())

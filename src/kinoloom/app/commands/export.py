@@ -54,7 +54,7 @@ def export_weights(
     checkpoint = trained.checkpoint(Ranks())
     manifest: dict[str, Any] = checkpoint.manifest if checkpoint else {"step": 0, "past": {}}
     recipe = trained.recipe
-    header = origin(trained.family, recipe.to_dict(), [data.trigger for data in recipe.data], manifest["step"], ema=ema)
+    header = origin(trained.family, recipe, [data.trigger for data in recipe.data], manifest["step"], ema=ema)
     chose_base = any(override.startswith("model.") for override in overrides)
     base = None if chose_base else manifest["past"].get("weights")
     exporter = Exporter(trained.family, format, getattr(torch, dtype), header, base)

@@ -11,11 +11,12 @@ import numpy as np
 from kinoloom.app.commands.common import draws_of, family_of, note_unknown_exclusions
 from kinoloom.app.recipe import Recipe, load_recipe
 from kinoloom.app.runs.choices import settle
+from kinoloom.app.runs.fingerprint import trained_alike
 from kinoloom.core.errors import InputError
 from kinoloom.core.machine import GIB, Machine
 from kinoloom.core.workers import Ranks
 from kinoloom.data.decode import decode
-from kinoloom.data.plan.draws import Draw, Draws, DrawSettings, replaced_attempts
+from kinoloom.data.plan.draws import Draw, Draws, replaced_attempts
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.families.base import Family
 from kinoloom.io.console import count, warn
@@ -61,7 +62,9 @@ def plan(
     if logged and logged["samples"] != clips:
         warn(f"Step {step} was trained on other clips than these: the data or the recipe has changed since.")
         logged = {}
-    losses = dict(enumerate(logged.get("sample_losses", ()) if _draws_alike(settings, run) else ()))
+    losses = dict(
+        enumerate(logged.get("sample_losses", ()) if trained_alike(settings, run, draws.corpus, step) else ())
+    )
     if out:
         for slot, draw in enumerate(drawn):
             _write(draw, Path(out), f"{slot:04d}")
@@ -79,16 +82,6 @@ def _show_sample(sample: dict[str, Any]) -> str:
     line = "{slot:>4}  {id}  frames {start}+{frames} at {width}×{height}  sigma {sigma:.3f}".format(**sample)
     loss = "" if sample["loss"] is None else f"  loss {sample['loss']:.4g}"
     return f"{line}{loss}  {sample['caption']!r}" + "  (a substitute)" * sample["substitute"]
-
-
-def _draws_alike(recipe: Recipe, run: Run) -> bool:
-    """Whether the run drew its windows and noise as this recipe does."""
-
-    def deciding(each: Recipe) -> list[Any]:
-        train = each.train.model_dump(include={*DrawSettings.model_fields} - {"exclude"})
-        return [each.seed, train, *(table.model_dump(exclude={"source"}) for table in each.data)]
-
-    return run.recipe.exists() and deciding(load_recipe(run.recipe, (), run)) == deciding(recipe)
 
 
 def _check(ranks: int, sizes: Mapping[str, float | None], step: int | None, out: str | Path | None) -> None:

@@ -5,21 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from kinoloom.app.recipe import Recipe
-from kinoloom.app.recipe.defaults import begun_run, defaults_of
-from kinoloom.app.recipe.first_defaults import RELEASED
-from kinoloom.app.runs.changes import changed_clips, changed_settings, describe_clips, flatten
+from kinoloom.app.runs.changes import changed_clips, describe_clips
+from kinoloom.app.runs.fingerprint import differences, stored_fingerprint
 from kinoloom.core.errors import InputError
-from kinoloom.core.settings import is_url
 from kinoloom.core.workers import Ranks
 from kinoloom.data.corpus.corpus import Corpus
 from kinoloom.data.corpus.source import Source
 from kinoloom.data.index.table import Index
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.checkpoint.store import Checkpoint, CheckpointStore
-from kinoloom.families.base import Family
-
-_ACCESS = {"anonymous", "timeout_seconds", "retries", "disk_cache_gb"}
-"""Keys of `[[data]]` that say how clips are fetched, not what they are."""
 
 
 def newest_checkpoint(recipe: Recipe, checkpoints: CheckpointStore, ranks: Ranks) -> Checkpoint | None:
@@ -57,41 +51,13 @@ def as_trained(corpus: Corpus, recipe: Recipe) -> Corpus:
     return Corpus([list(map(restored, parts)) for parts in corpus.parts])
 
 
-def resume_fingerprint(recipe: Recipe, family: Family, corpus: Corpus, step: int, **more: Any) -> dict[str, Any]:
-    """What the steps up to `step` depend on, by dotted key. Files count by their content, so they may move.
-
-    A key at the run's own default is left out, so adding one blocks no resume. The first release's keys of `[train]`
-    and `[lora]` are the exception: its checkpoints list them all.
-    """
-    defaults = defaults_of(recipe, begun_run(recipe))
-
-    def listed(table: str, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {key: each for key, each in values.items() if key in RELEASED[table] or each != defaults[table][key]}
-
-    cache = recipe.cache.chosen(defaults["cache"])
-    values = {
-        "seed": recipe.seed,
-        "model": family.settings.chosen(defaults["model"]) | {"path": None},
-        "train": listed("train", recipe.train.resume_fingerprint(step)),
-        "lora": listed("lora", recipe.lora.to_dict() if recipe.lora else {}),
-        "cache": {name: cache.get(name) for name in ("dtype", "vae_dtype")},
-        **more,
-    }
-    for place, source in enumerate(corpus.sources):
-        chosen = source.settings.chosen(defaults["data"])
-        settings = {name: value for name, value in chosen.items() if name not in _ACCESS}
-        values[f"data[{place}]"] = settings | {"clips": source.index.fingerprint(source.used)}
-    return {name: value for name, value in flatten(values).items() if value is not None and not _is_place(value)}
-
-
 def check_fingerprint(recipe: Recipe, corpus: Corpus, checkpoint: Checkpoint, now: Mapping[str, Any]) -> None:
-    """Refuse to resume if `now` differs from what the checkpoint was trained with. The weights may come later."""
+    """Refuse to resume if `now` differs from what the checkpoint was trained with. `now` may lack the weights' hash."""
     run = Run(Path(recipe.output))
-    defaults = flatten({"train": defaults_of(recipe, run)["train"]})
-    then = {name: value for name, value in defaults.items() if name in now and value is not None}
-    then |= checkpoint.manifest["past"]  # a key that it does not list had its default
-    then = {name: value for name, value in then.items() if name != "weights" or name in now}
-    changes = [change for change in changed_settings(then, now) if ".clips: " not in change]
+    then = stored_fingerprint(checkpoint, run, recipe, corpus, now)
+    if "weights" not in now:
+        then.pop("weights", None)
+    changes = [change for change in differences(then, now, recipe, corpus) if ".clips: " not in change]
     for place, source in enumerate(corpus.sources):
         key, kept = f"data[{place}].clips", run.index(place)
         if then.get(key) != now[key]:
@@ -111,9 +77,3 @@ def check_fingerprint(recipe: Recipe, corpus: Corpus, checkpoint: Checkpoint, no
         f"  {new} train.branch_from={checkpoint.location}",
     ]
     raise InputError("\n".join(lines))
-
-
-def _is_place(value: object) -> bool:
-    if isinstance(value, list):
-        return bool(value) and all(map(_is_place, value))
-    return isinstance(value, str) and (is_url(value) or Path(value).is_absolute())

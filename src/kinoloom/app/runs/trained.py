@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kinoloom.app.recipe import Recipe, load_recipe
+from kinoloom.app.runs.changes import changed_settings, flatten
 from kinoloom.app.runs.opening import reopen
 from kinoloom.core.errors import InputError
 from kinoloom.core.exhaustion import naming_exhaustion
 from kinoloom.core.machine import Machine
+from kinoloom.core.settings.marks import Mark
 from kinoloom.core.workers import Ranks, world_size
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.checkpoint.store import Checkpoint
@@ -53,6 +55,14 @@ class Trained:
 
     def at(self, step: int) -> "Trained":
         return replace(self, step=step)
+
+    def overridden(self) -> list[str]:
+        """The changes that overrides have made to how the network and encoders compute, such as `train.fp8`."""
+        saved, now = (
+            flatten({"train": each.train.marked(Mark.STEP), "cache": each.cache.marked(Mark.STEP)})
+            for each in (load_recipe(self.run.recipe, (), self.run), self.recipe)
+        )
+        return list(changed_settings(saved, now))
 
     @property
     def tasks(self) -> list[str]:

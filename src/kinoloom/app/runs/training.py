@@ -13,8 +13,9 @@ import torch
 from kinoloom.app.recipe import Recipe
 from kinoloom.app.runs.cache_users import remember
 from kinoloom.app.runs.choices import kept_values
+from kinoloom.app.runs.fingerprint import VERSION, resume_fingerprint
 from kinoloom.app.runs.lineage import Lineage
-from kinoloom.app.runs.resuming import check_fingerprint, newest_checkpoint, resume_fingerprint
+from kinoloom.app.runs.resuming import check_fingerprint, newest_checkpoint
 from kinoloom.core.errors import InputError, KinoloomError
 from kinoloom.core.exhaustion import naming_exhaustion
 from kinoloom.core.files import atomic, write_text
@@ -150,7 +151,8 @@ class TrainingRun:
 
     def _notes(self, step: int) -> dict[str, Any]:
         scale = self.recipe.lora.scale if self.recipe.lora else 1.0
-        return {"run": self.run.record["id"], "past": self._resume_fingerprint(step), "adapter_scale": scale}
+        fingerprint = {"past": self._resume_fingerprint(step), "past_version": VERSION}
+        return {"run": self.run.record["id"], **fingerprint, "adapter_scale": scale}
 
     def _report(self, step: int = 0) -> None:
         try:

@@ -21,7 +21,7 @@ from pydantic import (
 from pydantic_core import to_jsonable_python
 
 from kinoloom.core.settings.faults import refusal, table_in
-from kinoloom.core.settings.marks import Mark
+from kinoloom.core.settings.marks import Mark, declared_mark
 
 
 class Settings(BaseModel):
@@ -56,7 +56,7 @@ class Settings(BaseModel):
         """The plain values that are defaults taken for want of a value, with those that are None."""
         return self.model_dump(mode="json", exclude=self.model_fields_set)
 
-    def chosen(self, defaults: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    def non_default(self, defaults: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """The plain values that were given and differ from their defaults, and so stay the same as keys are added.
 
         `defaults` takes the place of the table's own, for the keys that it has.
@@ -64,11 +64,42 @@ class Settings(BaseModel):
         found, given = self.model_dump(mode="json", exclude_none=True, exclude_defaults=True), self.explicit()
         for name, default in (defaults or {}).items():
             if isinstance(table := getattr(self, name, None), Settings):
-                found[name] = table.chosen(default)
+                found[name] = table.non_default(default)
             elif given.get(name, default) == default:
                 found.pop(name, None)
             else:
                 found.setdefault(name, given[name])
+        return found
+
+    @classmethod
+    def mark_of(cls, key: str) -> Mark:
+        """A key's mark. One that declares none, as another package's may, is taken to change a step."""
+        return declared_mark(cls.model_fields[key]) or Mark.STEP
+
+    def marked(self, *marks: Mark, among: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """The plain values that have one of `marks`, in nested tables too.
+
+        They are taken from `among`, such as `self.explicit()`, or else from all the values. For a `[model]` table with
+        `path = "/weights"` and `vae = "owner/vae"`, `Mark.STEP` gives `family` and `vae`, and `Mark.LOCATION` `path`.
+        """
+
+        def within(value: Any, plain: Any) -> Any:
+            if isinstance(value, Settings):
+                return value.marked(*marks, among=plain)
+            return list(map(within, value, plain)) if isinstance(value, tuple) else plain
+
+        def wanted(location: str) -> bool:
+            return (Mark.STEP if is_name(location) else Mark.LOCATION) in marks
+
+        found = {}
+        for key, plain in (self.to_dict() if among is None else among).items():
+            if (mark := self.mark_of(key)) is not Mark.LOCATION_OR_NAME:
+                if mark in marks:
+                    found[key] = within(getattr(self, key), plain)
+            elif isinstance(plain, dict):
+                found[key] = {name: each for name, each in plain.items() if wanted(each)}
+            elif all(map(wanted, plain if isinstance(plain, list) else [plain])):
+                found[key] = plain
         return found
 
     @classmethod
@@ -103,6 +134,11 @@ class Settings(BaseModel):
 
 def is_url(location: str) -> bool:
     return "://" in location
+
+
+def is_name(location: str) -> bool:
+    """Whether the value of a `LocationOrName` key is a name. Parsing has made each path that it found absolute."""
+    return not (is_url(location) or Path(location).is_absolute() or location.startswith(("./", "../", "~")))
 
 
 def locate(location: str, folder: Path | None = None) -> str:
@@ -141,7 +177,7 @@ Location = Annotated[str, Field(min_length=1), AfterValidator(_locate), Mark.LOC
 Folder = Annotated[Location, AfterValidator(_on_disk)]
 """A path, and not a URL."""
 
-LocationOrName = Annotated[str, Field(min_length=1), AfterValidator(_locate_if_present), Mark.LOCATION]
+LocationOrName = Annotated[str, Field(min_length=1), AfterValidator(_locate_if_present), Mark.LOCATION_OR_NAME]
 """A path or a URL, or else a name that means something elsewhere, such as a Hub id."""
 
 Count = Annotated[int, Field(gt=0, le=1_000_000)]

@@ -5,7 +5,7 @@ export headers all ask the marks, and keep no lists of keys.
 """
 
 from enum import Enum
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, TypeVar, get_args
 
 from pydantic.fields import FieldInfo
 
@@ -18,6 +18,8 @@ class Mark(Enum):
     STEP = "step"
     NEUTRAL = "neutral"
     LOCATION = "location"
+    LOCATION_OR_NAME = "location or name"
+    """A path or URL is only a location. A name, such as a Hub id, says which thing is meant, and so changes a step."""
 
 
 ChangesStep = Annotated[_T, Mark.STEP]
@@ -29,18 +31,15 @@ KeepsStep = Annotated[_T, Mark.NEUTRAL]
 OnlyLocation = Annotated[_T, Mark.LOCATION]
 """The key says where something is, or grants access to it. Files count by their content, so they may move.
 
-It is never written to an export's header. The types `Location`, `Folder` and `LocationOrName` have this mark already.
+It is never written to an export's header. The types `Location` and `Folder` have this mark already.
 """
 
 
 def declared_mark(field: FieldInfo) -> Mark | None:
-    """The mark on a field's type, or else on a type within it, as in `Location | None`."""
-    return next((each for each in annotations_of(field) if isinstance(each, Mark)), None)
-
-
-def annotations_of(field: FieldInfo) -> list[Any]:
-    """All that a field's type is made of, outermost first. The keys of a nested table are not entered."""
+    """The outermost mark in a field's type, which may lie within it, as in `Location | None`."""
     parts = [*reversed(field.metadata), field.annotation]
     for part in parts:
+        if isinstance(part, Mark):
+            return part
         parts.extend(get_args(part))
-    return parts
+    return None

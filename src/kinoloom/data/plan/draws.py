@@ -4,14 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import product
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from kinoloom.core import flow, rng
 from kinoloom.core.errors import InputError
 from kinoloom.core.settings import Probability, Settings
-from kinoloom.core.settings.marks import ChangesStep
+from kinoloom.core.settings.marks import ChangesStep, Mark
 from kinoloom.core.tasks import Kind
 from kinoloom.data.corpus.corpus import Corpus
 from kinoloom.data.plan.examples import draw_example
@@ -22,7 +22,7 @@ MOST_ATTEMPTS = 64
 
 
 class Exclusion(Settings):
-    clip: ChangesStep[str]
+    clip: Annotated[str, Mark.LOCATION_OR_NAME]
     """The clip's id, as `scan` and `metrics.jsonl` give it."""
     from_step: ChangesStep[PositiveInt] = 1
     """The first step without it."""

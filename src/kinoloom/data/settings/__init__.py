@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from kinoloom.core.geometry import Fit, Geometry
 from kinoloom.core.settings import Count
 from kinoloom.core.settings.marks import ChangesStep
-from kinoloom.core.tasks import TaskName
+from kinoloom.core.tasks import TASKS, Aligned, Frames, Reference, TaskName
 from kinoloom.data.settings.cosmos import LayoutSettings
 from kinoloom.data.settings.shards import ShardSettings
 from kinoloom.data.settings.sizes import Aspect, SizeTable
@@ -82,6 +82,35 @@ class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
     def lengths(self, geometry: Geometry) -> list[int]:
         """The window lengths, shortest first."""
         return sorted(set(self.frames or (geometry.frames,)))
+
+    @property
+    def conditions(self) -> list[Frames | Reference | Aligned]:
+        """The conditions of every task that has a share of the steps."""
+        return [each for task, share in self.tasks.items() if share for each in TASKS[task].conditions]
+
+    def unread_keys(self) -> set[str]:
+        """The keys, dotted in a nested table, that training does not read with these tasks, sizes and cameras.
+
+        The source's format and window mode each name their own.
+        """
+        frames = [each for each in self.conditions if isinstance(each, Frames)]
+        controlled = Aligned("control") in self.conditions
+        read = {
+            "context_frames": any(each.length > 1 for each in frames),
+            "key_frame_indices": any(len(each.at) > 1 for each in frames),
+            "controls": controlled,
+            "control": controlled,
+            "control.edge": "edge" in self.controls,
+            "control.blur": "blur" in self.controls,
+            "control.seg": "seg" in self.controls,
+            "resolution": not self.size_table,
+            "buckets": not self.size_table,
+            "upscale": self.buckets and not self.size_table,
+            "view_keys": self.rig,
+            "max_skew_seconds": self.rig,
+            "embeddings": False,
+        }
+        return {key for key, is_read in read.items() if not is_read}
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:

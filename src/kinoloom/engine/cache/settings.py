@@ -23,7 +23,7 @@ class CacheSettings(Settings):
     """What encoders compute in. By default it is chosen when a run begins: bfloat16 on a GPU, and float32 on a CPU."""
     vae_dtype: ChangesStep[Dtype] = "auto"
     """What the VAE computes in. By default `dtype` if that is set, and else on a GPU what the model's owner uses."""
-    imported: KeepsStep[bool] = False
+    imported: ChangesStep[bool] = False
     """Use the entries that `kinoloom cache import` has read, though nothing proves what encoded them."""
     stream_encoders: KeepsStep[bool | None] = None
     """Stream the prompt encoders' layers from their files. By default, where they would crowd the GPU."""

@@ -11,6 +11,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any, get_args
 
 from kinoloom.core.machine import Machine
+from kinoloom.core.settings.marks import Mark
 from kinoloom.engine.forecast.phases import PHASES, JobForecaster, Phase, Usage
 from kinoloom.engine.memory.checkpointing import Level
 from kinoloom.engine.training.settings import TrainSettings
@@ -28,7 +29,6 @@ CONTEXT_BYTES = 0.8e9
 _USABLE = 0.9
 """On a GPU the allocator leaves gaps and kernels have workspaces. The host has its system, and pages of files."""
 _TILES = (512, 384, 256, 192, 128)
-_LOSSY = ("model.vae_tile", "train.fp8", "train.nf4", "train.optimizer")
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,8 @@ class Proposal:
     @property
     def lossy(self) -> list[str]:
         """The keys among the changes that alter results."""
-        return [key for key in self.changes if key in _LOSSY]
+        keys = (key.split(".") for key in self.changes)
+        return [f"{table}.{name}" for table, name in keys if getattr(self.recipe, table).mark_of(name) is Mark.STEP]
 
 
 def propose(

@@ -2,7 +2,7 @@
 
 import math
 from importlib.util import find_spec
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
@@ -11,12 +11,6 @@ from kinoloom.core.settings import Location, Probability
 from kinoloom.core.settings.marks import ChangesStep, KeepsStep
 from kinoloom.data.plan.draws import DrawSettings
 from kinoloom.engine.training.objectives import open_objective
-
-_FREE = {
-    *("steps", "micro_batch", "precision", "checkpointing", "save_every", "keep", "checkpoints", "branch_from"),
-    *("damage_limit", "exclude", "wandb_project", "compile", "swap_blocks", "profile", "check_memory"),
-}
-"""Keys that change only how a run is computed or stored, or only its future."""
 
 
 class TrainSettings(DrawSettings):
@@ -112,7 +106,6 @@ class TrainSettings(DrawSettings):
             self.final_rate_share + (1 - self.final_rate_share) * (1 + math.cos(math.pi * done)) / 2
         )
 
-    def resume_fingerprint(self, step: int) -> dict[str, Any]:
-        """The values that the steps up to `step` depend on."""
-        excluded = sorted([each.clip, each.from_step] for each in self.exclude if each.from_step <= step)
-        return {name: value for name, value in self.to_dict().items() if name not in _FREE} | {"exclude": excluded}
+    def unread_keys(self) -> set[str]:
+        """The keys that have no effect under this schedule."""
+        return {"decay_steps", "final_rate_share"} if self.schedule == "constant" else set()

@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from kinoloom.core.errors import InputError
 from kinoloom.core.settings import LocationOrName
-from kinoloom.core.settings.marks import ChangesStep
+from kinoloom.core.settings.marks import ChangesStep, KeepsStep
 from kinoloom.data.specs import ConditionInput, FrameSlice, Pixels, VideoSpec
 from kinoloom.families.base import Encoder, EncodeRequest, EncoderSpec, Noise, Sources, Tables
 from kinoloom.families.common.family import Derive
@@ -45,7 +45,7 @@ class OmniWeavingSettings(HunyuanParts):
     """Where deeper prompt states are added: as in the released weights, `aligned` with their tokens, or `off`."""
     deepstack_layers: ChangesStep[Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]] = (8, 16, 24)
     """The language model's hidden states that are added after the first block, the second, and so on."""
-    thinking_tokens: ChangesStep[PositiveInt] = 1000
+    thinking_tokens: KeepsStep[PositiveInt] = 1000
     """The most that thinking mode adds to a prompt."""
 
 

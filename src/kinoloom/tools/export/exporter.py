@@ -13,6 +13,7 @@ import torch
 from kinoloom.core.errors import InputError, KinoloomError
 from kinoloom.core.exhaustion import exhausted
 from kinoloom.core.machine import Machine
+from kinoloom.core.settings.marks import Mark
 from kinoloom.engine.weights.building import base_fingerprint, stored_schemes
 from kinoloom.engine.weights.deltas import WeightDelta
 from kinoloom.engine.weights.loading import empty_network, named_weights
@@ -171,8 +172,8 @@ class Exporter:
         return out.parent, dict.fromkeys(names, out.name)
 
     def _inputs(self) -> list[Path]:
-        values = self.family.settings.to_dict().values()
-        return [Path(value) for value in values if isinstance(value, str) and Path(value).is_absolute()]
+        values = self.family.settings.marked(Mark.LOCATION).values()
+        return [Path(value) for value in values if isinstance(value, str)]
 
 
 def _stored(pieces: Sequence[Piece], tensors: Callable[[Piece], Iterable[Named]]) -> Iterator[Named]:

@@ -1,4 +1,4 @@
-"""What an export's header says of its origin. Exports are shared, so it holds no secret and no place."""
+"""The metadata in an export's safetensors header. Exports are shared, so it holds no credential and no location."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -8,9 +8,11 @@ from typing import Any
 
 from safetensors import safe_open
 
-from kinoloom.core.settings import is_url
+from kinoloom.core.settings import Settings, is_name
+from kinoloom.core.settings.marks import Mark
 from kinoloom.families.base import Family
 from kinoloom.io.storage import redact
+from kinoloom.io.storage.redaction import split_secrets
 
 VERSION = "kinoloom.version"
 """The key that every export has."""
@@ -19,19 +21,17 @@ PART = "kinoloom.part"
 PEFT_CONFIG = "lora_adapter_metadata"
 """Where diffusers keeps peft's config."""
 
-_ACCESS = ("credentials", "endpoint")
 
-
-def origin(
-    family: Family, recipe: Mapping[str, Any], triggers: Sequence[str], step: int, *, ema: bool
-) -> dict[str, str]:
-    """A base model is named by its Hub id, or else by the last word of its path."""
-    base = family.settings.base_model
+def origin(family: Family, recipe: Settings, triggers: Sequence[str], step: int, *, ema: bool) -> dict[str, str]:
+    """The header's entries on where an export came from. A base model is named by its Hub id, or its file's name."""
+    base = getattr(family.settings, "transformer", None) or family.settings.path or family.settings.family
+    if not is_name(base) or Path(base).exists():
+        base = Path(split_secrets(base)[0]).name
     return {
         "format": "pt",
         VERSION: version("kinoloom"),
         "kinoloom.family": family.settings.family,
-        "kinoloom.base_model": Path(base).name if _is_place(base) or Path(base).exists() else base,
+        "kinoloom.base_model": base,
         "kinoloom.step": str(step),
         "kinoloom.ema": json.dumps(ema),
         "kinoloom.recipe": json.dumps(public(recipe)),
@@ -39,22 +39,12 @@ def origin(
     }
 
 
-def public(value: Any) -> Any:
-    """Plain values without those that are paths or URLs, or that give access to a store."""
-    if isinstance(value, Mapping):
-        kept = (key for key in value if key not in _ACCESS and not _is_place(key) and not _is_place(value[key]))
-        return {key: public(value[key]) for key in kept}
-    if isinstance(value, list | tuple):
-        return [public(each) for each in value if not _is_place(each)]
-    return redact(value) if isinstance(value, str) else value
+def public(settings: Settings, among: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The plain values that may be shared: all but those marked as locations, with any URL in a text redacted."""
+    values = settings.marked(Mark.STEP, Mark.NEUTRAL, among=among)
+    return dict(json.loads(redact(json.dumps(values, ensure_ascii=False))))
 
 
 def read_header(file: Path) -> dict[str, str]:
     with safe_open(file, "pt") as opened:
         return opened.metadata() or {}
-
-
-def _is_place(value: object) -> bool:
-    return isinstance(value, str) and (
-        is_url(value) or Path(value).is_absolute() or value.startswith(("./", "../", "~"))
-    )

@@ -15,7 +15,7 @@ from kinoloom.core.errors import InputError
 from kinoloom.engine.weights.deltas import DOWN, UP, in_shards
 from kinoloom.families.common.names import Named, Pair, some
 from kinoloom.families.formats import Dialect, FormatName
-from kinoloom.tools.export.metadata import PART, PEFT_CONFIG, public
+from kinoloom.tools.export.metadata import PART, PEFT_CONFIG
 from kinoloom.tools.export.tensor_files import write_tensor_files
 
 SUFFIX = ".safetensors"
@@ -68,7 +68,8 @@ class Writer:
     ) -> None:
         """The same as `file`, in shards, as diffusers' `save_pretrained` lays a model out."""
         folder.mkdir()
-        (folder / "config.json").write_text(json.dumps(public(config), indent=2))
+        shared = {key: value for key, value in config.items() if key != "_name_or_path"}  # where diffusers loaded it
+        (folder / "config.json").write_text(json.dumps(shared, indent=2))
         shards = list(map(dict, in_shards(((name, like.to(self.dtype)) for name, like in layout), _SHARD_BYTES)))
         files = {
             folder / (_WEIGHTS + (f"-{place:05d}-of-{len(shards):05d}" if len(shards) > 1 else "") + SUFFIX): shard
