@@ -15,7 +15,7 @@ from kinoloom.engine.sampling.requests import example_of
 from kinoloom.engine.sampling.sampler import Sampler
 from kinoloom.engine.sampling.settings import SampleRequest, SamplingSettings
 from kinoloom.engine.sampling.shape import Shape
-from kinoloom.engine.sampling.videos import VideoOrder, long_video, write_videos
+from kinoloom.engine.sampling.videos import Generation, long_video, write_videos
 from kinoloom.families.nano import Nano, NanoSettings
 from kinoloom.families.nano.encoders import CosineCodec
 from kinoloom.families.network import Network
@@ -57,7 +57,7 @@ def count_on(conditioning):
 
 def make(answer, request, length, overlap, tasks, path=None, shape=SHAPE):
     chunks = Chunks.plan(shape, length, overlap, FAMILY.geometry, tasks)
-    order = VideoOrder(example_of(request, shape, FAMILY, length).spec, 0, path, chunks=chunks)
+    order = Generation(example_of(request, shape, FAMILY, length).spec, 0, path, chunks=chunks)
     settings = SamplingSettings(steps=1, guidance=1.0)
     return Sampler(FAMILY, Oracle(answer), Encoders(FAMILY, CPU, torch.float32), settings), order
 

@@ -50,7 +50,7 @@ def prune_cache(
 
 
 def _needed(recipe: Recipe) -> set[str]:
-    from kinoloom.engine.cache.fill import needs
+    from kinoloom.engine.cache.fill import planned_encodes
     from kinoloom.engine.parallel.world import default_device
 
     family = family_of(recipe)
@@ -59,7 +59,7 @@ def _needed(recipe: Recipe) -> set[str]:
     forms = (recipe, family), settle(recipe, family, draws, Machine.of(default_device()))
     every = [CacheKeys.under(each.cache, model, dtype) for each, model in forms for dtype in ("float32", "bfloat16")]
     every = [keys for place, keys in enumerate(every) if keys not in every[:place]]
-    return {keys.of(need.request) for need in needs(draws, family) for keys in every}
+    return {keys.of(each.request) for each in planned_encodes(draws, family) for keys in every}
 
 
 def _needed_by_other(note: Path) -> tuple[str, set[str]]:

@@ -125,10 +125,10 @@ def sample(
     specs = [replace(example.spec, captions=shape.captions(text, request.view_prompts)) for text in texts.values()]
 
     from kinoloom.engine.parallel.world import join
-    from kinoloom.engine.sampling.videos import VideoOrder, encode_ahead, write_videos
+    from kinoloom.engine.sampling.videos import Generation, encode_ahead, write_videos
 
     orders = [
-        VideoOrder(spec, seed + place, path, think, sigma_max, start, chunks)
+        Generation(spec, seed + place, path, think, sigma_max, start, chunks)
         for place, (spec, path) in enumerate(zip(specs, texts, strict=True))
     ]
     with join(parallel) as world, naming_exhaustion("sample"):

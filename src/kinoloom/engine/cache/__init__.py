@@ -1,1 +1,1 @@
-"""From pixels and prompts to tensors, through a cache keyed by content."""
+"""Encoding pixels into latents and prompts into embeddings, through a cache keyed by content."""

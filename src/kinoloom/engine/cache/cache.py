@@ -25,7 +25,7 @@ from kinoloom.io.text import legible
 
 @dataclass(frozen=True)
 class Sample:
-    """A draw, encoded: one row of a `Batch`."""
+    """One encoded training sample: a row of a `Batch`. `latents` and `noise` are [V, C, F, H, W]."""
 
     clip: str
     latents: Tensor
@@ -34,11 +34,11 @@ class Sample:
     conditioning: Conditioning
     loss_mask: Tensor | None
     slot: int = 0
-    """Its place in its step."""
+    """Its index in its step's global batch."""
 
 
 class Cache:
-    """Cached and live encoding differ only in whether `store` is consulted."""
+    """A family's encoders, with a store of their results. Live encoding is the same code with no `store`."""
 
     def __init__(self, family: Family, settings: CacheSettings, device: torch.device) -> None:
         self.family, self.settings = family, settings
@@ -51,6 +51,7 @@ class Cache:
         self.workers = settings.worker_count
 
     def keep(self, key: str, request: EncodeRequest, result: Tensors) -> None:
+        """Write a result to the store, if writing is on, with a note of what it was made from."""
         if self.store is not None and self.writes:
             about = {
                 "encoder": request.encoder,
@@ -67,7 +68,7 @@ class Cache:
             self.store.write(key, result, about)
 
     def result(self, request: EncodeRequest) -> Tensors:
-        """One job's result, outside of training."""
+        """One encode request's result, from the store or else encoded now. For use outside the training steps."""
         key = self.keys.of(request)
         if entry := self.store is not None and self.store.read(key):
             return tensors(entry)
@@ -75,6 +76,7 @@ class Cache:
         return result
 
     def sample(self, draw: Draw, fetched: Fetched) -> Sample:
+        """A draw as a `Sample`: encode what `fetched` lacks, and draw latents from the VAE's posterior."""
         example = draw.example
         results = {key: tensors(entry) for key, entry in fetched.entries.items()}
 
@@ -95,7 +97,7 @@ class Cache:
 
 
 def micro_batches(samples: Sequence[Sample], most: int) -> Iterator[list[Sample]]:
-    """Samples in groups of one shape."""
+    """Samples in micro-batches of one shape, each of at most `most`."""
     ordered = sorted(samples, key=lambda sample: sample.latents.shape)
     for _, group in groupby(ordered, key=lambda sample: sample.latents.shape):
         alike = list(group)
@@ -103,6 +105,7 @@ def micro_batches(samples: Sequence[Sample], most: int) -> Iterator[list[Sample]
 
 
 def collate(samples: Sequence[Sample]) -> Batch:
+    """Samples of one shape as a `Batch`."""
     masks = None
     if any(sample.loss_mask is not None for sample in samples):
         whole = torch.ones_like(samples[0].latents[:, :1])

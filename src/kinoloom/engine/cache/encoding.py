@@ -23,18 +23,18 @@ _WORTH_COLLECTING = 64 << 20
 
 @runtime_checkable
 class Batching(Protocol):
-    """What an encoder may have beside its call."""
+    """An encoder that can also encode a batch."""
 
     def many(self, requests: Sequence[EncodeRequest], pixels: Sequence[list[Pixels]]) -> list[Tensors]:
         """Encode items whose pixels have the same shapes, as one batch."""
 
 
 def batch_kind(request: EncodeRequest) -> Hashable:
-    """Jobs that may share a batch have the same."""
+    """A value that is equal for encode requests that can share a batch."""
     return (
         request.encoder,
         is_encoded(request),
-        tuple((frame_slice.size, len(frame_slice.frames)) for frame_slice in request.slices),
+        tuple((each.size, len(each.frames)) for each in request.slices),
     )
 
 
@@ -52,7 +52,7 @@ class Encoders:
         self.family, self.device, self._dtypes, self._stream = family, device, dtypes, stream
         self.loaded: dict[str, Encoder] = {}
         self.remembered: dict[str, Tensors] = {}
-        """Results by their job's `repr`, kept so that their encoder need not be loaded beside the network."""
+        """Results by their request's `repr`, kept so that their encoder need not be loaded beside the network."""
 
     def dtype(self, name: str) -> torch.dtype:
         return self._dtypes if isinstance(self._dtypes, torch.dtype) else self._dtypes[name]
@@ -66,19 +66,22 @@ class Encoders:
         return self.loaded[name]
 
     def encode(self, request: EncodeRequest, pixels: Sequence[Input] | None = None) -> Tensors:
-        """The job's result, on the CPU. It is encoded alone, so not even its rounding depends on its neighbours."""
+        """One request's result, on the CPU. It is encoded alone, so that no batch affects its rounding."""
         if self.remembered and repr(request) in self.remembered:
             return self.remembered[repr(request)]
         return self.encode_many([request], [decode_requests({"": request})[""] if pixels is None else pixels])[0]
 
     @torch.no_grad()
     def encode_many(self, requests: Sequence[EncodeRequest], inputs: Sequence[Sequence[Input]]) -> list[Tensors]:
-        """The results of jobs of one `batch_kind`, as one batch if their encoder takes batches."""
+        """The results of requests of one `batch_kind`, as one batch if their encoder takes batches."""
         pairs = list(zip(requests, inputs, strict=True))
         if is_encoded(requests[0]):
-            results = [self._adopt(request.slices[0], cast(Latents, given[0])) for request, given in pairs]
+            results = [self._stored_result(request.slices[0], cast(Latents, own[0])) for request, own in pairs]
         else:
-            encoder, pixels = self[requests[0].encoder], [self._pixels(request, given) for request, given in pairs]
+            encoder, pixels = (
+                self[requests[0].encoder],
+                [self._pixels(request, own) for request, own in pairs],
+            )
             batched = len(requests) > 1 and isinstance(encoder, Batching)
             results = (
                 cast(Batching, encoder).many(requests, pixels) if batched else list(map(encoder, requests, pixels))
@@ -90,27 +93,31 @@ class Encoders:
 
     @torch.no_grad()
     def decode(self, latents: torch.Tensor) -> Pixels:
+        """Latents [C, F, h, w] as frames, uint8 [T, H, W, 3]."""
         return cast(Codec, self[CODEC]).decode(latents.to(self.device, torch.float32))
 
-    def _adopt(self, frame_slice: FrameSlice, latents: Latents) -> Tensors:
+    def _stored_result(self, frame_slice: FrameSlice, latents: Latents) -> Tensors:
         frames = self.family.geometry.latent_frames(len(frame_slice.frames))
         mean = torch.from_numpy(latents.checked(self.family.channels)[:, :frames])
         return {"mean": mean, "std": torch.zeros(1, 1, 1, 1)}
 
     def _pixels(self, request: EncodeRequest, inputs: Sequence[Input]) -> list[Pixels]:
-        return [self._shown(request.slices[at], x) if isinstance(x, Latents) else x for at, x in enumerate(inputs)]
+        return [
+            self._decode_latents(request.slices[at], x) if isinstance(x, Latents) else x for at, x in enumerate(inputs)
+        ]
 
-    def _shown(self, frame_slice: FrameSlice, given: Latents) -> Pixels:
-        """Only as much is decoded as the cut needs, as a causal VAE allows."""
+    def _decode_latents(self, frame_slice: FrameSlice, latents: Latents) -> Pixels:
+        """A frame slice's pixels, from stored latents. The VAE is causal, so later latent frames are left out."""
         frames = shown_frames(frame_slice, frame_slice.frames)
-        needed = given.checked(self.family.channels)[:, : self.family.geometry.latent_index(max(frames)) + 1]
+        needed = latents.checked(self.family.channels)[:, : self.family.geometry.latent_index(max(frames)) + 1]
         if frame_slice.picture != frame_slice.size or frame_slice.mask:
-            raise InputError(f"{given.item} cannot be padded or masked; give the item pixel_values too.")
+            raise InputError(f"{latents.item} cannot be padded or masked; give the item pixel_values too.")
         fit: Fit = "stretch" if frame_slice.fit == "pad" else frame_slice.fit
         pixels = resize(self.decode(torch.from_numpy(needed))[frames], frame_slice.size, fit)
         return frame_slice.effect(pixels) if frame_slice.effect else pixels
 
     def release(self) -> None:
+        """Unload every encoder, and free its memory."""
         files = files_in(path for name in self.loaded for path in self.family.encoder(name).files)
         large = sum(file.stat().st_size for file in files) > _WORTH_COLLECTING
         self.loaded.clear()
@@ -120,9 +127,13 @@ class Encoders:
 
 
 def assemble(family: Family, spec: VideoSpec, result: Callable[[EncodeRequest], Tensors]) -> Conditioning:
-    """A scene's context, given a way to get the result of each of its jobs."""
-    states = tuple(
-        {name: state for request in family.prompt_requests(spec, view) for name, state in result(request).items()}
+    """A video spec's `Conditioning`, given a function that returns the result of each encode request."""
+    embeddings = tuple(
+        {
+            name: embedding
+            for request in family.prompt_requests(spec, view)
+            for name, embedding in result(request).items()
+        }
         for view in range(len(spec.captions))
     )
     conditions = tuple(
@@ -135,4 +146,4 @@ def assemble(family: Family, spec: VideoSpec, result: Callable[[EncodeRequest], 
         )
         for condition, requests in family.condition_requests(spec)
     )
-    return Conditioning(spec.task, states, conditions, spec.view_ids, float(spec.fps))
+    return Conditioning(spec.task, embeddings, conditions, spec.view_ids, float(spec.fps))

@@ -23,33 +23,34 @@ Input = Pixels | Latents
 
 @dataclass(frozen=True)
 class Fetched:
-    """For each of an example's keys, its entry or else the pixels to encode."""
+    """What a worker loads for one draw: by cache key, each entry that is cached, and else the pixels to encode."""
 
     entries: dict[str, bytes]
     pixels: dict[str, list[Input]]
     loss_mask: NDArray[np.float32] | None
     """[V, 1, F, H, W]"""
     noise: NDArray[np.float32]
+    """[V, C, F, H, W]"""
 
 
 def conditioning_requests(family: Family, spec: VideoSpec) -> list[EncodeRequest]:
+    """The encode requests for a video spec's prompts and conditions."""
     prompts = [request for view in range(len(spec.captions)) for request in family.prompt_requests(spec, view)]
     return prompts + [request for _, requests in family.condition_requests(spec) for request in requests]
 
 
 def example_requests(family: Family, example: Example) -> list[EncodeRequest]:
+    """The encode requests for an example's targets, prompts and conditions."""
     return [*map(family.latent_request, example.targets), *conditioning_requests(family, example.spec)]
 
 
 def repeats(request: EncodeRequest, example: Example) -> bool:
-    """Whether a job will be asked for again. Prompts and pictures will, even beside a random window."""
-    return example.repeatable or all(
-        frame_slice.stream.still and frame_slice.effect is None for frame_slice in request.slices
-    )
+    """Whether an encode request will recur, and so is worth caching. Prompts and images do, even in a random window."""
+    return example.repeatable or all(each.stream.still and each.effect is None for each in request.slices)
 
 
 def decode_requests(requests: Mapping[str, EncodeRequest]) -> dict[str, list[Input]]:
-    """The pixels of several jobs, from one pass over each file. Where a source brings its own latents, those."""
+    """The pixels of several encode requests, from one pass over each file, or the latents that a source stores."""
     slices = [(request, frame_slice) for request in requests.values() for frame_slice in request.slices]
     decoded = iter(decode([frame_slice for request, frame_slice in slices if not _from_latents(request, frame_slice)]))
     inputs = (
@@ -62,7 +63,10 @@ def decode_requests(requests: Mapping[str, EncodeRequest]) -> dict[str, list[Inp
 
 
 def is_encoded(request: EncodeRequest) -> bool:
-    """Whether the result is latents that the source holds, or if it has no pixels, their first frames."""
+    """Whether a request needs no VAE, as its result is the latents that the source stores.
+
+    For a source with no pixels, their first frames count too.
+    """
     if request.encoder != CODEC or request.options or len(request.slices) != 1:
         return False
     frame_slice, stream = request.slices[0], request.slices[0].stream
@@ -78,6 +82,7 @@ def _from_latents(request: EncodeRequest, frame_slice: FrameSlice) -> bool:
 
 
 def fetch(draw: Draw, keys: CacheKeys, store: Store | None) -> Fetched:
+    """Load one draw: read its cache entries, decode what is not cached, and make its loss mask and noise."""
     example = draw.example
     requests = {keys.of(request): request for request in example_requests(keys.family, example)}
     entries = {key: entry for key in requests if store is not None and (entry := store.read(key))}
@@ -87,7 +92,7 @@ def fetch(draw: Draw, keys: CacheKeys, store: Store | None) -> Fetched:
 
 
 def _pool(masks: Iterable[Pixels], geometry: Geometry) -> NDArray[np.float32]:
-    """The share of white in each latent's pixels."""
+    """Average-pool each view's mask, uint8 [T, H, W, 3], to the latent grid: [V, 1, F, h, w], from 0 to 1."""
     side, span = geometry.spatial, geometry.temporal
     views = []
     for mask in masks:

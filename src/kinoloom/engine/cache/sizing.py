@@ -1,4 +1,4 @@
-"""How large a cache will grow, and so when to fill it."""
+"""Forecasting the cache's size, and choosing from that whether to fill it before training."""
 
 import shutil
 from collections import defaultdict
@@ -17,14 +17,14 @@ from kinoloom.families.base import CODEC, TEXT, EncodeRequest
 from kinoloom.io.console import byte_size, say
 
 _ALWAYS_AHEAD = 10_000
-"""So few windows are encoded ahead even for a short run."""
+"""Up to this many windows are encoded before training, even for a run too short to draw them all."""
 _NEVER_AHEAD = 200_000
-"""Merely listing the jobs of more windows than this would delay every restart by minutes."""
+"""With more windows than this, merely listing their encode requests would delay every restart by minutes."""
 _CLIPS_TRIED, _WINDOWS_TRIED = 16, 4
 
 
 def choose_mode(cache: Cache, draws: Draws, steps: int) -> Mode:
-    """Print a forecast of the cache's size, and settle `auto` by it."""
+    """Print a forecast of the cache's size, and return `cache.mode` with `auto` resolved by it."""
     counts: dict[int, int] = defaultdict(int)
     for pool in draws.plan.pools:  # the tasks of a source share its windows
         counts[pool.source] = max(counts[pool.source], len(pool.windows) // pool.windows.settings.repeats)
@@ -47,35 +47,36 @@ def worth_filling(windows: int, drawn: int) -> bool:
 
 
 def forecast_bytes(cache: Cache, settings: DrawSettings, source: Source) -> float:
-    """From a few windows of a few clips, the longest among them.
+    """A source's size in the cache, extrapolated from a few windows of a few clips, including the longest.
 
-    Latents grow with the tokens of all the windows, and prompts with the clips. What clips share counts once.
+    Latents grow with the tokens of all the windows, and embeddings with the clips. An entry that clips share counts
+    once.
     """
     used = np.flatnonzero(source.used)
     ranked = used[np.argsort(source.checks.available()[used], kind="stable")]
     tried = np.zeros_like(source.used)
     tried[ranked[[*_spread(len(ranked), _CLIPS_TRIED), -1]]] = True
-    of_windows: dict[str, float] = {}
-    of_clips: dict[str, int] = {}
+    window_bytes: dict[str, float] = {}
+    clip_bytes: dict[str, int] = {}
     users: dict[str, set[int]] = defaultdict(set)
     for task in source.tasks:
         for windows in source.windows(task, tried).by_clip():
-            places = _spread(len(windows), _WINDOWS_TRIED)
-            for window in (windows[place] for place in places):
+            indices = _spread(len(windows), _WINDOWS_TRIED)
+            for window in (windows[index] for index in indices):
                 for request, kind in window_requests(cache.family, settings, source, window, task):
                     key = cache.keys.of(request)
                     users[key].add(window.row)
                     if kind == "latents" or not all(frame_slice.stream.still for frame_slice in request.slices):
-                        of_windows[key] = _bytes(cache, request) * len(windows) / len(places)
+                        window_bytes[key] = _bytes(cache, request) * len(windows) / len(indices)
                     else:
-                        of_clips[key] = _bytes(cache, request)
+                        clip_bytes[key] = _bytes(cache, request)
     clips = len(used) / int(tried.sum())
-    latents = sum(of_windows.values()) * _tokens(source, source.used) / _tokens(source, tried)
-    return latents + sum(size * (1 if len(users[key]) > 1 else clips) for key, size in of_clips.items())
+    latents = sum(window_bytes.values()) * _tokens(source, source.used) / _tokens(source, tried)
+    return latents + sum(size * (1 if len(users[key]) > 1 else clips) for key, size in clip_bytes.items())
 
 
 def _tokens(source: Source, among: Mask) -> int:
-    """In the windows of some clips, for the task that has most."""
+    """The tokens in all the windows of the clips `among`, for the task that has the most."""
 
     def of(windows: Windows) -> int:
         counts = np.diff(windows.shape_bounds).tolist()
@@ -85,7 +86,7 @@ def _tokens(source: Source, among: Mask) -> int:
 
 
 def _spread(total: int, most: int) -> list[int]:
-    """The middles of equal parts."""
+    """At most `most` indices, at the middles of equal parts of `range(total)`: `_spread(10, 2)` is `[2, 7]`."""
     parts = min(total, most)
     return [(2 * part + 1) * total // (2 * parts) for part in range(parts)]
 

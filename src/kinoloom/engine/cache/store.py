@@ -21,6 +21,8 @@ _ABANDONED_SECONDS = 3600
 
 @dataclass(frozen=True)
 class Store:
+    """A folder of cache entries."""
+
     folder: Path
 
     @classmethod
@@ -52,7 +54,7 @@ class Store:
                     yield partial
 
     def about(self, key: str) -> dict[str, str] | None:
-        """What an entry was made from, for people. Nothing relies on it."""
+        """The note of what an entry was made from, to show to people. None if the entry is missing or cut short."""
         try:
             with self.path(key).open("rb") as file:
                 length = int.from_bytes(file.read(8), "little")
@@ -93,6 +95,7 @@ class Store:
 
 
 def tensors(entry: bytes) -> Tensors:
+    """The tensors of an entry that `Store.read` returned."""
     from safetensors.torch import load
 
     return load(entry)

@@ -1,1 +1,1 @@
-"""From a scene to a video."""
+"""Generating videos: from a request to a video spec, then denoising and decoding it."""

@@ -1,4 +1,4 @@
-"""A long video as a row of chunks, each opening with the last frames of the one before."""
+"""Generating a long video autoregressively, in chunks that each begin with the last frames of the one before."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -13,17 +13,19 @@ from kinoloom.engine.sampling.shape import Shape
 
 @dataclass(frozen=True)
 class Chunks:
+    """How a long video is split: into chunks of `frames`, each sharing `overlap` frames with the one before."""
+
     frames: int
     overlap: int
     geometry: Geometry
     task: str | None = None
-    """The task that tells the model of a chunk's opening frames, if it has learnt one."""
+    """The task that conditions the model on a chunk's opening frames, if it was trained on one."""
 
     @classmethod
     def plan(
         cls, shape: Shape, length: int | None, overlap: int | None, geometry: Geometry, tasks: Collection[str]
     ) -> "Chunks | None":
-        """How a model trained on `tasks` makes `length` frames, if that takes more than one video of its shape."""
+        """The chunks in which a model trained on `tasks` makes `length` frames. None if one video of `shape` does."""
         frames = shape.frames
         if length is None and overlap is not None:
             raise InputError("--overlap is for a long video; add --length, or leave it out.")
@@ -31,7 +33,7 @@ class Chunks:
             raise InputError(f"--length {length} is less than one chunk of {frames} frames; raise it, or use --frames.")
         if length in (None, frames):
             return None
-        if overlap is None:  # what the model learnt to go on from
+        if overlap is None:  # as many frames as the model was trained to continue from
             overlap = 1 if "i2v" in tasks and "extend" not in tasks else shape.opening
         geometry.check_frames(overlap, "--overlap")
         if overlap >= frames:
@@ -40,25 +42,23 @@ class Chunks:
         return cls(frames, overlap, geometry, next((task for task in able if task in tasks), None))
 
     def starts(self, length: int) -> range:
-        """The frame at which each chunk begins."""
+        """The frame at which each chunk begins: 0, 12 and 24 for 41 frames in chunks of 17 that overlap by 5."""
         return range(0, max(length - self.overlap, 1), self.frames - self.overlap)
 
     def part(self, frame_slice: FrameSlice, start: int) -> FrameSlice:
-        """A chunk of a cut that spans the video. The last chunk may overrun it, and then its last frame stays."""
+        """One chunk of a frame slice that spans the video. Past the slice's end, its last frame repeats."""
         return frame_slice.pick(
             *(min(frame, len(frame_slice.frames) - 1) for frame in range(start, start + self.frames))
         )
 
     def spec(self, whole: VideoSpec, start: int, opening: Sequence[FrameSlice] = ()) -> VideoSpec:
-        """The chunk that begins at `start`, with its share of the inputs. `opening` has a cut for each view."""
+        """The video spec of the chunk that begins at `start`. `opening` has a frame slice for each view."""
         offset, count = start // self.geometry.temporal, self.geometry.latent_frames(self.frames)
         taken = self.geometry.latent_frames(self.overlap) if opening else 0
         conditions = []
         for condition in whole.conditions:
             if condition.kind == "aligned":
-                conditions.append(
-                    replace(condition, slices=tuple(self.part(frame_slice, start) for frame_slice in condition.slices))
-                )
+                conditions.append(replace(condition, slices=tuple(self.part(each, start) for each in condition.slices)))
             elif condition.kind == "reference":
                 conditions.append(condition)
             elif taken <= condition.at - offset < count:
@@ -74,27 +74,29 @@ class Chunks:
 
 
 def lengthen(example: Example, length: int) -> Example:
-    """A window of a clip, run on to `length` frames, or to the end of its controls if that comes first."""
+    """An example with its window extended to `length` frames, or to the end of its controls if that comes first."""
     spec = example.spec
     length = min(
         [
             length,
-            *(frames_left(frame_slice) for condition in spec.of_kind("aligned") for frame_slice in condition.slices),
+            *(frames_left(each) for condition in spec.of_kind("aligned") for each in condition.slices),
         ]
     )
     conditions = tuple(
-        replace(condition, slices=tuple(_run_on(frame_slice, length) for frame_slice in condition.slices))
+        replace(condition, slices=tuple(_with_length(each, length) for each in condition.slices))
         if condition.kind == "aligned"
         else condition
         for condition in spec.conditions
     )
     shown = min(length, *map(frames_left, example.targets))
-    targets = tuple(_run_on(frame_slice, shown) for frame_slice in example.targets)
+    targets = tuple(_with_length(each, shown) for each in example.targets)
     return replace(example, spec=replace(spec, frames=length, conditions=conditions), targets=targets, masks=())
 
 
-def _run_on(frame_slice: FrameSlice, length: int) -> FrameSlice:
+def _with_length(frame_slice: FrameSlice, length: int) -> FrameSlice:
     first = frame_slice.frames[0]
     return replace(
-        frame_slice, frames=range(first, first + length), mask=frame_slice.mask and _run_on(frame_slice.mask, length)
+        frame_slice,
+        frames=range(first, first + length),
+        mask=frame_slice.mask and _with_length(frame_slice.mask, length),
     )

@@ -1,4 +1,4 @@
-"""From what a user asks for to a scene, by the same path as a training clip."""
+"""Turning what a user asks to generate into a video spec, by the same path as a training clip."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -31,13 +31,14 @@ def read_prompts(location: str) -> list[str]:
 
 
 def spec_of(request: SampleRequest, shape: Shape, family: Family) -> VideoSpec:
+    """The video spec of a request, checked as in `example_of`."""
     return example_of(request, shape, family).spec
 
 
 def example_of(request: SampleRequest, shape: Shape, family: Family, length: int | None = None) -> Example:
-    """Check a request and its files, before any model loads. The example's targets are the request's `video`, if any.
+    """A request as an `Example`, with its files checked. Its targets are the request's `video`, if any.
 
-    `length` is the frames of a long video, which is made `shape.frames` at a time.
+    `length` is the frames of a long video, which is generated `shape.frames` at a time.
     """
     geometry, frames = family.geometry, length or shape.frames
     geometry.check_frames(shape.frames, "The sample")
@@ -45,8 +46,8 @@ def example_of(request: SampleRequest, shape: Shape, family: Family, length: int
     clips = [Clip("", tuple(_streams(each, shape, frames))) for each in _by_view(request, shape)]
     task = _task(request, {stream.role for stream in clips[0].streams} - {TARGET})
     family.check(task, len(clips))
-    if len(request.references) > (room := min(Reference.most, geometry.latent_frames(shape.frames) - 1)):
-        raise InputError(f"{shape.frames} frames take at most {room} reference(s); give fewer, or ask for more frames.")
+    if len(request.references) > (most := min(Reference.most, geometry.latent_frames(shape.frames) - 1)):
+        raise InputError(f"{shape.frames} frames take at most {most} reference(s); give fewer, or ask for more frames.")
 
     wholes = [
         FrameSlice(clip.target if request.video else Stream(""), shape.size, range(frames), shape.fps) for clip in clips
@@ -60,7 +61,7 @@ def example_of(request: SampleRequest, shape: Shape, family: Family, length: int
         ]
     conditions = tuple(across_views(views))
     for frame_slice in (frame_slice for condition in conditions for frame_slice in condition.slices):
-        _need(frame_slice)
+        _check_length(frame_slice)
     if len({condition.at for condition in conditions}) < len(request.key_frames):
         raise InputError("Two key frames fall in the same latent frame; spread key_times, or ask for more frames.")
 
@@ -74,10 +75,10 @@ def example_of(request: SampleRequest, shape: Shape, family: Family, length: int
 
 
 def steer(example: Example, controls: Sequence[str], weights: Mapping[str, float]) -> Example:
-    """The example under these controls, or with none named under its own.
+    """The example as a control task, with the named `controls` or, if none is named, its own.
 
-    A control is the name of one that the example has, or else `edge` or `blur`, which is computed from its target,
-    with an optional preset as in `blur:high`. `weights` are by name, and `all` stands for the rest.
+    A control is the name of one that the example has, or else `edge` or `blur`, which is computed from its target, with
+    an optional preset as in `blur:high`. `weights` are by name, and `all` stands for the rest.
     """
     spec = example.spec
     conditions = spec.conditions if spec.task == CONTROL else ()
@@ -89,10 +90,8 @@ def steer(example: Example, controls: Sequence[str], weights: Mapping[str, float
             chosen[control] = own[control]
         else:
             made = effect(name, preset or "medium")
-            slices = _whole(example, f"The {name} control is computed from a video")
-            chosen[name] = ConditionInput(
-                "aligned", name, tuple(replace(frame_slice, effect=made) for frame_slice in slices)
-            )
+            slices = _full_targets(example, f"The {name} control is computed from a video")
+            chosen[name] = ConditionInput("aligned", name, tuple(replace(each, effect=made) for each in slices))
     if not chosen:
         raise InputError("There is no control to weigh; give one, or leave the weight out.")
     if unknown := sorted(weights.keys() - {"all", *chosen}):
@@ -105,17 +104,17 @@ def steer(example: Example, controls: Sequence[str], weights: Mapping[str, float
 
 
 def start_of(example: Example, sigma_max: float) -> tuple[FrameSlice, ...]:
-    """The video that sampling starts from at this noise level: the one being edited, or else the target."""
+    """Each view's video to noise to `sigma_max` and denoise, as in SDEdit: the source video, or else the target."""
     if not 0 < sigma_max <= 1:
         raise InputError(f"sigma_max is {sigma_max}; give a noise level above 0 and at most 1.")
     if sigma_max == 1:
         return ()
     edited = [condition.slices for condition in example.spec.of_kind("aligned") if condition.name == "source"]
-    return edited[0] if edited else _whole(example, f"A sigma_max of {sigma_max:g} starts from a video")
+    return edited[0] if edited else _full_targets(example, f"A sigma_max of {sigma_max:g} starts from a video")
 
 
 def frames_left(frame_slice: FrameSlice) -> int:
-    """How many frames the stream has from the cut's first on. A picture lasts as long as it is asked to."""
+    """How many frames the stream has from the slice's first frame on. An image lasts as long as the slice."""
     stream = frame_slice.stream
     return (
         len(frame_slice.frames)
@@ -124,15 +123,15 @@ def frames_left(frame_slice: FrameSlice) -> int:
     )
 
 
-def _whole(example: Example, reason: str) -> tuple[FrameSlice, ...]:
+def _full_targets(example: Example, reason: str) -> tuple[FrameSlice, ...]:
     if not example.targets:
         raise InputError(f"{reason}, and there is none; give one as `video`.")
-    for frame_slice in example.targets:
-        _need(replace(frame_slice, frames=range(frame_slice.frames[0], frame_slice.frames[0] + example.spec.frames)))
+    for target in example.targets:
+        _check_length(replace(target, frames=range(target.frames[0], target.frames[0] + example.spec.frames)))
     return example.targets
 
 
-def _need(frame_slice: FrameSlice) -> None:
+def _check_length(frame_slice: FrameSlice) -> None:
     frames, needed = frame_slice.frames[0] + frames_left(frame_slice), frame_slice.frames[-1] + 1
     if frames < needed and not frame_slice.stream.still:
         raise InputError(
@@ -143,6 +142,7 @@ def _need(frame_slice: FrameSlice) -> None:
 
 
 def _by_view(request: SampleRequest, shape: Shape) -> list[SampleRequest]:
+    """A request for each camera, with `{view}` in its paths replaced by the camera's name."""
     names = [view.name for view in shape.views]
 
     def path_for(name: str, path: str) -> str:
@@ -160,7 +160,7 @@ def _streams(request: SampleRequest, shape: Shape, frames: int) -> list[Stream]:
     singles = {TARGET: request.video, "first_frame": request.image}
     singles |= {"source": request.source_video, "opening": request.extend}
     last, count = float((frames - 1) / shape.fps), len(request.key_frames)
-    times = request.key_times or [last * place / max(count - 1, 1) for place in range(count)]
+    times = request.key_times or [last * index / max(count - 1, 1) for index in range(count)]
     if len(times) != count or any(round(time * shape.fps) >= frames for time in times):
         raise InputError(f"key_times is {list(times)}; give one time for each key frame, from 0 to {last:.3f} s.")
     return [
@@ -175,6 +175,7 @@ def _streams(request: SampleRequest, shape: Shape, frames: int) -> list[Stream]:
 
 
 def _task(request: SampleRequest, roles: set[str]) -> str:
+    """The task whose conditions take exactly the inputs with these `roles`."""
     inputs = {name: {condition.role for condition in task.conditions} for name, task in TASKS.items()}
     if request.computed:
         roles = roles | {CONTROL}
@@ -190,11 +191,11 @@ def _task(request: SampleRequest, roles: set[str]) -> str:
 
 
 def _opening(stream: Stream, shape: Shape) -> ConditionInput:
-    """The video's last frames, or an image alone."""
+    """The condition that `extend` starts from: a video's last frames, or an image."""
     length = 1 if stream.still else shape.opening
     if length >= shape.frames:
         raise InputError(f"{shape.frames} frames leave nothing to add to the {length} given; ask for more frames.")
     frame_slice = FrameSlice(stream, shape.size, range(length), shape.fps)
-    _need(frame_slice)
+    _check_length(frame_slice)
     end = frames_left(frame_slice)
     return ConditionInput("frames", "opening", (replace(frame_slice, frames=range(end - length, end)),))

@@ -1,4 +1,4 @@
-"""Denoising with guidance."""
+"""Denoising with classifier-free guidance."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ from kinoloom.families.network import Network
 
 @dataclass(frozen=True)
 class EncodedSpec:
-    """An encoded scene, ready to denoise."""
+    """A video spec with its prompts and conditions encoded, ready to denoise."""
 
     conditioning: Conditioning
     negative: Conditioning
@@ -26,24 +26,28 @@ class EncodedSpec:
     noise: Tensor
     """[V, C, F, H, W]"""
     start: Tensor | None = None
-    """Clean latents to begin from, where sampling starts below pure noise."""
+    """Clean latents [V, C, F, H, W] to noise and begin from, where sampling starts below pure noise."""
     held: Tensor | None = None
-    """Clean latents that the first frames are held to, whether or not the network is told of them."""
+    """Clean latents [V, C, f, H, W] that replace the first f frames at each step, as in inpainting."""
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """Its three stages are apart, so that a caller may free the encoders, or agree with other ranks, between them."""
+    """Generates videos in three stages: `prepare`, `denoise` and `decode`.
+
+    They are separate so that a caller may free the encoders, or synchronize with other ranks, between them.
+    """
 
     family: Family
     network: Network
     encoders: Encoders
     settings: SamplingSettings
     dtype: torch.dtype = torch.float32
-    """What the network computes in."""
+    """The autocast dtype of the network."""
 
     @property
     def sharded(self) -> bool:
+        """Whether FSDP shards the network, so that every rank must take part in every forward pass."""
         return hasattr(self.network, "reshard")
 
     def prepare(
@@ -55,7 +59,10 @@ class Sampler:
         held: Sequence[FrameSlice] = (),
         prompts: dict[str, Tensors] | None = None,
     ) -> EncodedSpec:
-        """`start` and `held` have a cut for each view. `prompts` keeps encoded text from one call to the next."""
+        """Encode a video spec, and draw its noise.
+
+        `start` and `held` have a frame slice for each view. `prompts` keeps embeddings from one call to the next.
+        """
         known = {} if prompts is None else prompts
 
         def encode(request: EncodeRequest) -> Tensors:
@@ -67,7 +74,7 @@ class Sampler:
 
         def latents(slices: Sequence[FrameSlice]) -> Tensor | None:
             return (
-                torch.stack([encode(self.family.latent_request(frame_slice))["mean"] for frame_slice in slices]).float()
+                torch.stack([encode(self.family.latent_request(each))["mean"] for each in slices]).float()
                 if slices
                 else None
             )
@@ -78,7 +85,7 @@ class Sampler:
 
     @torch.no_grad()
     def denoise(self, batch: Sequence[EncodedSpec], sigma_max: float = 1.0) -> Tensor:
-        """Latents [B, V, C, F, H, W] for scenes of one shape."""
+        """Denoise a batch of one shape from `sigma_max` down to clean latents, [B, V, C, F, H, W]."""
         device = next(self.network.parameters()).device
         conditionings = [each.conditioning.to(device) for each in batch]
         negatives = [each.negative.to(device) for each in batch]
@@ -100,21 +107,21 @@ class Sampler:
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> list[Pixels]:
-        """The frames of each view of one sample."""
+        """One sample's latents [V, C, F, h, w] as frames for each view, uint8 [T, H, W, 3]."""
         codec = cast(Codec, self.encoders[CODEC])
         return [codec.decode(view.to(self.encoders.device)) for view in latents]
 
 
 def guiding_specs(spec: VideoSpec, settings: SamplingSettings) -> list[VideoSpec]:
-    """A scene, and where there is guidance, the same inputs under the negative prompt."""
-    opposite = replace(spec, captions=(settings.negative_prompt,) * len(spec.captions))
-    return [spec, opposite] if settings.guided else [spec]
+    """A video spec, and for classifier-free guidance, the same one under the negative prompt."""
+    negative = replace(spec, captions=(settings.negative_prompt,) * len(spec.captions))
+    return [spec, negative] if settings.guided else [spec]
 
 
 def _hold(x: Tensor, batch: Sequence[EncodedSpec], sigma: float) -> Tensor:
     """`x` with each sample's held latents written in, at the noise level of the rest."""
-    for place, each in enumerate(batch):
+    for index, each in enumerate(batch):
         if each.held is not None:
             x, frames = x.clone(), each.held.shape[2]  # a multistep solver keeps the tensors that it has seen
-            x[place, :, :, :frames] = flow.add_noise(each.held, each.noise[:, :, :frames], sigma)
+            x[index, :, :, :frames] = flow.add_noise(each.held, each.noise[:, :, :frames], sigma)
     return x

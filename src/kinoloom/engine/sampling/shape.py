@@ -20,7 +20,7 @@ from kinoloom.data.specs import VideoSpec
 
 @dataclass(frozen=True)
 class View:
-    """A camera, and how training made its prompt."""
+    """A camera, and how training built its prompt: what `prefix` it had, and whether the caption followed."""
 
     name: str
     prefix: str = ""
@@ -29,17 +29,19 @@ class View:
 
 @dataclass(frozen=True)
 class Shape:
+    """What is fixed of a video before its prompt and inputs: its (width, height), frames, rate and cameras."""
+
     size: Size
     frames: int
     fps: Fraction
     view_ids: tuple[int, ...] = (0,)
     opening: int = 5
-    """The frames that `extend` is given."""
+    """How many frames `extend` is conditioned on."""
     cameras: tuple[View, ...] = ()
 
     @classmethod
     def of(cls, spec: VideoSpec, data: DataSettings) -> "Shape":
-        """The shape of a scene that was drawn from `data`."""
+        """The shape of a video spec that was drawn from `data`."""
         cameras = tuple(
             View(camera.name, data.prefix(camera), data.caption_camera in (None, camera.name))
             for camera in data.selected
@@ -57,12 +59,12 @@ class Shape:
         return asdict(self) | {"fps": str(self.fps)}
 
     def but(self, **changes: Any) -> "Shape":
-        """With those of the changes that are not None."""
+        """A copy with these fields changed, leaving out changes that are None."""
         return replace(self, **{name: value for name, value in changes.items() if value is not None})
 
     @property
     def views(self) -> tuple[View, ...]:
-        """With no rig, a view is named by its id."""
+        """The cameras, or with no rig, a view named after each id."""
         return self.cameras or tuple(View(str(number)) for number in self.view_ids)
 
     def captions(self, prompt: str, own: Mapping[str, str]) -> tuple[str, ...]:

@@ -26,55 +26,61 @@ from kinoloom.io.console import progress
 from kinoloom.io.media import IMAGE_SUFFIXES, write_image, write_video
 
 _TOKENS_AT_ONCE = 2048
-"""Samples this small are denoised together."""
-_ORDERS_AT_ONCE = 64
-"""How many orders a rank encodes while it has the encoders loaded."""
+"""Small samples are denoised in batches of up to this many latent positions."""
+_VIDEOS_AT_ONCE = 64
+"""How many videos' inputs a rank encodes while it has the encoders loaded."""
 _FRAMES_AT_ONCE = 32
 _REMEMBERED_BYTES = 2 << 30
-"""Of prompts encoded ahead. Any more are encoded in their turn, by an encoder that is streamed if it must be."""
+"""The most bytes of embeddings to encode ahead. The rest are encoded in turn, beside the network."""
 
 
 @dataclass(frozen=True)
-class VideoOrder:
+class Generation:
+    """One video to generate, and where to write it."""
+
     spec: VideoSpec
     seed: int
     path: Path
     think: bool = False
+    """Whether the family's language model first expands the prompt."""
     sigma_max: float = 1.0
     start: tuple[FrameSlice, ...] = ()
     """For each view, the video that is noised to `sigma_max` and denoised again."""
     chunks: Chunks | None = None
-    """For a long video, which needs a whole copy of the network on each rank."""
+    """How a long video is split. It needs an unsharded network on each rank."""
 
     @property
     def first_spec(self) -> VideoSpec:
-        """What is sampled first: the whole, or its opening chunk."""
+        """The video spec that is sampled first: the whole video's, or its first chunk's."""
         return self.chunks.spec(self.spec, 0) if self.chunks else self.spec
 
 
 class SamplingError(KinoloomError):
-    """Raised on every rank together, so that a caller may go on."""
+    """A failure in sampling that every rank raises together, so that the caller may go on."""
 
 
 def encode_ahead(
     encoders: Encoders,
-    orders: Sequence[VideoOrder],
+    generations: Sequence[Generation],
     settings: SamplingSettings,
     world: World,
     result: Callable[[EncodeRequest], Tensors] | None = None,
-) -> list[VideoOrder]:
-    """Run the prompt encoders for this rank's orders, one at a time, and release them before a network is loaded.
+) -> list[Generation]:
+    """Encode the prompts of this rank's videos, one encoder at a time, before a network is loaded.
 
-    `encoders` remembers the results, which `result` may fetch from a cache. Returns the orders with any thinking done.
+    The embeddings are kept in `encoders.remembered`. `result` may fetch them from a cache. Returns `generations`, with
+    this rank's prompts expanded where `think` is set.
     """
-    done, family = list(orders), encoders.family
-    places = ([at for at, order in enumerate(orders) if bool(order.chunks) == long] for long in (False, True))
-    own = [at for each in places for at in each[world.data_rank :: world.data_size]] or [0][: len(orders)]
-    with _Agreement(world):
+    done, family = list(generations), encoders.family
+    by_length = (
+        [at for at, generation in enumerate(generations) if bool(generation.chunks) == long] for long in (False, True)
+    )
+    own = [at for each in by_length for at in each[world.data_rank :: world.data_size]] or [0][: len(generations)]
+    with _FailTogether(world):
         requests: dict[str, EncodeRequest] = {}
         for at in own if world.sequence.rank == 0 else []:
-            order = done[at] = _thought(encoders, orders[at])
-            for spec in guiding_specs(order.first_spec, settings):
+            generation = done[at] = _expand_prompt(encoders, generations[at])
+            for spec in guiding_specs(generation.first_spec, settings):
                 requests |= {
                     repr(request): request
                     for request in conditioning_requests(family, spec)
@@ -90,47 +96,59 @@ def encode_ahead(
     return done
 
 
-def write_videos(sampler: Sampler, orders: Sequence[VideoOrder], world: World) -> None:
-    """Each sequence group takes some orders. Its first rank encodes and decodes, and writes each when it is made."""
-    short, most = [order for order in orders if not order.chunks], _ORDERS_AT_ONCE * world.data_size
+def write_videos(sampler: Sampler, generations: Sequence[Generation], world: World) -> None:
+    """Generate videos and write each as it is made. Data-parallel ranks take turns.
+
+    All the ranks of a Ulysses sequence group denoise together, and its first rank does the encoding and decoding.
+    """
+    short, most = [generation for generation in generations if not generation.chunks], _VIDEOS_AT_ONCE * world.data_size
     for first in range(0, len(short), most):
         _write_short(sampler, short[first : first + most], world)
-    for order in [order for order in orders if order.chunks][world.data_rank :: world.data_size]:
-        frames = long_video(sampler, order, world)
+    for generation in [generation for generation in generations if generation.chunks][
+        world.data_rank :: world.data_size
+    ]:
+        frames = long_video(sampler, generation, world)
         if world.sequence.rank == 0:
-            save(order.path, frames, order.spec)
+            save(generation.path, frames, generation.spec)
         else:
             deque(frames, maxlen=0)
     sampler.encoders.release()
 
 
-def long_video(sampler: Sampler, order: VideoOrder, world: World) -> Iterator[Pixels]:
-    """Frames, with the views side by side, as their chunks are made. Only a sequence group's first rank gets any."""
-    whole, chunks, leads = order.spec, order.chunks, world.sequence.rank == 0
+def long_video(sampler: Sampler, generation: Generation, world: World) -> Iterator[Pixels]:
+    """A long video's frames, [H, V·W, 3] each, chunk by chunk. Only a sequence group's first rank yields any."""
+    whole, chunks, is_leader = generation.spec, generation.chunks, world.sequence.rank == 0
     assert chunks
     prompts: dict[str, Tensors] = {}
-    if leads:
-        whole = _thought(sampler.encoders, order).spec
+    if is_leader:
+        whole = _expand_prompt(sampler.encoders, generation).spec
     opening: list[FrameSlice] = []
     starts = chunks.starts(whole.frames)
-    with TemporaryDirectory() as folder, progress(f"Sampling {order.path.name}", len(starts)) as advance:
+    with TemporaryDirectory() as folder, progress(f"Sampling {generation.path.name}", len(starts)) as advance:
         for first in starts:
             prepared = []
-            if leads:
-                spec, seed = chunks.spec(whole, first, opening), rng.key(order.seed, first) if first else order.seed
-                start = [chunks.part(frame_slice, first) for frame_slice in order.start]
+            if is_leader:
+                spec, seed = (
+                    chunks.spec(whole, first, opening),
+                    rng.key(generation.seed, first) if first else generation.seed,
+                )
+                start = [chunks.part(frame_slice, first) for frame_slice in generation.start]
                 prepared = [sampler.prepare(spec, seed, start=start, held=opening, prompts=prompts)]
                 if set(sampler.encoders.loaded) != {CODEC}:
                     sampler.encoders.release()
-            (latents,) = sampler.denoise(world.gather_in_sequence(prepared)[0], order.sigma_max)
-            if leads:
+            (latents,) = sampler.denoise(world.gather_in_sequence(prepared)[0], generation.sigma_max)
+            if is_leader:
                 views = sampler.decode(latents)
                 yield from np.concatenate(views, axis=2)[chunks.overlap if first else 0 : whole.frames - first]
-                opening = [_kept(view[-chunks.overlap :], Path(folder, str(place))) for place, view in enumerate(views)]
+                opening = [
+                    _as_frame_slice(view[-chunks.overlap :], Path(folder, str(index)))
+                    for index, view in enumerate(views)
+                ]
             advance()
 
 
 def save(path: Path, frames: Iterable[Pixels], spec: VideoSpec) -> None:
+    """Write frames as a video, or as an image if the path has an image's suffix."""
     if path.suffix.lower() in IMAGE_SUFFIXES:
         (frame,) = frames
         write_image(path, frame)
@@ -139,10 +157,10 @@ def save(path: Path, frames: Iterable[Pixels], spec: VideoSpec) -> None:
 
 
 def write_inputs(spec: VideoSpec, folder: Path, stem: str) -> list[dict[str, str]]:
-    """Write a scene's inputs as the model saw them, for reports. Returns each one's `name` and `file`."""
+    """Write a video spec's conditions as the model saw them, for reports. Returns each one's `name` and `file`."""
     written = []
-    for place, condition in enumerate(spec.conditions):
-        file = f"inputs/{stem}-{place}.{'png' if len(condition.slices[0].frames) == 1 else 'mp4'}"
+    for index, condition in enumerate(spec.conditions):
+        file = f"inputs/{stem}-{index}.{'png' if len(condition.slices[0].frames) == 1 else 'mp4'}"
         views = zip(*map(frames_of, condition.slices), strict=True)
         save(folder / file, (np.concatenate(each, axis=1) for each in views), spec)
         written.append({"name": condition.name, "file": file})
@@ -150,55 +168,55 @@ def write_inputs(spec: VideoSpec, folder: Path, stem: str) -> list[dict[str, str
 
 
 def frames_of(frame_slice: FrameSlice) -> Iterator[Pixels]:
-    """A cut's frames, [H, W, 3] each, with only a few in memory at a time."""
+    """A frame slice's frames, [H, W, 3] each, with only a few in memory at a time."""
     places = range(len(frame_slice.frames))
     for first in places[::_FRAMES_AT_ONCE]:
         yield from decode([frame_slice.pick(*places[first : first + _FRAMES_AT_ONCE])])[0]
 
 
-def _write_short(sampler: Sampler, orders: Sequence[VideoOrder], world: World) -> None:
-    leads = world.sequence.rank == 0
-    own = orders[world.data_rank :: world.data_size]
-    taken = orders[:1] if sampler.sharded and not own else own
+def _write_short(sampler: Sampler, generations: Sequence[Generation], world: World) -> None:
+    is_leader = world.sequence.rank == 0
+    own = generations[world.data_rank :: world.data_size]
+    taken = generations[:1] if sampler.sharded and not own else own
     prompts: dict[str, Tensors] = {}
     prepared: list[EncodedSpec] = []
-    with _Agreement(world):
-        for order in taken if leads else ():
-            spec = _thought(sampler.encoders, order).spec
-            prepared.append(sampler.prepare(spec, order.seed, start=order.start, prompts=prompts))
+    with _FailTogether(world):
+        for generation in taken if is_leader else ():
+            spec = _expand_prompt(sampler.encoders, generation).spec
+            prepared.append(sampler.prepare(spec, generation.seed, start=generation.start, prompts=prompts))
         sampler.encoders.release()
-    groups = list(_groups(zip(taken, world.gather_in_sequence(prepared)[0], strict=True)))
+    groups = list(_batches(zip(taken, world.gather_in_sequence(prepared)[0], strict=True)))
     rounds = max(world.gather(len(groups)))
     with progress("Sampling", rounds) as advance:
-        for place in range(rounds):
-            # Sharded weights need every rank in every pass, so a rank that has run out repeats its last.
-            group = groups[place] if place < len(groups) else groups[-1] if sampler.sharded else []
+        for index in range(rounds):
+            # FSDP needs every rank in every forward pass, so a rank that has run out repeats its last batch.
+            group = groups[index] if index < len(groups) else groups[-1] if sampler.sharded else []
             results = sampler.denoise([each for _, each in group], group[0][0].sigma_max) if group else ()
-            with _Agreement(world):
-                for (order, _), latents in zip(group, results, strict=True):
-                    if leads and own and place < len(groups):
-                        save(order.path, np.concatenate(sampler.decode(latents), axis=2), order.spec)
+            with _FailTogether(world):
+                for (generation, _), latents in zip(group, results, strict=True):
+                    if is_leader and own and index < len(groups):
+                        save(generation.path, np.concatenate(sampler.decode(latents), axis=2), generation.spec)
             advance()
 
 
-def _groups(pairs: Iterable[tuple[VideoOrder, EncodedSpec]]) -> Iterator[list[tuple[VideoOrder, EncodedSpec]]]:
-    """Neighbours that can share a batch. As in training, a batch has one task."""
+def _batches(pairs: Iterable[tuple[Generation, EncodedSpec]]) -> Iterator[list[tuple[Generation, EncodedSpec]]]:
+    """Runs of consecutive videos that can be denoised as one batch. As in training, a batch has one task."""
     for _, run in groupby(pairs, key=lambda pair: (pair[1].noise.shape, pair[0].spec.task, pair[0].sigma_max)):
         alike = list(run)
         most = max(_TOKENS_AT_ONCE // alike[0][1].noise[:, 0].numel(), 1)
         yield from (alike[start : start + most] for start in range(0, len(alike), most))
 
 
-def _thought(encoders: Encoders, order: VideoOrder) -> VideoOrder:
-    """The order with its prompt expanded, if it asks for that."""
-    if not order.think:
-        return order
-    thought = encoders.family.think(order.first_spec, lambda frame_slice: decode([frame_slice])[0], encoders[TEXT])
-    return replace(order, spec=replace(order.spec, captions=(thought,)), think=False)
+def _expand_prompt(encoders: Encoders, generation: Generation) -> Generation:
+    """The generation with its prompt expanded, if `think` is set."""
+    if not generation.think:
+        return generation
+    thought = encoders.family.think(generation.first_spec, lambda frame_slice: decode([frame_slice])[0], encoders[TEXT])
+    return replace(generation, spec=replace(generation.spec, captions=(thought,)), think=False)
 
 
-def _kept(frames: Pixels, folder: Path) -> FrameSlice:
-    """Generated frames as lossless files, which a family can then cut and size like any other input."""
+def _as_frame_slice(frames: Pixels, folder: Path) -> FrameSlice:
+    """Write generated frames losslessly, so that a family can slice and resize them like any other input."""
     for number, frame in enumerate(frames):
         write_image(folder / f"{number:06d}.png", frame)
     stream = loose_stream(folder, "opening")
@@ -206,8 +224,8 @@ def _kept(frames: Pixels, folder: Path) -> FrameSlice:
 
 
 @dataclass
-class _Agreement:
-    """Work that ranks do apart. If it fails on one, it fails on all, and none is left waiting."""
+class _FailTogether:
+    """A block of work that ranks do separately. If it fails on one, it raises on all, so none is left waiting."""
 
     world: World
 

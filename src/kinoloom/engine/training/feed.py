@@ -1,4 +1,4 @@
-"""Getting each step's samples ready ahead of time, in worker processes."""
+"""The data loader: prefetching each step's samples in worker processes."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,23 +21,23 @@ Damage = dict[str, Any]
 
 @dataclass(frozen=True)
 class StepData:
-    """One step. All but `share` is the same on every rank."""
+    """The data of one optimizer step. All but `share`, this rank's samples, is the same on every rank."""
 
     share: RankBatch
     task: str
     clips: list[str]
-    """In slot order."""
+    """The ids of the global batch's clips, in slot order."""
     tokens: int
     damage: list[Damage]
 
 
 class HaltError(KinoloomError):
-    """A step cannot be had. Every rank raises this together, so they can still save."""
+    """A step's data cannot be loaded. Every rank raises this together, so they can still save a checkpoint."""
 
 
 @dataclass(frozen=True)
 class _Fetcher:
-    """Runs in the workers."""
+    """Loads some slots of a step in a worker. A draw whose clip is damaged is replaced by its next attempt."""
 
     draws: Draws
     keys: CacheKeys
@@ -45,8 +45,8 @@ class _Fetcher:
     attempts: Mapping[tuple[int, int], int]
     """The attempt to begin at, for draws that were replaced before a restart."""
 
-    def __call__(self, order: tuple[int, Sequence[int]]) -> list[tuple[Draw, Fetched, list[Damage]]] | KinoloomError:
-        step, slots = order
+    def __call__(self, work: tuple[int, Sequence[int]]) -> list[tuple[Draw, Fetched, list[Damage]]] | KinoloomError:
+        step, slots = work
         try:
             return [self._slot(step, slot) for slot in slots]
         except KinoloomError as error:
@@ -62,8 +62,8 @@ class _Fetcher:
             try:
                 return draw, fetch(draw, self.keys, self.store), damage
             except UnusableError as error:
-                place = {"step": step, "slot": slot, "attempt": draw.attempt}
-                damage.append(place | {"clip": draw.example.clip, "reason": str(error)})
+                position = {"step": step, "slot": slot, "attempt": draw.attempt}
+                damage.append(position | {"clip": draw.example.clip, "reason": str(error)})
                 attempt = draw.attempt + 1
 
 
@@ -78,7 +78,10 @@ class _Loaded:
 def feed(
     draws: Draws, cache: Cache, world: World, steps: range, micro_batch: int, damage: Sequence[Damage] = ()
 ) -> Iterator[Iterator[StepData]]:
-    """The steps in order. The members of a sequence group each load some of its samples, and then exchange them."""
+    """Yield an iterator over the steps' data, in order.
+
+    The ranks of a Ulysses sequence group each load some of the group's samples, and then all-gather them.
+    """
     batch, geometry = draws.settings.batch, cache.family.geometry
     own = range(batch)[world.data_rank :: world.data_size]
     # With more ranks than slots, a rank that has none still needs a sample, to run with no weight.
@@ -99,7 +102,7 @@ def feed(
             loaded.fault = str(error)
         return loaded
 
-    def serve(results: Iterator[Any]) -> StepData:
+    def next_step(results: Iterator[Any]) -> StepData:
         loaded = load(results)
         held = {slot: each for part in world.gather_in_sequence(loaded.samples) for slot, each in part.items()}
         samples = [held[slot] for slot in own if slot in held]
@@ -115,6 +118,6 @@ def feed(
         tokens = sum(sizes) // geometry.patch**2
         return StepData(RankBatch(samples, filler, max(counts)), filler.conditioning.task, list(clips), tokens, found)
 
-    orders = ((step, chunk) for step in steps for chunk in chunks)
-    with ordered_map(fetcher, orders, cache.workers, ahead=cache.workers + len(chunks)) as results:
-        yield (serve(results) for _ in steps)
+    work = ((step, chunk) for step in steps for chunk in chunks)
+    with ordered_map(fetcher, work, cache.workers, ahead=cache.workers + len(chunks)) as results:
+        yield (next_step(results) for _ in steps)

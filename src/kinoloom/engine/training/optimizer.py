@@ -1,4 +1,4 @@
-"""Muon for matrices and AdamW for the rest, on whole or sharded weights."""
+"""The optimizers, on whole or FSDP weights: AdamW, 8-bit AdamW, or Muon for matrices with AdamW for the rest."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -22,46 +22,56 @@ _ELEMENTS_AT_ONCE = 1 << 27
 
 
 class Optimizer:
-    """All state exists from the start and is named after its weight, so a checkpoint loads into it on any layout."""
+    """The optimizer that `train.optimizer` names.
+
+    All its state exists from the start and is named after its weight, so a checkpoint loads into it on any layout.
+    """
 
     def __init__(self, weights: Mapping[str, Tensor], settings: TrainSettings, mesh: DeviceMesh | None) -> None:
         self.weights, self.settings, self.mesh = weights, settings, mesh
         matrices = [name for name, weight in weights.items() if weight.ndim == 2 and settings.optimizer == "muon"]
         self._matrices = sorted(matrices, key=lambda name: sorted(weights[name].shape))
-        narrow = [name for name in weights if settings.optimizer == "adamw8bit" and adamw8bit.suits(weights[name])]
-        self._narrow, self._others = narrow, sorted(weights.keys() - matrices - set(narrow))
-        self.state = {f"count/{name}": torch.zeros((), device=weights[name].device) for name in self._others + narrow}
+        in_8bit = [name for name in weights if settings.optimizer == "adamw8bit" and adamw8bit.suits(weights[name])]
+        self._in_8bit, self._others = in_8bit, sorted(weights.keys() - matrices - set(in_8bit))
+        self.state = {f"count/{name}": torch.zeros((), device=weights[name].device) for name in self._others + in_8bit}
         for part, names in (("momentum", self._matrices), ("mean", self._others), ("square", self._others)):
             self.state |= {f"{part}/{name}": torch.zeros_like(weights[name]) for name in names}
-        for name in narrow:
+        for name in in_8bit:
             self.state |= {f"{part}/{name}": each for part, each in adamw8bit.initial_state(weights[name]).items()}
         self._options = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": settings.weight_decay}
 
     def working_bytes(self, dtype: torch.dtype, replicas: int) -> int:
-        """About what a step takes beside the state. A Muon owner holds four copies, and two for each other replica."""
+        """Roughly the temporary memory of a step.
+
+        The rank that owns a matrix for Muon holds four copies of it, and two more for each other HSDP replica.
+        """
         sizes = [self.weights[name].numel() for name in self._matrices]
         owned = min(sum(sizes), _ELEMENTS_AT_ONCE // replicas + max(sizes, default=0))
         return (4 + 2 * (replicas - 1)) * owned * dtype.itemsize
 
     @torch.no_grad()
     def step(self, learning_rate: float) -> None:
-        """Weights with no gradient, such as those of an expert that this step did not use, stay as they are."""
-        for names in self._rounds():
+        """Update the weights that have a gradient. Others, such as an expert that this step did not use, stay."""
+        for names in self._muon_groups():
             self._muon(names, learning_rate)
-        self._adamw(self._due(self._others), learning_rate)
-        for name in self._due(self._narrow):
+        self._adamw(self._to_update(self._others), learning_rate)
+        for name in self._to_update(self._in_8bit):
             (weight,), (grad,), (count,) = self._parts([name], "count")
             moments = {part: local_shard(self.state[f"{part}/{name}"]) for part in adamw8bit.PARTS}
             adamw8bit.update(weight, grad, count, moments, lr=learning_rate, **self._options)
 
-    def _due(self, names: list[str]) -> list[str]:
-        """Those with a gradient on this rank. Kernels take no empty shard, but ranks must agree on counts."""
+    def _to_update(self, names: list[str]) -> list[str]:
+        """The weights with a gradient and a non-empty shard on this rank.
+
+        Fused kernels take no empty shard, so its step count is advanced here, to agree with the other ranks.
+        """
         names = [name for name in names if self.weights[name].grad is not None]
         for name in (name for name in names if local_shard(self.weights[name]).numel() == 0):
             self.state[f"count/{name}"] += 1
         return [name for name in names if local_shard(self.weights[name]).numel()]
 
     def _parts(self, names: list[str], *parts: str) -> Iterator[list[Tensor]]:
+        """Lists of local shards: the weights, their gradients, and each of the state's `parts`."""
         yield [local_shard(self.weights[name]) for name in names]
         yield [local_shard(self.weights[name].grad) for name in names]  # type: ignore[arg-type]
         for part in parts:
@@ -72,7 +82,8 @@ class Optimizer:
         weights, grads, means, squares, counts = self._parts(names, "mean", "square", "count")
         adamw(weights, grads, means, squares, [], counts, **options)
 
-    def _rounds(self) -> Iterator[list[str]]:
+    def _muon_groups(self) -> Iterator[list[str]]:
+        """The matrices that have a gradient, in groups small enough to orthogonalize at once."""
         ranks, replicas = (self.mesh.size(), self.mesh.size(0)) if self.mesh else (1, 1)
         most = _ELEMENTS_AT_ONCE // replicas  # an owner sends each replica a copy of its results
         names: list[str] = []

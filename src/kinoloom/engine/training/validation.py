@@ -13,7 +13,7 @@ from kinoloom.engine.cache.cache import Cache
 from kinoloom.engine.parallel.world import World
 from kinoloom.engine.sampling.sampler import Sampler
 from kinoloom.engine.sampling.settings import SamplingSettings, ValidationSettings
-from kinoloom.engine.sampling.videos import SamplingError, VideoOrder, encode_ahead, write_inputs, write_videos
+from kinoloom.engine.sampling.videos import Generation, SamplingError, encode_ahead, write_inputs, write_videos
 from kinoloom.engine.training.callbacks import ValidationVideos
 from kinoloom.engine.training.trainer import Trainer
 from kinoloom.io.console import warn
@@ -32,29 +32,29 @@ class Validation:
 
     def encode(self) -> None:
         """Encode the prompts into the cache, or read them from it. Call this before the network is loaded."""
-        with self._harmless("before the first step"):
+        with self._nonfatal("before the first step"):
             settings = self.settings.over(self.sampling)
-            encode_ahead(self.cache.encoders, self._orders(0), settings, self.world, self.cache.result)
+            encode_ahead(self.cache.encoders, self._generations(0), settings, self.world, self.cache.result)
 
     def __call__(self, trainer: Trainer, step: int, on_written: Callable[[ValidationVideos], None]) -> None:
-        orders = self._orders(step)
-        with self._harmless(f"at step {step}"):
+        generations = self._generations(step)
+        with self._nonfatal(f"at step {step}"):
             with trainer.evaluating(ema=self.settings.ema) as network:
                 settings = self.settings.over(self.sampling)
                 sampler = Sampler(self.cache.family, network, self.cache.encoders, settings, trainer.dtype)
-                write_videos(sampler, orders, self.world)
+                write_videos(sampler, generations, self.world)
             if self.world.rank == 0:
-                write_text(listing(self.folder, step), json.dumps(list(map(_describe, orders)), indent=1))
-            files, prompts = [str(order.path) for order in orders], [spec.captions[0] for spec in self.specs]
+                write_text(listing(self.folder, step), json.dumps(list(map(_describe, generations)), indent=1))
+            files, prompts = [str(each.path) for each in generations], [spec.captions[0] for spec in self.specs]
             on_written({"step": step, "files": files, "prompts": prompts})
 
-    def _orders(self, step: int) -> list[VideoOrder]:
+    def _generations(self, step: int) -> list[Generation]:
         folder = listing(self.folder, step).parent
-        return [VideoOrder(spec, self.settings.seed + n, folder / f"{n:04d}.mp4") for n, spec in enumerate(self.specs)]
+        return [Generation(spec, self.settings.seed + n, folder / f"{n:04d}.mp4") for n, spec in enumerate(self.specs)]
 
     @contextmanager
-    def _harmless(self, when: str) -> Iterator[None]:
-        """A failure is reported, and does not end the run."""
+    def _nonfatal(self, when: str) -> Iterator[None]:
+        """Report a failure in the block without ending the run."""
         try:
             with naming_exhaustion("validation"):
                 yield
@@ -70,13 +70,13 @@ def listing(folder: Path, step: int) -> Path:
     return folder / f"step-{step:08d}" / "samples.json"
 
 
-def _describe(order: VideoOrder) -> dict[str, object]:
-    spec = order.spec
-    inputs = write_inputs(spec, order.path.parent, order.path.stem)
+def _describe(generation: Generation) -> dict[str, object]:
+    spec = generation.spec
+    inputs = write_inputs(spec, generation.path.parent, generation.path.stem)
     return {
-        "file": order.path.name,
+        "file": generation.path.name,
         "prompt": spec.captions[0],
         "task": spec.task,
-        "seed": order.seed,
+        "seed": generation.seed,
         "inputs": inputs,
     }

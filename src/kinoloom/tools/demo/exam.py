@@ -13,7 +13,7 @@ from kinoloom.engine.sampling.requests import spec_of
 from kinoloom.engine.sampling.sampler import Sampler
 from kinoloom.engine.sampling.settings import SampleRequest
 from kinoloom.engine.sampling.shape import Shape
-from kinoloom.engine.sampling.videos import VideoOrder, write_inputs, write_videos
+from kinoloom.engine.sampling.videos import Generation, write_inputs, write_videos
 from kinoloom.io.media import read_video
 from kinoloom.tools.demo.shapes import DIRECTIONS, Sighting
 from kinoloom.tools.demo.trials import TRIALS, Case, views_agree
@@ -55,10 +55,10 @@ class Exam:
                 other = seen[(place + apart) % len(seen)]
                 yield self._cell(order, "views", shuffled, views_agree(seen[place][0], other[1]))
 
-    def _generate(self, name: str, requests: list[SampleRequest], view_ids: tuple[int, ...] = (0,)) -> list[VideoOrder]:
+    def _generate(self, name: str, requests: list[SampleRequest], view_ids: tuple[int, ...] = (0,)) -> list[Generation]:
         shape = self.shape.but(view_ids=view_ids)
         orders = [
-            VideoOrder(
+            Generation(
                 spec_of(request, shape, self.sampler.family), seed, self.folder / f"{name}-{self.step}-{seed:02d}.mp4"
             )
             for seed, request in enumerate(requests)
@@ -66,7 +66,7 @@ class Exam:
         write_videos(self.sampler, orders, self.world)
         return orders
 
-    def _cell(self, order: VideoOrder, test: str, shuffled: bool, passed: bool) -> Verdict:
+    def _cell(self, order: Generation, test: str, shuffled: bool, passed: bool) -> Verdict:
         return {
             "name": order.path.stem,
             "file": order.path.name,

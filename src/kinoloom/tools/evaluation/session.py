@@ -14,7 +14,7 @@ from kinoloom.engine.cache.encoding import Encoders
 from kinoloom.engine.parallel.world import World
 from kinoloom.engine.sampling.sampler import Sampler
 from kinoloom.engine.sampling.settings import SamplingSettings
-from kinoloom.engine.sampling.videos import VideoOrder, encode_ahead, write_inputs, write_videos
+from kinoloom.engine.sampling.videos import Generation, encode_ahead, write_inputs, write_videos
 from kinoloom.io.console import count, progress, say
 from kinoloom.tools.evaluation.loss import FixedLoss
 from kinoloom.tools.evaluation.results import interval
@@ -78,7 +78,7 @@ class Session:
             for cell, each in zip(self.cells, self.world.collect(scores), strict=True)
         ]
 
-    def _waiting(self, weights: Mapping[str, Any]) -> list[tuple[Any, list[VideoOrder]]]:
+    def _waiting(self, weights: Mapping[str, Any]) -> list[tuple[Any, list[Generation]]]:
         """The missing videos whose settings include `weights`, by guidance."""
         cells = (cell for cell in self.cells if cell.file in self.missing and weights.items() <= cell.settings.items())
         groups = groupby(cells, key=lambda cell: cell.settings["guidance"])
@@ -93,10 +93,10 @@ class Session:
         except UnusableError as error:
             return str(error)
 
-    def _order(self, cell: SweepCell) -> VideoOrder:
+    def _order(self, cell: SweepCell) -> Generation:
         path = self.folder / cell.file
         seed, sigma_max = cell.settings["seed"] + cell.number, cell.settings["sigma_max"]
-        return VideoOrder(cell.example.spec, seed, path, sigma_max=sigma_max, start=cell.start, chunks=cell.chunks)
+        return Generation(cell.example.spec, seed, path, sigma_max=sigma_max, start=cell.start, chunks=cell.chunks)
 
     def _describe(self, cell: SweepCell) -> dict[str, Any]:
         spec = cell.example.spec
