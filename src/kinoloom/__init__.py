@@ -18,19 +18,91 @@ if TYPE_CHECKING:
     from kinoloom.app.commands.evaluate import evaluate
     from kinoloom.app.commands.export import export_weights
     from kinoloom.app.commands.init import init
+    from kinoloom.app.commands.load import load_recipe
     from kinoloom.app.commands.pack import pack
     from kinoloom.app.commands.plan import plan
     from kinoloom.app.commands.report import write_report
     from kinoloom.app.commands.sample import sample
     from kinoloom.app.commands.scan import scan
     from kinoloom.app.commands.train import train
+    from kinoloom.app.recipe import Recipe, RecipeLike
+    from kinoloom.app.results import (
+        CacheCounts,
+        CacheEntry,
+        CheckOutcome,
+        CheckResult,
+        CopyCacheResult,
+        DemoResult,
+        DemoScore,
+        EvalGroup,
+        EvalLoss,
+        EvalResult,
+        EvalVideo,
+        ExportResult,
+        FillCacheResult,
+        ListCacheResult,
+        MemoryPlan,
+        PhaseMemory,
+        PlannedSample,
+        ProposedSettings,
+        PruneCacheResult,
+        ScannedClip,
+        ScannedWindow,
+        ScanResult,
+        ScoreInterval,
+        StepMemory,
+        StepPlan,
+        VerifyCacheResult,
+    )
     from kinoloom.data.formats.datasets.objects import as_source
+    from kinoloom.engine.training.callbacks import (
+        Callback,
+        HeldOutMetrics,
+        SavedCheckpoint,
+        StepMetrics,
+        StopTraining,
+        ValidationVideos,
+    )
     from kinoloom.io.media import read_video
 
 __all__ = [
+    "CacheCounts",
+    "CacheEntry",
+    "Callback",
+    "CheckOutcome",
+    "CheckResult",
+    "CopyCacheResult",
+    "DemoResult",
+    "DemoScore",
+    "EvalGroup",
+    "EvalLoss",
+    "EvalResult",
+    "EvalVideo",
+    "ExportResult",
+    "FillCacheResult",
+    "HeldOutMetrics",
     "InputError",
     "KinoloomError",
+    "ListCacheResult",
+    "MemoryPlan",
+    "PhaseMemory",
+    "PlannedSample",
+    "ProposedSettings",
+    "PruneCacheResult",
+    "Recipe",
+    "RecipeLike",
+    "SavedCheckpoint",
+    "ScanResult",
+    "ScannedClip",
+    "ScannedWindow",
+    "ScoreInterval",
+    "StepMemory",
+    "StepMetrics",
+    "StepPlan",
+    "StopTraining",
     "UnusableError",
+    "ValidationVideos",
+    "VerifyCacheResult",
     "as_source",
     "check",
     "decode_entry",
@@ -41,6 +113,7 @@ __all__ = [
     "import_cache",
     "init",
     "list_cache",
+    "load_recipe",
     "pack",
     "plan",
     "prune_cache",
@@ -56,12 +129,24 @@ __all__ = [
 silence_torchao()
 
 
-def __getattr__(name: str) -> Any:
-    """Names load when first used, so that importing the package costs nothing."""
+def _load(name: str) -> Any:
+    """Import a public name when it is first used, so that importing the package costs nothing."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from kinoloom.app.commands import COMMANDS
 
     homes = {command.function: f"app.commands.{command.module}" for command in COMMANDS.values()}
     homes |= {"read_video": "io.media", "as_source": "data.formats.datasets.objects"}
-    return getattr(import_module(f"{__name__}.{homes[name]}"), name)
+    homes |= {"load_recipe": "app.commands.load", "Recipe": "app.recipe", "RecipeLike": "app.recipe"}
+    if name in homes:
+        return getattr(import_module(f"{__name__}.{homes[name]}"), name)
+    types = vars(import_module(f"{__name__}.app.results"))
+    return types.get(name) or getattr(import_module(f"{__name__}.engine.training.callbacks"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not TYPE_CHECKING:  # a type checker that saw it would accept any misspelt name
+    __getattr__ = _load

@@ -8,6 +8,7 @@ from functools import reduce
 from importlib import import_module
 from operator import getitem
 from pathlib import Path
+from typing import is_typeddict
 
 import jsonschema
 import pytest
@@ -43,7 +44,9 @@ def surface():
         for name in import_module(module).__all__:
             value = getattr(import_module(module), name)
             yield f"python {module}.{name}"
-            if name != "Loader" and not name.endswith("Error"):
+            if is_typeddict(value):
+                yield from (f"python {module}.{name}[{key}]" for key in value.__annotations__)
+            elif name not in ("Loader", "Recipe", "RecipeLike", "StopTraining") and not name.endswith("Error"):
                 yield from arguments(f"{module}.{name}", value)
     yield from (f"python kinoloom.plugin.{name}" for name in import_module("kinoloom.plugin").__all__)
     yield from arguments("every loader", Options)

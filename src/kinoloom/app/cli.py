@@ -11,6 +11,7 @@ from functools import wraps
 from importlib import import_module
 from importlib.metadata import version
 from io import TextIOWrapper
+from pathlib import Path
 from threading import current_thread, main_thread
 from typing import Annotated, Any
 
@@ -23,6 +24,8 @@ from kinoloom.io.console import bypassing_logging, is_first_rank, printable, say
 from kinoloom.io.storage.redaction import redact
 
 _JSON = Annotated[bool, Parameter(name="--json", help="Print the result as JSON.")]
+_PYTHON_ONLY = ("full", "callbacks")
+"""Parameters of the functions that are not flags."""
 
 
 @bypassing_logging()
@@ -121,11 +124,22 @@ def _printing(command: Command) -> Callable[..., None]:
         if hasattr(module, "failure") and (fault := module.failure(result)):
             raise KinoloomError(fault)
 
-    flags = [parameter for name, parameter in signature.parameters.items() if name not in ("full", "callbacks")]
+    flags = [_as_flag(parameter) for name, parameter in signature.parameters.items() if name not in _PYTHON_ONLY]
     extra = [inspect.Parameter("as_json", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_JSON)]
     run.__signature__ = signature.replace(parameters=[*flags, *(extra if show else [])])  # type: ignore[attr-defined]
-    run.__annotations__ = {**function.__annotations__, "as_json": _JSON}
+    run.__annotations__ = {flag.name: flag.annotation for flag in flags} | {"as_json": _JSON}
     return run
+
+
+def _as_flag(parameter: inspect.Parameter) -> inspect.Parameter:
+    """A function's parameter with the type that it has on the command line, where a recipe is always a file."""
+    from kinoloom.app.recipe import RecipeLike
+
+    if parameter.annotation == RecipeLike:
+        return parameter.replace(annotation=str | Path)
+    if parameter.annotation == Sequence[RecipeLike]:
+        return parameter.replace(annotation=tuple[Path, ...])
+    return parameter
 
 
 def _fail(code: int, message: str) -> None:

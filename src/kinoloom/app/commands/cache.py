@@ -1,10 +1,10 @@
 """`kinoloom cache`"""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from kinoloom.app.commands.common import Dtype, draws_of, family_of, ranks_of
-from kinoloom.app.recipe import Recipe, load_recipe
+from kinoloom.app.recipe import Recipe, RecipeLike, load_recipe
+from kinoloom.app.results import CacheCounts, FillCacheResult
 from kinoloom.app.runs.cache_users import remember
 from kinoloom.app.runs.choices import settle
 from kinoloom.core.errors import InputError
@@ -23,13 +23,13 @@ Part = Literal["latents", "text"]
 
 
 def fill_cache(
-    recipe: str | Path,
+    recipe: RecipeLike,
     *overrides: str,
     only: Part | None = None,
     device: str | None = None,
     dtype: Dtype | None = None,
     batch_size: int = 1,
-) -> dict[str, Any]:
+) -> FillCacheResult:
     """Encode what the cache lacks. Returns how many windows and distinct prompts were encoded and reused.
 
     Args:
@@ -58,9 +58,12 @@ def fill_cache(
         tally = fill(cache, draws, ranks, [only] if only else KINDS, batch_size)
     if dtype:
         say(f'These entries serve runs whose encoders compute alike; cache.dtype = "{cache.keys.dtype}" makes sure.')
-    counts = {"encoded": tally.encoded, "reused": tally.reused}
-    result: dict[str, Any] = {verb: {kind: each[kind] for kind in ("latents", "text")} for verb, each in counts.items()}
-    return result | {"auxiliary": {verb: each["auxiliary"] for verb, each in counts.items()}, "damaged": tally.damaged}
+    return {
+        "encoded": CacheCounts(latents=tally.encoded["latents"], text=tally.encoded["text"]),
+        "reused": CacheCounts(latents=tally.reused["latents"], text=tally.reused["text"]),
+        "auxiliary": {"encoded": tally.encoded["auxiliary"], "reused": tally.reused["auxiliary"]},
+        "damaged": tally.damaged,
+    }
 
 
 def settled_cache(
@@ -93,9 +96,10 @@ def _usable(device: str | None) -> "torch.device":
     return place
 
 
-def show(result: dict[str, Any]) -> str:
+def show(result: FillCacheResult) -> str:
+    verbs: tuple[Literal["encoded", "reused"], ...] = ("encoded", "reused")
     return "\n".join(
         f"{verb.capitalize()} {count(result[verb]['latents'], 'window')}, {count(result[verb]['text'], 'prompt')} "
         f"and {result['auxiliary'][verb]:,} more for conditions and dropout"
-        for verb in ("encoded", "reused")
+        for verb in verbs
     )

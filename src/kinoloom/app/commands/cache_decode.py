@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kinoloom.app.commands.cache import open_cache
 from kinoloom.app.commands.common import draws_of, family_of
-from kinoloom.app.recipe import load_recipe
+from kinoloom.app.recipe import RecipeLike, load_recipe
 from kinoloom.app.runs.choices import settle
 from kinoloom.core.errors import InputError
 from kinoloom.core.machine import Machine
@@ -15,7 +15,7 @@ from kinoloom.families.base import CODEC
 from kinoloom.io.media import IMAGE_SUFFIXES, write_image, write_video
 
 
-def decode_entry(recipe: str | Path, key: str, *overrides: str, out: str | Path, device: str | None = None) -> Path:
+def decode_entry(recipe: RecipeLike, key: str, *overrides: str, out: str | Path, device: str | None = None) -> Path:
     """Turn an entry's latents back into a video, to see what the model learns from. Returns its path.
 
     Args:

@@ -1,11 +1,12 @@
 """`kinoloom cache list`"""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import cast
 
-from kinoloom.app.recipe import load_recipe
+from kinoloom.app.recipe import Recipe, RecipeLike, load_recipe
+from kinoloom.app.results import CacheEntry, ListCacheResult
 from kinoloom.core.errors import InputError
 from kinoloom.engine.cache.store import Store
 from kinoloom.io.console import byte_size, count
@@ -13,7 +14,7 @@ from kinoloom.io.console import byte_size, count
 _KEY_SHOWN = 12
 
 
-def list_cache(recipe: str | Path, *overrides: str) -> dict[str, Any]:
+def list_cache(recipe: RecipeLike, *overrides: str) -> ListCacheResult:
     """List a cache's entries, each with what it was first made from.
 
     Args:
@@ -24,20 +25,20 @@ def list_cache(recipe: str | Path, *overrides: str) -> dict[str, Any]:
     entries = []
     for key in store:
         about = {name: value for name, value in (store.about(key) or {}).items() if name not in ("crc32", "format")}
-        entries.append({"key": key, "bytes": store.size(key), "encoder": "damaged"} | about)
+        entries.append(cast(CacheEntry, {"key": key, "bytes": store.size(key), "encoder": "damaged"} | about))
     entries.sort(key=lambda entry: [str(entry.get(name, "")) for name in ("encoder", "file", "text")])
     return {"folder": str(store.folder), "entries": entries}
 
 
-def open_store(target: str | Path, overrides: Sequence[str]) -> Store:
-    if not Path(target).is_dir():
+def open_store(target: RecipeLike, overrides: Sequence[str]) -> Store:
+    if isinstance(target, Recipe | Mapping) or not Path(target).is_dir():
         return Store.under(load_recipe(target, overrides).cache.path)
-    if overrides or not Store.under(target).folder.is_dir():
+    if overrides or not Store.under(Path(target)).folder.is_dir():
         raise InputError(f"{target} is a folder, but not a cache, or has overrides; name a recipe, or .kinoloom alone.")
-    return Store.under(target)
+    return Store.under(Path(target))
 
 
-def show(result: dict[str, Any]) -> str:
+def show(result: ListCacheResult) -> str:
     lines, sizes = [], Counter[str]()
     for entry in result["entries"]:
         made_from = "{file}, frames {frames} at {size}  ".format_map(entry) if "file" in entry else ""

@@ -1,11 +1,12 @@
 """`kinoloom cache export` and `kinoloom cache import`"""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from kinoloom.app.commands.cache import Part, settled_cache
-from kinoloom.app.commands.common import Dtype, draws_of, family_of
-from kinoloom.app.recipe import load_recipe
+from kinoloom.app.commands.common import Dtype, draws_of, family_of, name_of
+from kinoloom.app.recipe import RecipeLike, load_recipe
+from kinoloom.app.results import CopyCacheResult
 from kinoloom.core.errors import InputError
 from kinoloom.core.workers import Ranks
 from kinoloom.io.console import count, warn
@@ -17,13 +18,13 @@ _NAMED = 10
 
 
 def export_cache(
-    recipe: str | Path,
+    recipe: RecipeLike,
     folder: str | Path,
     *overrides: str,
     only: Part | None = None,
     dtype: Dtype = "float32",
     device: str | None = None,
-) -> dict[str, Any]:
+) -> CopyCacheResult:
     """Write musubi-tuner's cache files, encoding what the cache lacks.
 
     Args:
@@ -53,7 +54,7 @@ def export_cache(
     return _result(outcome)
 
 
-def import_cache(recipe: str | Path, folder: str | Path, *overrides: str, only: Part | None = None) -> dict[str, Any]:
+def import_cache(recipe: RecipeLike, folder: str | Path, *overrides: str, only: Part | None = None) -> CopyCacheResult:
     """Read musubi-tuner's cache files. Only a recipe that sets cache.imported = true will use them.
 
     Args:
@@ -79,7 +80,9 @@ def import_cache(recipe: str | Path, folder: str | Path, *overrides: str, only: 
         read_files(files, own if len(draws.sources) > 1 and own.is_dir() else Path(folder), model, cache, outcome)
     if not outcome.done:
         first = "".join(outcome.left_out[:1])
-        raise InputError(f"No file in {folder} fits {recipe}; match musubi's sizes, lengths and windows. {first}")
+        raise InputError(
+            f"No file in {folder} fits {name_of(recipe)}; match musubi's sizes, lengths and windows. {first}"
+        )
     if model.caution and outcome.done["text"]:
         warn(model.caution)
     if not asked.cache.imported:
@@ -87,10 +90,10 @@ def import_cache(recipe: str | Path, folder: str | Path, *overrides: str, only: 
     return _result(outcome)
 
 
-def _result(outcome: "Outcome") -> dict[str, Any]:
+def _result(outcome: "Outcome") -> CopyCacheResult:
     return {"latents": outcome.done["latents"], "text": outcome.done["text"], "left_out": outcome.left_out}
 
 
-def show(result: dict[str, Any]) -> str:
+def show(result: CopyCacheResult) -> str:
     done = f"Copied {count(result['latents'], 'window')} and {count(result['text'], 'caption')}"
     return "\n  ".join([f"{done}, and left out {count(len(result['left_out']), 'file')}", *result["left_out"][:_NAMED]])

@@ -1,10 +1,11 @@
 """`kinoloom cache prune`"""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from kinoloom.app.commands.common import draws_of, family_of
-from kinoloom.app.recipe import Recipe, load_recipe
+from kinoloom.app.recipe import Recipe, RecipeLike, load_recipe
+from kinoloom.app.results import PruneCacheResult
 from kinoloom.app.runs.cache_users import note_of, notes_beside, remember
 from kinoloom.app.runs.choices import settle
 from kinoloom.core.errors import InputError, KinoloomError
@@ -17,8 +18,8 @@ from kinoloom.io.console import byte_size, count
 
 
 def prune_cache(
-    recipe: str | Path, *overrides: str, keep: tuple[Path, ...] = (), alone: bool = False, dry_run: bool = False
-) -> dict[str, Any]:
+    recipe: RecipeLike, *overrides: str, keep: Sequence[RecipeLike] = (), alone: bool = False, dry_run: bool = False
+) -> PruneCacheResult:
     """Delete the entries that neither this recipe nor any other that has used its cache needs.
 
     Args:
@@ -75,7 +76,7 @@ def _needed_by_other(note: Path) -> tuple[str, set[str]]:
         ) from error
 
 
-def show(result: dict[str, Any]) -> str:
+def show(result: PruneCacheResult) -> str:
     removed = f"{count(len(result['removed']), 'file')} ({byte_size(result['bytes'])})"
     verbs = ("Would remove", "keep") if result["dry_run"] else ("Removed", "kept")
     return "\n  ".join([f"{verbs[0]} {removed}, and {verbs[1]} {result['kept']:,} for:", *result["for"]])

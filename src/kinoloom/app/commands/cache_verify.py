@@ -1,16 +1,15 @@
 """`kinoloom cache verify`"""
 
-from pathlib import Path
-from typing import Any
-
 from kinoloom.app.commands.cache_list import open_store
+from kinoloom.app.recipe import RecipeLike
+from kinoloom.app.results import VerifyCacheResult
 from kinoloom.core.errors import KinoloomError
 from kinoloom.io.console import count, progress
 
 _NAMED = 10
 
 
-def verify_cache(recipe: str | Path, *overrides: str, remove: bool = False) -> dict[str, Any]:
+def verify_cache(recipe: RecipeLike, *overrides: str, remove: bool = False) -> VerifyCacheResult:
     """Check every entry against its checksum. It fails if one is damaged and is left in place.
 
     Args:
@@ -35,5 +34,5 @@ def verify_cache(recipe: str | Path, *overrides: str, remove: bool = False) -> d
     return {"sound": len(keys) - len(damaged), "removed": [path.stem for path in damaged]}
 
 
-def show(result: dict[str, Any]) -> str:
+def show(result: VerifyCacheResult) -> str:
     return f"Found {count(result['sound'], 'sound file')}, and removed {count(len(result['removed']), 'damaged one')}"

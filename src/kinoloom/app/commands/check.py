@@ -3,11 +3,12 @@
 import textwrap
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import tomli_w
 
-from kinoloom.app.recipe import load_recipe
+from kinoloom.app.recipe import RecipeLike, load_recipe
+from kinoloom.app.results import CheckOutcome, CheckResult
 from kinoloom.core.errors import InputError
 from kinoloom.core.settings.marks import Mark
 from kinoloom.core.workers import world_size
@@ -16,7 +17,7 @@ from kinoloom.io.console import byte_size, count
 _SHOWN_TABLES = ("model", "lora", "train", "cache")
 
 
-def check(recipe: str | Path, *overrides: str) -> dict[str, Any]:
+def check(recipe: RecipeLike, *overrides: str) -> CheckResult:
     """Prove a recipe on your own weights and machine, and print a report fit for a bug report.
 
     Every part loads, a clip survives the VAE, the model predicts well and heeds its caption, the kernels agree with
@@ -37,7 +38,8 @@ def check(recipe: str | Path, *overrides: str) -> dict[str, Any]:
     with Checkup.open(recipe, overrides) as checkup:
         findings = checkup.run()
     checks = [
-        {"name": name, **asdict(each), **asdict(findings.usages[name])} for name, each in findings.verdicts.items()
+        cast(CheckOutcome, {"name": name, **asdict(each), **asdict(findings.usages[name])})
+        for name, each in findings.verdicts.items()
     ]
     tables = {name: public(table, table.explicit()) for name in _SHOWN_TABLES if (table := getattr(settings, name))}
     paths = settings.model.marked(Mark.LOCATION).items()
@@ -51,7 +53,7 @@ def check(recipe: str | Path, *overrides: str) -> dict[str, Any]:
     }
 
 
-def show(result: dict[str, Any]) -> str:
+def show(result: CheckResult) -> str:
     """In a Markdown block, so that it keeps its columns where it is pasted."""
     lines = [", ".join(f"{name} {number}" for name, number in result["versions"].items()), result["machine"]]
     for table, values in result["recipe"].items():
@@ -69,7 +71,7 @@ def show(result: dict[str, Any]) -> str:
     return "\n".join(["```", *map(str.rstrip, lines), "", summary, "```"])
 
 
-def failure(result: dict[str, Any]) -> str | None:
+def failure(result: CheckResult) -> str | None:
     """Why the command exits with an error, if it does."""
     failed = [each["name"] for each in result["checks"] if each["status"] == "failed"]
     return f"{count(len(failed), 'check')} failed: {', '.join(failed)}. The report says why." if failed else None

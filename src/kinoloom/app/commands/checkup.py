@@ -13,7 +13,7 @@ from kinoloom.app.commands.common import draws_of, family_of
 from kinoloom.app.commands.export import export_weights, verdict
 from kinoloom.app.commands.sample import sample
 from kinoloom.app.commands.train import train
-from kinoloom.app.recipe import load_recipe
+from kinoloom.app.recipe import RecipeLike, load_recipe
 from kinoloom.app.runs.trained import Trained
 from kinoloom.core.files import PARTIAL_SUFFIX
 from kinoloom.core.workers import Ranks
@@ -49,8 +49,8 @@ _SAMPLING_STEPS = 2
 class Checkup:
     """A recipe, changed to train one step into `folder`."""
 
-    def __init__(self, path: str | Path, overrides: Sequence[str], folder: Path) -> None:
-        own = load_recipe(path, overrides)
+    def __init__(self, original: RecipeLike, overrides: Sequence[str], folder: Path) -> None:
+        own = load_recipe(original, overrides)
         values = {
             "output": str(folder / "run"),
             "cache.path": str(folder / "cache"),
@@ -61,16 +61,16 @@ class Checkup:
             "cache.vae_dtype": own.cache.vae_dtype,
         }
         changes = [f"{key}={json.dumps(each, ensure_ascii=False)}" for key, each in values.items() if each is not None]
-        self.path, self.folder, self.overrides = path, folder, [*overrides, *_ONE_STEP, *changes]
-        self.recipe, self.device = load_recipe(path, self.overrides), default_device()
+        self.original, self.folder, self.overrides = original, folder, [*overrides, *_ONE_STEP, *changes]
+        self.recipe, self.device = load_recipe(original, self.overrides), default_device()
         self.dtype = compute_dtype(self.recipe.train.precision, self.device)
         self.network: Network | None = None
 
     @classmethod
     @contextmanager
-    def open(cls, path: str | Path, overrides: Sequence[str]) -> Iterator["Checkup"]:
+    def open(cls, original: RecipeLike, overrides: Sequence[str]) -> Iterator["Checkup"]:
         """Its folder is in the recipe's cache, whose disk has room for a checkpoint, and is removed afterwards."""
-        cache = Path(load_recipe(path, overrides).cache.path)
+        cache = Path(load_recipe(original, overrides).cache.path)
         for name in _SHARED:
             (cache / name).mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(PARTIAL_SUFFIX, ".check-", cache) as folder:
@@ -79,7 +79,7 @@ class Checkup:
                 Path(folder, "cache", name).symlink_to(cache / name)
             if (cache / "choices").is_dir():  # a copy, so that checking on one machine does not choose for another
                 shutil.copytree(cache / "choices", Path(folder, "cache", "choices"))
-            yield cls(path, overrides, Path(folder))
+            yield cls(original, overrides, Path(folder))
 
     def run(self) -> Findings:
         findings, encoded = Findings(), ("vae", "encoders")
@@ -152,7 +152,7 @@ class Checkup:
         return predictions.check_caption() if caption else predictions.check_loss()
 
     def _step(self) -> Verdict:
-        (entry,) = Run(train(self.path, *self.overrides)).metrics.read()
+        (entry,) = Run(train(self.original, *self.overrides)).metrics.read()
         if entry.get("skipped"):
             return Verdict("failed", 'the loss or its gradient is not finite; try train.precision = "float32".')
         figures = {name: entry[name] for name in ("loss", "grad_norm")}

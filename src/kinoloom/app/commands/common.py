@@ -1,12 +1,12 @@
 """What commands share: opening a recipe's model and data."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
-from kinoloom.app.recipe import Recipe, load_recipe
+from kinoloom.app.recipe import Recipe, RecipeLike, load_recipe
 from kinoloom.app.runs.opening import open_model
 from kinoloom.app.runs.resuming import as_trained
 from kinoloom.core.errors import InputError
@@ -22,12 +22,21 @@ from kinoloom.data.settings.rigs import views
 from kinoloom.engine.parallel.settings import ParallelSettings
 from kinoloom.families.base import Family
 from kinoloom.io.console import say, warn
+from kinoloom.io.storage.redaction import redact
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 
 
-def is_recipe(location: str | Path) -> bool:
-    return str(location).lower().endswith(".toml") and not is_config(location)
+def is_recipe(target: RecipeLike) -> bool:
+    """Whether an argument is a recipe, rather than a source of clips. musubi-tuner's TOML configs are sources."""
+    if isinstance(target, Recipe | Mapping):
+        return True
+    return os.fspath(target).lower().endswith(".toml") and not is_config(os.fspath(target))
+
+
+def name_of(target: RecipeLike) -> str:
+    """How a message names a recipe or a source: by its location, if it has one."""
+    return "the recipe" if isinstance(target, Recipe | Mapping) else redact(os.fspath(target))
 
 
 def family_of(recipe: Recipe) -> Family:
@@ -62,7 +71,7 @@ def note_unknown_exclusions(draws: Draws) -> None:
 
 
 def open_corpus(
-    target: str | Path, overrides: Sequence[str] = (), ranks: Ranks | None = None, *, deep: bool = False
+    target: RecipeLike, overrides: Sequence[str] = (), ranks: Ranks | None = None, *, deep: bool = False
 ) -> Corpus:
     """Scan a recipe's sources, or one bare source. With no recipe, a clip of any length will do."""
     ranks = ranks or Ranks()

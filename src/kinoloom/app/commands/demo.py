@@ -1,9 +1,10 @@
 """`kinoloom demo`"""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from kinoloom.app.commands.train import train
+from kinoloom.app.results import DemoResult, DemoScore
 from kinoloom.app.runs.trained import Trained
 from kinoloom.engine.sampling.shape import Shape
 from kinoloom.io.console import say
@@ -20,7 +21,7 @@ def run_demo(
     tasks: Literal["t2v", "all"] = "t2v",
     clips: int = 512,
     videos: int = 64,
-) -> dict[str, Any]:
+) -> DemoResult:
     """Make clips of moving shapes, train nano on them, and judge its videos from their pixels.
 
     Args:
@@ -51,11 +52,11 @@ def run_demo(
             cells += exam.of_every_task() if every_task else exam.of_task("t2v")
     groups = write_results(place, "Unseen cases, judged from pixels", cells)["groups"]
     write_run_report([run], run.report)
-    scores = [group["settings"] | {"share": group["scores"]["follows"]["mean"]} for group in groups]
+    scores = [cast(DemoScore, group["settings"] | {"share": group["scores"]["follows"]["mean"]}) for group in groups]
     return {"run": str(run.folder), "report": str(run.report), "videos": videos, "scores": scores}
 
 
-def show(result: dict[str, Any]) -> str:
+def show(result: DemoResult) -> str:
     lines = [f"Of {result['videos']} videos, judged from pixels:"]
     for score in result["scores"]:
         asks = TRIALS[score["test"]].asks if score["test"] in TRIALS else "two views that agree"

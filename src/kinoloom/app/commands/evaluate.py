@@ -3,9 +3,10 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path, PurePath
-from typing import Any
+from typing import cast
 
 from kinoloom.app.commands.common import ranks_of
+from kinoloom.app.results import EvalResult
 from kinoloom.app.runs.trained import Trained
 from kinoloom.core.errors import InputError
 from kinoloom.core.files import digest
@@ -43,7 +44,7 @@ def evaluate(
     name: str | None = None,
     one_view: bool = False,
     sequence: int = 1,
-) -> dict[str, Any]:
+) -> EvalResult:
     """Score a checkpoint: its held-out loss, and videos made from held-out clips or other items.
 
     Repeat --step, --seed, --guidance, --strength, --control, --control-weight or --sigma-max to sweep over it.
@@ -98,7 +99,7 @@ def evaluate(
         from kinoloom.engine.parallel.world import join
 
         with join(parallel, ranks) as world:
-            return judge(trained, eval_set, sweep, cells, folder, siglip, world)
+            return cast(EvalResult, judge(trained, eval_set, sweep, cells, folder, siglip, world))
 
 
 def _name(name: str | None, items: str | Path | None) -> str:

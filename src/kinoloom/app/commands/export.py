@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from kinoloom.app.commands.common import Dtype
+from kinoloom.app.results import ExportResult
 from kinoloom.app.runs.trained import Trained
 from kinoloom.core.errors import InputError
 from kinoloom.core.exhaustion import naming_exhaustion
@@ -26,7 +27,7 @@ def export_weights(
     ema: bool = False,
     step: int | None = None,
     strength: float = 1.0,
-) -> dict[str, Any]:
+) -> ExportResult:
     """Write a run's LoRA or whole weights for another program, then read them back and compare them with the run.
 
     Args:
@@ -81,14 +82,14 @@ def export_weights(
         "dtype": dtype,
         "step": manifest["step"],
         "checked": comparison is not None,
-        "compared": comparison and comparison.of,
-        "difference": comparison and comparison.difference,
-        "tolerance": comparison and comparison.tolerance,
+        "compared": comparison.of if comparison else None,
+        "difference": comparison.difference if comparison else None,
+        "tolerance": comparison.tolerance if comparison else None,
         "warnings": export.warnings,
     }
 
 
-def show(result: dict[str, Any]) -> str:
+def show(result: ExportResult) -> str:
     what = "the LoRA" if result["kind"] == "lora" else "the weights"
     return (
         f"Wrote {what} of step {result['step']} for {result['format']}, in {result['dtype']}:\n"
@@ -97,7 +98,7 @@ def show(result: dict[str, Any]) -> str:
     )
 
 
-def verdict(result: dict[str, Any]) -> str:
+def verdict(result: ExportResult) -> str:
     """What the check of an export found."""
     if not result["checked"]:
         return "The export is unchecked: it was not compared with what was trained."

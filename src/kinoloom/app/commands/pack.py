@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 
-from kinoloom.app.commands.common import open_corpus
+from kinoloom.app.commands.common import name_of, open_corpus
+from kinoloom.app.recipe import RecipeLike
 from kinoloom.core.errors import InputError, UnusableError
 from kinoloom.core.files import writing
 from kinoloom.core.settings import is_url, locate
@@ -33,7 +34,7 @@ class _LeftOut:
 
 
 def pack(
-    source: str | Path,
+    source: RecipeLike,
     dest: str | Path,
     *,
     shard_mb: float = 1000,
@@ -78,7 +79,7 @@ def pack(
             publish(_NAME.format(shards))
             packed, shards = packed + writer.clips, shards + 1
         if not packed:
-            raise InputError(f"{storage.redact(str(source))} has no usable clip to pack; `kinoloom scan` says why.")
+            raise InputError(f"{name_of(source)} has no usable clip to pack; `kinoloom scan` says why.")
 
     say(f"Packed {count(packed, 'clip')} into {count(shards, 'shard')}.")
     for fault, number in left_out.counts.most_common():

@@ -4,12 +4,13 @@ import math
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast, overload
 
 import numpy as np
 
 from kinoloom.app.commands.common import draws_of, family_of, note_unknown_exclusions
-from kinoloom.app.recipe import Recipe, load_recipe
+from kinoloom.app.recipe import Recipe, RecipeLike, load_recipe
+from kinoloom.app.results import MemoryPlan, PhaseMemory, PlannedSample, StepPlan
 from kinoloom.app.runs.choices import settle
 from kinoloom.app.runs.fingerprint import trained_alike
 from kinoloom.core.errors import InputError
@@ -27,15 +28,30 @@ _MOST_GIB = 10**9
 _RANKS_ON_A_HOST = 8
 
 
+@overload
 def plan(
-    recipe: str | Path,
+    recipe: RecipeLike,
+    *overrides: str,
+    ranks: int = 1,
+    memory: float | None = None,
+    host_memory: float | None = None,
+    step: None = None,
+) -> MemoryPlan: ...
+
+
+@overload
+def plan(recipe: RecipeLike, *overrides: str, ranks: int = 1, step: int, out: str | Path | None = None) -> StepPlan: ...
+
+
+def plan(
+    recipe: RecipeLike,
     *overrides: str,
     ranks: int = 1,
     memory: float | None = None,
     host_memory: float | None = None,
     step: int | None = None,
     out: str | Path | None = None,
-) -> dict[str, Any]:
+) -> MemoryPlan | StepPlan:
     """Forecast the GPU and host memory of every phase, or show what a step draws. No weights are loaded.
 
     Args:
@@ -68,17 +84,19 @@ def plan(
     if out:
         for slot, draw in enumerate(drawn):
             _write(draw, Path(out), f"{slot:04d}")
-    samples = [{"slot": slot, **_describe(draw), "loss": losses.get(slot)} for slot, draw in enumerate(drawn)]
+    samples = [_describe(draw, slot, losses.get(slot)) for slot, draw in enumerate(drawn)]
     return {"step": step, "task": drawn[0].example.spec.task, "samples": samples}
 
 
-def show(result: dict[str, Any]) -> str:
-    if "step" not in result:
-        return _show_forecast(result)
+def show(result: MemoryPlan | StepPlan) -> str:
+    return _show_step(cast(StepPlan, result)) if "step" in result else _show_forecast(result)
+
+
+def _show_step(result: StepPlan) -> str:
     return "\n".join([f"Step {result['step']}: {result['task']}", *map(_show_sample, result["samples"])])
 
 
-def _show_sample(sample: dict[str, Any]) -> str:
+def _show_sample(sample: PlannedSample) -> str:
     line = "{slot:>4}  {id}  frames {start}+{frames} at {width}×{height}  sigma {sigma:.3f}".format(**sample)
     loss = "" if sample["loss"] is None else f"  loss {sample['loss']:.4g}"
     return f"{line}{loss}  {sample['caption']!r}" + "  (a substitute)" * sample["substitute"]
@@ -100,7 +118,7 @@ def _check(ranks: int, sizes: Mapping[str, float | None], step: int | None, out:
 
 def _forecast(
     recipe: Recipe, family: Family, draws: Draws, ranks: int, memory: float | None, host_memory: float | None
-) -> dict[str, Any]:
+) -> MemoryPlan:
     recipe.parallel.check(ranks, family.heads)
     recipe.train.check(ranks)
 
@@ -113,17 +131,17 @@ def _forecast(
     host = round(host_memory * GIB) if host_memory else here.host_bytes
     machine = Machine(host // min(ranks, _RANKS_ON_A_HOST), math.ceil(memory * GIB) if memory else here.gpu_bytes)
     recipe, family = settle(recipe, family, draws, machine)
-    request = JobForecaster(Demands.of(recipe, family, draws), recipe.train.precision, machine, ranks)
+    forecaster = JobForecaster(Demands.of(recipe, family, draws), recipe.train.precision, machine, ranks)
 
-    def phases(settings: Recipe) -> dict[str, dict[str, int]]:
-        return {phase: asdict(usage) for phase, usage in request.phases(settings).items()}
+    def phases(settings: Recipe) -> dict[str, PhaseMemory]:
+        return {phase: cast(PhaseMemory, asdict(usage)) for phase, usage in forecaster.phases(settings).items()}
 
-    peak = request.step.peak(recipe.train, recipe.parallel)
-    result = {
-        "bucket": str(request.demands.step),
-        "tokens": request.demands.step.tokens,
+    peak = forecaster.step.peak(recipe.train, recipe.parallel)
+    result: dict[str, Any] = {
+        "bucket": str(forecaster.demands.step),
+        "tokens": forecaster.demands.step.tokens,
         "ranks": ranks,
-        "precision": str(request.step.dtype).removeprefix("torch."),
+        "precision": str(forecaster.step.dtype).removeprefix("torch."),
         "peak_memory_bytes": peak.total,
         "parts": asdict(peak),
         "vae_tile": recipe.model.tile or 0,
@@ -131,24 +149,25 @@ def _forecast(
     }
     asked = {name: size for name, size in {"memory": memory, "host_memory": host_memory}.items() if size}
     if not asked:
-        return result
+        return cast(MemoryPlan, result)
     limits = Limits.of(machine) if host_memory else Limits(Limits.of(machine).gpu)  # the GPU may be another host's
-    found = propose(request, recipe, limits)
+    found = propose(forecaster, recipe, limits)
     proposal = found and {
         "overrides": found.overrides,
         "lossy": found.lossy,
-        "peak_memory_bytes": request.step.peak(found.recipe.train, found.recipe.parallel).total,
+        "peak_memory_bytes": forecaster.step.peak(found.recipe.train, found.recipe.parallel).total,
         "phases": phases(found.recipe),
     }
-    return result | asked | {"fits": all(map(limits.admit, request.phases(recipe).values())), "proposal": proposal}
+    fits = all(map(limits.admit, forecaster.phases(recipe).values()))
+    return cast(MemoryPlan, result | asked | {"fits": fits, "proposal": proposal})
 
 
-def _show_forecast(result: dict[str, Any]) -> str:
+def _show_forecast(result: MemoryPlan) -> str:
     peak, ranks = _gib(result["peak_memory_bytes"]), count(result["ranks"], "rank")
     lines = [
         f"Largest bucket: {result['bucket']}",
         f"A step's tensors on {ranks} in {result['precision']}: {peak}{' each' * (result['ranks'] > 1)}",
-        *(f"  {part:12}{_gib(size):>11}" for part, size in result["parts"].items()),
+        *(f"  {part:12}{_gib(size):>11}" for part, size in cast(Mapping[str, int], result["parts"]).items()),
         *[f"The VAE runs in tiles of {result['vae_tile']}."] * bool(result["vae_tile"]),
         *_show_phases(result["phases"]),
     ]
@@ -165,7 +184,7 @@ def _show_forecast(result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _show_phases(phases: dict[str, dict[str, int]], title: str = "Phase") -> list[str]:
+def _show_phases(phases: dict[str, PhaseMemory], title: str = "Phase") -> list[str]:
     rows = [(f"  {phase}", _gib(each["gpu_bytes"]), _gib(each["host_bytes"])) for phase, each in phases.items()]
     return [f"{name:14}{gpu:>11}{host:>11}" for name, gpu, host in [(title, "GPU", "Host"), *rows]]
 
@@ -174,9 +193,10 @@ def _gib(size: int) -> str:
     return f"{size / GIB:,.2f} GiB" if size else "-"
 
 
-def _describe(draw: Draw) -> dict[str, Any]:
+def _describe(draw: Draw, slot: int, loss: float | None) -> PlannedSample:
     spec, target = draw.example.spec, draw.example.targets[0]
     return {
+        "slot": slot,
         "id": draw.example.clip,
         "path": target.stream.location,
         "start": target.frames[0],
@@ -188,6 +208,7 @@ def _describe(draw: Draw) -> dict[str, Any]:
         "conditions": [condition.name for condition in spec.conditions],
         "sigma": draw.sigma,
         "substitute": draw.attempt > 0,
+        "loss": loss,
     }
 
 

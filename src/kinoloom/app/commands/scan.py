@@ -1,12 +1,13 @@
 """`kinoloom scan`"""
 
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from kinoloom.app.commands.common import is_recipe, open_corpus, ranks_of
+from kinoloom.app.recipe import RecipeLike
+from kinoloom.app.results import ScannedClip, ScanResult
 from kinoloom.core.errors import InputError
 from kinoloom.data.corpus.accounts import accounts, orphan_captions, summary
-from kinoloom.data.corpus.corpus import Corpus
 from kinoloom.data.formats.registry import is_config
 from kinoloom.io.console import say, warn
 from kinoloom.tools.report.page import check_page
@@ -21,7 +22,7 @@ _WIDEST = 4096
 
 
 def scan(
-    source: str | Path,
+    source: RecipeLike,
     *overrides: str,
     deep: bool = False,
     report: str | Path | None = None,
@@ -31,7 +32,7 @@ def scan(
     width: int | None = None,
     count: int | None = None,
     full: bool = True,
-) -> dict[str, Any]:
+) -> ScanResult:
     """Account for every clip, with no model.
 
     Args:
@@ -56,7 +57,7 @@ def scan(
         check_page(Path(report))
     with ranks_of() as ranks:
         corpus, first = open_corpus(source, overrides, ranks, deep=deep), ranks.rank == 0
-    windows = is_recipe(source) or is_config(source)
+    windows = is_recipe(source) or is_config(str(source))
 
     if first and (previews or report):
         chosen = choose(corpus, _PREVIEWS if count is None else count, windows=windows)
@@ -74,15 +75,14 @@ def scan(
         if not each.used.any():
             warn(f"No clip of {each.settings.source} can be used, so `kinoloom train` will refuse it.")
     summaries = "\n".join(summary(each, windows=windows) for each in corpus.sources)
-    return (_listing(corpus, windows) if full else {}) | {"summary": summaries}
-
-
-def show(result: dict[str, Any]) -> str:
-    return result["summary"]
-
-
-def _listing(corpus: Corpus, windows: bool) -> dict[str, Any]:
+    if not full:
+        return {"summary": summaries}
     return {
-        "clips": [entry for each in corpus.sources for entry in accounts(each, windows=windows)],
+        "clips": [cast(ScannedClip, entry) for each in corpus.sources for entry in accounts(each, windows=windows)],
         "captions_without_clip": [path for each in corpus.sources for path in orphan_captions(each)],
+        "summary": summaries,
     }
+
+
+def show(result: ScanResult) -> str:
+    return result["summary"]

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from kinoloom.app.commands.common import draws_of, family_of, note_unknown_exclusions, ranks_of
-from kinoloom.app.recipe import load_recipe
+from kinoloom.app.recipe import RecipeLike, load_recipe
 from kinoloom.app.runs.choices import settle
 from kinoloom.core.errors import InputError
 from kinoloom.core.machine import Machine
@@ -20,7 +20,7 @@ from kinoloom.engine.training.callbacks import Callback, CallbackRunner, check_c
 from kinoloom.io.console import say
 
 
-def train(recipe: str | Path, *overrides: str, callbacks: Sequence[Callback] = ()) -> Path:
+def train(recipe: RecipeLike, *overrides: str, callbacks: Sequence[Callback] = ()) -> Path:
     """Scan, cache and train. The same command resumes. Returns the run folder.
 
     Args:

@@ -11,7 +11,10 @@ from kinoloom.io.console import warn
 
 
 class StepMetrics(TypedDict):
-    """One optimizer step, as its line of `metrics.jsonl`. A number that the file stores as null is NaN or inf here."""
+    """One optimizer step, as its line of `metrics.jsonl`. A number that the file stores as null is NaN or inf here.
+
+    An objective with several losses adds a key `losses/NAME` for each.
+    """
 
     step: int
     """Counted from 1."""
