@@ -15,6 +15,7 @@ def arguments(description: str | None, rounds: int = 3) -> argparse.ArgumentPars
 
 
 def spread(values: Sequence[float]) -> str:
+    """The median and the range, as text."""
     return f"{statistics.median(values):5.2f} ({min(values):.2f}–{max(values):.2f})"
 
 

@@ -44,6 +44,7 @@ HUNYUAN: dict[str, dict[str, Any]] = {
 
 
 def measure(name: str, workload: Workload, rounds: int, flops: int, *, pad: bool = False, **train: Any) -> list[float]:
+    """Print the time, peak memory and MFU of a training step. Returns the seconds of each round after the first."""
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()

@@ -32,7 +32,7 @@ _CLASSES = {
 }
 """With their default configs, these are HunyuanVideo-1.5 and Wan 2.1 14B."""
 PADDED = {"text": (1000, "text_embed_dim"), "glyph": (256, "text_embed_2_dim"), "vision": (729, "image_embed_dim")}
-"""The length that diffusers' pipeline pads each state to, and the key of its width."""
+"""The length that diffusers' pipeline pads each embedding to, and the key of its width."""
 
 
 def open_model(model: dict[str, Any]) -> Family:
@@ -41,6 +41,7 @@ def open_model(model: dict[str, Any]) -> Family:
 
 
 def random_model(name: str, folder: Path, *, stock: bool = False, **config: Any) -> Any:
+    """A family with a real architecture, changed by `config`, and random weights. `stock` uses diffusers' forward."""
     transformer, vae = (getattr(diffusers, each) for each in _CLASSES[name])
     with torch.device("meta"):
         transformer(**config).save_config(folder / "transformer")
@@ -53,7 +54,7 @@ def random_model(name: str, folder: Path, *, stock: bool = False, **config: Any)
 
 
 def _random_weights(family: Family) -> Iterator[tuple[str, Tensor]]:
-    """Matrices of one shape are equal, which costs the arithmetic nothing and saves minutes."""
+    """Random weights. Matrices of one shape are equal, which leaves the FLOPs as they are and saves minutes."""
     generator = torch.Generator().manual_seed(0)
     matrix = cache(lambda shape: torch.randn(shape, generator=generator) / (2 * shape[1:].numel() ** 0.5))
     for name, weight in empty_network(family).named_parameters():
@@ -70,29 +71,30 @@ class StockNetwork(HunyuanNetwork):
 
     def forward(self, noisy: Tensor, sigma: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
         (conditioning,) = conditionings
-        given, (states,) = conditioning.embeddings[0], padded(conditioning, self.transformer.config).embeddings
+        own, (embeddings,) = conditioning.embeddings[0], padded(conditioning, self.transformer.config).embeddings
         text_mask, glyph_mask = (
-            (torch.arange(len(states[name]), device=noisy.device) < len(given.get(name, ())))[None].long()
+            (torch.arange(len(embeddings[name]), device=noisy.device) < len(own.get(name, ())))[None].long()
             for name in ("text", "glyph")
         )
         return self.transformer(
             hidden_states=torch.cat([noisy, self.condition_channels(noisy, conditionings)], dim=2)[:, 0],
             timestep=1000 * sigma,
-            encoder_hidden_states=states["text"][None],
+            encoder_hidden_states=embeddings["text"][None],
             encoder_attention_mask=text_mask,
-            encoder_hidden_states_2=states["glyph"][None],
+            encoder_hidden_states_2=embeddings["glyph"][None],
             encoder_attention_mask_2=glyph_mask,
-            image_embeds=states["vision"][None],
+            image_embeds=embeddings["vision"][None],
         ).sample[:, None]
 
 
 def padded(conditioning: Conditioning, config: Any) -> Conditioning:
-    (given,) = conditioning.embeddings
-    states = {}
+    """A conditioning with its embeddings zero-padded as diffusers' pipeline pads them."""
+    (own,) = conditioning.embeddings
+    embeddings = {}
     for name, (length, width) in PADDED.items():
-        state = given.get(name, given["text"].new_zeros(0, config[width]))
-        states[name] = F.pad(state, (0, 0, 0, length - len(state)))
-    return replace(conditioning, embeddings=(states,))
+        embedding = own.get(name, own["text"].new_zeros(0, config[width]))
+        embeddings[name] = F.pad(embedding, (0, 0, 0, length - len(embedding)))
+    return replace(conditioning, embeddings=(embeddings,))
 
 
 def recipe_of(workload: Workload, **train: Any) -> Recipe:
@@ -118,7 +120,10 @@ def make_trainer(workload: Workload, device: str = "cpu", **train: Any) -> Train
 
 
 def stepper(workload: Workload, trainer: Trainer, *, pad: bool = False) -> Callable[[], Outcome]:
-    """Takes a whole step on one captioned sample. With `pad`, the stock padding is treated as real tokens."""
+    """A function that takes an optimizer step on one captioned sample.
+
+    With `pad`, the stock padding counts as tokens.
+    """
     sample, steps = workload.sample(trainer.network), count(1)
     conditioning = replace(sample.conditioning, embeddings=({"text": sample.conditioning.embeddings[0]["text"]},))
     sample = replace(

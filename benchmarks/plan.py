@@ -41,7 +41,7 @@ def lookup(clips: int) -> None:
 
 
 def cost(tokens: int) -> float:
-    """HunyuanVideo-1.5's forward pass is 279 TFLOP of linear layers and 1,081 of attention at 49,290 tokens."""
+    """The TFLOP of HunyuanVideo-1.5's forward pass: at 49,290 tokens, 279 in linear layers and 1,081 in attention."""
     return 279 * (tokens / 49_290) + 1081 * (tokens / 49_290) ** 2
 
 

@@ -12,7 +12,7 @@ PROMPT = "A red kite climbs over a harbour at dusk, while gulls circle the masts
 
 
 def one_scale(weight: Tensor) -> Quantized:
-    """As ComfyUI's scaled fp8 files have it."""
+    """fp8 with one scale for the whole matrix, as ComfyUI's scaled fp8 files have it."""
     scale = weight.abs().max() / 448
     return Quantized(Scaled(), (weight / scale).to(torch.float8_e4m3fn), scale.expand(len(weight), 1), weight.shape[1])
 

@@ -8,7 +8,7 @@ from kinoloom.engine.weights.deltas import WeightDelta
 from kinoloom.engine.weights.loading import empty_network
 from kinoloom.tools.export.exporter import Exporter
 from kinoloom.tools.export.metadata import origin
-from kinoloom.tools.export.pairs import layer_of, pairs_of
+from kinoloom.tools.export.pairs import delta_of, pairs_of
 
 
 def normal(seed, *shape):
@@ -26,7 +26,7 @@ def adapter(family, targets="all", rank=2, scale=0.75, seed=0):
         if isinstance(module, nn.Linear) and chosen:
             down = normal(2 * place, rank, module.in_features) / module.in_features**0.5
             pairs[name] = down, normal(2 * place + 1, module.out_features, rank) / 4
-    return layer_of(pairs, scale)
+    return delta_of(pairs, scale)
 
 
 def tuned(family, prefix=""):

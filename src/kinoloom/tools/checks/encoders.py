@@ -1,4 +1,4 @@
-"""Whether the VAE and the other encoders load, and give something of use."""
+"""Checks that the VAE and the other encoders load, and give usable results."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -15,11 +15,11 @@ from kinoloom.tools.checks.findings import Verdict
 from kinoloom.tools.evaluation.scores import psnr, squared_error
 
 LEAST_DECIBELS = 20.0
-"""An error of a tenth of the range in every pixel."""
+"""The lowest PSNR of a VAE round trip that passes. It is an error of a tenth of the range in every pixel."""
 
 
 def check_encoders(cache: Cache, requests: Sequence[EncodeRequest]) -> Verdict:
-    """Encode jobs into the cache, with one encoder in memory at a time."""
+    """Check that every request encodes to finite values. Results are cached, and one encoder is loaded at a time."""
     names = sorted({request.encoder for request in requests})
     for name in names:
         try:
@@ -36,7 +36,7 @@ def check_encoders(cache: Cache, requests: Sequence[EncodeRequest]) -> Verdict:
 
 
 def check_round_trip(cache: Cache, cases: Sequence[Case]) -> Verdict:
-    """The clips come back from their latents."""
+    """Check that the VAE reconstructs the clips from their latents."""
     slices = [case.right.example.targets[0] for case in cases]
     try:
         scores = [_round_trip(cache, each) for each in slices if reader_of(each.stream).has_pixels(each.stream)]

@@ -17,7 +17,7 @@ _PACKAGES = ("kinoloom", "torch", "diffusers", "transformers", "peft", "av", "bi
 
 
 def versions() -> dict[str, str]:
-    """Of Python, and of the packages that decide a result."""
+    """The versions of Python, and of the packages that affect results."""
     found = {"python": platform.python_version()}
     for name in _PACKAGES:
         with suppress(PackageNotFoundError):
@@ -26,7 +26,7 @@ def versions() -> dict[str, str]:
 
 
 def hardware(device: torch.device) -> str:
-    """One line, which does not name the host."""
+    """One line on the platform, memory and GPU. It leaves out the host's name."""
     machine = Machine.of(device)
     host = f"{platform.platform()}, {cores()} cores, {machine.host_bytes / GIB:.1f} GiB"
     if machine.gpu_bytes is None:
@@ -37,7 +37,7 @@ def hardware(device: torch.device) -> str:
 
 
 def check_device(device: torch.device, dtype: torch.dtype) -> Verdict:
-    """torch has the machine's GPU, if there is one, and it computes in `dtype`."""
+    """Check that torch can use the machine's GPU, if there is one, and computes correctly in `dtype`."""
     if fault := unused_gpu():
         return Verdict("failed", fault)
     trials.try_arithmetic(device, dtype)
@@ -46,7 +46,7 @@ def check_device(device: torch.device, dtype: torch.dtype) -> Verdict:
 
 
 def check_kernels(device: torch.device, dtype: torch.dtype) -> Verdict:
-    """The attention kernel that training will use agrees with plain attention, forward and backward."""
+    """Check that training's attention kernel agrees with plain attention, forward and backward."""
     fastest = choose_backend(device, dtype)
     if device.type == "cuda":
         trials.try_kernels(device, dtype)

@@ -1,4 +1,4 @@
-"""The few examples that a check measures on, each with captions that do not describe it."""
+"""The few examples that the checks measure on, each also under captions that do not describe it."""
 
 import re
 from collections.abc import Sequence
@@ -24,29 +24,29 @@ class Case:
     """One clip under several captions. The draws share their latents and noise, so only the caption differs."""
 
     whole: Example
-    """As training sees it, before it was cut short."""
+    """The example as training sees it, before it was shortened."""
     right: Draw
     wrong: tuple[Draw, ...]
-    """Under an unrelated caption, and under the least like its own of the other clips'. None, if it has no caption."""
+    """The draw under an unrelated caption, and under the least similar of the other clips'. Empty if uncaptioned."""
 
 
 def cases_of(draws: Draws, geometry: Geometry) -> list[Case]:
-    """A few clips at the recipe's size, from every source and task, cut short to save time."""
+    """A few clips at the recipe's size, from every source and task, shortened to save time."""
     whole = fixed_examples(draws.corpus, draws.plan.pools, _CLIPS, draws.seed)
     examples = [shortened(example, geometry.round_frames(_FRAMES)) for example in whole]
     cases = []
-    for place, example in enumerate(examples):
-        right, own = Draw(example, 0.0, rng.key(draws.seed, "check", place)), example.spec.captions[0]
+    for index, example in enumerate(examples):
+        right, own = Draw(example, 0.0, rng.key(draws.seed, "check", index)), example.spec.captions[0]
         others = [each.spec.captions[0] for each in examples]
-        captions = [_UNRELATED[place % len(_UNRELATED)], *_least_like(own, others)] if own.strip() else []
+        captions = [_UNRELATED[index % len(_UNRELATED)], *_least_like(own, others)] if own.strip() else []
         cases.append(
-            Case(whole[place], right, tuple(replace(right, example=_captioned(example, each)) for each in captions))
+            Case(whole[index], right, tuple(replace(right, example=_captioned(example, each)) for each in captions))
         )
     return cases
 
 
 def shortened(example: Example, frames: int) -> Example:
-    """An example's first frames. One that is given frames beyond those stays whole."""
+    """An example cut down to its first `frames`. One that is conditioned on later frames is left whole."""
     spec = example.spec
     late = any(condition.at or len(condition.slices[0].frames) >= frames for condition in spec.of_kind("frames"))
     if spec.frames <= frames or late:
@@ -63,7 +63,7 @@ def shortened(example: Example, frames: int) -> Example:
 
 
 def _least_like(caption: str, others: Sequence[str]) -> list[str]:
-    """The one that shares the fewest words with it, if any differs."""
+    """A list of the one caption among `others` that shares the fewest words with `caption`, or none if none differs."""
     words = _words(caption)
     different = [each for each in others if _words(each) and _words(each) != words]
     return sorted(different, key=lambda each: len(words & _words(each)) / len(words | _words(each)))[:1]

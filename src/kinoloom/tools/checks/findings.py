@@ -25,6 +25,8 @@ _WORTH_COLLECTING = 256 << 20
 
 @dataclass(frozen=True)
 class Verdict:
+    """The result of one check."""
+
     status: Status
     detail: str
     """What was found, and after a failure what to do."""
@@ -33,6 +35,8 @@ class Verdict:
 
 @dataclass
 class Usage:
+    """The time and peak memory that one check took."""
+
     seconds: float = 0.0
     host_bytes: int = 0
     """The peak of this process's own memory, without the mapped files that the system may drop."""
@@ -84,7 +88,10 @@ def _attempt(check: Callable[[], Verdict], phase: Phase) -> Verdict:
 
 @contextmanager
 def _measured() -> Iterator[Usage]:
-    """The peaks are polled: the system keeps none that can be reset, and training resets the GPU's at each step."""
+    """Measure a block's `Usage`.
+
+    Peaks are polled: the system keeps none that can be reset, and training resets the GPU's at each step.
+    """
     usage, began = Usage(), time.perf_counter()
 
     def read() -> None:

@@ -15,11 +15,11 @@ _REPEATED = {"frames": "key_frame", "reference": "reference", "aligned": "contro
 
 
 def sample_arguments(spec: VideoSpec, shape: Shape, folder: Path) -> dict[str, Any]:
-    """Write a scene's givens to `folder`, and return the arguments of `kinoloom.sample` that name them."""
+    """Write a video spec's conditions to `folder`, and return the arguments of `kinoloom.sample` that name them."""
     arguments: dict[str, Any] = defaultdict(list)
-    for place, condition in enumerate(each for each in spec.conditions if each.name != IMAGE_CONTEXT):
+    for index, condition in enumerate(each for each in spec.conditions if each.name != IMAGE_CONTEXT):
         still = len(condition.slices[0].frames) == 1
-        path = str(folder / f"{place}-{{view}}.{'png' if still else 'mp4'}")
+        path = str(folder / f"{index}-{{view}}.{'png' if still else 'mp4'}")
         for view, pixels in zip(shape.views, decode(condition.slices), strict=False):
             file = Path(path.replace("{view}", view.name))
             if still:

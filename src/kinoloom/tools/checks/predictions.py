@@ -1,6 +1,6 @@
-"""Whether a network has learnt anything, judged by its training loss on the user's clips.
+"""Checks that a network's weights loaded correctly, by its training loss on the user's clips.
 
-Weights that are misnamed, misplaced or misscaled load without a fault, and show only here.
+Weights that are misnamed, misplaced or misscaled load without an error, and show only here.
 """
 
 from collections.abc import Sequence
@@ -20,14 +20,14 @@ from kinoloom.tools.checks.examples import Case
 from kinoloom.tools.checks.findings import Verdict
 
 MOST_LOSS_SHARE = 0.4
-"""Of an untrained network's loss."""
+"""The highest loss that passes, as a share of an untrained network's."""
 LEAST_GAIN, LEAST_GAIN_WITH_INPUTS = 0.005, 0.001
-"""The share by which a wrong caption must raise the loss. Given frames or controls leave a caption little to add."""
+"""The share by which a wrong caption must raise the loss. Conditions leave a caption little to add."""
 
-_PLACES = (0.6, 0.95)
-"""The noise levels, as places in each expert's range."""
-_CAPTION_PLACE = 0.99
-"""Of the highest noise level. So little of the clip is left here that the caption counts."""
+_SIGMA_FRACTIONS = (0.6, 0.95)
+"""The noise levels to measure at, as fractions of each expert's range."""
+_CAPTION_SIGMA_FRACTION = 0.99
+"""Captions are compared at this fraction of the highest noise level, where little of the clip is left to see."""
 
 
 class _Untrained(Network):
@@ -51,7 +51,7 @@ class _Untrained(Network):
 
 @dataclass(frozen=True)
 class Predictions:
-    """A loaded network, and cases whose inputs are all in the cache."""
+    """The checks of a loaded network, on cases whose inputs are all in the cache."""
 
     network: Network
     objective: Objective
@@ -61,8 +61,10 @@ class Predictions:
     dtype: torch.dtype
 
     def check_loss(self) -> Verdict:
-        """At each noise level, and so in each expert, the loss is far below an untrained network's."""
-        sigmas = sorted(low + (high - low) * place for low, high in self.cache.family.experts for place in _PLACES)
+        """Check that at each noise level, and so in each expert, the loss is far below an untrained network's."""
+        sigmas = sorted(
+            low + (high - low) * fraction for low, high in self.cache.family.experts for fraction in _SIGMA_FRACTIONS
+        )
         draws, untrained = [case.right for case in self.cases], _Untrained(self.network)
         shares = {
             sigma: self._loss(self.network, draws, sigma) / self._loss(untrained, draws, sigma) for sigma in sigmas
@@ -76,10 +78,10 @@ class Predictions:
         return Verdict("failed", f"{detail}; {remedy}.", figures)
 
     def check_caption(self) -> Verdict:
-        """With the same clip and noise, a wrong caption gives a higher loss than the right one."""
+        """Check that with the same clip and noise, a wrong caption gives a higher loss than the right one."""
         if not (cases := [case for case in self.cases if case.wrong]):
             return Verdict("skipped", "the clips have no captions")
-        sigma = _CAPTION_PLACE * max(high for _, high in self.cache.family.experts)
+        sigma = _CAPTION_SIGMA_FRACTION * max(high for _, high in self.cache.family.experts)
         least = LEAST_GAIN_WITH_INPUTS if any(case.whole.spec.conditions for case in cases) else LEAST_GAIN
         right = self._loss(self.network, [case.right for case in cases], sigma)
         gain = fmean(self._loss(self.network, case.wrong, sigma) for case in cases) / right - 1

@@ -26,6 +26,8 @@ _VERSION = "1.0.1"
 
 @dataclass(frozen=True)
 class File:
+    """One of musubi's cache files, and the window that it is for."""
+
     name: str
     kind: str
     """`latents` or `text`."""
@@ -39,6 +41,8 @@ class File:
 
 @dataclass
 class Outcome:
+    """How many files of each kind were converted, and why others were not."""
+
     done: Counter[str] = field(default_factory=Counter)
     left_out: list[str] = field(default_factory=list)
 
@@ -72,7 +76,7 @@ def _files(window: Window, examples: Examples, model: Model) -> Iterator[File]:
 
 
 def _stem(stream: Stream, example: Example) -> str:
-    """What is not a file of its own, such as a member of a tar, goes by its id."""
+    """The start of a clip's file names: its own stem or, for a member of a tar and the like, its id."""
     whole = stream.length is None and PurePath(stream.location).is_absolute()
     return PurePath(stream.location).stem if whole else PurePath(example.clip).name
 
@@ -80,6 +84,7 @@ def _stem(stream: Stream, example: Example) -> str:
 def write_files(
     files: Collection[File], folder: Path, model: Model, cache: Cache, dtype: torch.dtype, outcome: Outcome
 ) -> None:
+    """Write musubi's files to `folder`, from our cache or by encoding."""
     with progress("Writing", len(files)) as advance:
         for file in files:
             try:

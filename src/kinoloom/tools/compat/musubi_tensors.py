@@ -1,4 +1,4 @@
-"""What musubi-tuner's cache files hold for each model, to and from the results of our jobs."""
+"""What musubi-tuner's cache files hold for each model, to and from the results of our encode requests."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -33,26 +33,29 @@ def bare_name(key: str) -> str:
 
 @dataclass(frozen=True)
 class Model:
-    """By default, a file holds a window's latents as the network takes them, and no conditions."""
+    """Converts one model's cache entries to and from musubi's.
+
+    By default, a file holds a window's latents as the network takes them, and no conditions.
+    """
 
     family: Any
     id: ClassVar[str]
     architecture: ClassVar[str]
-    states: ClassVar[Mapping[str, str]]
+    embeddings: ClassVar[Mapping[str, str]]
     """Our name for each tensor of a text file, and musubi's."""
     fixed: ClassVar[Mapping[str, tuple[torch.dtype, bool]]] = {}
-    """Tensors that always have one type, and whether their key says so."""
+    """Tensors that always have one dtype, and whether their key says so."""
     caution: ClassVar[str] = ""
     """What to know before training on musubi's own files."""
 
     def text_request(self, example: Example) -> EncodeRequest:
         return next(request for request in self.family.prompt_requests(example.spec, 0) if request.encoder == TEXT)
 
-    def write_text(self, states: Tensors) -> Tensors:
-        return {theirs: states[ours] for ours, theirs in self.states.items()}
+    def write_text(self, embeddings: Tensors) -> Tensors:
+        return {theirs: embeddings[ours] for ours, theirs in self.embeddings.items()}
 
     def read_text(self, stored: Tensors) -> Tensors:
-        return {ours: stored[theirs] for ours, theirs in self.states.items() if len(stored[theirs])}
+        return {ours: stored[theirs] for ours, theirs in self.embeddings.items() if len(stored[theirs])}
 
     def write_window(self, examples: Examples, result: Result) -> Tensors:
         return {"latents": self.unscaled(result(self._target(examples))["mean"])}
@@ -61,13 +64,14 @@ class Model:
         yield self._target(examples), self._posterior(stored["latents"])
 
     def unscaled(self, latents: Tensor) -> Tensor:
+        """Latents as musubi stores them, from latents as the network takes them. `scaled` is the inverse."""
         return latents
 
     def scaled(self, latents: Tensor) -> Tensor:
         return latents
 
     def _posterior(self, latents: Tensor) -> Tensors:
-        """musubi keeps no spread, so every step gets the same latents."""
+        """Latents as a cache entry. musubi keeps no standard deviation, so every step gets the same latents."""
         return {"mean": self.scaled(latents.float()).contiguous(), "std": torch.zeros(1, 1, 1, 1)}
 
     def _target(self, examples: Examples) -> EncodeRequest:
@@ -82,12 +86,12 @@ class Model:
 
 class Hunyuan(Model):
     id, architecture = "hv15", "hunyuan_video_1_5"
-    states: ClassVar = {"text": "varlen_vl_embed", "glyph": "varlen_byt5_embed"}
+    embeddings: ClassVar = {"text": "varlen_vl_embed", "glyph": "varlen_byt5_embed"}
     fixed: ClassVar = {"latents_image": (torch.float32, True)}
 
-    def write_text(self, states: Tensors) -> Tensors:
+    def write_text(self, embeddings: Tensors) -> Tensors:
         width = self.family.transformer_config.values.get("text_embed_2_dim", 1472)
-        return super().write_text({"glyph": torch.zeros(0, width)} | states)
+        return super().write_text({"glyph": torch.zeros(0, width)} | embeddings)
 
     def write_window(self, examples: Examples, result: Result) -> Tensors:
         tensors = super().write_window(examples, result)
@@ -114,16 +118,17 @@ class Hunyuan(Model):
 
 
 class Kandinsky(Model):
-    """The conditions are the window's first and last latent frames, where we encode those pictures alone."""
+    """Kandinsky 5. musubi's conditions are the window's first and last latent frames; we encode those images alone."""
 
     id, architecture = "k5", "kandinsky5"
-    states: ClassVar = {"text": "text_embeds", "pooled": "pooled_embed"}
+    embeddings: ClassVar = {"text": "text_embeds", "pooled": "pooled_embed"}
     caution = (
         "musubi-tuner encodes the captions of videos with the template for images; --only latents leaves them out."
     )
 
-    def write_text(self, states: Tensors) -> Tensors:
-        return super().write_text(states) | {"attention_mask": torch.ones(len(states["text"]), dtype=torch.bool)}
+    def write_text(self, embeddings: Tensors) -> Tensors:
+        mask = torch.ones(len(embeddings["text"]), dtype=torch.bool)
+        return super().write_text(embeddings) | {"attention_mask": mask}
 
     def write_window(self, examples: Examples, result: Result) -> Tensors:
         tensors = super().write_window(examples, result)
@@ -139,43 +144,45 @@ class Kandinsky(Model):
 
 
 class Wan(Model):
-    """The condition is a mask of the given frames, and then the latents of a video that holds only those."""
+    """Wan. musubi's condition is a mask of the conditioning frames, then the latents of a video of only those."""
 
     id = architecture = "wan"
-    states: ClassVar = {"text": "varlen_t5"}
+    embeddings: ClassVar = {"text": "varlen_t5"}
     fixed: ClassVar = {"clip": (torch.float16, False)}
 
     def write_window(self, examples: Examples, result: Result) -> Tensors:
         tensors = super().write_window(examples, result)
         for example, request in self._conditioned(examples)[:1]:
             tensors["latents_image"] = torch.cat([self._mask(request, tensors["latents"]), result(request)["mean"]])
-            if seen := [state for request in self._vision(example) for state in result(request).values()]:
+            if seen := [embedding for request in self._vision(example) for embedding in result(request).values()]:
                 tensors["clip"] = torch.cat(seen)
         return tensors
 
     def read_window(self, examples: Examples, stored: Tensors) -> Entries:
         yield from super().read_window(examples, stored)
-        for example, request in self._conditioned(examples) if "latents_image" in stored else ():
+        if "latents_image" not in stored:
+            return
+        for example, request in self._conditioned(examples):
             mask = self._mask(request, stored["latents"])
             if torch.equal(stored["latents_image"][: len(mask)].float(), mask):
                 yield request, self._posterior(stored["latents_image"][len(mask) :])
-                requests = self._vision(example) if "clip" in stored else []
-                for each, states in zip(requests, stored["clip"].chunk(len(requests)) if requests else (), strict=True):
-                    yield each, {each.options["state"]: states.clone()}
+                if "clip" in stored and (requests := self._vision(example)):
+                    for each, embeddings in zip(requests, stored["clip"].chunk(len(requests)), strict=True):
+                        yield each, {each.options["state"]: embeddings.clone()}
 
     def _conditioned(self, examples: Examples) -> list[tuple[Example, EncodeRequest]]:
-        """i2v first, as a file has room for one task. The 5B model has no such condition."""
+        """Each example with its masked-video request, i2v first, as a file holds one task. The 5B model has none."""
         pairs = (
             (examples[task], request) for task in sorted(examples) for _, request in self._conditions(examples[task])
         )
         return [(example, request) for example, request in pairs if "place" in request.options]
 
     def _mask(self, request: EncodeRequest, latents: Tensor) -> Tensor:
-        """A channel for each of the pixel frames in a latent frame. The first frame fills all of its own."""
+        """The mask [4, F, H, W]: a channel for each pixel frame in a latent frame. The first frame fills all four."""
         span = self.family.geometry.temporal
-        given = torch.zeros(request.options["frames"])
-        given[request.options["place"]] = 1
-        channels = torch.cat([given[:1].repeat(span - 1), given]).view(-1, span).T
+        mask = torch.zeros(request.options["frames"])
+        mask[request.options["place"]] = 1
+        channels = torch.cat([mask[:1].repeat(span - 1), mask]).view(-1, span).T
         return channels[..., None, None].expand(-1, -1, *latents.shape[2:])
 
 

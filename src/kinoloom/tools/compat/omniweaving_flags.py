@@ -54,6 +54,8 @@ _BOOLEANS = {**dict.fromkeys(("true", "1", "yes", "on"), True), **dict.fromkeys(
 
 @dataclass
 class Translation:
+    """Recipe values for a command line, notes on what differs from upstream, and the ranks that it assumes."""
+
     values: dict[str, Any] = field(default_factory=dict)
     """By dotted key. A `Path` is relative to the working directory."""
     notes: list[str] = field(default_factory=list)
@@ -66,32 +68,32 @@ class _Parser(argparse.ArgumentParser):
 
 
 def translate(arguments: Sequence[str], ranks: int | None = None) -> Translation:
-    """`ranks` is how many processes upstream ran on. By default, the fewest that its flags allow."""
-    given = _parse(arguments)
-    flags, result = _DEFAULTS | given, Translation()
+    """Translate OmniWeaving's flags. `ranks` is how many processes upstream ran on: by default, the fewest possible."""
+    explicit = _parse(arguments)
+    flags, result = _DEFAULTS | explicit, Translation()
     values, accumulation = result.values, flags["gradient_accumulation_steps"]
     if flags["output_dir"]:
         values["output"] = Path(flags["output_dir"])
     values |= {key: flags[flag] for flag, (key, _) in _COUNTED.items()}
-    _model(given, flags, result)
+    _model(explicit, flags, result)
     adapter = Path(flags["pretrained_lora_path"]) if flags["pretrained_lora_path"] else None
     if flags["resume_from_checkpoint"]:
         adapter = _resume(Path(flags["resume_from_checkpoint"]), flags, result) or adapter
-    _lora(given, flags, adapter, result)
+    _lora(explicit, flags, adapter, result)
     values |= {key: -(-values[key] // accumulation) for key, _ in _COUNTED.values()}
     if accumulation > 1:
         result.notes.append(f"Steps and intervals are divided by {accumulation}, as a step here is an optimizer step.")
-    _layout(given, flags, ranks, result)
+    _layout(explicit, flags, ranks, result)
     values |= {key: flags[flag] for flag, (key, _) in _SAME.items()}
     values["train.optimizer"] = "muon" if flags["use_muon"] else "adamw"
     values["train.checkpointing"] = "full" if flags["enable_gradient_checkpointing"] else "none"
-    if "dtype" in given:
+    if "dtype" in explicit:
         values["train.precision"] = values["cache.dtype"] = {"bf16": "bfloat16", "fp32": "float32"}[flags["dtype"]]
-    if "dataloader_probs" in given:
+    if "dataloader_probs" in explicit:
         values["data.tasks"] = _tasks(flags["dataloader_probs"])
-    if "validation_prompts" in given:
-        values["validation.prompts"] = given["validation_prompts"]
-    if "log_interval" in given:
+    if "validation_prompts" in explicit:
+        values["validation.prompts"] = explicit["validation_prompts"]
+    if "log_interval" in explicit:
         result.notes.append("--log_interval has no effect: every step is written to metrics.jsonl.")
     result.notes.append(
         "Unlike upstream, the run does warm up, and drops a tenth of its captions, which guidance needs. "
@@ -111,11 +113,11 @@ def _parse(arguments: Sequence[str]) -> dict[str, Any]:
     parser.add_argument("--deepstack", type=int, nargs="*")
     for flag in ("validation_prompts", "lora_target_modules"):
         parser.add_argument(f"--{flag}", nargs="+")
-    given = vars(parser.parse_args(arguments))
+    explicit = vars(parser.parse_args(arguments))
     for flag in ("gradient_accumulation_steps", "sp_size", "dp_replicate", "batch_size"):
-        if given.get(flag, 1) < 1:
-            parser.error(f"--{flag} is {given[flag]}, but must be at least 1")
-    return given
+        if explicit.get(flag, 1) < 1:
+            parser.error(f"--{flag} is {explicit[flag]}, but must be at least 1")
+    return explicit
 
 
 def boolean(text: str) -> bool:
@@ -136,10 +138,11 @@ def _tasks(text: str) -> dict[str, float]:
     return {task: share for task, share in shares.items() if share}
 
 
-def _layout(given: dict[str, Any], flags: dict[str, Any], ranks: int | None, result: Translation) -> None:
+def _layout(explicit: dict[str, Any], flags: dict[str, Any], ranks: int | None, result: Translation) -> None:
+    """Set the global batch, the Ulysses sequence size and the FSDP shard size."""
     sequence, copies = flags["sp_size"], flags["dp_replicate"]
     if ranks is None:
-        sequence = given.get("sp_size", 1)  # the batch is the same as with upstream's default of 8 on 8 ranks
+        sequence = explicit.get("sp_size", 1)  # the batch is the same as with upstream's default of 8 on 8 ranks
         ranks = math.lcm(sequence, copies)
         result.notes.append(f"The batch is worked out for {ranks} rank(s); give --ranks if upstream ran on more.")
     for flag, size in (("sp_size", sequence), ("dp_replicate", copies)):
@@ -151,11 +154,11 @@ def _layout(given: dict[str, Any], flags: dict[str, Any], ranks: int | None, res
         result.values["parallel.sequence"] = sequence
     if copies > 1 or not flags["enable_fsdp"]:
         result.values["parallel.shard"] = ranks // copies if flags["enable_fsdp"] else 1
-    if "dp_replicate" in given and not flags["enable_fsdp"]:
+    if "dp_replicate" in explicit and not flags["enable_fsdp"]:
         result.notes.append("--dp_replicate has no effect without FSDP: every rank holds all the weights.")
 
 
-def _model(given: dict[str, Any], flags: dict[str, Any], result: Translation) -> None:
+def _model(explicit: dict[str, Any], flags: dict[str, Any], result: Translation) -> None:
     values, notes = result.values, result.notes
     if root := flags["pretrained_model_root"]:
         values["model.path"] = root
@@ -164,30 +167,34 @@ def _model(given: dict[str, Any], flags: dict[str, Any], result: Translation) ->
         values["model.templates"] = clones[0] / UPSTREAM_FILE
     else:
         notes.append("OmniWeaving's released weights need its prompt templates: set model.templates to your clone.")
-    if "setclip" in given:
+    if "setclip" in explicit:
         values["model.setclip"] = flags["setclip"]
-    if "deepstack" in given:
-        values |= {"model.deepstack_layers": given["deepstack"]} if given["deepstack"] else {"model.deepstack": "off"}
+    if "deepstack" in explicit:
+        values |= (
+            {"model.deepstack_layers": explicit["deepstack"]} if explicit["deepstack"] else {"model.deepstack": "off"}
+        )
 
 
-def _lora(given: dict[str, Any], flags: dict[str, Any], adapter: Path | None, result: Translation) -> None:
-    """`adapter` is the one to start from."""
+def _lora(explicit: dict[str, Any], flags: dict[str, Any], adapter: Path | None, result: Translation) -> None:
+    """Set the `[lora]` table, from the flags or from the `adapter` to start from."""
     values, notes = result.values, result.notes
-    idle = [*_LORA, "lora_target_modules"]
+    ignored = [*_LORA, "lora_target_modules"]
     if not flags["use_lora"]:
-        idle, why = [*idle, "pretrained_lora_path"], "without --use_lora"
+        ignored, why = [*ignored, "pretrained_lora_path"], "without --use_lora"
     elif adapter and adapter.exists():
         values |= {"lora.path": adapter} | {f"lora.{key}": value for key, value in describe_adapter(adapter).items()}
         notes.append(f"From {adapter}, the adapter carries over, with its rank, alpha, dropout and layers.")
         why = "when an adapter is continued"
     else:
         values |= {key: flags[flag] for flag, (key, _) in _LORA.items()}
-        values["lora.targets"] = targets(given["lora_target_modules"]) if "lora_target_modules" in given else "all"
+        values["lora.targets"] = (
+            targets(explicit["lora_target_modules"]) if "lora_target_modules" in explicit else "all"
+        )
         if adapter:
             values["lora.path"] = adapter
             notes.append(f"{adapter} is not here to be read, so check that [lora] has its rank, alpha and layers.")
         return
-    notes += [f"--{flag} has no effect {why}." for flag in idle if flag in given]
+    notes += [f"--{flag} has no effect {why}." for flag in ignored if flag in explicit]
 
 
 def _resume(folder: Path, flags: dict[str, Any], result: Translation) -> Path | None:

@@ -29,7 +29,7 @@ _LINEAR = [
 
 
 def targets(endings: Iterable[str]) -> list[str] | str:
-    """As in peft, each names the layers whose native names end with it."""
+    """Upstream's target modules as `lora.targets`. As in peft, each matches the layers whose names end with it."""
     chosen = []
     for ending in endings:
         block = next(iter(_BLOCK.findall(ending)), _ANY)

@@ -1,1 +1,1 @@
-"""A world of moving shapes, simple enough to learn in minutes and to judge from pixels."""
+"""A toy data set of moving shapes, simple enough to learn in minutes and to score from pixels."""

@@ -21,6 +21,8 @@ Track = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Motion:
+    """One clip: a coloured shape that moves in a straight line."""
+
     colour: str
     form: str
     direction: str
@@ -43,6 +45,7 @@ class Motion:
         return self.middle + np.outer(np.linspace(-0.5, 0.5, FRAMES) * _TRAVEL, DIRECTIONS[self.direction])
 
     def render(self) -> Pixels:
+        """The clip's frames, uint8 [FRAMES, SIDE, SIDE, 3]."""
         centres = np.arange(SIDE) + 0.5
         x, y = (np.abs(centres - self.track[:, axis, None]) for axis in (0, 1))
         across, down = x[:, None, :], y[:, :, None]
@@ -55,7 +58,7 @@ class Motion:
 
 @dataclass(frozen=True)
 class Sighting:
-    """What a video shows, from its pixels alone."""
+    """The colour and path of the shape in a video, measured from its pixels."""
 
     colour: str
     track: Track
@@ -71,11 +74,11 @@ class Sighting:
 
     @property
     def direction(self) -> str | None:
-        """None unless it travels at least half as far as the real clips do."""
+        """The way the shape moves. None unless it travels at least half as far as in the training clips."""
         travelled = {name: (self.track[-1] - self.track[0]) @ way for name, way in DIRECTIONS.items()}
         best = max(travelled, key=travelled.__getitem__)
         return best if travelled[best] >= _TRAVEL / 2 else None
 
     def follows(self, track: Track, frames: slice | list[int] = slice(None)) -> bool:
-        """Whether it is within 3 pixels of a track in all of some frames."""
+        """Whether the shape is within 3 pixels of `track` in each of `frames`."""
         return bool(np.linalg.norm(self.track - track, axis=1)[frames].max() <= 3)

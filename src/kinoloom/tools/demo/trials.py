@@ -1,4 +1,4 @@
-"""For each task: a caption that does not give the answer away, the inputs that do, and how to judge the result."""
+"""For each task: a caption that does not give the answer away, the inputs that do, and how to score the result."""
 
 import json
 from collections.abc import Callable
@@ -35,8 +35,8 @@ class Case:
     def video(self) -> str:
         return self._write("", self.motion.render())
 
-    def frame(self, place: int) -> str:
-        return self._write(f"-frame{place % FRAMES}", self.motion.render()[[place]])
+    def frame(self, index: int) -> str:
+        return self._write(f"-frame{index % FRAMES}", self.motion.render()[[index]])
 
     def opening(self) -> str:
         return self._write("-opening", self.motion.render()[:5])
@@ -49,8 +49,8 @@ class Case:
         other = rng.generator("demo", self.stem.name).choice([name for name in COLOURS if name != self.motion.colour])
         return self._write("-source", replace(self.motion, colour=str(other)).render())
 
-    def eval_set(self) -> str:
-        """The shape at rest in the middle of the picture."""
+    def reference(self) -> str:
+        """A reference image: the shape at rest in the middle of the picture."""
         return self._write("-subject", replace(self.motion, middle=(SIDE / 2, SIDE / 2)).render()[[FRAMES // 2]])
 
     def _write(self, suffix: str, pixels: Pixels) -> str:
@@ -66,10 +66,13 @@ class Case:
 
 @dataclass(frozen=True)
 class Trial:
+    """The test of one task."""
+
     asks: str
+    """What a video must show to pass, in words."""
     caption: Callable[[Motion], str]
     inputs: Callable[[Case], dict[str, Any]]
-    """As a `SampleRequest` names them."""
+    """A case's input files, under the keys of a `SampleRequest`."""
     passes: Callable[[Sighting, Motion], bool]
 
     def request(self, case: Case, inputs_of: Case) -> SampleRequest:
@@ -102,7 +105,7 @@ TRIALS = {
     "multi_imgs_to_v": Trial(
         "the reference's colour",
         lambda motion: f"it moves {motion.direction}",
-        lambda case: {"references": [case.eval_set()]},
+        lambda case: {"references": [case.reference()]},
         lambda seen, motion: (seen.colour, seen.direction) == (motion.colour, motion.direction),
     ),
     "v2v": Trial(
@@ -114,7 +117,7 @@ TRIALS = {
     "tiv2v": Trial(
         "the source's motion, in the reference's colour",
         lambda motion: "paint it as in the picture",
-        lambda case: {"source_video": case.source(), "references": [case.eval_set()]},
+        lambda case: {"source_video": case.source(), "references": [case.reference()]},
         _same,
     ),
     "control": Trial(
@@ -130,13 +133,13 @@ TRIALS = {
 
 
 def write_clips(folder: Path, count: int) -> None:
-    """A folder of clips with captions."""
+    """Write a folder of clips with captions."""
     for case in (Case.draw(folder, number) for number in range(count)):
         write_text(Path(case.video()).with_suffix(".txt"), case.motion.caption + "\n")
 
 
 def write_manifest(path: Path, folder: Path, count: int, task: str) -> None:
-    """The clips of `folder` as rows for a task. Frames and edges come from the target, so rows need not name them."""
+    """Write a task's manifest of the clips in `folder`. Frames and edges come from the target, so rows omit them."""
     trial, lines = TRIALS[task], []
     for case in (Case.draw(folder, number) for number in range(count)):
         row = {"video": case.video(), "caption": trial.caption(case.motion)}
@@ -147,7 +150,7 @@ def write_manifest(path: Path, folder: Path, count: int, task: str) -> None:
 
 
 def write_rig(folder: Path, count: int) -> None:
-    """Clips from two cameras side by side. Captions give the direction, and leave the colour and the place open."""
+    """Write clips from two cameras side by side. Captions give only the direction, not the colour or position."""
     for case in (Case.draw(folder, number) for number in range(count)):
         name = case.stem.name
         for camera, view in zip(CAMERAS, from_both_cameras(case.motion), strict=True):
@@ -163,5 +166,5 @@ def from_both_cameras(motion: Motion) -> list[Pixels]:
 
 
 def views_agree(left: Sighting, right: Sighting) -> bool:
-    """A mere copy of one view fails, as it lacks the parallax."""
+    """Whether two views show one moving shape, with the cameras' parallax. A mere copy of one view fails."""
     return left.direction is not None and left.colour == right.colour and right.follows(left.track - (_PARALLAX, 0))

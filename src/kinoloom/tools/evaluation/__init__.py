@@ -1,1 +1,1 @@
-"""Fixed comparisons that tell whether a run is getting better."""
+"""Evaluation: the held-out loss, and scored videos of fixed items, which tell whether a run is getting better."""

@@ -1,4 +1,4 @@
-"""How well frames agree with a prompt, as a SigLIP model sees it."""
+"""A CLIP-style score of how well frames match a prompt, by a SigLIP model."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +15,8 @@ from kinoloom.families.common.hub import Repository, is_hub_id
 
 
 class Agreement:
+    """A SigLIP model, called with frames and a prompt."""
+
     def __init__(self, model: str, device: torch.device) -> None:
         """`model` is a folder or a Hub id."""
         folder = Repository(model, {}).top() if is_hub_id(model) else Path(model)
@@ -27,11 +29,11 @@ class Agreement:
         """The mean cosine between the prompt's embedding and each frame's."""
         config, device = self.model.config, self.model.device
         side, tokens = config.vision_config.image_size, config.text_config.max_position_embeddings
-        pictures = [Image.fromarray(frame).resize((side, side), Image.Resampling.BICUBIC) for frame in frames]
-        pixels = to_tensor(np.array(pictures), device, torch.float32)[0].transpose(0, 1)
+        images = [Image.fromarray(frame).resize((side, side), Image.Resampling.BICUBIC) for frame in frames]
+        pixels = to_tensor(np.array(images), device, torch.float32)[0].transpose(0, 1)
         # SigLIP learnt from lower-case text, padded to its full length and not masked.
         text = self.tokenizer(
             prompt.lower(), padding="max_length", truncation=True, max_length=tokens, return_tensors="pt"
         )
-        seen = self.model(input_ids=text["input_ids"].to(device), pixel_values=pixels)
-        return float((seen.image_embeds @ seen.text_embeds.T).mean())
+        outputs = self.model(input_ids=text["input_ids"].to(device), pixel_values=pixels)
+        return float((outputs.image_embeds @ outputs.text_embeds.T).mean())

@@ -1,4 +1,4 @@
-"""Choosing what a run is judged on. Every item is checked here, before any model loads."""
+"""Choosing what a run is evaluated on. Every item is checked here, before any model loads."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -43,14 +43,14 @@ class Choice(Settings):
 
 @dataclass
 class EvalSet:
-    """Call `choose`, and then `cells`."""
+    """The items to generate, and the examples to measure the loss on. Call `choose`, and then `cells`."""
 
     choice: Choice
     tables: Sequence[DataSettings]
     family: Family
     shape: Shape
     tasks: Sequence[str]
-    """Those that the run trained on."""
+    """The tasks that the run trained on."""
 
     title: str = ""
     held_out: bool | None = None
@@ -59,8 +59,10 @@ class EvalSet:
     """What the loss is measured on."""
     items: dict[int, Item] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
+    """Why each item that cannot be used is left out, by its name."""
 
     def choose(self, settings: EvalSettings, scanner: Scanner, sweep: Sweep) -> None:
+        """Fill in `items` and `examples`, from `choice.items` or else from the run's held-out clips."""
         choice, geometry = self.choice, self.family.geometry
         self.shape = self.shape.but(size=choice.size, frames=choice.frames)
         geometry.check_frames(self.shape.frames, "--frames")
@@ -76,11 +78,14 @@ class EvalSet:
             found = self._own_clips(task, settings, scanner)
             self.title = "Held-out clips" if self.held_out else "Training clips (none is held out)"
         if found or choice.items:
-            places = index_range(len(found), choice.start_index, choice.end_index, self.title)
-            self.items = {place: found[place] for place in places}
+            indices = index_range(len(found), choice.start_index, choice.end_index, self.title)
+            self.items = {index: found[index] for index in indices}
 
     def cells(self, sweep: Sweep, contexts: dict[int, str]) -> list[SweepCell]:
-        """`contexts` name, for each step, whatever else decides a video. An item that cannot serve is `left_out`."""
+        """A cell for each item at each point of the sweep. An item that cannot be used goes into `left_out`.
+
+        `contexts` has each step's `SweepCell.context`.
+        """
         ready = {}
         for number, item in self.items.items():
             try:
@@ -98,7 +103,7 @@ class EvalSet:
         return self.usable(cells)
 
     def usable(self, cells: Sequence[SweepCell]) -> list[SweepCell]:
-        """An item that is left out goes from every column, so that all have the same items. Some must remain."""
+        """The cells whose items are not left out, so that all settings are compared on the same items."""
         kept = [cell for cell in cells if cell.item not in self.left_out]
         if self.left_out and not kept:
             item, fault = next(iter(self.left_out.items()))
@@ -134,6 +139,7 @@ class EvalSet:
         return corpus.held_out() if self.held_out else corpus.pools()
 
     def _shaped(self, data: DataSettings) -> DataSettings:
+        """A source's settings, changed to the size and length that were asked for."""
         choice = self.choice
         if choice.size:
             data = data.replace(resolution=choice.size, buckets=False, size_table=None)

@@ -1,4 +1,4 @@
-"""The fixed examples that a run is judged on."""
+"""The fixed examples that a run is evaluated on."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -18,13 +18,13 @@ _CANDIDATES = 4096
 
 
 def fixed_examples(corpus: Corpus, pools: Sequence[Pool], count: int, seed: int) -> list[Example]:
-    """`count` windows, or one for each pool if that is more. Pools take turns, and a larger count only adds."""
-    turns = zip_longest(*(_examples(corpus, pool, count, seed, place / len(pools)) for place, pool in enumerate(pools)))
+    """`count` examples, or one for each pool if that is more. Pools take turns, and raising `count` only appends."""
+    turns = zip_longest(*(_examples(corpus, pool, count, seed, index / len(pools)) for index, pool in enumerate(pools)))
     return list(islice(filter(None, (example for turn in turns for example in turn)), max(count, len(pools))))
 
 
 def identity(example: Example) -> list[Any]:
-    """All that an example's content depends on. The names and places of its files are no part of it."""
+    """Everything that an example's content depends on, for hashing. It leaves out its files' names and locations."""
     spec = example.spec
     conditions = [
         [each.name, each.at, each.weight, [frame_slice.identity() for frame_slice in each.slices]]
@@ -34,23 +34,24 @@ def identity(example: Example) -> list[Any]:
     return [spec.task, shape, spec.captions, conditions, [frame_slice.identity() for frame_slice in example.targets]]
 
 
-def _examples(corpus: Corpus, pool: Pool, count: int, seed: int, lead: float) -> Iterator[Example]:
-    for place, window in enumerate(_shuffled(pool, count, seed, lead)):
-        chance = partial(rng.generator, seed, "eval", pool.source, place)
-        yield draw_example(corpus.sources[pool.source], window, pool.task, chance)
+def _examples(corpus: Corpus, pool: Pool, count: int, seed: int, offset: float) -> Iterator[Example]:
+    for index, window in enumerate(_shuffled(pool, count, seed, offset)):
+        generator = partial(rng.generator, seed, "eval", pool.source, index)
+        yield draw_example(corpus.sources[pool.source], window, pool.task, generator)
 
 
-def _shuffled(pool: Pool, count: int, seed: int, lead: float) -> list[Window]:
-    """Distinct windows. No clip gives a second until each has given one, since its windows say much the same.
+def _shuffled(pool: Pool, count: int, seed: int, offset: float) -> list[Window]:
+    """A pool's windows, shuffled so that every clip gives one before any gives a second.
 
-    They begin a share `lead` of the way through the clips, so that tasks with the same clips start on different ones.
+    The order starts a fraction `offset` of the way through the clips, so that tasks with the same clips start on
+    different ones.
     """
     total = len(pool.windows)
-    places = np.arange(min(total, max(count, _CANDIDATES)))
-    keys = np.full_like(places, rng.key(seed, "eval", pool.source))
+    indices = np.arange(min(total, max(count, _CANDIDATES)))
+    keys = np.full_like(indices, rng.key(seed, "eval", pool.source))
     by_clip: dict[int, list[Window]] = {}
-    for window in dict.fromkeys(pool.windows.at(rng.permute(places, np.full_like(places, total), keys))):
+    for window in dict.fromkeys(pool.windows.at(rng.permute(indices, np.full_like(indices, total), keys))):
         by_clip.setdefault(window.row, []).append(window)
     clips = deque(by_clip.values())
-    clips.rotate(-int(lead * len(clips)))
+    clips.rotate(-int(offset * len(clips)))
     return [window for turn in zip_longest(*clips) for window in turn if window]

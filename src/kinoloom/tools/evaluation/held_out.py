@@ -19,7 +19,10 @@ from kinoloom.tools.evaluation.settings import EvalSettings
 
 
 class HeldOutLoss:
-    """Appends to `held_out.jsonl`. Every rank makes one before the step after `done`, and calls it."""
+    """The validation loss of a training run, logged to `held_out.jsonl`.
+
+    Every rank makes one and calls it. `done` is the step that training resumes from.
+    """
 
     def __init__(
         self,
@@ -75,7 +78,7 @@ class HeldOutLoss:
         return True
 
     def _resume(self, done: int) -> dict[str, Any] | None:
-        """Forget what came after `done`. Returns the best entry whose checkpoint is still there."""
+        """Drop the log's entries after step `done`. Returns the best entry whose checkpoint still exists."""
         if self.log.path.exists():
             self.log.rewind(done)
         best, saved = None, self.saver.checkpoints.steps() if self.settings.keep_best else []
@@ -86,5 +89,5 @@ class HeldOutLoss:
 
 
 def _beats(entry: dict[str, Any], best: dict[str, Any] | None) -> bool:
-    """A loss on other windows or noise levels cannot be compared, so it starts afresh."""
+    """Whether `entry` is the new best. One on other windows or noise levels is not comparable, so it always is."""
     return best is None or entry["fingerprint"] != best["fingerprint"] or entry["loss"] < best["loss"]

@@ -27,15 +27,17 @@ _TEXT_KEYS = ("prompt", "task")
 
 @dataclass(frozen=True)
 class Item:
+    """One thing to generate a video for: a request, or a window of a clip. It is read only when it is used."""
+
     name: str
     read: Callable[[], SampleRequest | Example]
     """Raises `InputError` for a damaged item."""
 
 
 def listed_items(location: str, access: storage.Access, task: str | None) -> list[Item] | None:
-    """The items of an item set, or None if the location is rather a source of clips.
+    """The items that a prompt file, a table or an item folder lists. None if the location is a source of clips.
 
-    `task` is for a prompt with a video, from which the task's frames are then taken.
+    `task` applies to a prompt that comes with a video: the task's condition frames are taken from that video.
     """
     location = storage.register(locate(location), access)
     if not is_url(location) and not re.search(r"[*{]", location) and not os.path.lexists(location):
@@ -43,18 +45,19 @@ def listed_items(location: str, access: storage.Access, task: str | None) -> lis
     suffix = PurePath(location).suffix.lower()
     if suffix == ".txt":
         lines = read_prompts(location)
-        return [Item(f"{place:04d}", partial(SampleRequest, prompt=line)) for place, line in enumerate(lines)]
+        return [Item(f"{index:04d}", partial(SampleRequest, prompt=line)) for index, line in enumerate(lines)]
     if suffix in TABLE_SUFFIXES:
         return None if location.endswith("wdinfo.json") else _table(location)
     return None if suffix in (".tar", ".toml") else _folder(ItemFolder(location, access), task)
 
 
 def clip_items(corpus: Corpus, seed: int) -> list[Item]:
-    """The first window of every clip for each task that it serves, or its refusal if it serves none."""
+    """An item for the first window of each clip and task. A clip that serves no task gives one that raises why."""
     return [item for source in corpus.sources for item in _clips(source, seed)]
 
 
 def item_of(example: Example) -> Item:
+    """An example as an item, named after its clip, task and start time."""
     first = example.targets[0]
     seconds = float(first.start + first.frames[0] / first.fps)
     return Item(f"{example.clip} {example.spec.task}" + (f" from {seconds:.2f} s" if seconds else ""), lambda: example)
@@ -62,13 +65,15 @@ def item_of(example: Example) -> Item:
 
 def _clips(source: Source, seed: int) -> Iterator[Item]:
     wanted = list(source.tasks)
-    heads = {task: {each[0].row: each[0] for each in source.windows(task, source.used).by_clip()} for task in wanted}
+    first_windows = {
+        task: {each[0].row: each[0] for each in source.windows(task, source.used).by_clip()} for task in wanted
+    }
     for row in range(len(source.index)):
-        clip, step_data = source.index[row], [task for task in wanted if row in heads[task]]
-        for task in step_data:
-            chance = partial(rng.generator, seed, "eval", clip.id)
-            yield Item(f"{clip.id} {task}", partial(draw_example, source, heads[task][row], task, chance))
-        if not step_data and (refusal := source.refusal(row, clip, wanted[0])):
+        clip, served_tasks = source.index[row], [task for task in wanted if row in first_windows[task]]
+        for task in served_tasks:
+            generator = partial(rng.generator, seed, "eval", clip.id)
+            yield Item(f"{clip.id} {task}", partial(draw_example, source, first_windows[task][row], task, generator))
+        if not served_tasks and (refusal := source.refusal(row, clip, wanted[0])):
             yield Item(clip.id, partial(_refuse, refusal.reason))
 
 
@@ -77,13 +82,13 @@ def _refuse(reason: str) -> Example:
 
 
 def _table(location: str) -> list[Item] | None:
-    """A table with a column of videos is a training manifest, unless it computes controls. Any other holds requests."""
+    """The items of a table of requests. None for a training manifest: one with videos and no computed controls."""
     rows, columns = list(read_table(storage.read_bytes(location), lambda name: True, location)), Columns({})
     for row in rows:
         columns.read(dict.fromkeys(row.values))
     if columns.found("video", "file") and not {"computed", "control_weights"} & {*columns.seen}:
         return None
-    return [Item(f"{place:04d}", partial(_request, row, location)) for place, row in enumerate(rows)]
+    return [Item(f"{index:04d}", partial(_request, row, location)) for index, row in enumerate(rows)]
 
 
 def _request(row: Row, location: str) -> SampleRequest:
@@ -93,19 +98,20 @@ def _request(row: Row, location: str) -> SampleRequest:
     values = {key: each if key in _TEXT_KEYS else unpacked(each) for key, each in values.items() if not blank(each)}
     folders = [os.path.dirname(location)]  # noqa: PTH120 (it may be a URL)
 
-    def placed(value: object) -> object:
+    def resolved(value: object) -> object:
         if isinstance(value, dict):
-            return {name: placed(each) for name, each in value.items()}
+            return {name: resolved(each) for name, each in value.items()}
         if isinstance(value, list):
-            return list(map(placed, value))
+            return list(map(resolved, value))
         path = resolve(value, folders) if isinstance(value, str) else value
         return storage.register_like(path, location) if isinstance(path, str) and is_url(path) else path
 
     paths = ("image", "key_frames", "references", "source_video", "extend", "controls", "video")
-    return checked(SampleRequest, **{key: placed(each) if key in paths else each for key, each in values.items()})
+    return checked(SampleRequest, **{key: resolved(each) if key in paths else each for key, each in values.items()})
 
 
 def _folder(folder: ItemFolder, task: str | None) -> list[Item] | None:
+    """The items of a Cosmos item folder. None if it holds no pickles, and so is not one."""
     if not any(name.endswith(".pkl") for name in folder.names):
         return None
     # Numbered videos are either layout's; the pickles tell, through `ext`.

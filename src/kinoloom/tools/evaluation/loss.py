@@ -23,19 +23,19 @@ from kinoloom.tools.evaluation.settings import EvalSettings
 
 
 class FixedLoss:
-    """Encodes its examples once, each rank its share, and then measures any number of networks on them."""
+    """The loss on fixed examples. It encodes them once, each rank its share, and can then measure any network."""
 
     def __init__(
         self, examples: Sequence[Example], objective: Objective, settings: EvalSettings, cache: Cache, world: World
     ) -> None:
         """If encoding fails on one rank, all raise `KinoloomError`. A damaged clip is only reported and left out."""
         self.objective, self.world, self.sigmas = objective, world, sorted(set(settings.sigmas))
-        places = range(len(examples))[world.data_rank :: world.data_size] if world.sequence.rank == 0 else ()
+        indices = range(len(examples))[world.data_rank :: world.data_size] if world.sequence.rank == 0 else ()
         samples, damage, fault, idle = {}, [], "", not cache.encoders.loaded
-        for place in places:
-            draw = Draw(examples[place], 0.0, rng.key(settings.seed, "eval", place))
+        for index in indices:
+            draw = Draw(examples[index], 0.0, rng.key(settings.seed, "eval", index))
             try:
-                samples[place] = cache.sample(draw, fetch(draw, cache.keys, cache.store))
+                samples[index] = cache.sample(draw, fetch(draw, cache.keys, cache.store))
             except UnusableError as error:
                 damage.append(f"The loss leaves out {draw.example.clip}: {error}")
             except KinoloomError as error:
@@ -49,21 +49,21 @@ class FixedLoss:
         if any(faults) or not any(kept):
             raise KinoloomError(max(faults) or "No clip to measure the loss on can be read; put the files back.")
 
-        self.examples = {place: examples[place] for place in sorted(place for each in kept for place in each)}
+        self.examples = {index: examples[index] for index in sorted(index for each in kept for index in each)}
         self.samples: dict[int, Sample] = world.gather_in_sequence(samples)[0]
         self.fingerprint = digest(settings.seed, self.sigmas, [*map(identity, self.examples.values())])[:12]
-        """Losses can be compared where this is the same."""
+        """A digest of the examples, seed and noise levels. Losses are comparable only where it is the same."""
         own = list(self.samples.values())[:1]
         self._filler = (own if all(world.gather(bool(own))) else max(world.gather(own), key=len))[0]
 
     @torch.no_grad()
     def measure(self, network: Network, dtype: torch.dtype, micro_batch: int) -> dict[int, list[float]]:
         """Each example's loss at each noise level, on every rank."""
-        place_of = {id(sample): place for place, sample in self.samples.items()}
+        index_of = {id(sample): index for index, sample in self.samples.items()}
         groups = list(micro_batches(list(self.samples.values()), micro_batch))
-        # Sharded weights need every rank in every pass, and at one sigma so that all are in one expert.
+        # FSDP needs every rank in every forward pass, and at one sigma so that all run the same expert.
         passes = max(self.world.gather(len(groups)))
-        own: dict[int, list[float]] = {place: [] for place in self.samples}
+        own: dict[int, list[float]] = {index: [] for index in self.samples}
         for number in range(passes):
             group = groups[number] if number < len(groups) else []
             batch = collate(group or [self._filler]).to(self.world.device)
@@ -71,14 +71,14 @@ class FixedLoss:
                 at_sigma = replace(batch, sigma=torch.full_like(batch.sigma, sigma))
                 losses = total_loss(self.objective(network, at_sigma, dtype))
                 for sample, loss in zip(group, losses.tolist(), strict=False):
-                    own[place_of[id(sample)]].append(loss)
-        return dict(sorted({place: row for each in self.world.gather(own) for place, row in each.items()}.items()))
+                    own[index_of[id(sample)]].append(loss)
+        return dict(sorted({index: row for each in self.world.gather(own) for index, row in each.items()}.items()))
 
     def summary(self, losses: dict[int, list[float]]) -> dict[str, Any]:
-        """The means, as `held_out.jsonl` has them."""
+        """The mean loss overall, by task and by noise level, as an entry of `held_out.jsonl`."""
         tasks: dict[str, list[float]] = {}
-        for place, row in losses.items():
-            tasks.setdefault(self.examples[place].spec.task, []).extend(row)
+        for index, row in losses.items():
+            tasks.setdefault(self.examples[index].spec.task, []).extend(row)
         columns = zip(*losses.values(), strict=True)
         return {
             "loss": fmean(map(fmean, losses.values())),

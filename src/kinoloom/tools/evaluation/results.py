@@ -40,7 +40,7 @@ def write_results(folder: Path, title: str, cells: Sequence[dict[str, Any]], **e
 
 
 def interval(values: Sequence[float]) -> dict[str, Any]:
-    """The mean and a 95% interval for it: Student's, or Wilson's for passes and failures. One value has no interval."""
+    """The mean and its 95% confidence interval: Student's t, or Wilson's for 0s and 1s. One value has no interval."""
     mean, count = fmean(values), len(values)
     if count < 2 or not math.isfinite(mean):
         return {"mean": mean, "low": None, "high": None, "count": count}

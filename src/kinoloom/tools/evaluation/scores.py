@@ -15,6 +15,7 @@ _C1, _C2 = (0.01 * 255) ** 2, (0.03 * 255) ** 2
 
 
 def squared_error(frame: Pixels, target: Pixels) -> float:
+    """The mean squared error, on levels from 0 to 255."""
     return float(np.square(frame.astype(np.float32) - target).mean(dtype=np.float64))
 
 

@@ -1,4 +1,4 @@
-"""Making and scoring the cells of a sweep, with the work shared among ranks."""
+"""Generating and scoring the videos of a sweep, with the work shared among ranks."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -23,7 +23,10 @@ from kinoloom.tools.evaluation.sweep import SweepCell
 
 
 class Session:
-    """Every rank makes one and calls its methods in the same order."""
+    """One evaluation's videos, in `folder`. Those that exist already are kept.
+
+    Every rank makes one and calls its methods in the same order.
+    """
 
     def __init__(self, folder: Path, cells: Sequence[SweepCell], world: World) -> None:
         """Write each item's inputs. That reads them all through, so a damaged one is found before any model loads."""
@@ -40,33 +43,36 @@ class Session:
 
     def encode_ahead(self, weights: Mapping[str, Any], encoders: Encoders, settings: SamplingSettings) -> None:
         """Encode the prompts that `run` will need, while no network is loaded."""
-        for guidance, orders in self._waiting(weights):
-            encode_ahead(encoders, orders, settings.replace(guidance=guidance), self.world)
+        for guidance, generations in self._pending(weights):
+            encode_ahead(encoders, generations, settings.replace(guidance=guidance), self.world)
 
     def run(
         self, weights: Mapping[str, Any], load: Callable[[], Sampler], loss: FixedLoss | None, micro_batch: int
     ) -> dict[str, Any] | None:
-        """Make the missing videos whose settings include `weights`, and return the loss of those weights."""
-        waiting = self._waiting(weights)
-        if not waiting and not loss:
+        """Generate the missing videos of one set of `weights`, a step and a LoRA strength, and return its loss.
+
+        `load` is called only if there is something to do.
+        """
+        pending = self._pending(weights)
+        if not pending and not loss:
             return None
         sampler = load()
-        for guidance, orders in waiting:
+        for guidance, generations in pending:
             guided = replace(sampler, settings=sampler.settings.replace(guidance=guidance))
-            write_videos(guided, orders, self.world)
+            write_videos(guided, generations, self.world)
         if not loss:
             return None
         losses = loss.measure(sampler.network, sampler.dtype, micro_batch)
         by_clip: dict[str, list[float]] = {}
-        for place, row in losses.items():
-            by_clip.setdefault(loss.examples[place].clip, []).extend(row)
+        for index, row in losses.items():
+            by_clip.setdefault(loss.examples[index].clip, []).extend(row)
         summary, spread = loss.summary(losses), interval(list(map(fmean, by_clip.values())))
         # A clip's windows are not independent, so the interval's width comes from the clips.
         bounds = {end: spread[end] and spread[end] - spread["mean"] + summary["loss"] for end in ("low", "high")}
         return {**weights, **summary, **bounds, "clips": len(by_clip)}
 
     def score(self, geometry: Geometry, agreement: Agreement | None) -> list[dict[str, Any]]:
-        """Score the videos, as `results.json` has them."""
+        """Score every video. Returns the `cells` of `results.json`."""
         self.world.gather(None)  # another rank may still be writing a long video
         own, scores = self.world.share(self.cells), []
         with progress("Scoring", len(own)) as advance:
@@ -78,11 +84,11 @@ class Session:
             for cell, each in zip(self.cells, self.world.collect(scores), strict=True)
         ]
 
-    def _waiting(self, weights: Mapping[str, Any]) -> list[tuple[Any, list[Generation]]]:
+    def _pending(self, weights: Mapping[str, Any]) -> list[tuple[Any, list[Generation]]]:
         """The missing videos whose settings include `weights`, by guidance."""
         cells = (cell for cell in self.cells if cell.file in self.missing and weights.items() <= cell.settings.items())
         groups = groupby(cells, key=lambda cell: cell.settings["guidance"])
-        return [(guidance, list(map(self._order, group))) for guidance, group in groups]
+        return [(guidance, list(map(self._generation, group))) for guidance, group in groups]
 
     def _write_inputs(self, example: Example, stem: str) -> list[dict[str, str]] | str:
         target = [ConditionInput("aligned", "target", example.targets)] if example.targets else []
@@ -93,7 +99,7 @@ class Session:
         except UnusableError as error:
             return str(error)
 
-    def _order(self, cell: SweepCell) -> Generation:
+    def _generation(self, cell: SweepCell) -> Generation:
         path = self.folder / cell.file
         seed, sigma_max = cell.settings["seed"] + cell.number, cell.settings["sigma_max"]
         return Generation(cell.example.spec, seed, path, sigma_max=sigma_max, start=cell.start, chunks=cell.chunks)

@@ -43,13 +43,13 @@ class SweepCell:
 
     item: str
     number: int
-    """The item's place in its whole set. It is added to the seed, as `sample` adds a prompt's."""
+    """The item's index in its whole set. It is added to the seed, as `sample` adds a prompt's."""
     example: Example
     start: tuple[FrameSlice, ...]
     settings: dict[str, Any]
     chunks: Chunks | None
     context: str
-    """Names whatever else decides the video, such as the weights."""
+    """A digest of all else that decides the video, such as the weights."""
 
     @classmethod
     def of(
@@ -69,7 +69,7 @@ class SweepCell:
 
     @property
     def name(self) -> str:
-        """The same whatever else the sweep holds. It leaves out settings that change nothing at 1."""
+        """The cell's name, from its own settings alone. `strength` and `sigma_max` are left out where they are 1."""
         values = {name: value for name, value in self.settings.items() if name != "step"}
         shown = [
             f"{name}-{_text(value)}"
@@ -81,7 +81,7 @@ class SweepCell:
 
     @cached_property
     def inputs(self) -> str:
-        """Names the cell's inputs, which other cells share."""
+        """A digest of the cell's example, which names the input files that it shares with other cells."""
         return digest(identity(self.example))[:10]
 
     @cached_property

@@ -1,1 +1,1 @@
-"""Writing trained weights for other programs, and reading their adapters."""
+"""Writing trained weights for other programs, and reading their LoRAs."""

@@ -17,7 +17,7 @@ from kinoloom.families.base import Family
 from kinoloom.families.common.files import read_config, read_tensors
 from kinoloom.families.common.names import Names, Pair, some
 from kinoloom.tools.export.metadata import PART, PEFT_CONFIG, read_header
-from kinoloom.tools.export.pairs import layer_of
+from kinoloom.tools.export.pairs import delta_of
 
 _KEY = re.compile(r"(?P<module>.+?)\.(?:lora[._](?P<half>A|B|down|up)(?:\.\w+)?\.weight|alpha)")
 _HALVES = {"A": "down", "down": "down", "B": "up", "up": "up", None: "alpha"}
@@ -35,12 +35,12 @@ def read_adapter(path: str | Path, family: Family) -> WeightDelta:
     for name, (down, up) in read_pairs(path, family):
         if (used := up.any(dim=0)).any():
             pairs[name] = down[used], up[:, used]
-    return layer_of(pairs)
+    return delta_of(pairs)
 
 
 def read_pairs(path: str | Path, family: Family) -> Iterator[tuple[str, Pair]]:
     """An adapter's pairs one at a time, under our names and with alpha folded in."""
-    layers, seen = _Layers(family), set()
+    layers, seen = _LayerNames(family), set()
     for file in _files(Path(path)):
         for name, pair in layers.read(file):
             if name in seen:
@@ -49,7 +49,7 @@ def read_pairs(path: str | Path, family: Family) -> Iterator[tuple[str, Pair]]:
             yield name, pair
 
 
-class _Layers:
+class _LayerNames:
     """A network's linear layers, under every name that they go by."""
 
     def __init__(self, family: Family) -> None:
@@ -75,29 +75,29 @@ class _Layers:
         part = header.get(PART) or (labelled[0] if len(labelled) == 1 else None)
         if part not in (None, *self.parts):
             raise InputError(f"{file} is for {part}, which this {self.family} model lacks; check the [model] table.")
-        places = {module: self._places(module, part) for module in stored}
-        if unknown := [module for module, found in places.items() if not found]:
+        candidates = {module: self._candidates(module, part) for module in stored}
+        if unknown := [module for module, found in candidates.items() if not found]:
             raise InputError(
                 f"{file} adapts {some(unknown)}, which this {self.family} model has no linear layer for; "
                 "check that the adapter was trained for this model."
             )
         for module, halves in stored.items():
-            if len(places[module]) > 1:
-                labels = " or ".join(self.labels.get(part, part) for part in places[module])
+            if len(candidates[module]) > 1:
+                labels = " or ".join(self.labels.get(part, part) for part in candidates[module])
                 raise InputError(f"{file} does not say which part of the model it adapts; put {labels} in its name.")
-            ((part, (names, theirs)),) = places[module].items()
-            down, up = self._fitted(file, module, halves, [f"{part}.{name}" for name in names.diffusers(theirs)])
+            ((part, (names, theirs)),) = candidates[module].items()
+            down, up = self._checked_pair(file, module, halves, [f"{part}.{name}" for name in names.diffusers(theirs)])
             scale = float(halves["alpha"]) / len(down) if "alpha" in halves else _scale(file, config, module, len(down))
             for name, pair in names.pairs_from_native({theirs: (down, up * (scale or 1))}).items():
                 yield f"{part}.{name}", pair
 
-    def _places(self, module: str, part: str | None) -> dict[str, tuple[Names, str]]:
-        """Where a stored layer could belong. diffusers calls either expert `transformer`, so `part` comes first."""
+    def _candidates(self, module: str, part: str | None) -> dict[str, tuple[Names, str]]:
+        """The parts that a stored layer may belong to. diffusers calls either expert `transformer`, so `part` wins."""
         for named in (named for named in self.parts if module.startswith(f"{named}.")):
             module, part = module.removeprefix(f"{named}."), part or named
         return {at: found for at, found in self.known[module.replace(".", "_")].items() if part in (None, at)}
 
-    def _fitted(self, file: Path, module: str, halves: Mapping[str, Tensor], ours: list[str]) -> Pair:
+    def _checked_pair(self, file: Path, module: str, halves: Mapping[str, Tensor], ours: list[str]) -> Pair:
         if not {"down", "up"} <= halves.keys():
             raise InputError(f"{file} lacks one of the two matrices of {module}; save or download the adapter again.")
         down, up = halves["down"].float(), halves["up"].float()
@@ -142,7 +142,10 @@ def _halves(file: Path) -> dict[str, dict[str, Tensor]]:
 
 
 def _peft_config(file: Path, header: Mapping[str, str]) -> dict[str, Any]:
-    """peft keeps it beside the file. diffusers keeps it inside, and a pipeline puts a part's name before each key."""
+    """A LoRA file's peft config, if it has one.
+
+    peft keeps it beside the file. diffusers keeps it in the header, and a pipeline puts a part's name before each key.
+    """
     if PEFT_CONFIG not in header:
         beside = file.with_name("adapter_config.json")
         return read_config(beside) if beside.exists() else {}
@@ -153,7 +156,7 @@ def _peft_config(file: Path, header: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _scale(file: Path, config: Mapping[str, Any], module: str, rank: int) -> float:
-    """As peft finds it. With no config, every program takes alpha to be the rank."""
+    """A module's alpha / rank, found as peft finds it. With no config, every program takes alpha to be the rank."""
     spellings = (module, module.partition(".")[2])  # with and without a part's name
     try:
         patterns = (config.get("alpha_pattern") or {}).items()

@@ -20,10 +20,10 @@ from kinoloom.tools.export.adapters import read_pairs
 from kinoloom.tools.export.pairs import modules_of, pair_of
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
-"""Of a prediction's relative error. Rounding adds up through a deep network, so tensors are held to much less."""
+"""The most relative error in a prediction. Rounding adds up in a deep network, so tensors are allowed much less."""
 
 _CHUNK = 1 << 17
-"""Numbers that are compared at once: so few stay in the processor's cache."""
+"""How many numbers are compared at once: few enough to stay in the CPU's cache."""
 _CPU = torch.device("cpu")
 
 
@@ -37,7 +37,10 @@ class Comparison:
 
 
 class Check:
-    """Each method raises `KinoloomError` on a mismatch. `stored` is the type of the export's numbers."""
+    """Compares an export with the trained weights, and raises `KinoloomError` on a mismatch.
+
+    `stored` is the export's dtype.
+    """
 
     def __init__(self, family: Family, stored: torch.dtype) -> None:
         self.family, self.stored = family, stored
@@ -55,9 +58,9 @@ class Check:
             unread.discard(name)
             vectors = torch.randn(down.shape[1], 8, generator=generator)
             expected = torch.zeros(len(up), 8)
-            for layer in trained:
-                if pair := pair_of(layer, name):
-                    expected += layer.scale * (pair[1] @ (pair[0] @ vectors))
+            for delta in trained:
+                if pair := pair_of(delta, name):
+                    expected += delta.scale * (pair[1] @ (pair[0] @ vectors))
             if not (difference := _relative(up @ (down @ vectors), expected)) <= tolerance:
                 raise self._mismatch(f"the update of {name} is not the trained one")
             worst = max(worst, difference)
@@ -66,7 +69,7 @@ class Check:
         return Comparison("updates", worst, tolerance)
 
     def tensors(self, files: Mapping[Path, Sequence[Piece]], trained: Callable[[Piece], Iterable[Named]]) -> Comparison:
-        """Each stored number may differ by rounding alone from that in `trained`, which gives a piece's tensors."""
+        """Compare each exported tensor with the one that `trained` gives for its piece. Only rounding may differ."""
         worst, limits = 0.0, torch.finfo(self.stored)
         for piece, stored in self._read(files):
             for name, expected in trained(piece):
@@ -79,11 +82,11 @@ class Check:
         return Comparison("tensors", worst, 2 * limits.eps)
 
     @torch.no_grad()
-    def predictions(self, files: Mapping[Path, Sequence[Piece]], layers: Sequence[WeightDelta]) -> Comparison:
-        """One network holds the trained weights and then the exported ones, and predicts with each."""
+    def predictions(self, files: Mapping[Path, Sequence[Piece]], deltas: Sequence[WeightDelta]) -> Comparison:
+        """Compare one network's predictions with the trained weights loaded, and then with the exported ones."""
         network = empty_network(self.family).requires_grad_(False).eval()
         allocate(network, _CPU)
-        load_into(named_weights(network), stack(self.family.weights(), layers), "The trained model")
+        load_into(named_weights(network), stack(self.family.weights(), deltas), "The trained model")
         predict = self._probe(network)
         if not (expected := predict()).isfinite().all():
             raise KinoloomError("The trained model's predictions are not finite; export an earlier --step.")

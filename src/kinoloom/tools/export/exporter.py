@@ -1,4 +1,4 @@
-"""From a run's layers to checked files."""
+"""Exporting a run's weight deltas: write the files, read them back to check them, and move them into place."""
 
 import json
 from collections import defaultdict
@@ -37,16 +37,18 @@ _NO_BASE = "The base model was not compared with the one that the run was traine
 
 @dataclass
 class Export:
+    """What an export wrote, and how it was checked."""
+
     paths: list[Path]
     """A file or folder for each part of the network that was trained."""
     comparison: Comparison | None = None
-    """The strictest that was made, or None if the export is unchecked."""
+    """The strictest comparison that was made, or None if the export is unchecked."""
     warnings: list[str] = field(default_factory=list)
     """What the user should know, such as what could not be checked."""
 
     @contextmanager
     def checking(self, otherwise: str) -> Iterator[None]:
-        """A mismatch is raised, and rejects the export. Any other failure only adds a warning that begins so."""
+        """Run a check. A mismatch rejects the export; any other failure adds a warning that begins with `otherwise`."""
         try:
             yield
         except Exception as error:
@@ -57,7 +59,10 @@ class Export:
 
 
 class Exporter:
-    """`base` is the fingerprint that the family's own weights had in training, if they must still have it."""
+    """Exports a family's weights in one format.
+
+    `base` is the fingerprint that the base weights had in training, if they must still have it.
+    """
 
     def __init__(
         self,
@@ -72,7 +77,7 @@ class Exporter:
         self.check = Check(family, dtype)
 
     def adapter(self, adapters: Sequence[WeightDelta], out: Path) -> Export:
-        """Write adapters as one, which has the scale of the last."""
+        """Write LoRAs as one, whose rank is the sum of theirs and whose scale is the last one's."""
         modules, scale = modules_of(adapters), adapters[-1].scale or 1.0
         self.writer.check_mapped(modules)
         parts: dict[str, dict[str, Callable[[], Pair]]] = defaultdict(dict)
@@ -80,7 +85,7 @@ class Exporter:
             part, module = self.formats.split(name)
             parts[part][module] = partial(joined, adapters, name, scale)
         usual = self.writer.for_peft and len(parts) == 1 and not self.formats.labels
-        folder, names = self._places(out, {part: _PEFT_FILE if usual else self._file(part) for part in parts})
+        folder, names = self._destinations(out, {part: _PEFT_FILE if usual else self._file(part) for part in parts})
         export = Export([folder / name for name in names.values()], warnings=self._check_base_if_here())
         with staged(folder, names.values(), self._inputs()) as stage:
             for part, name in names.items():
@@ -89,24 +94,26 @@ class Exporter:
                 export.comparison = self.check.adapter(stage, adapters)
         return export
 
-    def weights(self, layers: Sequence[WeightDelta], out: Path) -> Export:
-        """Write the base model with the layers applied."""
+    def weights(self, deltas: Sequence[WeightDelta], out: Path) -> Export:
+        """Write the base model with the deltas applied."""
         writer, dialect, network = self.writer, self.writer.dialect, empty_network(self.family)
         writer.check_mapped(named_weights(network))
         if writer.format == "diffusers" and _is_file(out):
             raise InputError(f"--out {out} names a file, but diffusers keeps whole weights in a folder; name one.")
         in_folders = (writer.format == "diffusers" or dialect.config) and not _is_file(out)
-        pieces = {part: self.formats.pieces(dialect, part) for part in self._parts_to_write(layers)}
-        folder, names = self._places(out, {part: part if in_folders else self._file(part) for part in pieces})
-        export, trained = Export([folder / name for name in names.values()]), partial(self._trained, layers)
+        pieces = {part: self.formats.pieces(dialect, part) for part in self._parts_to_write(deltas)}
+        folder, names = self._destinations(out, {part: part if in_folders else self._file(part) for part in pieces})
+        export, trained = Export([folder / name for name in names.values()]), partial(self._trained, deltas)
         self._check_base(self.base and base_fingerprint(self.family))
         if stored_schemes(self.family):
             export.warnings.append(_QUANTIZED)
         with staged(folder, names.values(), self._inputs()) as stage:
             for part, name in names.items():
                 say(f"Writing {folder / name}")
-                layout = _stored(pieces[part], lambda piece: named_weights(network.get_submodule(piece.module)).items())
-                tensors = _stored(pieces[part], trained)
+                layout = _native_tensors(
+                    pieces[part], lambda piece: named_weights(network.get_submodule(piece.module)).items()
+                )
+                tensors = _native_tensors(pieces[part], trained)
                 if in_folders:
                     config = json.loads(getattr(network, part).to_json_string())
                     config = dialect.config(part, config) if dialect.config else config
@@ -119,23 +126,23 @@ class Exporter:
                 export.comparison = self.check.tensors(files, trained)
             if Machine.of(torch.device("cpu")).holds_network(sum(weight.numel() for weight in network.parameters())):
                 with export.checking("The predictions were not compared"):
-                    export.comparison = self.check.predictions(files, layers)
+                    export.comparison = self.check.predictions(files, deltas)
         return export
 
-    def _parts_to_write(self, layers: Sequence[WeightDelta]) -> list[str]:
-        """Those that training changed. Parts that share modules go together, less any that another holds whole."""
+    def _parts_to_write(self, deltas: Sequence[WeightDelta]) -> list[str]:
+        """The parts that training changed. Parts that share modules go together, less any that another holds whole."""
         borrowed = {module for modules in self.writer.dialect.borrowed.values() for module in modules}
-        changed = {self.formats.split(name)[0] for layer in layers for name in layer.tensors}
+        changed = {self.formats.split(name)[0] for delta in deltas for name in delta.tensors}
         chosen = self.formats.parts if borrowed or not changed else changed
         return [part for part in self.formats.parts if part in chosen and part not in borrowed]
 
-    def _trained(self, layers: Sequence[WeightDelta], piece: Piece) -> Iterator[Named]:
-        """A piece's tensors with the layers applied. Unlike `stack`, this merges nothing outside the piece."""
+    def _trained(self, deltas: Sequence[WeightDelta], piece: Piece) -> Iterator[Named]:
+        """A piece's tensors with the deltas applied. Unlike `stack`, this merges nothing outside the piece."""
         inside = f"{piece.module}."
         for name, tensor in self.family.weights():
             if name.startswith(inside):
-                for layer in layers:
-                    tensor = layer.over(name, tensor)
+                for delta in deltas:
+                    tensor = delta.over(name, tensor)
                 yield name.removeprefix(inside), tensor
 
     def _check_base_if_here(self) -> list[str]:
@@ -161,7 +168,7 @@ class Exporter:
     def _file(self, part: str) -> str:
         return self.formats.labels.get(part, part) + SUFFIX
 
-    def _places(self, out: Path, names: dict[str, str]) -> tuple[Path, dict[str, str]]:
+    def _destinations(self, out: Path, names: dict[str, str]) -> tuple[Path, dict[str, str]]:
         """The folder, and each part's name in it."""
         if not _is_file(out):
             return out, names
@@ -176,7 +183,7 @@ class Exporter:
         return [Path(value) for value in values if isinstance(value, str)]
 
 
-def _stored(pieces: Sequence[Piece], tensors: Callable[[Piece], Iterable[Named]]) -> Iterator[Named]:
+def _native_tensors(pieces: Sequence[Piece], tensors: Callable[[Piece], Iterable[Named]]) -> Iterator[Named]:
     """The pieces' tensors, fused and named as their file has them."""
     for piece in pieces:
         yield from ((piece.prefix + name, tensor) for name, tensor in piece.names.to_native(tensors(piece)))

@@ -14,9 +14,9 @@ from kinoloom.tools.export.metadata import VERSION, read_header
 
 @contextmanager
 def staged(folder: Path, names: Collection[str], inputs: Collection[Path]) -> Iterator[Path]:
-    """Yield a place to write `names`, which go to `folder` if the block succeeds.
+    """Yield a temporary folder in which to write `names`, which move to `folder` if the block succeeds.
 
-    They replace an earlier export, but nothing else, and none of the `inputs`.
+    They may replace an earlier export, but nothing else, and none of the `inputs`.
     """
     for target in (folder / name for name in names if (folder / name).exists()):
         here = target.resolve()
@@ -32,9 +32,9 @@ def staged(folder: Path, names: Collection[str], inputs: Collection[Path]) -> It
         new.mkdir()
         yield new
         folder.mkdir(parents=True, exist_ok=True)
-        for place, name in enumerate(names):
+        for index, name in enumerate(names):
             if (folder / name).is_dir():
-                (folder / name).rename(Path(hidden, str(place)))
+                (folder / name).rename(Path(hidden, str(index)))
             (new / name).replace(folder / name)
 
 

@@ -22,21 +22,21 @@ def write_tensor_files(
     A layout's tensors give only shapes and types, so they may be on the meta device.
     """
     with ExitStack() as stack:
-        places: dict[str, tuple[BinaryIO, int, Tensor]] = {}
+        slots: dict[str, tuple[BinaryIO, int, Tensor]] = {}
         for path, layout in layouts.items():
             file = stack.enter_context(path.open("wb"))
             header, offsets = _header(layout, metadata)
             file.write(header)
-            places |= {name: (file, len(header) + offset, layout[name]) for name, offset in offsets.items()}
+            slots |= {name: (file, len(header) + offset, layout[name]) for name, offset in offsets.items()}
         for name, tensor in tensors:
-            target, start, like = places.pop(name)
+            target, start, like = slots.pop(name)
             if tensor.shape != like.shape:
                 raise ValueError(f"{name} is {list(tensor.shape)}, but its place is for {list(like.shape)}")
             stored = torch.empty(like.shape, dtype=like.dtype).copy_(tensor.detach())
             target.seek(start)
             target.write(stored.flatten().view(torch.uint8).numpy().data)
-    if places:
-        raise ValueError(f"{some(list(places))} did not come to be written")
+    if slots:
+        raise ValueError(f"{some(list(slots))} did not come to be written")
 
 
 def _header(layout: Mapping[str, Tensor], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, int]]:

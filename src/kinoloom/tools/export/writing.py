@@ -1,4 +1,4 @@
-"""One part's weights as a format's files."""
+"""Writing one part of a network, as a LoRA or as whole weights, in another program's format."""
 
 import json
 import re
@@ -26,6 +26,8 @@ _WEIGHTS = "diffusion_pytorch_model"
 
 @dataclass(frozen=True)
 class Writer:
+    """Writes files of one format and dtype, each with `header` in its safetensors metadata."""
+
     format: FormatName
     dialect: Dialect
     dtype: torch.dtype
@@ -37,18 +39,18 @@ class Writer:
 
     def check_mapped(self, names: Iterable[str]) -> None:
         """Refuse layers or tensors that the format's program does not have."""
-        if lost := [name for name in names if name.startswith(self.dialect.lacks)]:
-            raise InputError(f"The {self.format} format has no place for {some(lost)}; {self.dialect.remedy}.")
+        if unsupported := [name for name in names if name.startswith(self.dialect.lacks)]:
+            raise InputError(f"The {self.format} format has no place for {some(unsupported)}; {self.dialect.remedy}.")
 
     def adapter(self, file: Path, part: str, readers: Mapping[str, Callable[[], Pair]], scale: float) -> None:
-        """`readers` give each module's pair. They are called in turn, so only what is stored adds up in memory."""
+        """Write a LoRA file. `readers` return each module's (down, up), and are called in turn to save memory."""
         names, adapts = self.dialect.layer_names(part), self.dialect.adapts
         fused: dict[str, list[str]] = defaultdict(list)
         for module in readers:
             fused[names.native(module)].append(module)
-        if lost := [name for name in fused if not name.startswith(adapts)]:
+        if unsupported := [name for name in fused if not name.startswith(adapts)]:
             raise InputError(
-                f"The adapter has {some(lost)}, but the {self.format} format's program adapts only "
+                f"The adapter has {some(unsupported)}, but the {self.format} format's program adapts only "
                 f"{some([f'{start}*' for start in adapts])}; use another format, or add --merge."
             )
         # For peft the scale goes into `up`, so that a program that ignores the config still gets it right.
@@ -60,29 +62,30 @@ class Writer:
         self._save({file: tensors}, part, tensors.items(), {**self.dialect.metadata, **header})
 
     def file(self, file: Path, part: str, layout: Iterable[Named], tensors: Iterable[Named]) -> None:
-        """`layout` is `tensors` on the meta device. One tensor is in memory at a time."""
+        """Write whole weights to one file, a tensor at a time. `layout` is `tensors` on the meta device."""
         self._save({file: {name: like.to(self.dtype) for name, like in layout}}, part, tensors)
 
     def folder(
         self, folder: Path, part: str, layout: Iterable[Named], tensors: Iterable[Named], config: Mapping[str, Any]
     ) -> None:
-        """The same as `file`, in shards, as diffusers' `save_pretrained` lays a model out."""
+        """Write whole weights as `file` does, but in shards with a config, like diffusers' `save_pretrained`."""
         folder.mkdir()
         shared = {key: value for key, value in config.items() if key != "_name_or_path"}  # where diffusers loaded it
         (folder / "config.json").write_text(json.dumps(shared, indent=2))
         shards = list(map(dict, in_shards(((name, like.to(self.dtype)) for name, like in layout), _SHARD_BYTES)))
         files = {
-            folder / (_WEIGHTS + (f"-{place:05d}-of-{len(shards):05d}" if len(shards) > 1 else "") + SUFFIX): shard
-            for place, shard in enumerate(shards, 1)
+            folder / (_WEIGHTS + (f"-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else "") + SUFFIX): shard
+            for number, shard in enumerate(shards, 1)
         }
         self._save(files, part, tensors)
         if len(shards) > 1:
             size = sum(like.nbytes for shard in shards for like in shard.values())
-            homes = {name: file.name for file, shard in files.items() for name in shard}
-            index = {"metadata": {"total_size": size}, "weight_map": homes}
+            weight_map = {name: file.name for file, shard in files.items() for name in shard}
+            index = {"metadata": {"total_size": size}, "weight_map": weight_map}
             (folder / f"{_WEIGHTS}{SUFFIX}.index.json").write_text(json.dumps(index, indent=2))
 
     def _peft(self, part: str, pairs: Mapping[str, Pair]) -> tuple[dict[str, Tensor], dict[str, str]]:
+        """The tensors and header entries of a LoRA as peft and diffusers store it."""
         # A pipeline reads a second expert's adapter under the name of the first.
         prefix = re.sub(r"^transformer_\d+$", "transformer", part) + "." if self.format == "diffusers" else ""
         tensors: dict[str, Tensor] = {}
@@ -95,7 +98,10 @@ class Writer:
         return tensors, {PEFT_CONFIG: json.dumps({prefix + key: value for key, value in config.items()})}
 
     def _kohya(self, pairs: Mapping[str, Pair], scale: float) -> tuple[dict[str, Tensor], dict[str, str]]:
-        """ComfyUI's files differ only in how a layer is spelled. Alpha stays in float32, where it is not rounded."""
+        """The tensors and header entries of a LoRA as kohya or ComfyUI stores it, which differ only in layers' names.
+
+        Alpha stays in float32, where it is not rounded.
+        """
         tensors: dict[str, Tensor] = {}
         for name, (down, up) in pairs.items():
             key = f"lora_unet_{name.replace('.', '_')}" if self.format == "kohya" else f"diffusion_model.{name}"

@@ -21,7 +21,7 @@ _LOG_RATIO = 10
 
 @dataclass(frozen=True)
 class Curve:
-    """A series, thinned. Each point is the mean of a stretch of steps, beside the least and the most within it."""
+    """A downsampled series. Each point has the mean, minimum and maximum of a stretch of steps."""
 
     name: str
     colour: int
@@ -48,6 +48,8 @@ class Tick(NamedTuple):
 
 
 class Line(NamedTuple):
+    """A curve as SVG points: its means as `path`, and its range as `band`."""
+
     curve: Curve
     path: str
     band: str
@@ -65,7 +67,7 @@ class Chart(NamedTuple):
 
 
 def chart(title: str, curves: Sequence[Curve], note: str = "", *, from_zero: bool = False) -> Chart | None:
-    """None if there is nothing to draw."""
+    """Lay out curves on shared axes. None if there is nothing to draw."""
     curves = [curve for curve in curves if len(curve.steps)]
     if not curves:
         return None

@@ -15,7 +15,7 @@ def varying(tables: Sequence[dict[str, Any]]) -> list[str]:
 
 
 def keys_of(tables: Iterable[dict[str, Any]]) -> list[str]:
-    """Those of all the tables, in the order in which they first come."""
+    """The keys of all the tables, in the order in which they first appear."""
     return list({name: None for table in tables for name in table})
 
 

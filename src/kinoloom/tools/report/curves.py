@@ -1,4 +1,4 @@
-"""The charts of a run's page. Alone, a run's curves are told apart by task; in company, by run."""
+"""The charts of a run's page. One run has a curve for each task, and several have a curve for each run."""
 
 from collections.abc import Iterator, Sequence
 

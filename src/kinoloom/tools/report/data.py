@@ -18,7 +18,10 @@ _SECONDS = (0, 0.5, 1, 2, 3, 5, 10, 20, 60, 300)
 
 
 def describe(corpus: Corpus, *, windows: bool = True) -> dict[str, Any]:
-    """Its size does not grow with the number of clips. Without `windows`, all that needs a recipe is left out."""
+    """A summary of each source, whose size does not grow with its clips.
+
+    Without `windows`, all that needs a recipe is left out.
+    """
     return {"sources": [_source(source, windows) for source in corpus.sources]}
 
 

@@ -12,6 +12,8 @@ from kinoloom.tools.report.records import Records
 
 
 class Group(NamedTuple):
+    """The scores of the videos that share their settings, apart from the seed."""
+
     settings: dict[str, Any]
     scores: dict[str, dict[str, Any]]
     """Each has a `mean`, a `count`, and an interval from `low` to `high`."""
@@ -20,12 +22,14 @@ class Group(NamedTuple):
 class Table(NamedTuple):
     groups: list[Group]
     settings: list[str]
-    """Those that tell the groups apart."""
+    """The names of the settings that tell the groups apart."""
     scores: list[str]
 
 
 @dataclass
 class Evaluation:
+    """The results of one `eval/` folder, from every run that has a folder of that name."""
+
     title: str
     cells: list[Tile] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)
@@ -49,14 +53,14 @@ class Evaluation:
     @property
     def tables(self) -> list[Table]:
         return [
-            Table(groups, _telling([each.settings for each in groups]), scores)
+            Table(groups, _distinguishing([each.settings for each in groups]), scores)
             for groups in (self.groups, self.losses)
             if (scores := keys_of(each.scores for each in groups))
         ]
 
 
-def _telling(settings: list[dict[str, Any]]) -> list[str]:
-    """In a comparison, a score names its run even if no other run has one."""
+def _distinguishing(settings: list[dict[str, Any]]) -> list[str]:
+    """The settings that vary, and always `run`, so that a score names its run even if no other run has one."""
     return [name for name in keys_of(settings) if name == "run" or name in varying(settings)]
 
 

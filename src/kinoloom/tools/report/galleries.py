@@ -30,6 +30,8 @@ class Picture(NamedTuple):
 
 @dataclass(frozen=True)
 class Tile:
+    """One generated video in a gallery, with its inputs, settings and scores."""
+
     row: tuple[str, str, str]
     """Its item, prompt and task."""
     picture: Picture | None
@@ -57,18 +59,22 @@ class Tile:
 
 
 class Row(NamedTuple):
+    """The videos of one prompt."""
+
     prompt: str
     task: str
     inputs: list[Picture]
-    """Those that all its cells share."""
+    """The inputs that all its cells share."""
     cells: list[list[Tile]]
-    """For each column."""
+    """The tiles in each column."""
 
 
 @dataclass(frozen=True)
 class Gallery:
+    """A grid of videos, with a row for each prompt and a column for each combination of the settings that vary."""
+
     columns: list[Settings]
-    """None are named where the videos make no grid. Each row then has one cell, and they fill the page like a wall."""
+    """Empty where the videos make no grid. Each row then has one cell, and the rows wrap to fill the page."""
     rows: list[Row]
     shared: Settings
     hidden: int

@@ -22,7 +22,7 @@ _NEIGHBOURS = 25
 
 
 class History:
-    """Rows are the log's whole lines, in order. A number that a line lacks is NaN."""
+    """The metrics of each step, with a row for each complete line of the log. A number that a line lacks is NaN."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -41,6 +41,7 @@ class History:
         return self._table[name].to_numpy()
 
     def entry(self, row: int) -> dict[str, Any]:
+        """A row's whole line, with its clip ids, read from the file."""
         with self.path.open("rb") as file:
             file.seek(self._offsets[row])
             return json.loads(file.readline())

@@ -25,7 +25,7 @@ _FEW = 8
 
 
 def check_folder(folder: Path, sources: Sequence[str]) -> None:
-    """Previews look like clips, so they must neither replace any nor be taken for some by the next scan."""
+    """Refuse a folder where previews could replace other files, or be taken for clips by the next scan."""
     if folder.exists() and not (folder / LISTING).is_file() and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder} holds other things than previews; give --previews a new or empty folder.")
     for source in sources:
@@ -90,5 +90,5 @@ class PreviewFiles:
 
 
 def _stem(*parts: str) -> str:
-    """Cameras and controls are named by the data, which must not choose where a file goes."""
+    """A safe file name. Cameras and controls are named by the data, which must not choose where a file goes."""
     return re.sub(r"\W+", "-", " ".join(parts))[:120].strip("-")

@@ -1,4 +1,4 @@
-"""A few examples from a corpus, as training would cut them."""
+"""A few examples from a corpus, sliced and resized as training would see them."""
 
 import math
 from collections.abc import Iterator
@@ -28,6 +28,8 @@ _STORED_SIDE = 640
 
 
 class View(NamedTuple):
+    """One camera's part of a preview."""
+
     camera: str
     caption: str
     target: FrameSlice
@@ -43,6 +45,8 @@ class View(NamedTuple):
 
 @dataclass(frozen=True)
 class Preview:
+    """One example to show, not yet decoded."""
+
     clip: str
     task: str
     """Empty where there is no recipe, and the clip is shown as it is stored."""
@@ -61,7 +65,10 @@ class Preview:
 
 
 def choose(corpus: Corpus, count: int, *, windows: bool) -> list[Preview]:
-    """The same ones every time. Sources and tasks take turns, and within each every bucket comes before any repeats."""
+    """`count` previews, the same every time.
+
+    Sources and tasks take turns, and every bucket shows before any repeats.
+    """
     if windows:
         turns = [_as_trained(source, task, count) for source in corpus.sources for task in source.tasks]
     else:
@@ -75,15 +82,15 @@ def filmstrip(pixels: Pixels, frames: int) -> Pixels:
 
 
 def _as_trained(source: Source, task: str, count: int) -> Iterator[Preview]:
-    chance = rng.generator("preview", task)
+    generator = rng.generator("preview", task)
     trained = source.serves[task] & ~source.held_out
     if not trained.any():
         return
     buckets = sorted(source.windows(task, trained).rows_by_size().values(), key=len, reverse=True)
-    drawn = [*(chance.choice(rows) for rows in buckets), *chance.permutation(np.flatnonzero(trained))[:count]]
+    drawn = [*(generator.choice(rows) for rows in buckets), *generator.permutation(np.flatnonzero(trained))[:count]]
     for row in dict.fromkeys(map(int, drawn)):
         own = source.windows(task, np.arange(len(trained)) == row)
-        (window,) = own.at(chance.integers(len(own), size=1))
+        (window,) = own.at(generator.integers(len(own), size=1))
         yield _preview(source, window, task)
 
 
@@ -92,8 +99,8 @@ def _preview(source: Source, window: Window, task: str) -> Preview:
     inputs = [(condition.name, condition.slices) for condition in example.spec.conditions]
     inputs += [("loss mask", example.masks)] if example.masks else []
     views = [
-        View(target.stream.view, caption, target, [(name, slices[place]) for name, slices in inputs])
-        for place, (target, caption) in enumerate(zip(example.targets, example.spec.captions, strict=True))
+        View(target.stream.view, caption, target, [(name, slices[index]) for name, slices in inputs])
+        for index, (target, caption) in enumerate(zip(example.targets, example.spec.captions, strict=True))
     ]
     return Preview(example.clip, task, views)
 

@@ -1,4 +1,4 @@
-"""All that a run's folder says. Any part may be absent, and one that cannot be read costs only its own section."""
+"""Reading a run's folder for its report. Any file may be absent, and an unreadable one costs only its own section."""
 
 import json
 import tomllib
@@ -14,6 +14,8 @@ from kinoloom.tools.report.history import History
 
 
 class Records:
+    """A run's recipe, record and logs, and the `faults` met in reading them."""
+
     def __init__(self, run: Run, name: str) -> None:
         self.run, self.name = run, name
         self.faults: list[str] = []

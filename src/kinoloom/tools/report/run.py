@@ -25,16 +25,19 @@ _RECENT_STEPS = 50
 
 
 class Step(NamedTuple):
+    """A step that the report lists, such as one with a high loss."""
+
     step: int
     task: str
     loss: float | None
     usual: float | None
+    """The median loss of the steps around it."""
     clips: list[tuple[str, float | None]]
-    """With their own losses, the highest first. One that is not finite has none."""
+    """Its clips with their own losses, highest first. A loss that is not finite is None."""
 
 
 def write_run_report(runs: Sequence[Run], path: Path) -> None:
-    """Videos are linked, not copied, so the page belongs with the runs' folders."""
+    """Write the page. Videos are linked, not copied, so it must stay with the runs' folders."""
     found = [Records(run, name) for run, name in zip(runs, _names(runs), strict=True)]
     write_page(
         "run.html",

@@ -70,13 +70,13 @@ def write_scan_report(
 
 
 def _name(source: str) -> str:
-    """A pattern says little alone, so it keeps its folder."""
+    """A source's short name. A glob pattern says little alone, so it keeps its folder."""
     path = Path(source)
     return f"{path.parent.name}/{path.name}" if {*path.name} & {*"*?{"} else path.name
 
 
 def _listed(source: Source, most: int, letters: int) -> Iterator[Listed]:
-    """Rejections come first, so they are the last to be cut from a list that is too long."""
+    """Up to `most` of a source's clips. Rejected ones come first, so they are the last to be dropped."""
     task, rejected = next(iter(source.tasks)), np.flatnonzero(~source.used)[:most]
     for row in rejected.tolist():
         clip = source.index[row]
@@ -86,7 +86,7 @@ def _listed(source: Source, most: int, letters: int) -> Iterator[Listed]:
 
 
 def _used(source: Source, rows: Ints, letters: int) -> Iterator[Listed]:
-    """From the index's columns, as making a `Clip` of each row would take several times as long."""
+    """The clips that are used, read from the index's columns: making a `Clip` of each takes several times as long."""
     settings, column = source.settings, source.index.column
     table = source.index.table.select(["id", "captions"]).take(pa.array(rows))
     seconds = column("duration.n")[rows] / column("duration.d")[rows]

@@ -19,7 +19,7 @@ _MOST_FRAMES = 4
 
 
 def show_previews(previews: Sequence[Preview], width: int | None = None) -> None:
-    """Each frame is `width` characters wide. They go to stderr, so that a result on stdout can still be parsed."""
+    """Print previews, each frame `width` characters wide. They go to stderr, so that stdout can still be parsed."""
     exact = os.environ.get("COLORTERM") in ("truecolor", "24bit")
     console = Console(stderr=True, force_terminal=True, no_color=False, color_system="truecolor" if exact else "256")
     width = min(width or _WIDTH, console.width)
