@@ -58,9 +58,13 @@ def test_a_video_batch_has_cosmoss_keys_and_each_caption_its_own_embedding(tmp_p
     assert batch["padding_mask"][0, 0, :, 0].tolist() == [1] * 16 + [0] * 64 + [1] * 16 and batch["t5_text_mask"].all()
     assert len(set(batch["ai_caption"])) > 2
     for place, caption in enumerate(batch["ai_caption"]):
-        window, states = int(batch["chunk_index"][place]), batch["t5_text_embeddings"][place]
+        window, embedding = int(batch["chunk_index"][place]), batch["t5_text_embeddings"][place]
         value, tokens = window + 0.5 * caption.endswith("short"), 7 if batch["__key__"][place] == "a" else 512
-        assert caption.startswith(f"window {window}") and (states[:tokens] == value).all() and not states[tokens:].any()
+        assert (
+            caption.startswith(f"window {window}")
+            and (embedding[:tokens] == value).all()
+            and not embedding[tokens:].any()
+        )
         assert shown(batch["video"][place]) == list(range(batch["frame_start"][place], batch["frame_end"][place], 11))
 
 

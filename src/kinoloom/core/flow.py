@@ -25,7 +25,7 @@ def draw_time(sampler: Timesteps, rng: np.random.Generator) -> float:
 
 
 def shifted(t: float, shift: float) -> float:
-    """σ = s·t / (1 + (s − 1)·t). A shift above 1 spends more time near noise, and its reciprocal undoes it."""
+    """The timestep shift σ = s·t / (1 + (s − 1)·t). Above 1, s favours high noise, and 1/s undoes it."""
     return shift * t / (1 + (shift - 1) * t)
 
 
@@ -40,12 +40,12 @@ def draw_sigma(
 
 
 def add_noise(clean: "Tensor", noise: "Tensor", sigma: "Tensor | float") -> "Tensor":
-    """x = (1 − σ)·clean + σ·noise"""
+    """The noisy sample x = (1 − σ)·clean + σ·noise. `sigma` broadcasts against the others."""
     return (1 - sigma) * clean + sigma * noise
 
 
 def velocity(clean: "Tensor", noise: "Tensor") -> "Tensor":
-    """dx/dσ = noise − clean, which the network learns to predict."""
+    """The velocity dx/dσ = noise − clean, which the network learns to predict."""
     return noise - clean
 
 
@@ -62,11 +62,13 @@ class Solver(Protocol):
 
 @dataclass(frozen=True)
 class Euler:
+    """The first-order solver: x moves along the predicted velocity from each noise level to the next."""
+
     sigmas: list[float]
 
     @classmethod
     def spaced(cls, steps: int, shift: float, start: float = 1.0) -> "Euler":
-        """Evenly spaced before the shift, from the noise level `start`."""
+        """A solver whose levels fall from `start`, evenly spaced before the timestep shift is applied."""
         top = shifted(start, 1 / shift)
         return cls([shifted(top * (1 - index / steps), shift) for index in range(steps)])
 

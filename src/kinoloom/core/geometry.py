@@ -21,9 +21,10 @@ Fit = Literal["crop", "stretch", "pad"]
 
 @dataclass(frozen=True)
 class Geometry:
-    """How a family's pixels map to latents. The first frame is encoded alone, and then `temporal` at a time."""
+    """How a family's pixels map to latents. The first frame is encoded alone, then `temporal` at a time."""
 
     spatial: int = 16
+    """Pixels along a latent pixel's side."""
     temporal: int = 4
     patch: int = 1
     """Latent pixels along a token's side."""
@@ -34,7 +35,7 @@ class Geometry:
     fps: int = 24
     resolution: Size = (848, 480)
     frames: int = 49
-    """With `fps` and `resolution`, the default for data that does not say."""
+    """The default window length, as `fps` and `resolution` are the default rate and size."""
 
     def latent_frames(self, frames: int) -> int:
         return (frames - 1) // self.temporal + 1
@@ -71,6 +72,6 @@ class Geometry:
 
 
 def exact_rate(fps: float) -> Fraction:
-    """The rate that a person means: 29.97 is 30000/1001."""
+    """A frame rate as an exact fraction, reading 29.97 and the like as NTSC's 30000/1001."""
     ntsc = Fraction(round(fps) * 1000, 1001)
     return ntsc if abs(fps - ntsc) < 0.005 < abs(fps - round(fps)) else Fraction(fps).limit_denominator(1001)

@@ -1,4 +1,7 @@
-"""Random values as pure functions of what they are for, such as `(seed, step, slot, "noise")`."""
+"""Random values as pure functions of what they are for, such as `(seed, step, slot, "noise")`.
+
+A purpose such as "noise" is a stored name: it is written out where it is used, and rewording it changes every run.
+"""
 
 import hashlib
 import json
@@ -10,16 +13,17 @@ Ints = NDArray[np.int64]
 
 
 def key(*parts: int | str) -> int:
-    """A 63-bit hash. Parts are hashed, never added, so that seed 1 does not repeat the second pass of seed 0."""
+    """A 63-bit hash of `parts`. They are never added, so that seed 1 does not repeat the second epoch of seed 0."""
     return int.from_bytes(hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest()) >> 1
 
 
 def generator(*parts: int | str) -> np.random.Generator:
+    """The generator that `parts` name. The same parts always give the same values."""
     return np.random.Generator(np.random.PCG64(key(*parts)))
 
 
 def normal(shape: tuple[int, ...], *parts: int | str) -> NDArray[np.float32]:
-    """Drawn on the host, so that it is the same for every device."""
+    """Standard normal noise of a shape. It is drawn on the CPU, so that it is the same for every device."""
     return generator(*parts).standard_normal(shape, np.float32)
 
 
@@ -35,7 +39,8 @@ def mix(keys: Ints | int, values: Ints | int) -> Ints:
 def permute(positions: Ints, counts: Ints, keys: Ints) -> Ints:
     """Where each position lands in the shuffle of `range(count)` that its key names, without building the shuffle.
 
-    A Feistel network permutes the next square number, and is applied again to the few values that land outside.
+    All arguments are [n]. A Feistel network permutes the range up to the next square number, and is applied again to
+    the few values that land outside `count`.
     """
     sides = np.maximum(np.sqrt(counts).astype(np.int64) + 1, 3)
     round_keys = mix(keys[None], np.arange(8)[:, None])

@@ -8,19 +8,19 @@ Kind = Literal["frames", "reference", "aligned"]
 
 @dataclass(frozen=True)
 class Frames:
-    """Parts of the target itself, given at their own time."""
+    """A condition made of frames of the target itself, such as its first, each at its own time."""
 
     kind: ClassVar[Kind] = "frames"
     role: str
     at: tuple[int, ...] = (0,)
-    """Latent frames, with -1 the last. Streams of this `role` in the clip take their place."""
+    """The latent frames where the parts begin, with -1 the last. A clip's own streams of this `role` replace them."""
     length: int = 1
     """Pixel frames in each part."""
 
 
 @dataclass(frozen=True)
 class Reference:
-    """Pictures of a subject, tied to no time or place."""
+    """A condition made of images of a subject, tied to no time or place."""
 
     kind: ClassVar[Kind] = "reference"
     role: str
@@ -29,7 +29,7 @@ class Reference:
 
 @dataclass(frozen=True)
 class Aligned:
-    """A video that matches the target frame for frame and pixel for pixel."""
+    """A condition that is a video, which matches the target frame for frame and pixel for pixel."""
 
     kind: ClassVar[Kind] = "aligned"
     role: str

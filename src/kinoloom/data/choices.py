@@ -15,6 +15,8 @@ Chance = Callable[[str], np.random.Generator]
 
 
 class Choices:
+    """The source of one draw's random choices. Each has a `purpose`, which seeds it and so never changes."""
+
     def __init__(self, chance: Chance) -> None:
         self._chance = chance
         self.repeatable = True
@@ -31,7 +33,7 @@ class Choices:
         return self._chance(purpose)
 
     def up_to(self, purpose: str, most: int) -> int:
-        """Any of 0 to `most`."""
+        """A random integer from 0 to `most`, both included."""
         return int(self.free(purpose).integers(most + 1)) if most > 0 else 0
 
     def _place(self, purpose: str, shares: np.typing.NDArray[np.float64]) -> int:
@@ -39,7 +41,7 @@ class Choices:
 
 
 class _Scripted(Choices):
-    """Follows a script of places, takes the first option wherever it has run out, and notes the roads not taken."""
+    """Choices that follow a script of option indices, then take each first option and note the others in `forks`."""
 
     def __init__(self, script: tuple[int, ...]) -> None:
         super().__init__(partial(rng.generator, "instance"))
@@ -58,7 +60,11 @@ class _Scripted(Choices):
 
 
 def every_outcome(make: Callable[[Choices], Result]) -> Iterator[Result]:
-    """What `make` gives for every way that its picks can fall. One fixed instance stands for each free choice."""
+    """The results of `make` for every combination of its picks. One fixed value stands for each `free` choice.
+
+    If `make` picks from "ab" and then from "xy", the empty script gives "ax" and forks (1,) and (0, 1). Those give
+    "bx", which forks (1, 1) for "by", and "ay".
+    """
     scripts: list[tuple[int, ...]] = [()]
     while scripts:
         choices = _Scripted(scripts.pop())

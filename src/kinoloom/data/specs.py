@@ -40,11 +40,11 @@ class FrameSlice:
     fit: Fit = "crop"
     effect: Effect | None = None
     mask: "FrameSlice | None" = None
-    """The cut is black wherever this one is."""
+    """A frame slice whose black pixels black out the same pixels of this one."""
     inset: Size | None = None
-    """The picture's size within its padding, where that follows another stream's."""
+    """The picture's size within its padding, where it must match another stream's."""
     hold: bool = False
-    """Whether the stream's last frame answers for those past its end."""
+    """Whether the stream's last frame is repeated past its end."""
 
     @property
     def picture(self) -> Size:
@@ -63,12 +63,12 @@ class FrameSlice:
         return replace(self, stream=stream, inset=self.picture if self.fit == "pad" else None)
 
     def pick(self, *positions: int) -> "FrameSlice":
-        """Some of this cut's frames."""
+        """The frame slice of only the frames at some `positions` in this one."""
         frames = tuple(self.frames[position] for position in positions)
         return replace(self, frames=frames, mask=self.mask and self.mask.pick(*positions))
 
     def identity(self) -> list[Any]:
-        """All that the pixels depend on. The stream's name and place are no part of it."""
+        """All that the pixels depend on, as it goes into cache keys. The stream's name and location are left out."""
         timing = len(self.frames) if self.stream.still else (self.start, self.fps, list(self.frames))
         fit = (self.fit, self.stream.categorical, self.fit == "pad" and (self.picture, self.stream.role == MASK))
         changes = self.effect and self.effect.stored(), self.mask and self.mask.identity()
@@ -83,7 +83,7 @@ class ConditionInput:
     name: str
     """Such as `first_frame`, `source` or `depth`."""
     slices: tuple[FrameSlice, ...]
-    """One for each view."""
+    """The input's frames, as one frame slice for each view."""
     at: int = 0
     """The latent frame where given frames begin, or a reference's place among the references."""
     weight: float = 1.0
@@ -98,9 +98,9 @@ class VideoSpec:
     frames: int
     fps: Fraction
     captions: tuple[str, ...]
-    """One for each view."""
+    """The prompt of each view."""
     conditions: tuple[ConditionInput, ...] = ()
-    """Dropout removes some, so a family must accept any part of its task's inputs."""
+    """The task's inputs. Dropout removes some, so a family must accept any subset of them."""
     view_ids: tuple[int, ...] = (0,)
 
     def of_kind(self, kind: Kind) -> tuple[ConditionInput, ...]:
@@ -109,17 +109,17 @@ class VideoSpec:
 
 @dataclass(frozen=True)
 class Example:
-    """A scene with its right answer."""
+    """A video spec with the target that the model should make of it."""
 
     clip: str
     spec: VideoSpec
     targets: tuple[FrameSlice, ...]
-    """One for each view."""
+    """The target's frames, as one frame slice for each view."""
     masks: tuple[FrameSlice, ...] = ()
-    """One for each view, or none: white where the loss counts."""
+    """The loss mask of each view, white where the loss counts; or none, if it counts everywhere."""
     repeatable: bool = True
-    """False for a draw that will never come again, and is not worth caching."""
+    """Whether the same draw can come again. One that cannot is not worth caching."""
     caption: Caption | None = None
     """The caption that was drawn, before any trigger, prefix or dropout."""
     part: int = 0
-    """The number of the caption window or section that it was cut from."""
+    """The number of the caption window or section that it was taken from."""

@@ -26,8 +26,8 @@ def stored_embedding(settings: DataSettings, clip: Clip, example: Example) -> Co
         raise UnusableError("no embedding", f"{clip.id} has no stored embedding; add one, or leave `embeddings` out.")
     stored = pickles.load(stream_bytes(streams[0]), f"The embeddings of {clip.id}")
     try:
-        states = np.asarray(_find(stored, settings, clip, example.caption), np.float32)
-        _, width = states.shape
+        embeddings = np.asarray(_find(stored, settings, clip, example.caption), np.float32)
+        _, width = embeddings.shape
     except (LookupError, TypeError, ValueError) as error:
         raise UnusableError(
             "no embedding",
@@ -35,7 +35,7 @@ def stored_embedding(settings: DataSettings, clip: Clip, example: Example) -> Co
             f"{settings.caption_type} caption; store one, or give that style no weight in caption_styles.",
         ) from error
     fitted = np.zeros((_TOKENS, width), np.float32)
-    fitted[: len(states)] = states[:_TOKENS]
+    fitted[: len(embeddings)] = embeddings[:_TOKENS]
     # Cosmos's models were trained attending to the padding, so the mask is all ones.
     return {"t5_text_embeddings": torch.from_numpy(fitted), "t5_text_mask": torch.ones(_TOKENS, dtype=torch.int64)}
 

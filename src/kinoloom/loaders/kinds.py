@@ -92,7 +92,7 @@ def _parse(table: dict[str, Any]) -> DataSettings:
 
 
 def _with_usual_windows(source: Source, options: Options) -> Source:
-    """As Cosmos does: by caption window where captions have them, and otherwise from a random start."""
+    """The source under Cosmos's default window mode: `caption` where captions name frames, or else `random`."""
     ends = pc.struct_field(pc.list_flatten(source.index.table["captions"]), "end_frame")
     windows = "caption" if ends.null_count < len(ends) else "head" if options.validation else "random"
     return Source(source.settings.replace(windows=windows), source.index, source.geometry)

@@ -21,7 +21,7 @@ from kinoloom.loaders.options import CosmosSample, Options
 from kinoloom.loaders.schedule import Candidate, Entry, Load, Training, Validation, substitutes
 
 Builder = Callable[[Source, int, Clip, Example], CosmosSample]
-"""Decodes the example that was drawn from a row of a source."""
+"""A function that decodes the example that was drawn from a row of a source."""
 
 
 class Loader:
@@ -86,6 +86,8 @@ class Loader:
 
 @dataclass(frozen=True)
 class _FirstUses:
+    """A torch sampler of the loads to decode: each once, however often replay uses it."""
+
     entries: Callable[[], Iterator[Entry]]
 
     def __iter__(self) -> Iterator[Load]:
@@ -100,7 +102,7 @@ class _Drop:
 
 @dataclass(frozen=True)
 class _Loads(Dataset[tuple[Any, list[str]]]):
-    """What a worker does. It keeps nothing between loads, so their number and timing change no batch."""
+    """The data set that torch's workers read. It keeps no state, so their number and timing change no batch."""
 
     sources: Sequence[Source]
     schedule: Training | Validation
@@ -117,7 +119,7 @@ class _Loads(Dataset[tuple[Any, list[str]]]):
         return loaded, [drop.error.kind for drop in drops if drop.counted]
 
     def _load(self, step: int, first: int, drops: list[_Drop]) -> list[CosmosSample]:
-        """A dropped sample gives way to another of its size. If none of that size is left, the whole load moves on."""
+        """The samples of a load. A dropped one is replaced by one of its size, or else all come from another size."""
         slots = range(first, first + self.schedule.load_size)
         planned = [self.schedule.at(step, slot) for slot in slots]
         own = planned[0][0]

@@ -23,7 +23,7 @@ class Replay:
     join: int = 1
     """The entries that make a batch. Each holds `batch_size / join` samples."""
     vary: Callable[[CosmosSample, np.random.Generator], CosmosSample] | None = None
-    """Makes each copy its own, as by a random crop."""
+    """A function that makes the copies differ, as by a random crop."""
 
     def __post_init__(self) -> None:
         _check_least(self, copies=1, pool=1, join=1)
@@ -36,6 +36,8 @@ class Replay:
 
 @dataclass(frozen=True)
 class Options:
+    """The keyword arguments that every loader takes, besides those of a `[[data]]` table."""
+
     batch_size: int = 1
     """Samples in each of this rank's batches."""
     workers: int = 0
@@ -43,15 +45,15 @@ class Options:
     """Batches that each worker prepares ahead."""
     pin_memory: bool = False
     transforms: Sequence[Callable[[CosmosSample], CosmosSample | None]] = ()
-    """Applied to each sample in turn. Returning None drops it."""
+    """Functions applied to each sample in turn. One that returns None drops the sample."""
     rank: int = 0
     world_size: int = 1
-    """With `rank`, the place among data-parallel ranks. Ranks that pass the same values get the same batches."""
+    """The number of data-parallel ranks. Processes that pass the same `rank` and `world_size` get the same batches."""
     seed: int = 0
     start_step: int = 0
     """The batches to skip, which is the number of steps already trained."""
     validation: bool = False
-    """Go through every sample once, in order, and stop."""
+    """Whether to go through every sample once, in order, and stop."""
     replay: Replay | None = None
     index_folder: str | Path = ".kinoloom/index"
 

@@ -22,15 +22,17 @@ _FEWEST_SUBSTITUTES, _MOST_SUBSTITUTES = 16, 256
 
 @dataclass(frozen=True)
 class Candidate:
+    """A window to try in a slot of a batch."""
+
     pool: Pool
     window: Window
     key: int
-    """Seeds its draws."""
+    """The seed of the sample's random choices."""
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One use of a load."""
+    """One use of a load. Under replay it has several: it is decoded at the `first` and freed after the `last`."""
 
     load: Load
     key: int = 0
@@ -39,7 +41,7 @@ class Entry:
 
 
 class Training:
-    """An endless plan. Under replay, one step of it fills the pool, which is then emptied in a shuffled order."""
+    """The endless schedule of training. Under replay, a step of the plan fills the pool, which empties shuffled."""
 
     def __init__(self, pools: Sequence[Pool], options: Options) -> None:
         self.pools, self.options, self.replay = pools, options, options.replay or _ONCE
@@ -69,7 +71,7 @@ class Training:
 
 
 class Validation:
-    """Every window once, size after size. All ranks get the same number of full batches, so none waits for ever."""
+    """The schedule of one epoch, size after size. All ranks get as many full batches, so none waits for ever."""
 
     def __init__(self, pools: Sequence[Pool], options: Options) -> None:
         self.pools, self.options, self.load_size = pools, options, options.batch_size

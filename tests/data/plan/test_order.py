@@ -35,7 +35,7 @@ def draws_of(folder, data=None, **train):
 
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(clips, st.integers(1, 12), st.integers(0, 99))
-def test_every_pass_shows_every_window_once(clips, batch, seed):
+def test_every_epoch_shows_every_window_once(clips, batch, seed):
     available, sizes = map(list, zip(*clips, strict=True))
     plan = plan_of(available, batch, seed, sizes)
     everything = Counter(window for clip in plan.pools[0].windows.by_clip() for window in clip)
@@ -44,11 +44,21 @@ def test_every_pass_shows_every_window_once(clips, batch, seed):
     assert [Counter(shown[start : start + total]) for start in (0, total, 2 * total)] == [everything] * 3
 
 
+def test_the_cheapest_windows_fill_the_step_that_two_epochs_share():
+    """The example in the docstring of `Plan._numbers`."""
+    plan = plan_of([9] * 10, 4, sizes=[(90, 160)] * 6 + [(64, 64)] * 4)
+    assert plan.pools[0].windows.shape_bounds.tolist() == [0, 6, 10]
+    steps = [plan._numbers(step)[1].tolist() for step in range(1, 6)]
+    for full, shared in ((steps[:2], steps[2][:2]), (steps[3:], steps[2][2:])):
+        cheap, costly = sorted(map(sorted, full))
+        assert sorted(cheap + shared) == [0, 1, 2, 3, 4, 5] and costly == [6, 7, 8, 9]
+
+
 def test_a_step_needs_no_history():
     assert plan_of([45] * 30, 4).at(10**9)[1] == plan_of([45] * 30, 4).at(10**9)[1]
 
 
-def test_passes_and_seeds_have_orders_of_their_own():
+def test_epochs_and_seeds_have_orders_of_their_own():
     orders = [[w.row for w in plan_of([9] * 32, 32, seed).at(step)[1]] for seed in (0, 1) for step in (1, 2)]
     assert len(set(map(tuple, orders))) == 4
 
@@ -80,7 +90,7 @@ def test_a_shuffle_sends_a_position_anywhere_with_equal_chance():
     assert stats.chisquare(np.bincount(landed)).pvalue > 0.01
 
 
-def test_random_windows_start_anew_on_each_pass(tmp_path):
+def test_random_windows_start_anew_in_each_epoch(tmp_path):
     write_clip(tmp_path / "long.mp4", 0, "long", frames=20)
     draws = draws_of(tmp_path, {"windows": "random"})
     assert {draws.at(step, 0).example.targets[0].frames[0] for step in range(1, 120)} == set(range(12))

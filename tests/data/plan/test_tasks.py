@@ -36,7 +36,7 @@ def test_a_row_may_give_its_own_key_frames_and_times(tmp_path):
     assert (condition.at, condition.slices[0].stream.location) == (1, str(tmp_path / "key.png"))
 
 
-def test_a_source_video_is_cut_and_cropped_as_its_target(tmp_path):
+def test_a_source_video_is_sliced_and_cropped_as_its_target(tmp_path):
     write_clip(tmp_path / "a.mp4", 0, frames=18, size=(80, 48))
     example = example_of(
         tmp_path, "v2v", source_video=write_clip(tmp_path / "b.mp4", 0, frames=30, size=(80, 48)).name, caption=""

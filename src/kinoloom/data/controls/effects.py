@@ -60,7 +60,7 @@ class Edges:
 
 @dataclass(frozen=True)
 class Blur:
-    """Filters applied at a reduced size, and then a loss of resolution."""
+    """A blur: filters applied at 1/`filter_shrink` of the size, then scaling down by `shrink` and up again."""
 
     filter_shrink: int = 1
     shrink: int = 1
@@ -107,7 +107,7 @@ class Blur:
 
 @dataclass(frozen=True)
 class Paint:
-    """Gives each object of a label picture a random colour, on black."""
+    """A segmentation picture: each object of a label picture in a random colour, on black."""
 
     key: int
 
@@ -122,7 +122,7 @@ class Paint:
 
 @dataclass(frozen=True)
 class OneObject:
-    """White on a random object of a label picture, of those that cover a `share` of it; or all white if none does."""
+    """A mask of one random object among those that cover a `share` of a label picture; all white if none does."""
 
     key: int
     share: float = 0.0
@@ -141,7 +141,7 @@ class OneObject:
 
 
 def effect(name: str, preset: str | tuple[int, int] = "medium") -> Effect:
-    """What makes the control `edge` or `blur` from a video. For edges, two thresholds may stand for the preset."""
+    """The effect that computes the control `edge` or `blur`. For edges, two thresholds may stand for the preset."""
     if name not in ("edge", "blur"):
         raise InputError(f"The control {name!r} cannot be computed from a video; use edge or blur, or give its file.")
     if name == "edge" and not isinstance(preset, str):

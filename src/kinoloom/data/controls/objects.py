@@ -52,7 +52,7 @@ class Volume:
         return int(np.diff(self.ends, prepend=0)[1::2].sum())
 
     def paint(self, canvas: NDArray[np.uint8], places: Ints, label: int) -> None:
-        """Write `label` where the object is. `places`, which rise, are those of the canvas's pixels in the mask."""
+        """Write `label` where the object is. `places` are the canvas's pixels as ascending indices into the mask."""
         first, last = np.searchsorted(self.ends, places[[0, -1]], side="right").tolist()
         first, last = first | 1, (last - 1) | 1  # from the first run inside the object to the last
         if first <= last:
@@ -82,7 +82,7 @@ def run_lengths(text: str | bytes) -> Ints:
 
 
 def read_labels(data: bytes, frame_slice: FrameSlice, frames: list[int]) -> Pixels:
-    """Frames whose pixels number the object seen there, from 1 for the largest. Smaller objects lie on top."""
+    """Label frames, [T, H, W, 3], whose pixels number the objects from 1 for the largest. Smaller ones lie on top."""
     stream, (width, height) = frame_slice.stream, frame_slice.picture
     volumes = sorted(_volumes(data, stream.location), key=lambda volume: -volume.area)[:MOST_OBJECTS]
     labels = np.zeros((len(frames), height, width, 1), np.uint8)
@@ -130,5 +130,5 @@ def _volumes(data: bytes, item: str) -> list[Volume]:
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
         raise UnusableError(
             "unreadable objects",
-            f"{item} is not a list of objects with a sound segmentation_mask_rle ({str(error)[:200]}); write it again.",
+            f"{item} is not a list of objects with a valid segmentation_mask_rle ({str(error)[:200]}); write it again.",
         ) from error

@@ -1,4 +1,4 @@
-"""What became of every clip."""
+"""The results of a scan: an entry for every clip, used or rejected, and a summary of each source."""
 
 import math
 from collections.abc import Iterator
@@ -27,10 +27,11 @@ _NOTICEABLE_CROP = 0.005
 
 def accounts(source: Source, *, windows: bool) -> Iterator[dict[str, Any]]:
     """One entry for each clip, as `scan --json` prints it."""
-    cut: dict[int, dict[Window, None]] = {}
-    for task in source.tasks if windows else ():
-        for found in source.windows(task, source.used).by_clip():
-            cut.setdefault(found[0].row, {}).update(dict.fromkeys(found))
+    by_row: dict[int, dict[Window, None]] = {}
+    if windows:
+        for task in source.tasks:
+            for found in source.windows(task, source.used).by_clip():
+                by_row.setdefault(found[0].row, {}).update(dict.fromkeys(found))
     repeats = duplicates(source)
     for row, clip in enumerate(source.index):
         if clip.fault == ORPHAN:
@@ -63,7 +64,7 @@ def accounts(source: Source, *, windows: bool) -> Iterator[dict[str, Any]]:
         if windows:
             entry["windows"] = [
                 {"start": window.start, "frames": window.frames, "width": window.size[0], "height": window.size[1]}
-                for window in cut[row]
+                for window in by_row[row]
             ]
         yield entry
 
@@ -97,7 +98,7 @@ def _by_fault(groups: dict[str, Ints]) -> str:
 
 
 def _examples(source: Source, groups: dict[str, Ints], task: str, most: int) -> Iterator[str]:
-    """One clip of each fault, and then a second of each, while there is room."""
+    """The reasons of up to `most` clips: one clip of each fault, then a second of each, and so on."""
     rows = [int(rows[turn]) for turn in range(most) for rows in groups.values() if turn < len(rows)]
     for row in rows[:most]:
         if refusal := source.refusal(row, source.index[row], task):
@@ -118,7 +119,9 @@ def _contents(found: Statistics) -> Iterator[str]:
 
 
 def _tasks(source: Source, found: Statistics, reasons: int) -> Iterator[str]:
-    for task, rows in found.serving.items() if len(found.serving) > 1 else ():
+    if len(found.serving) < 2:
+        return
+    for task, rows in found.serving.items():
         others = found.not_serving[task]
         yield f"Task {task}: {count(len(rows), 'clip')}" + (f" (left out: {_by_fault(others)})" if others else "")
         yield from (f"  {line}" for line in _examples(source, others, task, min(reasons, _NAMES_SHOWN)))

@@ -23,6 +23,8 @@ _ROUNDING = 1e-6
 
 @dataclass(frozen=True)
 class Alignment:
+    """The checks that a clip's streams line up in time and shape. Arrays are [clips] unless they say otherwise."""
+
     index: Index
     settings: DataSettings
     timing: Timing
@@ -70,7 +72,7 @@ class Alignment:
         return np.where(self._all_still, 0, skew)
 
     def of_controls(self) -> Iterator[Check]:
-        """That each view has the controls that the recipe names, or at least one if it names none."""
+        """The checks that each view has the controls that the recipe names, or at least one if it names none."""
         settings, count = self.settings, views(self.settings)
         rows, streams = self.index.streams(CONTROL)
 
@@ -98,7 +100,7 @@ class Alignment:
         )
 
     def of_streams(self, role: str) -> Iterator[Check]:
-        """That the streams of a role last as long as the target, and have its shape."""
+        """The checks that the streams of a role last as long as the target, and have its shape."""
         rows, streams = self._streams(role)
         if not len(rows):
             return
@@ -143,7 +145,7 @@ class Alignment:
             )
 
     def _names(self, role: str) -> tuple[str, ...]:
-        """The streams of a role that are in use, where that is not all. A fault in another is no fault of the clip."""
+        """The names of a role's streams that are in use, or none for all. A fault in an unused stream is ignored."""
         return self.settings.controls if role == CONTROL else ()
 
     def _streams(self, role: str) -> tuple[Ints, pa.Table]:
@@ -196,7 +198,10 @@ def early_end(clip: Clip) -> str:
 
 
 def _skew(rates: NDArray[Any], gaps: NDArray[Any], output_rates: NDArray[Any]) -> NDArray[np.float64]:
-    """A view shows its last frame before the moment plus a slack, so that frame is at most one gap older than this."""
+    """The most seconds between frames shown together, [clips], from the views' `rates` and `gaps`, [clips, views].
+
+    At time t a view shows its last frame before t + slack, and that frame is at most one gap older than t + slack.
+    """
     intervals = 1 / np.maximum(rates, _ROUNDING)
     slack = np.minimum(intervals, 1 / np.maximum(output_rates, _ROUNDING)[:, None]) / 2
     in_step = ((rates == rates[:, :1]) & (gaps < 1.5 * intervals)).all(axis=1)

@@ -23,6 +23,8 @@ from kinoloom.data.windows.timing import Timing
 
 @dataclass(frozen=True)
 class Checks:
+    """The checks of one source's clips under its `[[data]]` table. Arrays are [clips], by row of the index."""
+
     index: Index
     settings: DataSettings
     geometry: Geometry
@@ -52,12 +54,12 @@ class Checks:
         return self.timing.capacity(self.spans.longest())
 
     def shortest(self, task: str) -> Ints:
-        """For each clip, the least window that holds the task's conditions and leaves something to learn."""
+        """For each clip, the shortest window that holds the task's conditions and leaves something to learn."""
         frames = np.ones(len(self.index), np.int64)
         for condition in TASKS[task].conditions:
             if isinstance(condition, Frames):
-                given = given_length(condition, self.settings.context_frames)
-                frames = np.maximum(frames, given + self.geometry.temporal)
+                length = given_length(condition, self.settings.context_frames)
+                frames = np.maximum(frames, length + self.geometry.temporal)
             elif isinstance(condition, Reference):
                 frames = np.maximum(frames, 1 + self.geometry.temporal * self._count(condition.role))
         return frames

@@ -27,6 +27,8 @@ class Pool:
 
 @dataclass(frozen=True)
 class Corpus:
+    """The scanned sources of a recipe."""
+
     parts: Sequence[Sequence[Source]]
     """For each `[[data]]` table, the data sets that it describes: usually one."""
 
@@ -40,7 +42,7 @@ class Corpus:
         return [source for parts in self.parts for source in parts]
 
     def pools(self) -> list[Pool]:
-        """What training draws from. A table's weight is shared among its parts by their number of windows."""
+        """The pools that training draws from. A table's weight is shared among its parts by their number of windows."""
         pools, number = [], 0
         for parts in self.parts:
             found = [{task: source.windows(task, ~source.held_out) for task in source.tasks} for source in parts]
@@ -62,7 +64,7 @@ class Corpus:
                     raise InputError(_nothing_serves(source, task))
 
     def held_out(self) -> list[Pool]:
-        """What evaluation draws from."""
+        """The pools of held-out clips, which evaluation draws from."""
         pools = (
             Pool(number, task, 1.0, source.windows(task, source.held_out))
             for number, source in enumerate(self.sources)

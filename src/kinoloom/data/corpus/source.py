@@ -14,6 +14,8 @@ from kinoloom.data.windows.numbering import Windows
 
 
 class Source:
+    """A source's index with its settings. `serves`, `used` and `held_out` flag its clips, [clips]."""
+
     def __init__(self, settings: DataSettings, index: Index, geometry: Geometry) -> None:
         self.settings, self.index, self.geometry = settings, index, geometry
         if settings.context_frames:

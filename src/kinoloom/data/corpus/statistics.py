@@ -24,28 +24,28 @@ class Bucket:
     size: Size
     frames: int
     windows: int
-    """In one pass, with `repeats`."""
+    """The windows in one epoch, with `repeats`."""
 
 
 @dataclass(frozen=True)
 class Footage:
-    """What becomes of the used clips once they are cut into windows."""
+    """What becomes of the used clips once they are divided into windows."""
 
     buckets: list[Bucket]
-    """The fullest first. A clip counts under the first task that it serves."""
+    """The buckets, fullest first. A clip counts under the first task that it serves."""
     sizes: Ints
     """Each used clip's bucket, [clips, 2]."""
     cropped: Reals
-    """The share of each used clip's picture that lies outside its bucket's shape: cut, or else padded or stretched."""
+    """The share of each used clip's picture that lies outside its bucket's shape, which `fit` crops by default."""
     upscaled: Ints
     retimed: Ints
     unused_seconds: float | None
-    """What no window shows, by the length that shows most of each clip. None in the caption and section modes."""
+    """The footage in no window, at the length that shows most of each clip. None if the mode divides clips."""
 
 
 @dataclass(frozen=True)
 class Statistics:
-    """Arrays of clips hold their rows in the index. Groups by fault have the largest first."""
+    """A source's figures. Arrays of clips hold their rows in the index, and groups by fault come largest first."""
 
     used: Ints
     images: Ints
@@ -54,15 +54,15 @@ class Statistics:
     """Each used clip's length, or 0 for an image."""
     rejected: dict[str, Ints]
     serving: dict[str, Ints]
-    """By task."""
+    """The clips that serve each task."""
     not_serving: dict[str, dict[str, Ints]]
     """The clips that are used, but not for a task, by task and fault."""
     duplicates: dict[int, int]
-    """For each used clip that repeats the content and span of an earlier one, the first of them."""
+    """For each used clip that repeats the content and time range of an earlier one, the first of them."""
     orphans: Ints
     """Captions with no clip."""
     footage: Footage | None
-    """None without `windows`."""
+    """The figures that depend on windows, or None if those were not asked for."""
 
 
 def statistics(source: Source, *, windows: bool = True) -> Statistics:
@@ -93,6 +93,7 @@ def statistics(source: Source, *, windows: bool = True) -> Statistics:
 
 
 def duplicates(source: Source) -> dict[int, int]:
+    """For each used clip that repeats the content and time range of an earlier one, the row of the first."""
     rows, streams = source.index.streams(TARGET)
     used = np.flatnonzero(source.used)
     content = streams["digest"].combine_chunks().dictionary_encode().indices.to_numpy()[np.searchsorted(rows, used)]

@@ -37,7 +37,7 @@ def draw_prompts(
 
 
 def _weights(captions: Sequence[Caption], styles: dict[str, float] | None) -> list[float]:
-    """By the recipe's styles; or the captions' own weights, where the clip has none of those styles."""
+    """Each caption's weight: its style's in the recipe, or its own where the clip has none of those styles."""
     asked = [(styles or {}).get(each.style, 0.0) for each in captions]
     return asked if any(asked) else [each.weight for each in captions]
 

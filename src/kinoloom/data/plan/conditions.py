@@ -1,4 +1,4 @@
-"""The inputs of a task, cut from a clip's streams to match its target."""
+"""The inputs of a task, taken from a clip's streams to match its target."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -24,7 +24,7 @@ def conditions_of(
             case Frames():
                 at = key_frame_indices if key_frame_indices and len(condition.at) > 1 else condition.at
                 condition = replace(condition, at=at, length=given_length(condition, context_frames))
-                yield from _shown(clip, condition, target, geometry) or _own(condition, target, geometry)
+                yield from _from_streams(clip, condition, target, geometry) or _from_target(condition, target, geometry)
             case Reference():
                 for place, stream in enumerate(streams):
                     yield ConditionInput(
@@ -36,7 +36,7 @@ def conditions_of(
 
 
 def across_views(views: Sequence[Sequence[ConditionInput]]) -> list[ConditionInput]:
-    """Each view's inputs as one list, with a cut for every view. What some view lacks is left out."""
+    """Each view's inputs as one list, with a frame slice for every view. One that some view lacks is left out."""
     first, *others = views
     slices = [
         {(condition.kind, condition.name, condition.at): condition.slices[0] for condition in view} for view in others
@@ -49,8 +49,8 @@ def across_views(views: Sequence[Sequence[ConditionInput]]) -> list[ConditionInp
     ]
 
 
-def _shown(clip: Clip, condition: Frames, target: FrameSlice, geometry: Geometry) -> list[ConditionInput]:
-    """The clip's own pictures for a condition, of those whose time falls in the window."""
+def _from_streams(clip: Clip, condition: Frames, target: FrameSlice, geometry: Geometry) -> list[ConditionInput]:
+    """A condition's inputs from the clip's own images, such as key frames, whose time falls in the window."""
     conditions = {}
     for stream in clip.having(condition.role):
         seconds = target.start + target.frames[0] / target.fps if stream.at_seconds is None else stream.at_seconds
@@ -64,8 +64,8 @@ def _shown(clip: Clip, condition: Frames, target: FrameSlice, geometry: Geometry
     ]
 
 
-def _own(condition: Frames, target: FrameSlice, geometry: Geometry) -> list[ConditionInput]:
-    """Parts of the target. A latent frame beyond the window's end stands for its last."""
+def _from_target(condition: Frames, target: FrameSlice, geometry: Geometry) -> list[ConditionInput]:
+    """A condition's inputs from frames of the target. A latent frame beyond the window's end stands for its last."""
     count = geometry.latent_frames(len(target.frames))
     conditions = []
     for at in sorted({min(at, count - 1) if at >= 0 else max(count + at, 0) for at in condition.at}):

@@ -53,7 +53,7 @@ def draw_controls(
 
 
 def _active(names: tuple[str, ...], weights: tuple[float, ...] | None, choices: Choices) -> tuple[str, ...]:
-    """A drawn number of the names, each set of that number equally likely. All, if no number has weight."""
+    """The controls to use: `weights` draws how many, and each such set is equally likely. Without weights, all."""
     shares = {
         chosen: weight / math.comb(len(names), count)
         for count, weight in enumerate(weights or (), start=1)
@@ -71,7 +71,7 @@ def _computed(name: str, options: ControlOptions, choices: Choices) -> Effect:
 
 
 def _objects(view: Clip, target: FrameSlice, showing: Effect) -> FrameSlice:
-    """The objects have no size or rate of their own: they lie over the target's frames."""
+    """A frame slice of a view's objects. They have no size or rate of their own, and take the target's."""
     shape = {name: getattr(target.stream, name) for name in ("width", "height", "frames", "fps", "duration")}
     return replace(target.of(replace(view.having(RLE)[0], **shape)), effect=showing)
 

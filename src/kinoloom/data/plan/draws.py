@@ -50,23 +50,27 @@ class DrawSettings(Settings):
         return {part: rate for part, rate in rates if rate > 0}
 
     def variants(self, spec: VideoSpec) -> Iterator[VideoSpec]:
-        """The scene as it is, and then all that dropout can make of it."""
-        parts = [part for part in self.dropout if part == "caption" or any(g.kind == part for g in spec.conditions)]
+        """The video spec as it is, and then all that dropout can make of it."""
+        parts = [part for part in self.dropout if part == "caption" or any(c.kind == part for c in spec.conditions)]
         for choice in product(*([(), (part,)] for part in parts)):
             yield _without(spec, [part for chosen in choice for part in chosen])
 
 
 @dataclass(frozen=True)
 class Draw:
+    """One slot of a step: an example and its noise level."""
+
     example: Example
     sigma: float
     key: int
-    """Seeds the latent sample and the noise."""
+    """The seed of the latent sample and of the noise."""
     attempt: int = 0
-    """Above 0 for a substitute."""
+    """The number of the substitute, or 0 for the window that was planned."""
 
 
 class Draws:
+    """Every draw of a run. `experts` are the ranges of sigma that its networks serve, and a step keeps to one."""
+
     def __init__(
         self, corpus: Corpus, settings: DrawSettings, seed: int, experts: Sequence[tuple[float, float]] = ((0, 1),)
     ) -> None:
@@ -79,7 +83,7 @@ class Draws:
         return Draws, (self.corpus, self.settings, self.seed, self.experts)
 
     def at(self, step: int, slot: int, attempt: int = 0) -> Draw:
-        """One slot of a step. Each later `attempt` gives another substitute, and excluded clips are passed over."""
+        """The draw in one slot of a step. Each later `attempt` gives another substitute. Excluded clips are skipped."""
         settings, chance = self.settings, partial(rng.generator, self.seed, step, slot)
         pool, windows = self._step(step)
         excluded = {each.clip for each in settings.exclude if step >= each.from_step}
@@ -97,13 +101,15 @@ class Draws:
         )
 
     def unknown_exclusions(self) -> set[str]:
+        """The excluded ids that name no clip."""
         unknown = {each.clip for each in self.settings.exclude}
-        for source in self.sources if unknown else ():
-            unknown.difference_update(source.index.column("id"))
+        if unknown:
+            for source in self.sources:
+                unknown.difference_update(source.index.column("id"))
         return unknown
 
     def _expert(self, step: int) -> tuple[float, float]:
-        """The range of the expert that a draw of sigma falls in, so that sigma keeps its distribution over steps."""
+        """The sigma range of a step's expert. A drawn sigma picks it, so that sigma keeps its distribution overall."""
         if len(self.experts) == 1:
             return self.experts[0]
         chance = rng.generator(self.seed, step, "expert")

@@ -1,4 +1,4 @@
-"""From a window of a clip to an example: its cuts, its caption, and the inputs of its task."""
+"""From a window of a clip to an example: its frame slices, its caption, and the inputs of its task."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,11 +19,12 @@ IMAGE_CONTEXT = "image_context"
 
 
 def draw_example(source: Source, window: Window, task: str, chance: Chance) -> Example:
+    """One example of a window, whose random choices come from `chance`."""
     return _example(source, source.index[window.row], window, task, Choices(chance))
 
 
 def every_example(source: Source, window: Window, task: str) -> Iterator[Example]:
-    """What `draw_example` can give, for filling the cache. Of what never repeats, one instance stands for all."""
+    """Every example that `draw_example` can give, to fill the cache. One stands for all that never repeat."""
     return every_outcome(partial(_example, source, source.index[window.row], window, task))
 
 

@@ -15,10 +15,11 @@ _TRIES_IN_SHAPE = 8
 
 
 class Plan:
-    """Steps are dealt to pools in proportion to their weights, and each pool is an endless row of passes.
+    """The order of training. Steps are dealt to pools in proportion to their weights, and each pool repeats in epochs.
 
-    A pass shows every window once. It is cut into steps in order of cost, and the steps are shuffled, so that the
-    samples of a step take about equally long. The cheapest windows fill the steps that two passes share.
+    An epoch of a pool shows each of its windows once. The windows are grouped into steps in order of cost, and the
+    steps are shuffled, so that a step's samples take about equally long. The cheapest fill the steps that two epochs
+    share.
     """
 
     def __init__(self, pools: Sequence[Pool], batch: int, seed: int) -> None:
@@ -41,7 +42,10 @@ class Plan:
         return pool.windows.at(rng.generator(self.seed, step, slot, "substitute", attempt).integers(low, high, 1))[0]
 
     def _turn(self, step: int) -> tuple[Pool, int]:
-        """The pool whose turn it is, and how many turns it has had. Each takes its share of what is left to it."""
+        """The pool of a step, and how many steps it has had before.
+
+        The first pool takes its share of all steps, evenly spaced; the second its share of the rest; and so on.
+        """
         place, steps = 0, step - 1
         while True:
             share = self._shares[place]
@@ -51,20 +55,35 @@ class Plan:
             place, steps = place + 1, steps - before
 
     def _numbers(self, step: int) -> tuple[Pool, Ints]:
+        """The pool of a step, and the numbers of its windows, [batch]. Windows are numbered from the cheapest.
+
+        Each slot first gets a position in the order of cost. An epoch has a `head`, which completes the step that the
+        epoch before began; then `full` steps; then a `tail`, which begins a step. The head and the tail take the
+        cheapest positions. Take one pool of 10 windows, and a batch of 4:
+
+            step   epoch   part   positions
+            1, 2   0       full   [2 3 4 5] and [6 7 8 9], in shuffled order
+            3      0       tail   [0 1
+                   1       head        0 1]
+            4, 5   1       full   [2 3 4 5] and [6 7 8 9], shuffled anew
+
+        Each epoch then shuffles the windows within each shape. If windows 0 to 5 have one shape and 6 to 9 another,
+        positions [2 3 4 5] become some four of windows 0 to 5, and positions [0 1] the other two.
+        """
         pool, turn = self._turn(step)
         total, batch = len(pool.windows), self.batch
-        passes, places = np.divmod(turn * batch + np.arange(batch), total)
-        keys = rng.mix(rng.key(self.seed, "order", pool.source, pool.task), passes)
+        epochs, places = np.divmod(turn * batch + np.arange(batch), total)
+        keys = rng.mix(rng.key(self.seed, "order", pool.source, pool.task), epochs)
 
-        head = np.minimum(-passes * total % batch, total)  # completes the step that the pass before began
-        whole, tail = np.divmod(total - head, batch)
+        head = np.minimum(-epochs * total % batch, total)
+        full, tail = np.divmod(total - head, batch)
         steps, slots = np.divmod(places - head, batch)
-        ranks = np.where(places < head, places, head + slots)
-        inside = (places >= head) & (steps < whole)
-        shuffled = rng.permute(steps[inside], whole[inside], keys[inside])
-        ranks[inside] = (head + tail + slots)[inside] + shuffled * batch
+        positions = np.where(places < head, places, head + slots)
+        inside = (places >= head) & (steps < full)
+        shuffled = rng.permute(steps[inside], full[inside], keys[inside])
+        positions[inside] = (head + tail + slots)[inside] + shuffled * batch
 
         bounds = pool.windows.shape_bounds  # windows of one shape cost the same, so they are shuffled freely
-        shapes = np.searchsorted(bounds, ranks, side="right") - 1
+        shapes = np.searchsorted(bounds, positions, side="right") - 1
         first = bounds[shapes]
-        return pool, first + rng.permute(ranks - first, bounds[shapes + 1] - first, rng.mix(keys, ~shapes))
+        return pool, first + rng.permute(positions - first, bounds[shapes + 1] - first, rng.mix(keys, ~shapes))

@@ -15,19 +15,22 @@ from kinoloom.data.windows.mode import WindowMode, window_mode
 
 @dataclass(frozen=True)
 class Window:
+    """The frames of one clip that make a sample, and the bucket that they are scaled to."""
+
     row: int
-    """The clip's place in the index."""
+    """The clip's row in the index."""
     start: int | None
-    """In resampled frames, or None where it is drawn anew each time."""
+    """The first frame, after resampling; or None where it is drawn anew each time."""
     frames: int
     size: Size
 
 
 class Windows:
-    """A run of windows for each pair of clip and length. Windows of one shape are neighbours, and cheap shapes lead.
+    """The windows of some clips, numbered so that those of one shape are neighbours and cheap shapes come first.
 
-    `rows` are the clips; `available` their frames once resampled, or 0 for an image; `shortest` the least length
-    of any use to the task; and `sizes` their sizes as displayed, [clips, 2].
+    Only a run of numbers is stored for each pair of clip and length, and the window mode works out the rest on demand.
+    `rows` are the clips, [clips]; `available` their frames once resampled, or 0 for an image; `shortest` the least
+    length of any use to the task; and `sizes` their sizes as displayed, [clips, 2].
     """
 
     def __init__(
@@ -59,6 +62,7 @@ class Windows:
         return int(self._bounds[-1])
 
     def at(self, numbers: Ints) -> list[Window]:
+        """The windows that have some `numbers`, [n]."""
         runs = np.searchsorted(self._bounds, numbers, side="right") - 1
         return self._windows(runs, (numbers - self._bounds[runs]) % self._counts[runs])
 

@@ -34,6 +34,7 @@ class Timing:
         return None if isinstance(fps, str) else exact_rate(fps)
 
     def base_rate(self, clip: Clip) -> Fraction:
+        """The rate that a clip is resampled to, before `frame_stride`."""
         return self._fixed_rate or (Fraction(self.geometry.fps) if clip.target.still else clip.target.fps)
 
     def source_rates(self) -> NDArray[np.float64]:

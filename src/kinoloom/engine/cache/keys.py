@@ -12,28 +12,31 @@ from kinoloom.io.console import say
 from kinoloom.io.media import PIXELS_VERSION
 
 _WORTH_REMEMBERING = 64 << 20
-"""Smaller files are simply hashed each time."""
+"""The size in bytes from which a file's hash is remembered. Smaller files are hashed each time."""
 
 
 @dataclass(frozen=True)
 class CacheKeys:
+    """The cache keys of one family's encode requests, at one precision."""
+
     family: Family
     dtype: str
     codec_dtype: str
     folder: Path
     """Where the hashes of large weight files are remembered."""
     imported: bool = False
-    """Entries from other programs have keys of their own, so no other recipe sees them. These omit the dtype."""
+    """Whether entries come from another program. Those have keys of their own, which omit the dtype."""
     _encoders: dict[str, str] = field(default_factory=dict, compare=False)
 
     @classmethod
     def under(cls, settings: CacheSettings, family: Family, usual_dtype: str) -> "CacheKeys":
-        """`usual_dtype` is the device's. It serves where no precision was chosen, as in the first release's runs."""
+        """The keys under a `[cache]` table. The device's `usual_dtype` stands for "auto", which early runs stored."""
         dtype = usual_dtype if settings.dtype == "auto" else settings.dtype
         codec_dtype = dtype if settings.vae_dtype == "auto" else settings.vae_dtype
         return cls(family, dtype, codec_dtype, Path(settings.path, "hashes"), settings.imported)
 
     def of(self, request: EncodeRequest) -> str:
+        """The key of an encode request's result."""
         dtype = self.codec_dtype if request.encoder == CODEC else self.dtype
         pixels = [PIXELS_VERSION, *(frame_slice.identity() for frame_slice in request.slices)] if request.slices else []
         if not all(reader_of(each.stream).has_pixels(each.stream) for each in request.slices):  # the codec makes them
