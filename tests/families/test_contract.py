@@ -99,7 +99,7 @@ def test_each_trainable_weight_gets_a_gradient_in_every_task_and_learns_in_some(
 def test_what_is_trained_is_saved_loaded_and_sampled(recipe, family, lora):
     run = kinoloom.train(recipe, *lora, f"output=runs/{len(lora)}")
     base, saved = dict(family.weights()), weights(run, 2)
-    loaded = dict(stack(base.items(), Trained.open(run).layers(Ranks())))
+    loaded = dict(stack(base.items(), Trained.open(run).deltas(Ranks())))
     changed = {name for name in base if not torch.equal(base[name], loaded[name])}
     assert changed
     assert changed <= {name.replace(".lora_A", "") for name in saved}

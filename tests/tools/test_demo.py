@@ -4,27 +4,27 @@ import numpy as np
 import pytest
 
 import kinoloom
-from kinoloom.tools.demo.shapes import Motion, Sighting
-from kinoloom.tools.demo.trials import TRIALS, from_both_cameras, views_agree
+from kinoloom.tools.demo.shapes import Motion, ObservedMotion
+from kinoloom.tools.demo.tasks import TASK_TESTS, from_both_cameras, views_agree
 
 MOTIONS = [Motion.draw(np.random.default_rng(seed)) for seed in range(200)]
 
 
-@pytest.mark.parametrize("task", TRIALS)
+@pytest.mark.parametrize("task", TASK_TESTS)
 def test_the_judge_passes_the_right_clip_and_seldom_another(task):
-    seen, passes = [Sighting.of(motion.render()) for motion in MOTIONS], TRIALS[task].passes
+    seen, passes = [ObservedMotion.of(motion.render()) for motion in MOTIONS], TASK_TESTS[task].passes
     assert all(map(passes, seen, MOTIONS))
     assert np.mean(list(map(passes, seen[1:], MOTIONS))) < 0.2
 
 
 def test_the_judge_fails_noise_and_a_shape_at_rest():
     noise = np.random.default_rng(0).integers(256, size=(9, 32, 32, 3), dtype=np.uint8)
-    assert Sighting.of(noise).direction is None
-    assert Sighting.of(MOTIONS[0].render()[[0] * 9]).direction is None
+    assert ObservedMotion.of(noise).direction is None
+    assert ObservedMotion.of(MOTIONS[0].render()[[0] * 9]).direction is None
 
 
 def test_views_agree_only_with_their_own_partner():
-    lefts, rights = zip(*(map(Sighting.of, from_both_cameras(motion)) for motion in MOTIONS), strict=True)
+    lefts, rights = zip(*(map(ObservedMotion.of, from_both_cameras(motion)) for motion in MOTIONS), strict=True)
     assert all(map(views_agree, lefts, rights))
     assert not any(map(views_agree, lefts, lefts))
     assert np.mean(list(map(views_agree, lefts[1:], rights))) < 0.1

@@ -18,7 +18,7 @@ from kinoloom.engine.training.trainer import Trainer
 from kinoloom.engine.weights.deltas import WeightDelta
 from kinoloom.families import kernels
 from kinoloom.families.nano import encoders as nano_encoders
-from kinoloom.tools.demo.lessons import write_lessons
+from kinoloom.tools.demo.dataset import write_dataset
 from tests.support import write_clip, write_manifest, write_recipe
 
 _OTHER_TASKS = [task for task in TASKS if task != "tiv2v"]
@@ -29,7 +29,7 @@ def recipe(tmp_path_factory):
     """A LoRA over a nano that has learnt the demo's shapes."""
     folder = tmp_path_factory.mktemp("check")
     short = "train.steps=110", "train.batch=8", "train.save_every=110", "model.blocks=1", "validation.prompts="
-    kinoloom.train(write_lessons(folder, 32, every_task=False), *short, "data.held_out=", "cache.workers=0")
+    kinoloom.train(write_dataset(folder, 32, every_task=False), *short, "data.held_out=", "cache.workers=0")
     model = {"family": "nano", "path": "run"}
     return write_recipe(folder, "clips", name="lora", model=model, data={"fps": 8}, lora={"rank": 2})
 
@@ -74,13 +74,13 @@ def halved(name, weight):
 
 @pytest.mark.parametrize("damage", [scrambled, unscaled, halved])
 def test_damaged_weights_load_but_fail_to_predict(damage, recipe, monkeypatch):
-    layers = Trained.layers
+    deltas = Trained.deltas
 
     def damaged(*arguments, **options):
-        found = layers(*arguments, **options)
+        found = deltas(*arguments, **options)
         return [WeightDelta({name: damage(name, each) for name, each in layer.tensors.items()}) for layer in found]
 
-    monkeypatch.setattr(Trained, "layers", damaged)
+    monkeypatch.setattr(Trained, "deltas", damaged)
     monkeypatch.setattr(Checkup, "_step", lambda self: 1 / 0)  # to save time
     checks = by_name(kinoloom.check(recipe))
     assert [checks[name]["status"] for name in ("network", "prediction", "caption")] == ["passed", "failed", "failed"]

@@ -7,7 +7,7 @@ import pytest
 
 import kinoloom
 from kinoloom.io.storage import Access
-from kinoloom.tools.demo.trials import write_rig
+from kinoloom.tools.demo.tasks import write_rig
 from kinoloom.tools.evaluation.item_sets import listed_items
 from tests.support import write_clip, write_clips, write_recipe
 

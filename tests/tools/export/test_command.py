@@ -15,7 +15,7 @@ from kinoloom.engine.weights.deltas import stack
 from kinoloom.tools.export.adapters import read_adapter
 from kinoloom.tools.export.metadata import origin, read_header
 from tests.support import write_clips, write_recipe
-from tests.tools.export.layers import updates
+from tests.tools.export.deltas import updates
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def runs(tmp_path_factory):
 
 def trained(run, step=None, **options):
     opened = Trained.open(run, step=step)
-    return opened.family, opened.layers(Ranks(), **options)
+    return opened.family, opened.deltas(Ranks(), **options)
 
 
 def assert_holds(folder, family, layers):

@@ -17,7 +17,7 @@ from kinoloom.engine.weights.loading import empty_network
 from kinoloom.families.batch import Condition, Conditioning
 from kinoloom.tools.export import writing
 from tests.miniatures import cosmos
-from tests.tools.export.layers import adapter, exporter, normal, tuned
+from tests.tools.export.deltas import adapter, exporter, normal, tuned
 
 pytestmark = pytest.mark.usefixtures("_no_gradients")
 

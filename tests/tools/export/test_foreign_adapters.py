@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from kinoloom.core.errors import InputError
 from kinoloom.tools.export.adapters import read_adapter
-from tests.tools.export.layers import normal, updates
+from tests.tools.export.deltas import normal, updates
 
 WIDTH = 32
 """Of the nano that these tests use."""

@@ -15,7 +15,7 @@ from kinoloom.engine.weights.deltas import stack
 from kinoloom.tools.export import checking, writing
 from kinoloom.tools.export.adapters import read_adapter
 from kinoloom.tools.export.tensor_files import write_tensor_files
-from tests.tools.export.layers import adapter, exporter, updates
+from tests.tools.export.deltas import adapter, exporter, updates
 
 
 def run_out(*_):

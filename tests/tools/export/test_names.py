@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from kinoloom.tools.export.metadata import read_header
-from tests.tools.export.layers import adapter, exporter, updates
+from tests.tools.export.deltas import adapter, exporter, updates
 
 
 def spelled(text):

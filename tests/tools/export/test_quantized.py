@@ -11,7 +11,7 @@ from kinoloom.families.wan import Wan
 from kinoloom.families.wan.names import TRANSFORMER
 from kinoloom.tools.export.adapters import read_adapter
 from tests.engine.weights import files
-from tests.tools.export.layers import adapter, exporter, updates
+from tests.tools.export.deltas import adapter, exporter, updates
 
 WRITERS = {
     "fp8.safetensors": partial(files.write_scaled, dtype=torch.float8_e4m3fn),

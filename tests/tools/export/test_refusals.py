@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from kinoloom.core.errors import InputError, KinoloomError
 from kinoloom.engine.weights.deltas import WeightDelta
 from kinoloom.tools.export import checking, writing
-from tests.tools.export.layers import adapter, exporter, tuned
+from tests.tools.export.deltas import adapter, exporter, tuned
 
 
 @pytest.fixture

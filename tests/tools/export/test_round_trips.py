@@ -7,7 +7,7 @@ from kinoloom.engine.weights.deltas import stack
 from kinoloom.families import FAMILIES
 from kinoloom.tools.export.adapters import read_adapter
 from kinoloom.tools.export.pairs import pairs_of
-from tests.tools.export.layers import adapter, exporter, tuned, updates
+from tests.tools.export.deltas import adapter, exporter, tuned, updates
 
 
 @pytest.mark.parametrize("name", [*FAMILIES.names(), "wan:2.2-i2v", "wan:2.1-flf2v", "kandinsky5:nabla"])

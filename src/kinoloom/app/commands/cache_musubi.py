@@ -12,7 +12,7 @@ from kinoloom.core.workers import Ranks
 from kinoloom.io.console import count, warn
 
 if TYPE_CHECKING:
-    from kinoloom.tools.compat.musubi_cache import Outcome
+    from kinoloom.tools.compat.musubi_cache import CopyCounts
 
 _NAMED = 10
 
@@ -42,16 +42,17 @@ def export_cache(
     import torch
 
     from kinoloom.engine.cache.fill import KINDS, fill
-    from kinoloom.tools.compat.musubi_cache import Outcome, files_of, write_files
+    from kinoloom.tools.compat.musubi_cache import CopyCounts, files_of, write_files
     from kinoloom.tools.compat.musubi_tensors import model_of
 
-    model, cache, outcome = model_of(family), settled_cache(settings, family, draws, device, Ranks(), only), Outcome()
+    model, counts = model_of(family), CopyCounts()
+    cache = settled_cache(settings, family, draws, device, Ranks(), only)
     sets = [[file for file in files_of(source, model) if only in (None, file.kind)] for source in draws.sources]
     fill(cache, draws, Ranks(), [only] if only else KINDS)
     for number, files in enumerate(sets):
         place = Path(folder, str(number) if len(sets) > 1 else "")
-        write_files(files, place, model, cache, getattr(torch, dtype), outcome)
-    return _result(outcome)
+        write_files(files, place, model, cache, getattr(torch, dtype), counts)
+    return _result(counts)
 
 
 def import_cache(recipe: RecipeLike, folder: str | Path, *overrides: str, only: Part | None = None) -> CopyCacheResult:
@@ -70,28 +71,29 @@ def import_cache(recipe: RecipeLike, folder: str | Path, *overrides: str, only: 
     family = family_of(settings)
     draws = draws_of(settings, family, Ranks())
 
-    from kinoloom.tools.compat.musubi_cache import Outcome, files_of, read_files
+    from kinoloom.tools.compat.musubi_cache import CopyCounts, files_of, read_files
     from kinoloom.tools.compat.musubi_tensors import model_of
 
-    model, cache, outcome = model_of(family), settled_cache(settings, family, draws, None, Ranks(), only), Outcome()
+    model, counts = model_of(family), CopyCounts()
+    cache = settled_cache(settings, family, draws, None, Ranks(), only)
     for number, source in enumerate(draws.sources):
         own = Path(folder, str(number))
         files = [file for file in files_of(source, model) if only in (None, file.kind)]
-        read_files(files, own if len(draws.sources) > 1 and own.is_dir() else Path(folder), model, cache, outcome)
-    if not outcome.done:
-        first = "".join(outcome.left_out[:1])
+        read_files(files, own if len(draws.sources) > 1 and own.is_dir() else Path(folder), model, cache, counts)
+    if not counts.done:
+        first = "".join(counts.left_out[:1])
         raise InputError(
             f"No file in {folder} fits {name_of(recipe)}; match musubi's sizes, lengths and windows. {first}"
         )
-    if model.caution and outcome.done["text"]:
+    if model.caution and counts.done["text"]:
         warn(model.caution)
     if not asked.cache.imported:
         warn("Nothing proves what encoded these files. To train on them, set cache.imported = true.")
-    return _result(outcome)
+    return _result(counts)
 
 
-def _result(outcome: "Outcome") -> CopyCacheResult:
-    return {"latents": outcome.done["latents"], "text": outcome.done["text"], "left_out": outcome.left_out}
+def _result(counts: "CopyCounts") -> CopyCacheResult:
+    return {"latents": counts.done["latents"], "text": counts.done["text"], "left_out": counts.left_out}
 
 
 def show(result: CopyCacheResult) -> str:

@@ -139,8 +139,8 @@ class Checkup:
         """With the weights of the earlier run that the recipe begins from, if it names one."""
         self.family.check_weights()
         path, world = self.recipe.model.path, World(self.device, self.recipe.parallel)
-        layers = Trained.open(path).layers(world) if path and Run.holding(path) else []
-        self.network = for_inference(self.family, layers, world, self.dtype, self.recipe.train, self.folder)
+        deltas = Trained.open(path).deltas(world) if path and Run.holding(path) else []
+        self.network = for_inference(self.family, deltas, world, self.dtype, self.recipe.train, self.folder)
         return Verdict("passed", "every tensor is there, in its right shape")
 
     def _judge(self, *, caption: bool) -> Verdict:

@@ -8,9 +8,9 @@ from kinoloom.app.results import DemoResult, DemoScore
 from kinoloom.app.runs.trained import Trained
 from kinoloom.engine.sampling.shape import Shape
 from kinoloom.io.console import say
-from kinoloom.tools.demo.lessons import write_lessons
+from kinoloom.tools.demo.dataset import write_dataset
 from kinoloom.tools.demo.shapes import FRAMES, SIDE
-from kinoloom.tools.demo.trials import TRIALS, Case
+from kinoloom.tools.demo.tasks import TASK_TESTS, Case
 from kinoloom.tools.evaluation.results import write_results
 from kinoloom.tools.report.run import write_run_report
 
@@ -33,11 +33,11 @@ def run_demo(
     """
     folder, every_task = Path(out).absolute(), tasks == "all"
     say(f"Writing clips to {Path(out, 'clips')}")
-    trained = Trained.open(train(write_lessons(folder, clips, every_task=every_task), *overrides))
+    trained = Trained.open(train(write_dataset(folder, clips, every_task=every_task), *overrides))
     run, saved = trained.run, trained.run.checkpoints.steps()
 
     from kinoloom.engine.parallel.world import join
-    from kinoloom.tools.demo.exam import Exam
+    from kinoloom.tools.demo.evaluation import DemoEvaluation
 
     cases = [Case.draw(folder / "unseen", number) for number in range(videos)]
     shape, place = Shape((SIDE, SIDE), FRAMES, trained.shape.fps), run.folder / "eval" / "demo"
@@ -48,8 +48,8 @@ def run_demo(
             sampler = Trained.open(run.folder, step=step).sampler(
                 world, trained.recipe.sampling, trained.encoders(world)
             )
-            exam = Exam(sampler, world, shape, cases, place, step)
-            cells += exam.of_every_task() if every_task else exam.of_task("t2v")
+            evaluation = DemoEvaluation(sampler, world, shape, cases, place, step)
+            cells += evaluation.of_every_task() if every_task else evaluation.of_task("t2v")
     groups = write_results(place, "Unseen cases, judged from pixels", cells)["groups"]
     write_run_report([run], run.report)
     scores = [cast(DemoScore, group["settings"] | {"share": group["scores"]["follows"]["mean"]}) for group in groups]
@@ -59,7 +59,7 @@ def run_demo(
 def show(result: DemoResult) -> str:
     lines = [f"Of {result['videos']} videos, judged from pixels:"]
     for score in result["scores"]:
-        asks = TRIALS[score["test"]].asks if score["test"] in TRIALS else "two views that agree"
+        asks = TASK_TESTS[score["test"]].asks if score["test"] in TASK_TESTS else "two views that agree"
         what = "with conditions shuffled" if score["conditions"] == "shuffled" else f"have {asks}"
         lines.append(f"  step {score['step']:<5} {score['test']:<16} {score['share']:>4.0%} {what}")
     return "\n".join([*lines, f"Open {result['report']}"])

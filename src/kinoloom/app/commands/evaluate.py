@@ -13,7 +13,7 @@ from kinoloom.core.files import digest
 from kinoloom.data.index.scanner import Scanner
 from kinoloom.engine.sampling.settings import checked
 from kinoloom.io.storage.redaction import split_secrets
-from kinoloom.tools.evaluation.eval_set import Choice, EvalSet
+from kinoloom.tools.evaluation.eval_set import EvalOptions, EvalSet
 from kinoloom.tools.evaluation.sweep import Sweep
 from kinoloom.tools.evaluation.table import show
 
@@ -78,7 +78,7 @@ def evaluate(
     trained = Trained.open(run, overrides)
     recipe, folder = trained.recipe, trained.run.folder / "eval" / _name(name, items)
     chosen = {"items": items, "start_index": start_index, "end_index": end_index, "videos": videos, "task": task}
-    choice = checked(Choice, **chosen, size=size, frames=frames, length=length, overlap=overlap)
+    choice = checked(EvalOptions, **chosen, size=size, frames=frames, length=length, overlap=overlap)
     axes = {"seed": seed, "guidance": guidance or (recipe.sampling.guidance,), "strength": strength}
     steering = {"control": control, "control_weight": control_weight, "sigma_max": sigma_max}
     for each in strength:

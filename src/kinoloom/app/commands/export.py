@@ -51,7 +51,7 @@ def export_weights(
     from kinoloom.tools.export.exporter import Exporter
     from kinoloom.tools.export.metadata import origin
 
-    layers = trained.layers(Ranks(), ema=ema, strength=strength)
+    deltas = trained.deltas(Ranks(), ema=ema, strength=strength)
     checkpoint = trained.checkpoint(Ranks())
     manifest: dict[str, Any] = checkpoint.manifest if checkpoint else {"step": 0, "past": {}}
     recipe = trained.recipe
@@ -60,13 +60,13 @@ def export_weights(
     base = None if chose_base else manifest["past"].get("weights")
     exporter = Exporter(trained.family, format, getattr(torch, dtype), header, base)
 
-    is_lora = bool(layers) and layers[-1].is_adapter and not merge
+    is_lora = bool(deltas) and deltas[-1].is_adapter and not merge
     if not is_lora:
-        export = exporter.weights(layers, Path(out))
+        export = exporter.weights(deltas, Path(out))
     elif alone:
-        export = exporter.adapter(layers[-1:], Path(out))
-    elif all(layer.is_adapter for layer in layers):
-        export = exporter.adapter(layers, Path(out))
+        export = exporter.adapter(deltas[-1:], Path(out))
+    elif all(delta.is_adapter for delta in deltas):
+        export = exporter.adapter(deltas, Path(out))
     else:
         raise InputError(
             f"The LoRA of {run} was trained over an earlier run's whole weights, so it does not fit the base model. "

@@ -18,7 +18,7 @@ from kinoloom.io.storage import redact
 from kinoloom.tools.evaluation.eval_set import EvalSet
 from kinoloom.tools.evaluation.loss import FixedLoss
 from kinoloom.tools.evaluation.results import write_results
-from kinoloom.tools.evaluation.session import Session
+from kinoloom.tools.evaluation.runner import SweepRunner
 from kinoloom.tools.evaluation.sweep import Sweep, SweepCell
 from kinoloom.tools.report.run import write_run_report
 
@@ -34,13 +34,13 @@ def judge(
     world: World,
 ) -> dict[str, Any]:
     """Measure each checkpoint's loss, make and score the cells, and write the results and the run's report."""
-    recipe, ema, session = trained.recipe, trained.judged_by_ema, Session(folder, cells, world)
-    eval_set.left_out |= session.left_out
-    session.cells = eval_set.usable(session.cells)
+    recipe, ema, runner = trained.recipe, trained.judged_by_ema, SweepRunner(folder, cells, world)
+    eval_set.left_out |= runner.left_out
+    runner.cells = eval_set.usable(runner.cells)
     faults = [redact(f"{item}: {fault}") for item, fault in eval_set.left_out.items()]
     for fault in faults:
         warn(f"Left out {fault}")
-    trained.check_memory(_largest(session.cells, trained.shape), world)
+    trained.check_memory(_largest(runner.cells, trained.shape), world)
     agreement = None
     if siglip:
         from kinoloom.tools.evaluation.agreement import Agreement
@@ -53,10 +53,10 @@ def judge(
     for step, strength in product(sweep.step, dict.fromkeys(sweep.strength)):
         load = partial(trained.at(step).sampler, world, recipe.sampling, cache.encoders, ema=ema, strength=strength)
         weights = {"step": step, "strength": strength}
-        session.encode_ahead(weights, cache.encoders, recipe.sampling)
-        if measured := session.run(weights, load, loss, recipe.train.micro_batch):
+        runner.encode_ahead(weights, cache.encoders, recipe.sampling)
+        if measured := runner.run(weights, load, loss, recipe.train.micro_batch):
             losses.append(measured)
-    scored = session.score(trained.family.geometry, agreement)
+    scored = runner.score(trained.family.geometry, agreement)
 
     def write() -> dict[str, Any]:
         more = {"held_out": eval_set.held_out, "ema": ema, "losses": losses, "left_out": faults}

@@ -104,7 +104,7 @@ class Trained:
             self._verified[self.step] = self._verified[found.step] = found
         return self._verified.get(self.step)
 
-    def layers(self, ranks: Ranks, *, ema: bool = False, strength: float = 1.0) -> list["WeightDelta"]:
+    def deltas(self, ranks: Ranks, *, ema: bool = False, strength: float = 1.0) -> list["WeightDelta"]:
         """What training added to the base model, lowest first. At step 0 that is only what the run inherited."""
         checkpoint = self.checkpoint(ranks)
 
@@ -133,8 +133,8 @@ class Trained:
         from kinoloom.engine.weights.building import compute_dtype, for_inference
         from kinoloom.families.trials import try_device
 
-        layers, train = self.layers(world, ema=ema, strength=strength), self.recipe.train
+        deltas, train = self.deltas(world, ema=ema, strength=strength), self.recipe.train
         dtype = compute_dtype(train.precision, world.device)
         try_device(world.device, dtype)
-        network = for_inference(self.family, layers, world, dtype, train, Path(self.recipe.cache.path))
+        network = for_inference(self.family, deltas, world, dtype, train, Path(self.recipe.cache.path))
         return Sampler(self.family, network, encoders, settings, dtype)

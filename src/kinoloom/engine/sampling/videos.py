@@ -76,9 +76,11 @@ def encode_ahead(
         [at for at, generation in enumerate(generations) if bool(generation.chunks) == long] for long in (False, True)
     )
     own = [at for each in by_length for at in each[world.data_rank :: world.data_size]] or [0][: len(generations)]
+    if world.sequence.rank != 0:  # a sequence group's first rank encodes for it
+        own = []
     with _FailTogether(world):
         requests: dict[str, EncodeRequest] = {}
-        for at in own if world.sequence.rank == 0 else []:
+        for at in own:
             generation = done[at] = _expand_prompt(encoders, generations[at])
             for spec in guiding_specs(generation.first_spec, settings):
                 requests |= {
@@ -181,9 +183,10 @@ def _write_short(sampler: Sampler, generations: Sequence[Generation], world: Wor
     prompts: dict[str, Tensors] = {}
     prepared: list[EncodedSpec] = []
     with _FailTogether(world):
-        for generation in taken if is_leader else ():
-            spec = _expand_prompt(sampler.encoders, generation).spec
-            prepared.append(sampler.prepare(spec, generation.seed, start=generation.start, prompts=prompts))
+        if is_leader:
+            for generation in taken:
+                spec = _expand_prompt(sampler.encoders, generation).spec
+                prepared.append(sampler.prepare(spec, generation.seed, start=generation.start, prompts=prompts))
         sampler.encoders.release()
     groups = list(_batches(zip(taken, world.gather_in_sequence(prepared)[0], strict=True)))
     rounds = max(world.gather(len(groups)))

@@ -40,7 +40,7 @@ class File:
 
 
 @dataclass
-class Outcome:
+class CopyCounts:
     """How many files of each kind were converted, and why others were not."""
 
     done: Counter[str] = field(default_factory=Counter)
@@ -82,7 +82,7 @@ def _stem(stream: Stream, example: Example) -> str:
 
 
 def write_files(
-    files: Collection[File], folder: Path, model: Model, cache: Cache, dtype: torch.dtype, outcome: Outcome
+    files: Collection[File], folder: Path, model: Model, cache: Cache, dtype: torch.dtype, counts: CopyCounts
 ) -> None:
     """Write musubi's files to `folder`, from our cache or by encoding."""
     with progress("Writing", len(files)) as advance:
@@ -93,11 +93,11 @@ def write_files(
                 else:
                     tensors = model.write_window(file.examples, cache.result)
             except UnusableError as error:
-                outcome.left_out.append(f"{file.name}: {error}")
+                counts.left_out.append(f"{file.name}: {error}")
             else:
                 with atomic(folder / file.name, durable=False) as partial:
                     partial.write_bytes(save(dict(_as_stored(tensors, model, dtype)), file.metadata))
-                outcome.done[file.kind] += 1
+                counts.done[file.kind] += 1
             advance()
 
 
@@ -108,22 +108,22 @@ def _as_stored(tensors: Tensors, model: Model, dtype: torch.dtype) -> Iterator[t
         yield key, (tensor.to(own) if tensor.is_floating_point() else tensor).contiguous()
 
 
-def read_files(files: Collection[File], folder: Path, model: Model, cache: Cache, outcome: Outcome) -> None:
+def read_files(files: Collection[File], folder: Path, model: Model, cache: Cache, counts: CopyCounts) -> None:
     """Put what the files hold in the cache. One that is absent or does not fit is left to our own encoders."""
     with progress("Reading", len(files)) as advance:
         for file in files:
             try:
                 entries = list(_entries(file, folder / file.name, model))
             except FileNotFoundError:
-                outcome.left_out.append(f"{file.name} is not in {folder}.")
+                counts.left_out.append(f"{file.name} is not in {folder}.")
             except KeyError as error:
-                outcome.left_out.append(f"{file.name}: it lacks {error}.")
+                counts.left_out.append(f"{file.name}: it lacks {error}.")
             except (SafetensorError, OSError, IndexError, ValueError) as error:
-                outcome.left_out.append(f"{file.name}: {error}.")
+                counts.left_out.append(f"{file.name}: {error}.")
             else:
                 for request, tensors in entries:
                     cache.keep(cache.keys.of(request), request, tensors)
-                outcome.done[file.kind] += 1
+                counts.done[file.kind] += 1
             advance()
 
 

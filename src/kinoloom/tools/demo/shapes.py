@@ -57,14 +57,14 @@ class Motion:
 
 
 @dataclass(frozen=True)
-class Sighting:
+class ObservedMotion:
     """The colour and path of the shape in a video, measured from its pixels."""
 
     colour: str
     track: Track
 
     @classmethod
-    def of(cls, pixels: Pixels) -> "Sighting":
+    def of(cls, pixels: Pixels) -> "ObservedMotion":
         weight = np.clip(pixels.max(-1) / 255 - 0.35, 0, None) + 1e-9  # the shape is what is bright
         centres = np.arange(pixels.shape[1]) + 0.5
         track = np.stack([weight.sum(1) @ centres, weight.sum(2) @ centres], axis=1) / weight.sum((1, 2))[:, None]

@@ -27,7 +27,7 @@ from kinoloom.tools.evaluation.settings import EvalSettings
 from kinoloom.tools.evaluation.sweep import Sweep, SweepCell
 
 
-class Choice(Settings):
+class EvalOptions(Settings):
     """The options of `kinoloom eval` that say which videos to make."""
 
     items: Location | None = None
@@ -45,7 +45,7 @@ class Choice(Settings):
 class EvalSet:
     """The items to generate, and the examples to measure the loss on. Call `choose`, and then `cells`."""
 
-    choice: Choice
+    options: EvalOptions
     tables: Sequence[DataSettings]
     family: Family
     shape: Shape
@@ -62,23 +62,23 @@ class EvalSet:
     """Why each item that cannot be used is left out, by its name."""
 
     def choose(self, settings: EvalSettings, scanner: Scanner, sweep: Sweep) -> None:
-        """Fill in `items` and `examples`, from `choice.items` or else from the run's held-out clips."""
-        choice, geometry = self.choice, self.family.geometry
-        self.shape = self.shape.but(size=choice.size, frames=choice.frames)
+        """Fill in `items` and `examples`, from `options.items` or else from the run's held-out clips."""
+        options, geometry = self.options, self.family.geometry
+        self.shape = self.shape.but(size=options.size, frames=options.frames)
         geometry.check_frames(self.shape.frames, "--frames")
         geometry.check_size(self.shape.size, "--size")
         self._chunks(self.shape.frames)
         # A sweep over controls gives every item the same task, so each clip need serve only one.
         steered = sweep.control != (None,) or sweep.control_weight != (None,)
-        task = choice.task or (("control" if "control" in self.tasks else self.tasks[0]) if steered else None)
-        if choice.items:
-            found = self._items(choice.items, task, settings, scanner)
-            self.title = storage.redact(choice.items)
+        task = options.task or (("control" if "control" in self.tasks else self.tasks[0]) if steered else None)
+        if options.items:
+            found = self._items(options.items, task, settings, scanner)
+            self.title = storage.redact(options.items)
         else:
             found = self._own_clips(task, settings, scanner)
             self.title = "Held-out clips" if self.held_out else "Training clips (none is held out)"
-        if found or choice.items:
-            indices = index_range(len(found), choice.start_index, choice.end_index, self.title)
+        if found or options.items:
+            indices = index_range(len(found), options.start_index, options.end_index, self.title)
             self.items = {index: found[index] for index in indices}
 
     def cells(self, sweep: Sweep, contexts: dict[int, str]) -> list[SweepCell]:
@@ -130,7 +130,7 @@ class EvalSet:
         self.examples = fixed_examples(corpus, self._pools(corpus), settings.window_count, settings.seed)
         if (shaped := list(map(self._shaped, self.tables))) != list(self.tables):
             corpus = Corpus.scan(shaped, self.family.geometry, scanner)
-        pools, count = [pool for pool in self._pools(corpus) if task in (None, pool.task)], self.choice.videos
+        pools, count = [pool for pool in self._pools(corpus) if task in (None, pool.task)], self.options.videos
         if count and not pools:
             raise InputError("No held-out clip serves that task at that length; change --task or --frames.")
         return list(map(item_of, fixed_examples(corpus, pools, count, settings.seed)[:count]))
@@ -140,17 +140,17 @@ class EvalSet:
 
     def _shaped(self, data: DataSettings) -> DataSettings:
         """A source's settings, changed to the size and length that were asked for."""
-        choice = self.choice
-        if choice.size:
-            data = data.replace(resolution=choice.size, buckets=False, size_table=None)
-        if choice.frames:
-            data = data.replace(frames=(choice.frames,))
+        options = self.options
+        if options.size:
+            data = data.replace(resolution=options.size, buckets=False, size_table=None)
+        if options.frames:
+            data = data.replace(frames=(options.frames,))
         # A long video starts at the head of its clip, to have the most of it ahead.
         divides_clips = window_mode(data, self.family.geometry).divides_clips
-        return data.replace(windows="head") if choice.length and not divides_clips else data
+        return data.replace(windows="head") if options.length and not divides_clips else data
 
     def _read(self, item: Item) -> tuple[Example, Chunks | None]:
-        found, length = item.read(), self.choice.length
+        found, length = item.read(), self.options.length
         if isinstance(found, SampleRequest):
             return example_of(found, self.shape, self.family, length), self._chunks(self.shape.frames)
         self.family.check(found.spec.task, len(found.spec.captions))
@@ -158,5 +158,5 @@ class EvalSet:
         return (lengthen(found, length) if chunks and length else found), chunks
 
     def _chunks(self, frames: int) -> Chunks | None:
-        choice, shape = self.choice, self.shape.but(frames=frames)
-        return Chunks.plan(shape, choice.length, choice.overlap, self.family.geometry, self.tasks)
+        options, shape = self.options, self.shape.but(frames=frames)
+        return Chunks.plan(shape, options.length, options.overlap, self.family.geometry, self.tasks)

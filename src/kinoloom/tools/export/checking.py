@@ -36,7 +36,7 @@ class Comparison:
     tolerance: float
 
 
-class Check:
+class ExportChecker:
     """Compares an export with the trained weights, and raises `KinoloomError` on a mismatch.
 
     `stored` is the export's dtype.

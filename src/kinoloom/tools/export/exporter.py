@@ -21,7 +21,7 @@ from kinoloom.families.base import Family
 from kinoloom.families.common.names import Named, Pair
 from kinoloom.families.formats import FormatName, Piece
 from kinoloom.io.console import say
-from kinoloom.tools.export.checking import Check, Comparison
+from kinoloom.tools.export.checking import Comparison, ExportChecker
 from kinoloom.tools.export.pairs import joined, modules_of
 from kinoloom.tools.export.staging import staged
 from kinoloom.tools.export.writing import SUFFIX, Writer
@@ -74,7 +74,7 @@ class Exporter:
     ) -> None:
         self.family, self.formats, self.base = family, family.export_formats(), base
         self.writer = Writer(format, self.formats.dialect(format), dtype, header)
-        self.check = Check(family, dtype)
+        self.checker = ExportChecker(family, dtype)
 
     def adapter(self, adapters: Sequence[WeightDelta], out: Path) -> Export:
         """Write LoRAs as one, whose rank is the sum of theirs and whose scale is the last one's."""
@@ -91,7 +91,7 @@ class Exporter:
             for part, name in names.items():
                 self.writer.adapter(stage / name, part, parts[part], scale)
             with export.checking(_UNCHECKED):
-                export.comparison = self.check.adapter(stage, adapters)
+                export.comparison = self.checker.adapter(stage, adapters)
         return export
 
     def weights(self, deltas: Sequence[WeightDelta], out: Path) -> Export:
@@ -123,10 +123,10 @@ class Exporter:
             say("Reading the export back, to compare it with the trained model")
             files = {stage / name: pieces[part] for part, name in names.items()}
             with export.checking(_UNCHECKED):
-                export.comparison = self.check.tensors(files, trained)
+                export.comparison = self.checker.tensors(files, trained)
             if Machine.of(torch.device("cpu")).holds_network(sum(weight.numel() for weight in network.parameters())):
                 with export.checking("The predictions were not compared"):
-                    export.comparison = self.check.predictions(files, deltas)
+                    export.comparison = self.checker.predictions(files, deltas)
         return export
 
     def _parts_to_write(self, deltas: Sequence[WeightDelta]) -> list[str]:

@@ -22,7 +22,7 @@ from kinoloom.tools.evaluation.scoring import Agreement, score_video
 from kinoloom.tools.evaluation.sweep import SweepCell
 
 
-class Session:
+class SweepRunner:
     """One evaluation's videos, in `folder`. Those that exist already are kept.
 
     Every rank makes one and calls its methods in the same order.

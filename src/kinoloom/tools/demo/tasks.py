@@ -12,7 +12,7 @@ from kinoloom.data.controls import edges
 from kinoloom.data.specs import Pixels
 from kinoloom.engine.sampling.settings import SampleRequest
 from kinoloom.io.media import write_image, write_video
-from kinoloom.tools.demo.shapes import COLOURS, FPS, FRAMES, SIDE, Motion, Sighting
+from kinoloom.tools.demo.shapes import COLOURS, FPS, FRAMES, SIDE, Motion, ObservedMotion
 
 PLAIN = "a shape moving"
 CAMERAS = ("left", "right")
@@ -65,7 +65,7 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Trial:
+class TaskTest:
     """The test of one task."""
 
     asks: str
@@ -73,60 +73,60 @@ class Trial:
     caption: Callable[[Motion], str]
     inputs: Callable[[Case], dict[str, Any]]
     """A case's input files, under the keys of a `SampleRequest`."""
-    passes: Callable[[Sighting, Motion], bool]
+    passes: Callable[[ObservedMotion, Motion], bool]
 
     def request(self, case: Case, inputs_of: Case) -> SampleRequest:
         return SampleRequest.parse({"prompt": self.caption(case.motion), **self.inputs(inputs_of)})
 
 
-def _same(seen: Sighting, motion: Motion) -> bool:
+def _same(seen: ObservedMotion, motion: Motion) -> bool:
     return seen.colour == motion.colour and seen.follows(motion.track)
 
 
-TRIALS = {
-    "t2v": Trial(
+TASK_TESTS = {
+    "t2v": TaskTest(
         "the prompted colour and direction",
         lambda motion: motion.caption,
         lambda case: {},
         lambda seen, motion: (seen.colour, seen.direction) == (motion.colour, motion.direction),
     ),
-    "i2v": Trial(
+    "i2v": TaskTest(
         "the first frame's place and colour",
         lambda motion: PLAIN,
         lambda case: {"image": case.frame(0)},
         lambda seen, motion: seen.colour == motion.colour and seen.follows(motion.track, [0]),
     ),
-    "key_frames_to_v": Trial(
+    "key_frames_to_v": TaskTest(
         "the key frames' places",
         lambda motion: PLAIN,
         lambda case: {"key_frames": [case.frame(0), case.frame(-1)]},
         lambda seen, motion: seen.follows(motion.track, [0, -1]),
     ),
-    "multi_imgs_to_v": Trial(
+    "multi_imgs_to_v": TaskTest(
         "the reference's colour",
         lambda motion: f"it moves {motion.direction}",
         lambda case: {"references": [case.reference()]},
         lambda seen, motion: (seen.colour, seen.direction) == (motion.colour, motion.direction),
     ),
-    "v2v": Trial(
+    "v2v": TaskTest(
         "the source's motion, in the prompted colour",
         lambda motion: f"make it {motion.colour}",
         lambda case: {"source_video": case.source()},
         _same,
     ),
-    "tiv2v": Trial(
+    "tiv2v": TaskTest(
         "the source's motion, in the reference's colour",
         lambda motion: "paint it as in the picture",
         lambda case: {"source_video": case.source(), "references": [case.reference()]},
         _same,
     ),
-    "control": Trial(
+    "control": TaskTest(
         "the edge video's motion, in the prompted colour",
         lambda motion: f"a {motion.colour} shape",
         lambda case: {"controls": {"edge": case.edges()}},
         _same,
     ),
-    "extend": Trial(
+    "extend": TaskTest(
         "the opening's motion, continued", lambda motion: PLAIN, lambda case: {"extend": case.opening()}, _same
     ),
 }
@@ -140,11 +140,11 @@ def write_clips(folder: Path, count: int) -> None:
 
 def write_manifest(path: Path, folder: Path, count: int, task: str) -> None:
     """Write a task's manifest of the clips in `folder`. Frames and edges come from the target, so rows omit them."""
-    trial, lines = TRIALS[task], []
+    test, lines = TASK_TESTS[task], []
     for case in (Case.draw(folder, number) for number in range(count)):
-        row = {"video": case.video(), "caption": trial.caption(case.motion)}
+        row = {"video": case.video(), "caption": test.caption(case.motion)}
         if task in ("multi_imgs_to_v", "v2v", "tiv2v"):
-            row |= trial.inputs(case)
+            row |= test.inputs(case)
         lines.append(json.dumps(row).replace(json.dumps(f"{path.parent}/")[1:-1], "") + "\n")
     write_text(path, "".join(lines))
 
@@ -165,6 +165,6 @@ def from_both_cameras(motion: Motion) -> list[Pixels]:
     return [replace(motion, middle=(x + side * _PARALLAX / 2, y)).render() for side in (1, -1)]
 
 
-def views_agree(left: Sighting, right: Sighting) -> bool:
+def views_agree(left: ObservedMotion, right: ObservedMotion) -> bool:
     """Whether two views show one moving shape, with the cameras' parallax. A mere copy of one view fails."""
     return left.direction is not None and left.colour == right.colour and right.follows(left.track - (_PARALLAX, 0))

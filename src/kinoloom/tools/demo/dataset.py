@@ -7,12 +7,12 @@ import tomli_w
 
 from kinoloom.core.files import write_text
 from kinoloom.tools.demo.shapes import FPS, FRAMES, SIDE
-from kinoloom.tools.demo.trials import CAMERAS, TRIALS, write_clips, write_manifest, write_rig
+from kinoloom.tools.demo.tasks import CAMERAS, TASK_TESTS, write_clips, write_manifest, write_rig
 
 _PROMPTS = ("a red square moving left", "a blue circle moving up", "a yellow square moving down")
 
 
-def write_lessons(folder: Path, clips: int, *, every_task: bool) -> Path:
+def write_dataset(folder: Path, clips: int, *, every_task: bool) -> Path:
     """Write the clips, and a recipe for them. Returns the recipe."""
     write_clips(folder / "clips", clips)
     sources = [{"source": "clips", "held_out": 0.05}, *(_other_sources(folder, clips) if every_task else ())]
@@ -32,7 +32,7 @@ def write_lessons(folder: Path, clips: int, *, every_task: bool) -> Path:
 def _other_sources(folder: Path, clips: int) -> list[dict[str, Any]]:
     """A manifest for each task after text to video, and a rig."""
     sources: list[dict[str, Any]] = []
-    for task in list(TRIALS)[1:]:
+    for task in list(TASK_TESTS)[1:]:
         write_manifest(folder / f"{task}.jsonl", folder / "clips", clips, task)
         edges = {"controls": ["edge"], "control": {"edge": "medium"}} if task == "control" else {}
         sources.append({"source": f"{task}.jsonl", "tasks": {task: 1}, "held_out": 0.05, **edges})

@@ -15,15 +15,15 @@ from kinoloom.engine.sampling.settings import SampleRequest
 from kinoloom.engine.sampling.shape import Shape
 from kinoloom.engine.sampling.videos import Generation, write_inputs, write_videos
 from kinoloom.io.media import read_video
-from kinoloom.tools.demo.shapes import DIRECTIONS, Sighting
-from kinoloom.tools.demo.trials import TRIALS, Case, views_agree
+from kinoloom.tools.demo.shapes import DIRECTIONS, ObservedMotion
+from kinoloom.tools.demo.tasks import TASK_TESTS, Case, views_agree
 
 Cell = dict[str, Any]
 """One of the `cells` of `results.json`."""
 
 
 @dataclass(frozen=True)
-class Exam:
+class DemoEvaluation:
     """Generates and scores the videos of one checkpoint."""
 
     sampler: Sampler
@@ -35,24 +35,24 @@ class Exam:
 
     def of_every_task(self) -> Iterator[Cell]:
         yield from self.of_task("t2v")
-        for task in list(TRIALS)[1:]:
+        for task in list(TASK_TESTS)[1:]:
             yield from self.of_task(task)
             yield from self.of_task(task, shuffled=True)
         yield from self._of_views()
 
     def of_task(self, task: str, *, shuffled: bool = False) -> Iterator[Cell]:
         """A cell for each case. When `shuffled`, each gets the next one's inputs, as a baseline that should fail."""
-        trial = TRIALS[task]
+        test = TASK_TESTS[task]
         pairs = zip(self.cases, self.cases[1:] + self.cases[:1] if shuffled else self.cases, strict=True)
-        videos = self._generate(f"{task}-shuffled" if shuffled else task, [trial.request(*pair) for pair in pairs])
+        videos = self._generate(f"{task}-shuffled" if shuffled else task, [test.request(*pair) for pair in pairs])
         for video, case in zip(videos, self.cases, strict=True):
-            yield self._cell(video, task, shuffled, trial.passes(Sighting.of(read_video(video.path)), case.motion))
+            yield self._cell(video, task, shuffled, test.passes(ObservedMotion.of(read_video(video.path)), case.motion))
 
     def _of_views(self) -> Iterator[Cell]:
         """Cells for whether a sample's two views agree, and as a baseline, views from two samples of one prompt."""
         requests = [SampleRequest(prompt=f"it moves {way}") for way in islice(cycle(DIRECTIONS), len(self.cases))]
         videos = self._generate("views", requests, view_ids=(0, 1))
-        observed = [list(map(Sighting.of, np.split(read_video(video.path), 2, axis=2))) for video in videos]
+        observed = [list(map(ObservedMotion.of, np.split(read_video(video.path), 2, axis=2))) for video in videos]
         for shuffled, apart in ((False, 0), (True, len(DIRECTIONS))):
             for index, video in enumerate(videos):
                 other = observed[(index + apart) % len(observed)]
