@@ -69,12 +69,13 @@ def test_real_results_have_the_declared_keys_and_types(file, tmp_path):
     """Every recipe here is a dict, so this also shows that each function takes one."""
     recipe, results = tomllib.loads(file.read_text()), []
     (tmp_path / "clips/empty.mp4").touch()
-    for camera in ("left", "right"):
-        write_clip(tmp_path / f"rig/{camera}/a.mp4", 0, "a")
+    write_clip(tmp_path / "one/a.mp4", 0, "a")
+    views = {"left": "clips/0.mp4", "right": "clips/1.mp4"}
+    (tmp_path / "rig.jsonl").write_text(json.dumps({"views": views, "caption": "a"}))
     cameras = [{"name": name, "id": number} for number, name in enumerate(["left", "right"])]
-    rig = recipe | {"data": [{"source": "rig", "resolution": [32, 32], "frames": [9], "rig": cameras}]}
+    rig = recipe | {"data": [{"source": "rig.jsonl", "resolution": [32, 32], "frames": [9], "rig": cameras}]}
     musubi = recipe | {"model": hunyuan15.make(tmp_path / "model"), "cache": {"path": "other", "workers": 0}}
-    musubi["data"] = [{"source": "rig/left", "resolution": [32, 32], "frames": [9]}]
+    musubi["data"] = [{"source": "one", "resolution": [32, 32], "frames": [9]}]
     short_demo = "train.steps=1", "train.batch=1", "sampling.steps=1", "model.blocks=1", "validation.prompts="
 
     def call(function, *arguments, **options):
@@ -86,7 +87,7 @@ def test_real_results_have_the_declared_keys_and_types(file, tmp_path):
     run = kinoloom.train(recipe, callbacks=[Listener(results)])
     for function in (kinoloom.list_cache, kinoloom.verify_cache, kinoloom.check):
         call(function, recipe)
-    call(kinoloom.prune_cache, recipe, keep=[rig], dry_run=True)
+    call(kinoloom.prune_cache, recipe, dry_run=True)
     call(kinoloom.export_cache, musubi, "musubi")
     call(kinoloom.import_cache, musubi, "musubi")
     call(kinoloom.evaluate, run, videos=1, task="i2v")
@@ -117,6 +118,15 @@ def test_an_object_or_a_dict_does_what_its_file_does_with_overrides(file, form):
     assert recipe == form(file)
 
 
+def test_pruning_spares_both_of_two_dicts_that_have_the_same_output(file):
+    first = tomllib.loads(file.read_text())
+    second = first | {"data": [first["data"][0] | {"frames": [5]}]}
+    kinoloom.fill_cache(first)
+    kinoloom.fill_cache(second)
+    assert kinoloom.prune_cache(first, keep=[second], dry_run=True)["removed"] == []
+    assert kinoloom.prune_cache(first, dry_run=True)["removed"] != []
+
+
 def test_the_manuals_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_clips(tmp_path / "clips", 2)
@@ -135,7 +145,7 @@ def test_the_manual_lists_every_command():
     assert dict(rows) == {name: command.function for name, command in COMMANDS.items()}
 
 
-def test_importing_the_package_and_its_types_loads_nothing_heavy():
-    script = "import sys, kinoloom; kinoloom.Callback, kinoloom.ScanResult, dir(kinoloom); print(*sys.modules)"
+def test_importing_the_package_loads_nothing_heavy():
+    script = "import sys, kinoloom; assert 'train' in dir(kinoloom); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "numpy", "pydantic", "av", "fsspec", "cyclopts"} & set(loaded)

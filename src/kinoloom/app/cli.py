@@ -30,6 +30,7 @@ _PYTHON_ONLY = ("full", "callbacks")
 
 @bypassing_logging()
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run one command. An error that the user can fix becomes a message and an exit status, with no traceback."""
     arguments = sys.argv[1:] if arguments is None else list(arguments)
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does, for a locale that lacks a character
@@ -37,10 +38,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         with _interruptible(), naming_exhaustion("other"):
             _app(arguments)(arguments, exit_on_error=False, print_error=False)
     except CycloptsError as error:
-        _fail(InputError.exit_code, f"{error} See `kinoloom {' '.join([*_named(arguments), '--help'])}`.")
+        _fail(InputError.exit_code, f"{error} See `kinoloom {' '.join([*_command_words(arguments), '--help'])}`.")
     except KinoloomError as error:
         _fail(error.exit_code, str(error))
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+    except BrokenPipeError:  # the reader, such as `head`, has closed the pipe
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
         _fail(
@@ -52,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 @contextmanager
 def _interruptible() -> Iterator[None]:
-    """Whatever is raised after Ctrl-C counts as Ctrl-C: pydantic and lazy imports turn it into errors of their own."""
+    """Treat any exception after Ctrl-C as Ctrl-C, which pydantic and lazy imports turn into errors of their own."""
     interrupted = False
 
     def interrupt(number: int, frame: object) -> None:
@@ -60,8 +61,10 @@ def _interruptible() -> Iterator[None]:
         interrupted = True
         raise KeyboardInterrupt
 
-    ours = signal.getsignal(signal.SIGINT) is signal.default_int_handler and current_thread() is main_thread()
-    if ours:
+    has_default_handler = (
+        signal.getsignal(signal.SIGINT) is signal.default_int_handler and current_thread() is main_thread()
+    )
+    if has_default_handler:
         signal.signal(signal.SIGINT, interrupt)
     try:
         yield
@@ -70,17 +73,17 @@ def _interruptible() -> Iterator[None]:
             raise KeyboardInterrupt from None
         raise
     finally:
-        if ours:
+        if has_default_handler:
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def _named(arguments: Sequence[str]) -> list[str]:
-    """The words of the command that the arguments name."""
+def _command_words(arguments: Sequence[str]) -> list[str]:
+    """The leading arguments that name a command, such as `["cache", "list"]`, or none."""
     return next((list(arguments[:words]) for words in (2, 1) if " ".join(arguments[:words]) in COMMANDS), [])
 
 
 def _app(arguments: Sequence[str]) -> App:
-    """Only the command that was asked for is imported."""
+    """Build the argument parser. Only the command that the arguments name is imported, so `--help` is quick."""
     app = App(
         name="kinoloom",
         help="Train video diffusion models, from raw clips to exported weights.",
@@ -90,22 +93,23 @@ def _app(arguments: Sequence[str]) -> App:
         result_action="return_none",
         suppress_keyboard_interrupt=False,
     )
-    chosen = " ".join(_named(arguments))
-    for place, (name, command) in enumerate(COMMANDS.items()):
+    chosen = " ".join(_command_words(arguments))
+    for index, (name, command) in enumerate(COMMANDS.items()):
         *group, word = name.split()
         parent = app[group[0]] if group else app
         if name == chosen:
-            parent.command(_printing(command), name=word, sort_key=place)
+            parent.command(_as_command(command), name=word, sort_key=index)
         else:
-            parent.command(App(name=word, help=command.summary, sort_key=place))
+            parent.command(App(name=word, help=command.summary, sort_key=index))
     return app
 
 
-def _printing(command: Command) -> Callable[..., None]:
-    """The command's function, printing its result. If its module can `show` a result, it also gains `--json`.
+def _as_command(command: Command) -> Callable[..., None]:
+    """Wrap a command's function so that it prints its result.
 
-    A function with a `full` argument may then leave out of its result what only the JSON would hold.
-    If the module finds a `failure` in a result, the command ends with that error once the result is printed.
+    If the module defines `show(result)`, that formats the result, and the command gains `--json`. If it defines
+    `failure(result)`, a message from that is raised once the result is printed. A function with a `full` parameter is
+    given `full=False` without `--json`, so that it can skip what only the JSON would hold.
     """
     module = import_module(f"kinoloom.app.commands.{command.module}")
     function, show = getattr(module, command.function), getattr(module, "show", None)

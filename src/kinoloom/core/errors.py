@@ -2,7 +2,7 @@
 
 
 class KinoloomError(Exception):
-    """Work had to stop. The message names the item, the fault and the remedy."""
+    """The base of errors that the user can fix. The message names the item, the fault and the remedy."""
 
     exit_code = 1
 

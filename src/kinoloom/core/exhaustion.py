@@ -19,6 +19,8 @@ _GPU = re.compile(r"(CUDA|HIP)( driver)?( error:)? out of memory|CU\w+_STATUS_\w
 
 
 class _Advice(NamedTuple):
+    """How a message names a phase, and the settings that it suggests for each kind of memory."""
+
     doing: str
     gpu: str
     host: str
@@ -58,7 +60,7 @@ _ADVICE: dict[Phase, _Advice] = {
 def naming_exhaustion(
     phase: Phase, *, detail: str = "", remedy: str = "", error: type[KinoloomError] = ExhaustedError
 ) -> Iterator[None]:
-    """Raise `error` in place of any failure to get memory. It also serves as a decorator, and the innermost speaks.
+    """Raise `error` in place of an out-of-memory error. It is also a decorator. If nested, the innermost applies.
 
     `detail` follows the phase in the message, and `remedy` replaces the phase's usual settings to try.
     """
@@ -77,7 +79,7 @@ def naming_exhaustion(
 
 
 def exhausted(error: BaseException | None) -> MemoryKind | None:
-    """Which memory ran out, if that is what an error, or the one that caused it, says."""
+    """Which memory ran out, if `error` or one of its causes is an out-of-memory error."""
     torch = sys.modules.get("torch")
     while error is not None:
         text = str(error) if isinstance(error, RuntimeError | OSError) else ""

@@ -25,7 +25,7 @@ _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 class Machine:
     """The memory of one rank: the real one's, or that of a machine which `plan` is asked about.
 
-    Running and forecasting both ask it where weights go, so the two cannot disagree.
+    Both a real run and the forecast use it to decide where weights go, so the two cannot disagree.
     """
 
     host_bytes: int
@@ -45,7 +45,7 @@ class Machine:
 
     @property
     def device_bytes(self) -> int:
-        """The memory of whichever does the work."""
+        """The memory of the compute device: the GPU's, or with none the host's."""
         return self.gpu_bytes or self.host_bytes
 
     def holds_encoder(self, weight_bytes: int) -> bool:
@@ -95,7 +95,9 @@ def host_limit() -> int:
 
 def _cgroup_limits() -> Iterator[int]:
     """The memory limits of this process's control group and of those above it, in either version of cgroups."""
-    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+    if not _MEMBERSHIP.exists():
+        return
+    for line in _MEMBERSHIP.read_text().splitlines():
         _, controllers, name = line.split(":", 2)
         if controllers in ("", "memory"):
             group, file = Path(name.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"

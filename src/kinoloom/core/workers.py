@@ -1,4 +1,4 @@
-"""Sharing work out: among worker processes, and among ranks."""
+"""Dividing work among worker processes, and among ranks."""
 
 import multiprocessing
 import os
@@ -28,7 +28,7 @@ _function: Callable[[Any], Any]
 
 
 class Ranks:
-    """The ranks that run a command together. This one is a team of one."""
+    """The ranks that run a command together. This base class is a single process, and `World` is several."""
 
     rank: int = 0
     size: int = 1
@@ -38,16 +38,19 @@ class Ranks:
         return [value]
 
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
-        """The items that this rank works on."""
+        """This rank's share of the items: every `size`-th, starting at `rank`."""
         return items[self.rank :: self.size]
 
     def collect(self, results: Sequence[Result]) -> list[Result]:
-        """The results of every rank's `share`, in the order of the items."""
+        """The results of every rank's `share`, in the order of the items.
+
+        With two ranks and the items a, b, c, rank 0 passes [f(a), f(c)] and rank 1 [f(b)]. Both get [f(a), f(b), f(c)].
+        """
         shares = self.gather(results)
-        return [shares[place % self.size][place // self.size] for place in range(sum(map(len, shares)))]
+        return [shares[index % self.size][index // self.size] for index in range(sum(map(len, shares)))]
 
     def on_rank0(self, work: Callable[[], Result]) -> Result:
-        """Have the first rank alone do something, and give its result to all."""
+        """Call `work` on rank 0 only, and return its result on every rank."""
         return work()
 
 
@@ -57,7 +60,7 @@ def world_size() -> int:
 
 
 def cores() -> int:
-    """The cores that this rank may count on."""
+    """How many CPU cores this rank may use: an equal share of its node's."""
     total = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(total // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1)
 
@@ -89,7 +92,7 @@ def ordered_map(
                 yield result
         except BrokenProcessPool:
             raise KinoloomError(
-                "A worker process was killed, most often for want of memory; run again, with fewer workers if need be."
+                "A worker process was killed, most often for lack of memory; run again, with fewer workers if need be."
             ) from None
 
     try:
@@ -108,7 +111,7 @@ def ordered_map(
 
 @contextmanager
 def interrupt_deferred() -> Iterator[None]:
-    """Put Ctrl-C off until the block ends. Python discards one that arrives during a fork."""
+    """Defer Ctrl-C until the block ends. Python discards one that arrives during a fork."""
     arrived: list[int] = []
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -135,6 +138,7 @@ def _start(function: Callable[[Any], Any], parent: int) -> None:
 
 
 def _exit_with(parent: int) -> None:
+    """End this worker once its parent process has died."""
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)

@@ -24,7 +24,7 @@ def is_first_rank() -> bool:
 
 
 def printable(text: str) -> str:
-    """A file name or caption with its control characters spelled out, so that it cannot drive the terminal."""
+    """Escape the control characters in a file name or caption, so that it cannot control the terminal."""
     return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text)
 
 

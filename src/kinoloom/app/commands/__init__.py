@@ -1,20 +1,22 @@
-"""One module for each command. Each composes the parts, and loads torch only once its input has been checked."""
+"""One module for each command. Each checks its input before it imports torch, so that mistakes are reported at once."""
 
 from typing import NamedTuple
 
 
 class Command(NamedTuple):
+    """Where a command's function is, and its line in `kinoloom --help`."""
+
     module: str
     function: str
-    """Its name in the module, and in `kinoloom`."""
+    """The function's name, in its module and in `kinoloom`."""
     summary: str
 
 
 COMMANDS = {
     "demo": Command("demo", "run_demo", "Make clips of moving shapes, and train a small model on them."),
     "init": Command("init", "init", "Write a short recipe that fits the data."),
-    "scan": Command("scan", "scan", "Account for every clip, with no model."),
-    "cache": Command("cache", "fill_cache", "Encode what the cache lacks."),
+    "scan": Command("scan", "scan", "List each clip as used or rejected, without loading a model."),
+    "cache": Command("cache", "fill_cache", "Encode the latents and text embeddings that are not yet cached."),
     "cache list": Command("cache_list", "list_cache", "List a cache's entries."),
     "cache verify": Command("cache_verify", "verify_cache", "Check every entry against its checksum."),
     "cache prune": Command("cache_prune", "prune_cache", "Delete the entries that no recipe needs."),
@@ -22,11 +24,11 @@ COMMANDS = {
     "cache export": Command("cache_musubi", "export_cache", "Write musubi-tuner's cache files."),
     "cache import": Command("cache_musubi", "import_cache", "Read musubi-tuner's cache files."),
     "train": Command("train", "train", "Scan, cache and train. The same command resumes."),
-    "plan": Command("plan", "plan", "Forecast memory, and show what a step draws."),
-    "check": Command("check", "check", "Prove a recipe on your own weights and machine."),
+    "plan": Command("plan", "plan", "Forecast memory, or show the samples of a step."),
+    "check": Command("check", "check", "Test a recipe on your own weights and machine."),
     "sample": Command("sample", "sample", "Generate videos from a run."),
     "eval": Command("evaluate", "evaluate", "Score a checkpoint."),
-    "report": Command("report", "write_report", "Write a run's page."),
+    "report": Command("report", "write_report", "Write a run's HTML report."),
     "export": Command("export", "export_weights", "Write weights for other programs."),
     "pack": Command("pack", "pack", "Write indexed WebDataset shards."),
 }

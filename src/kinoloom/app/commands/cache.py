@@ -30,15 +30,15 @@ def fill_cache(
     dtype: Dtype | None = None,
     batch_size: int = 1,
 ) -> FillCacheResult:
-    """Encode what the cache lacks. Returns how many windows and distinct prompts were encoded and reused.
+    """Encode the latents and text embeddings that are not yet cached, and count those encoded and reused.
 
     Args:
         recipe: A TOML file.
         overrides: Changes to the recipe, as key=value.
-        only: Do just these, which needs no other encoder's weights.
+        only: Encode only these, without loading the other encoders.
         device: Where to encode, such as cpu or cuda:1. By default a GPU, if there is one.
-        dtype: What encoders compute in. It is short for cache.dtype, so training must be given the same.
-        batch_size: Items that an encoder takes at once, if it can. Results then differ by rounding.
+        dtype: The encoders' precision. It is short for cache.dtype, so training must use the same.
+        batch_size: The batch size of encoders that support one. Above 1, results differ by rounding.
     """
     if batch_size < 1:
         raise InputError(f"--batch-size is {batch_size}; give 1 or more.")
@@ -51,49 +51,50 @@ def fill_cache(
         from kinoloom.engine.forecast.refusal import refuse_what_cannot_fit
 
         if only != "text":
-            machine = Machine.of(_usable(device))
+            machine = Machine.of(_usable_device(device))
             settled = settle(settings, family, draws, machine, only=only)
             ranks.on_rank0(lambda: refuse_what_cannot_fit(*settled, draws, machine, ranks.size, ["cache"]))
         cache = settled_cache(settings, family, draws, device, ranks, only)
-        tally = fill(cache, draws, ranks, [only] if only else KINDS, batch_size)
+        counts = fill(cache, draws, ranks, [only] if only else KINDS, batch_size)
     if dtype:
-        say(f'These entries serve runs whose encoders compute alike; cache.dtype = "{cache.keys.dtype}" makes sure.')
+        say(f'Only runs that encode in the same precision use these entries; set cache.dtype = "{cache.keys.dtype}".')
     return {
-        "encoded": CacheCounts(latents=tally.encoded["latents"], text=tally.encoded["text"]),
-        "reused": CacheCounts(latents=tally.reused["latents"], text=tally.reused["text"]),
-        "auxiliary": {"encoded": tally.encoded["auxiliary"], "reused": tally.reused["auxiliary"]},
-        "damaged": tally.damaged,
+        "encoded": CacheCounts(latents=counts.encoded["latents"], text=counts.encoded["text"]),
+        "reused": CacheCounts(latents=counts.reused["latents"], text=counts.reused["text"]),
+        "auxiliary": {"encoded": counts.encoded["auxiliary"], "reused": counts.reused["auxiliary"]},
+        "damaged": counts.damaged,
     }
 
 
 def settled_cache(
     recipe: Recipe, family: Family, draws: Draws, device: str | None, ranks: Ranks, only: Part | None = None
 ) -> "Cache":
-    """The cache to fill for a recipe, with the tile and precisions that training will use too."""
-    settled, family = settle(recipe, family, draws, Machine.of(_usable(device)), ranks, note=True, only=only)
+    """Open a recipe's cache for filling, with the VAE tile and precisions that training will use too."""
+    settled, family = settle(recipe, family, draws, Machine.of(_usable_device(device)), ranks, note=True, only=only)
     ranks.on_rank0(lambda: remember(settled))
     return open_cache(settled, family, device)
 
 
 def open_cache(recipe: Recipe, family: Family, device: str | None = None) -> "Cache":
-    """A recipe's cache, whatever its `mode` says of training."""
+    """Open a recipe's cache, even if its `cache.mode` turns caching off in training."""
     from kinoloom.engine.cache.cache import Cache
 
-    return Cache(family, recipe.cache.replace(mode="ahead"), _usable(device))
+    return Cache(family, recipe.cache.replace(mode="ahead"), _usable_device(device))
 
 
-def _usable(device: str | None) -> "torch.device":
+def _usable_device(device: str | None) -> "torch.device":
+    """The device that `--device` names, or the default one, once a tensor has been made on it."""
     import torch
 
     from kinoloom.engine.parallel.world import default_device
 
     try:
-        place = torch.device(device) if device else default_device()
-        torch.zeros(1, device=place).cpu()
+        chosen = torch.device(device) if device else default_device()
+        torch.zeros(1, device=chosen).cpu()
     except (RuntimeError, AssertionError, ImportError) as error:  # which it is depends on how torch was built
         cause = str(error).partition("\n")[0][:120]
         raise InputError(f"--device {device} cannot be used ({cause}); name one that is here, such as cpu.") from error
-    return place
+    return chosen
 
 
 def show(result: FillCacheResult) -> str:

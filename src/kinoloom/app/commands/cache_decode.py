@@ -20,7 +20,7 @@ def decode_entry(recipe: RecipeLike, key: str, *overrides: str, out: str | Path,
 
     Args:
         recipe: A TOML file, whose VAE made the entry.
-        key: The entry's key, or its start, as `kinoloom cache list` gives it.
+        key: The entry's key, or a prefix of it, as `kinoloom cache list` gives it.
         overrides: Changes to the recipe, as key=value.
         out: An .mp4 file, or an image file for the first frame.
         device: Where to decode, such as cpu or cuda:1. By default a GPU, if there is one.
@@ -36,7 +36,9 @@ def decode_entry(recipe: RecipeLike, key: str, *overrides: str, out: str | Path,
     if entry is None or about is None:
         raise InputError(f"The entry {key} is damaged; `kinoloom cache verify --remove` deletes it.")
     if about["encoder"] != CODEC:
-        raise InputError(f"The entry {key} holds {about['encoder']} states, not latents; choose one listed as {CODEC}.")
+        raise InputError(
+            f"The entry {key} holds {about['encoder']} embeddings, not latents; choose one listed as {CODEC}."
+        )
     family = family_of(settings)
     cache = open_cache(settings, family, device)
     if about["weights"] != cache.keys.encoder(CODEC):  # it may have a tile that was chosen for the recipe's clips

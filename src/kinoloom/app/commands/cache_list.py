@@ -15,7 +15,7 @@ _KEY_SHOWN = 12
 
 
 def list_cache(recipe: RecipeLike, *overrides: str) -> ListCacheResult:
-    """List a cache's entries, each with what it was first made from.
+    """List a cache's entries, each with the clip or prompt that it was first encoded from.
 
     Args:
         recipe: A TOML file, or the folder that its cache.path names.
@@ -31,6 +31,7 @@ def list_cache(recipe: RecipeLike, *overrides: str) -> ListCacheResult:
 
 
 def open_store(target: RecipeLike, overrides: Sequence[str]) -> Store:
+    """The store of a recipe's cache, or of a cache folder that is named directly."""
     if isinstance(target, Recipe | Mapping) or not Path(target).is_dir():
         return Store.under(load_recipe(target, overrides).cache.path)
     if overrides or not Store.under(Path(target)).folder.is_dir():

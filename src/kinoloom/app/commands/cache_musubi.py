@@ -14,7 +14,7 @@ from kinoloom.io.console import count, warn
 if TYPE_CHECKING:
     from kinoloom.tools.compat.musubi_cache import CopyCounts
 
-_NAMED = 10
+_FILES_SHOWN = 10
 
 
 def export_cache(
@@ -25,14 +25,14 @@ def export_cache(
     dtype: Dtype = "float32",
     device: str | None = None,
 ) -> CopyCacheResult:
-    """Write musubi-tuner's cache files, encoding what the cache lacks.
+    """Write musubi-tuner's cache files, first encoding whatever is not yet cached.
 
     Args:
         recipe: A TOML file.
         folder: Where to write them. Several data sets go to its subfolders 0, 1 and so on.
         overrides: Changes to the recipe, as key=value.
-        only: Write just these.
-        dtype: What the files' tensors are stored as.
+        only: Write only these.
+        dtype: The dtype of the stored tensors.
         device: Where to encode, such as cpu or cuda:1. By default a GPU, if there is one.
     """
     settings = load_recipe(recipe, overrides)
@@ -50,8 +50,8 @@ def export_cache(
     sets = [[file for file in files_of(source, model) if only in (None, file.kind)] for source in draws.sources]
     fill(cache, draws, Ranks(), [only] if only else KINDS)
     for number, files in enumerate(sets):
-        place = Path(folder, str(number) if len(sets) > 1 else "")
-        write_files(files, place, model, cache, getattr(torch, dtype), counts)
+        destination = Path(folder, str(number) if len(sets) > 1 else "")
+        write_files(files, destination, model, cache, getattr(torch, dtype), counts)
     return _result(counts)
 
 
@@ -62,7 +62,7 @@ def import_cache(recipe: RecipeLike, folder: str | Path, *overrides: str, only: 
         recipe: A TOML file.
         folder: A cache_directory of musubi's, or what `kinoloom cache export` wrote.
         overrides: Changes to the recipe, as key=value.
-        only: Read just these.
+        only: Read only these.
     """
     asked = load_recipe(recipe, overrides)
     if not Path(folder).is_dir():
@@ -77,9 +77,11 @@ def import_cache(recipe: RecipeLike, folder: str | Path, *overrides: str, only: 
     model, counts = model_of(family), CopyCounts()
     cache = settled_cache(settings, family, draws, None, Ranks(), only)
     for number, source in enumerate(draws.sources):
-        own = Path(folder, str(number))
+        subfolder = Path(folder, str(number))
         files = [file for file in files_of(source, model) if only in (None, file.kind)]
-        read_files(files, own if len(draws.sources) > 1 and own.is_dir() else Path(folder), model, cache, counts)
+        read_files(
+            files, subfolder if len(draws.sources) > 1 and subfolder.is_dir() else Path(folder), model, cache, counts
+        )
     if not counts.done:
         first = "".join(counts.left_out[:1])
         raise InputError(
@@ -98,4 +100,6 @@ def _result(counts: "CopyCounts") -> CopyCacheResult:
 
 def show(result: CopyCacheResult) -> str:
     done = f"Copied {count(result['latents'], 'window')} and {count(result['text'], 'caption')}"
-    return "\n  ".join([f"{done}, and left out {count(len(result['left_out']), 'file')}", *result["left_out"][:_NAMED]])
+    return "\n  ".join(
+        [f"{done}, and left out {count(len(result['left_out']), 'file')}", *result["left_out"][:_FILES_SHOWN]]
+    )

@@ -25,17 +25,19 @@ def prune_cache(
     Args:
         recipe: A TOML file.
         overrides: Changes to the recipe, as key=value.
-        keep: Another recipe whose entries to spare. It may be repeated.
-        alone: Spare only the recipes named here, and forget the others.
+        keep: Another recipe whose entries to keep. It may be repeated.
+        alone: Keep entries only for the recipes named here, and forget the others.
         dry_run: Only say what would be deleted.
     """
     named = [load_recipe(recipe, overrides), *map(load_recipe, keep)]
     store, own = Store.under(named[0].cache.path), {note_of(each).name for each in named}
-    held = list(store)  # first, so that what a run adds meanwhile is spared
+    stored = list(store)  # first, so that what a run adds meanwhile is spared
     others = [note for note in notes_beside(named[0]) if note.name not in own]
-    needed = {each.output: _needed(each) for each in named} | dict(map(_needed_by_other, [] if alone else others))
-    spared = set().union(*needed.values())
-    unneeded = [key for key in held if key not in spared]
+    needed = [(each.output, _needed(each)) for each in named]  # not keyed by output, which two recipes may share
+    if not alone:
+        needed += map(_needed_by_other, others)
+    spared = {key for _, keys in needed for key in keys}
+    unneeded = [key for key in stored if key not in spared]
     size = sum(map(store.size, unneeded))
     if not dry_run:
         for path in (*map(store.path, unneeded), *store.abandoned(), *(others if alone else ())):
@@ -44,19 +46,20 @@ def prune_cache(
     return {
         "removed": unneeded,
         "bytes": size,
-        "kept": len(held) - len(unneeded),
-        "for": list(needed),
+        "kept": len(stored) - len(unneeded),
+        "for": list(dict(needed)),
         "dry_run": dry_run,
     }
 
 
 def _needed(recipe: Recipe) -> set[str]:
+    """The keys of every entry that a recipe could use, in either precision."""
     from kinoloom.engine.cache.fill import planned_encodes
     from kinoloom.engine.parallel.world import default_device
 
     family = family_of(recipe)
     draws = draws_of(recipe, family, Ranks())
-    # This may not be the machine that trains, so what another would use without a tile is spared too.
+    # This may not be the machine that trains, so the entries made without a VAE tile are kept too.
     forms = (recipe, family), settle(recipe, family, draws, Machine.of(default_device()))
     every = [CacheKeys.under(each.cache, model, dtype) for each, model in forms for dtype in ("float32", "bfloat16")]
     every = [keys for place, keys in enumerate(every) if keys not in every[:place]]
@@ -64,6 +67,7 @@ def _needed(recipe: Recipe) -> set[str]:
 
 
 def _needed_by_other(note: Path) -> tuple[str, set[str]]:
+    """The output and needed keys of a recipe that left a copy of itself in the cache."""
     try:
         recipe = load_recipe(note)
         if any(format_of(data).runs_code for data in recipe.data):

@@ -6,7 +6,7 @@ from kinoloom.app.results import VerifyCacheResult
 from kinoloom.core.errors import KinoloomError
 from kinoloom.io.console import count, progress
 
-_NAMED = 10
+_FILES_SHOWN = 10
 
 
 def verify_cache(recipe: RecipeLike, *overrides: str, remove: bool = False) -> VerifyCacheResult:
@@ -27,7 +27,7 @@ def verify_cache(recipe: RecipeLike, *overrides: str, remove: bool = False) -> V
     if damaged and not remove:
         raise KinoloomError(
             f"The cache has {count(len(damaged), 'damaged file')} among {len(keys):,}. Training never uses those; "
-            "add --remove to delete them.\n  " + "\n  ".join(map(str, damaged[:_NAMED]))
+            "add --remove to delete them.\n  " + "\n  ".join(map(str, damaged[:_FILES_SHOWN]))
         )
     for path in damaged:
         path.unlink(missing_ok=True)
@@ -35,4 +35,4 @@ def verify_cache(recipe: RecipeLike, *overrides: str, remove: bool = False) -> V
 
 
 def show(result: VerifyCacheResult) -> str:
-    return f"Found {count(result['sound'], 'sound file')}, and removed {count(len(result['removed']), 'damaged one')}"
+    return f"Found {count(result['sound'], 'intact file')}, and removed {count(len(result['removed']), 'damaged one')}"

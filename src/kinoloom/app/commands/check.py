@@ -18,10 +18,11 @@ _SHOWN_TABLES = ("model", "lora", "train", "cache")
 
 
 def check(recipe: RecipeLike, *overrides: str) -> CheckResult:
-    """Prove a recipe on your own weights and machine, and print a report fit for a bug report.
+    """Test a recipe on your own weights and machine, and print a report that can be pasted into a bug report.
 
-    Every part loads, a clip survives the VAE, the model predicts well and heeds its caption, the kernels agree with
-    plain attention, and one step, one sample and one export run. The run folder is left as it is.
+    It checks that every part of the model loads, the VAE reconstructs a clip, the loss is low and depends on the
+    caption, the kernels agree with plain attention, and one step, one sample and one export run. The run folder is
+    not touched.
 
     Args:
         recipe: A TOML file.
@@ -54,7 +55,7 @@ def check(recipe: RecipeLike, *overrides: str) -> CheckResult:
 
 
 def show(result: CheckResult) -> str:
-    """In a Markdown block, so that it keeps its columns where it is pasted."""
+    """Format the report as a Markdown code block, so that it keeps its columns where it is pasted."""
     lines = [", ".join(f"{name} {number}" for name, number in result["versions"].items()), result["machine"]]
     for table, values in result["recipe"].items():
         lines.append(f"[{table}] {', '.join(tomli_w.dumps({key: value}).strip() for key, value in values.items())}")
@@ -72,7 +73,7 @@ def show(result: CheckResult) -> str:
 
 
 def failure(result: CheckResult) -> str | None:
-    """Why the command exits with an error, if it does."""
+    """The error that the command exits with, or None if no check failed."""
     failed = [each["name"] for each in result["checks"] if each["status"] == "failed"]
     return f"{count(len(failed), 'check')} failed: {', '.join(failed)}. The report says why." if failed else None
 

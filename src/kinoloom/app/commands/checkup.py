@@ -40,14 +40,14 @@ _ONE_STEP = (
     *("train.wandb_project=", "parallel=", "validation.prompts=", "data.held_out=", "eval.keep_best="),
     "cache.mode=lazy",  # the step's inputs are encoded beforehand, and no others
 )
-"""Changes to a recipe that leave one step on one rank, with no trace outside its run and its cache."""
+"""Overrides that reduce a recipe to one step on one rank, which writes nothing outside its run and its cache."""
 _SHARED = ("index", "hashes")
-"""What is kept in the recipe's own cache, as it is slow to make and training needs the same."""
+"""The folders shared with the recipe's real cache, as they are slow to make and training needs them too."""
 _SAMPLING_STEPS = 2
 
 
 class Checkup:
-    """A recipe, changed to train one step into `folder`."""
+    """Runs the checks on a copy of a recipe that is changed to train one step into `folder`."""
 
     def __init__(self, original: RecipeLike, overrides: Sequence[str], folder: Path) -> None:
         own = load_recipe(original, overrides)
@@ -69,7 +69,7 @@ class Checkup:
     @classmethod
     @contextmanager
     def open(cls, original: RecipeLike, overrides: Sequence[str]) -> Iterator["Checkup"]:
-        """Its folder is in the recipe's cache, whose disk has room for a checkpoint, and is removed afterwards."""
+        """Make a `Checkup` in a temporary folder of the recipe's cache, whose disk has room for a checkpoint."""
         cache = Path(load_recipe(original, overrides).cache.path)
         for name in _SHARED:
             (cache / name).mkdir(parents=True, exist_ok=True)
@@ -127,7 +127,7 @@ class Checkup:
         )
 
     def _requests(self, *, codec: bool) -> list[EncodeRequest]:
-        """The VAE's jobs, or all others, for the cases and for the step."""
+        """The encode requests of the test cases and the step: the VAE's if `codec`, or else the other encoders'."""
         draws = [each for case in self.cases for each in (case.right, *case.wrong)]
         draws += [self.draws.at(1, slot) for slot in range(self.recipe.train.batch)]
         requests = {
@@ -136,7 +136,7 @@ class Checkup:
         return [request for request in requests.values() if (request.encoder == CODEC) == codec]
 
     def _network(self) -> Verdict:
-        """With the weights of the earlier run that the recipe begins from, if it names one."""
+        """Load the network, with the weights of the earlier run that the recipe starts from, if it names one."""
         self.family.check_weights()
         path, world = self.recipe.model.path, World(self.device, self.recipe.parallel)
         deltas = Trained.open(path).deltas(world) if path and Run.holding(path) else []
@@ -164,7 +164,7 @@ class Checkup:
         return Verdict("passed", detail, figures)
 
     def _sample(self) -> Verdict:
-        """Of a training example's task and size, and with its inputs."""
+        """Generate a video with a training example's task, size and condition inputs."""
         run, spec = self.recipe.output, self.cases[0].whole.spec
         trained, one_view = Trained.open(run), len(spec.captions) == 1
         inputs = sample_arguments(spec, trained.shape_of(one_view=one_view), self.folder)

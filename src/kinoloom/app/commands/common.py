@@ -40,15 +40,15 @@ def name_of(target: RecipeLike) -> str:
 
 
 def family_of(recipe: Recipe) -> Family:
-    """The recipe's family, once the recipe is known to suit it."""
+    """Open the recipe's model family, and check that it supports the recipe's sizes, lengths and tasks."""
     family = open_model(recipe)
-    for place, data in enumerate(recipe.data):
+    for index, data in enumerate(recipe.data):
         for frames in data.frames or ():
-            family.geometry.check_frames(frames, f"data[{place}].frames")
+            family.geometry.check_frames(frames, f"data[{index}].frames")
         if data.resolution and not data.buckets:
-            family.geometry.check_size(data.resolution, f"data[{place}].resolution")
+            family.geometry.check_size(data.resolution, f"data[{index}].resolution")
         if data.context_frames:
-            family.geometry.check_frames(data.context_frames, f"data[{place}].context_frames")
+            family.geometry.check_frames(data.context_frames, f"data[{index}].context_frames")
         for task in (task for task, weight in data.tasks.items() if weight):
             family.check(task, views(data))
     return family
@@ -60,7 +60,7 @@ def scan_recipe(recipe: Recipe, family: Family, ranks: Ranks, *, deep: bool = Fa
 
 
 def draws_of(recipe: Recipe, family: Family, ranks: Ranks) -> Draws:
-    """What a recipe's steps draw from."""
+    """Scan a recipe's sources, and return the `Draws` that decide each step's samples."""
     corpus = as_trained(scan_recipe(recipe, family, ranks), recipe)
     return Draws(corpus, recipe.train, recipe.seed, family.experts)
 
@@ -92,7 +92,7 @@ def open_corpus(
 
 @contextmanager
 def ranks_of(parallel: ParallelSettings | None = None) -> Iterator[Ranks]:
-    """The ranks, for work that needs no model. Alone, torch is not loaded."""
+    """Join the other ranks, for work that needs no model. A single process does not import torch."""
     if world_size() == 1:
         yield Ranks()
         return

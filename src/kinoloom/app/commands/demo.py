@@ -22,14 +22,14 @@ def run_demo(
     clips: int = 512,
     videos: int = 64,
 ) -> DemoResult:
-    """Make clips of moving shapes, train nano on them, and judge its videos from their pixels.
+    """Make clips of moving shapes, train nano on them, and score its videos by their pixels.
 
     Args:
         overrides: Changes to the demo's recipe, as key=value.
         out: The folder for the clips, the recipe and the run.
         tasks: Text to video alone, or every task and a rig of two cameras.
         clips: How many clips to train on.
-        videos: How many videos to judge for each test.
+        videos: How many videos to score for each test.
     """
     folder, every_task = Path(out).absolute(), tasks == "all"
     say(f"Writing clips to {Path(out, 'clips')}")

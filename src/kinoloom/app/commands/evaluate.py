@@ -48,7 +48,7 @@ def evaluate(
     """Score a checkpoint: its held-out loss, and videos made from held-out clips or other items.
 
     Repeat --step, --seed, --guidance, --strength, --control, --control-weight or --sigma-max to sweep over it.
-    The same command carries on where it stopped.
+    After an interruption, the same command resumes.
 
     Args:
         run: A run folder, or one of its checkpoints.
@@ -57,23 +57,23 @@ def evaluate(
         start_index: The first of the items to use.
         end_index: The item to stop before. By default, all are used.
         videos: Without --items, how many held-out windows to generate. 0 measures only the loss.
-        task: The one task to do with clips. By default, those of the run.
+        task: Evaluate only this task on clips. By default, all of the run's tasks.
         step: A checkpoint, by default the newest. 0 is the model before this run.
         all_steps: Use every checkpoint that the run has kept.
         seed: A seed. Each further item takes the next.
-        guidance: Classifier-free guidance.
-        strength: Scales a LoRA.
+        guidance: The classifier-free guidance scale.
+        strength: The LoRA's strength.
         control: A stored control, or one to compute, such as edge or blur:high. Join several with +.
         control_weight: The weight of the controls.
         sigma_max: Below 1, start from the item's video, noised to this level.
         size: Width and height. By default a clip's bucket, or the size most trained on.
         frames: By default a clip's window, or the length most trained on.
-        length: The frames of a long video, which is made in chunks of --frames.
-        overlap: The frames that chunks share. By default, as many as the run learnt to go on from.
+        length: The total frames of a long video, which is made in chunks of --frames.
+        overlap: The frames that consecutive chunks share. By default, the context length that was trained.
         siglip: A SigLIP model, as a folder or a Hub id, to score agreement with the prompt.
         name: The folder for the results, under the run's eval. By default the items' name, or held-out.
         one_view: Make a single view, from a run that trained mostly on a rig.
-        sequence: Under torchrun, the ranks that share each video.
+        sequence: Under torchrun, how many ranks share each video, by Ulysses sequence parallelism.
     """
     trained = Trained.open(run, overrides)
     recipe, folder = trained.recipe, trained.run.folder / "eval" / _name(name, items)
@@ -90,7 +90,7 @@ def evaluate(
             checkpoint = trained.checkpoint(ranks)
             steps = [checkpoint.step if checkpoint else 0]
         sweep = checked(Sweep, step=steps, **{axis: values or None for axis, values in (axes | steering).items()})
-        contexts = {each: _context(trained, each) for each in steps}
+        contexts = {each: _model_digest(trained, each) for each in steps}
         eval_set = EvalSet(choice, recipe.data, trained.family, trained.shape_of(one_view=one_view), trained.tasks)
         eval_set.choose(recipe.eval, Scanner(Path(recipe.cache.path, "index"), ranks), sweep)
         cells = eval_set.cells(sweep, contexts)
@@ -111,8 +111,8 @@ def _name(name: str | None, items: str | Path | None) -> str:
     return name
 
 
-def _context(trained: Trained, step: int) -> str:
-    """Names all that decides a video, besides its item and its place in the sweep."""
+def _model_digest(trained: Trained, step: int) -> str:
+    """A digest of the weights and sampling settings: all that decides a video but its item and sweep values."""
     run, recipe = trained.run, trained.recipe
     weights = run.record["id"], trained.family.settings.explicit(), step and run.checkpoints.at(step).manifest["files"]
     sampling = recipe.sampling.model_dump(exclude={"guidance"})

@@ -35,12 +35,12 @@ def export_weights(
         overrides: Changes to the run's recipe, as key=value, such as model.path where the base model has moved.
         format: The program to write for. native is the one that the model was released with.
         out: A .safetensors file, or a folder.
-        dtype: The type of the stored numbers.
+        dtype: The dtype of the stored tensors.
         merge: Merge a LoRA into the base model, and write whole weights.
         alone: Write only this run's LoRA, without the earlier runs that it was trained over.
-        ema: Use the averaged weights.
+        ema: Use the EMA weights.
         step: The checkpoint to use, by default the newest. 0 is the model before this run.
-        strength: Scales a LoRA.
+        strength: The LoRA's strength.
     """
     trained = Trained.open(run, overrides, step)
     trained.family.export_formats().dialect(format)
@@ -99,7 +99,7 @@ def show(result: ExportResult) -> str:
 
 
 def verdict(result: ExportResult) -> str:
-    """What the check of an export found."""
+    """A sentence on whether the export was compared with the run, and how far they differ."""
     if not result["checked"]:
         return "The export is unchecked: it was not compared with what was trained."
     return (

@@ -65,10 +65,10 @@ def init(
         raise InputError(f"{source} is neither a musubi-tuner config nor any other source of clips; name the data.")
 
     draft = Draft(Path(locate(str(out))).parent)
-    moved = translate(flags, ranks) if moving_from else Translation()
+    translation = translate(flags, ranks) if moving_from else Translation()
     usual = FAMILIES[model].usual_weights
     draft.set("model.family", model)
-    if weights := path or moved.values.get("model.path") or usual:
+    if weights := path or translation.values.get("model.path") or usual:
         location = weights if is_hub_id(str(weights)) else draft.relative(weights)
         if usual and Path(weights).is_file():
             draft.set("model.transformer", location, "other parts are downloaded, unless their keys name files too")
@@ -76,19 +76,19 @@ def init(
             draft.set("model.path", location, "a folder, a Hub id or an earlier run")
     draft.set("data.source", draft.relative(source))
 
-    corpus = fit_data(draft, *_abilities(draft.recipe(), ask=bool(path) and not moving_from))
+    corpus = fit_data(draft, *_geometry_and_tasks(draft.recipe(), read_configs=bool(path) and not moving_from))
     _fit_rig(draft)
     if moving_from:
-        _take(draft, moved, corpus)
+        _add_translated(draft, translation, corpus)
     else:
         (fit_adapter if usual else fit_trial)(draft, corpus)
     if prompts := prompts_from(corpus):
         draft.suggest("validation.prompts", prompts, "videos written as it trains")
 
     draft.recipe()
-    notes = list(moved.notes)
+    notes = list(translation.notes)
     try:
-        notes += _fit_machine(draft) if usual and moved.ranks == 1 else []
+        notes += _fit_machine(draft) if usual and translation.ranks == 1 else []
     except InputError as error:  # the model may be on another machine
         notes.append(f"{error}\nSo the recipe is not fitted to this machine; `kinoloom plan` finds settings for any.")
     write_text(out, draft.text())
@@ -96,18 +96,19 @@ def init(
         say(summary(each))
     for note in notes:
         warn(note)
-    quoted, launch = shlex.quote(str(out)), f"torchrun --nproc-per-node {moved.ranks} -m " * (moved.ranks > 1)
+    quoted = shlex.quote(str(out))
+    launch = f"torchrun --nproc-per-node {translation.ranks} -m " if translation.ranks > 1 else ""
     say(f"Next:\n  kinoloom scan {quoted} --report scan.html   # see what will be trained")
     say(f"  {launch}kinoloom train {quoted}")
     return out
 
 
-def _abilities(recipe: Recipe, *, ask: bool) -> tuple[Geometry, tuple[str, ...]]:
-    """A model's geometry and tasks: those that its configs give if they are asked, or else the family's usual ones."""
+def _geometry_and_tasks(recipe: Recipe, *, read_configs: bool) -> tuple[Geometry, tuple[str, ...]]:
+    """A model's geometry and tasks: from its config files if `read_configs`, or else the family's usual ones."""
     model = base_model(recipe)
     family: Family | type[Family] = FAMILIES[model.family]
     try:
-        family = open_family(model) if ask else family
+        family = open_family(model) if read_configs else family
     except HubError as error:  # a recipe may be written on one machine for another
         warn(f"{error}\nThe recipe assumes the usual {model.family} model, so check its tasks, size and frame rate.")
     return family.geometry, family.tasks
@@ -128,8 +129,8 @@ def _fit_machine(draft: Draft) -> list[str]:
         recipe = trial.recipe()
         draws = Draws(scan_recipe(recipe, family, Ranks()), recipe.train, recipe.seed, family.experts)
         recipe, tiled = settle(recipe, family, draws, machine)
-        request = crowded_job(recipe, tiled, draws, machine, 1, PHASES)
-        if found := propose(request, recipe, Limits.of(machine)) if request else Proposal(recipe, {}):
+        forecaster = crowded_job(recipe, tiled, draws, machine, 1, PHASES)
+        if found := propose(forecaster, recipe, Limits.of(machine)) if forecaster else Proposal(recipe, {}):
             if trial is not draft:
                 draft.set("data.frames", trial.values["data.frames"], f"longer windows do not fit {where}")
             for key, value in found.changes.items():
@@ -139,6 +140,7 @@ def _fit_machine(draft: Draft) -> list[str]:
 
 
 def _fit_rig(draft: Draft) -> None:
+    """For a camera rig, size the model for its cameras, or select as many as the model takes."""
     recipe = draft.recipe()
     family, cameras = FAMILIES[recipe.model.family], recipe.data[0].whole_rig
     if cameras and (values := family.rig_settings(max(camera.id for camera in cameras) + 1)):
@@ -149,15 +151,17 @@ def _fit_rig(draft: Draft) -> None:
         draft.set("data.cameras", names, f"{recipe.model.family} takes no more views")
 
 
-def _take(draft: Draft, moved: Translation, corpus: Corpus) -> None:
-    """Add another program's settings. Its tasks may each have had a data set, so one that none serves is a note."""
+def _add_translated(draft: Draft, translation: Translation, corpus: Corpus) -> None:
+    """Add the settings translated from another program, with a note for each task that no clip here serves."""
     own = FAMILIES[draft.values["model.family"]].settings_type.model_fields
-    for key, value in moved.values.items():
+    for key, value in translation.values.items():
         if key.startswith("model.") and key.removeprefix("model.") not in own:
-            moved.notes.append(f"{key} is left out, as {draft.values['model.family']} has no such key.")
+            translation.notes.append(f"{key} is left out, as {draft.values['model.family']} has no such key.")
         elif key != "model.path":
             draft.set(key, draft.relative(value) if isinstance(value, Path) else value)
-    for task in moved.values.get("data.tasks", ()):
+    for task in translation.values.get("data.tasks", ()):
         asked = (Source(each.settings.replace(tasks={task: 1}), each.index, each.geometry) for each in corpus.sources)
         if not any(each.used.any() for each in asked):
-            moved.notes.append(f"No clip of this source serves {task}; move that task to a [[data]] table of its own.")
+            translation.notes.append(
+                f"No clip of this source serves {task}; move that task to a [[data]] table of its own."
+            )

@@ -23,7 +23,7 @@ _NAME = "shard-{:06d}.tar"
 
 @dataclass
 class _LeftOut:
-    """By fault: how many, and the reason of the first."""
+    """The clips and streams that were not packed: for each fault, a count and the first one's reason."""
 
     counts: Counter[str] = field(default_factory=Counter)
     reasons: dict[str, str] = field(default_factory=dict)
@@ -42,7 +42,7 @@ def pack(
     credentials: str | None = None,
     endpoint: str | None = None,
 ) -> str:
-    """Write a source's clips as indexed WebDataset shards, and give the pattern that names them.
+    """Write a source's clips as indexed WebDataset shards, and return the pattern that names them.
 
     Args:
         source: A recipe, or a source of clips.
@@ -107,9 +107,10 @@ def _usable(clips: Iterator[Clip], left_out: _LeftOut) -> Iterator[Clip]:
 
 @contextmanager
 def _staging(dest: str) -> Iterator[tuple[Path, Callable[[str], None]]]:
-    """A folder to write shards in, and what to call with each one's name. If the block fails, none is left behind.
+    """Yield a folder to write shards in, and a function that publishes a finished shard, given its name.
 
-    Some of the shards would pass for all of them. So on a disk they appear only at the end.
+    An incomplete set of shards would look complete, so none is left if the block fails. On a local disk they are moved
+    into place only at the end.
     """
     client, path = storage.filesystem(dest)
     names: list[str] = []

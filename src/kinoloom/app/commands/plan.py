@@ -52,15 +52,15 @@ def plan(
     step: int | None = None,
     out: str | Path | None = None,
 ) -> MemoryPlan | StepPlan:
-    """Forecast the GPU and host memory of every phase, or show what a step draws. No weights are loaded.
+    """Forecast the GPU and host memory of every phase, or show the samples of a step. No weights are loaded.
 
     Args:
         recipe: A TOML file.
         overrides: Changes to the recipe, as key=value.
         ranks: How many ranks the forecast is for.
-        memory: A GPU's size in GB as it is sold, such as 24, which is GiB. The fastest settings that fit are proposed.
+        memory: The GPU's memory in GiB, such as 24 for a 24 GB GPU. The fastest settings that fit are proposed.
         host_memory: The host's memory in GiB, which up to 8 ranks share. The proposed settings fit it too.
-        step: Show the draws of this step, counted from 1, and no forecast.
+        step: Show the samples of this step, counted from 1, and no forecast.
         out: A folder to write the step's samples and their inputs to, as videos.
     """
     settings = load_recipe(recipe, overrides)

@@ -9,7 +9,7 @@ from kinoloom.tools.report.run import write_run_report
 
 
 def write_report(run: str | Path, *others: str | Path, out: str | Path | None = None) -> Path:
-    """Write a run's page, or one that compares several runs.
+    """Write a run's HTML report, or one that compares several runs.
 
     Args:
         run: A run folder.

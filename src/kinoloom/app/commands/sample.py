@@ -64,7 +64,7 @@ def sample(
         prompts: A text file with a prompt on each line, for 0000.mp4, 0001.mp4 and so on.
         view_prompt: One camera's own prompt, as NAME=TEXT. Repeat it for each.
         image: The first frame.
-        key_frame: A frame to pass through. Repeat it for each.
+        key_frame: A frame that the video must contain. Repeat it for each.
         key_time: Each key frame's time in seconds. By default they are spread evenly.
         reference: A picture of the subject. Repeat it for each.
         source_video: A video to edit.
@@ -73,22 +73,22 @@ def sample(
         control: A control video as NAME=FILE, or one to compute, such as edge or blur:high. Repeat it for each.
         control_weight: The weight of every control, or of one as NAME=WEIGHT.
         sigma_max: Below 1, start from the video or source video, noised to this level.
-        negative_prompt: What guidance moves away from.
+        negative_prompt: The prompt that guidance steers away from.
         seed: The seed. Each further prompt takes the next.
-        steps: Steps of the solver.
-        guidance: Classifier-free guidance.
+        steps: The number of denoising steps.
+        guidance: The classifier-free guidance scale.
         shift: Timestep shift.
         size: Width and height. By default, the size most trained on.
         frames: By default, the length most trained on.
         fps: By default, the rate most trained on.
-        length: The frames of a long video, which is made in chunks of --frames.
-        overlap: The frames that chunks share. By default, as many as the run learnt to go on from.
+        length: The total frames of a long video, which is made in chunks of --frames.
+        overlap: The frames that consecutive chunks share. By default, the context length that was trained.
         step: The checkpoint to use, by default the newest. 0 is the model before this run.
-        ema: Use the averaged weights.
-        strength: Scales a LoRA.
+        ema: Use the EMA weights.
+        strength: The LoRA's strength.
         think: Let the prompt encoder expand the prompt first, where it can.
         one_view: Make a single view, from a run that trained mostly on a rig.
-        sequence: Under torchrun, the ranks that share each video.
+        sequence: Under torchrun, how many ranks share each video, by Ulysses sequence parallelism.
     """
     trained = Trained.open(run, overrides, step)
     if fps is not None and not fps > 0:
@@ -96,8 +96,8 @@ def sample(
     shape = trained.shape_of(one_view=one_view)
     shape = shape.but(size=size and tuple(size), frames=frames, fps=fps and exact_rate(fps))
     chosen = {"steps": steps, "guidance": guidance, "shift": shift, "negative_prompt": negative_prompt}
-    given = {name: value for name, value in chosen.items() if value is not None}
-    settings = checked(SamplingSettings, **trained.recipe.sampling.to_dict() | given)
+    explicit = {name: value for name, value in chosen.items() if value is not None}
+    settings = checked(SamplingSettings, **trained.recipe.sampling.to_dict() | explicit)
     chunks = Chunks.plan(shape, length, overlap, trained.family.geometry, trained.tasks)
     trained.check_strength(strength)
     parallel = trained.layout(sequence)
@@ -118,7 +118,7 @@ def sample(
         control_weights=_weights(control_weight),
     )
     example = example_of(request, shape, trained.family, length)
-    _note_new_controls(example.spec, trained.recipe.data)
+    _warn_of_untrained_controls(example.spec, trained.recipe.data)
     start = start_of(example, sigma_max)
     if video and not request.computed and start != example.targets:
         raise InputError(f"--video {video} would not be used; add --control edge or --sigma-max, or drop it.")
@@ -128,8 +128,8 @@ def sample(
     from kinoloom.engine.sampling.videos import Generation, encode_ahead, write_videos
 
     orders = [
-        Generation(spec, seed + place, path, think, sigma_max, start, chunks)
-        for place, (spec, path) in enumerate(zip(specs, texts, strict=True))
+        Generation(spec, seed + index, path, think, sigma_max, start, chunks)
+        for index, (spec, path) in enumerate(zip(specs, texts, strict=True))
     ]
     with join(parallel) as world, naming_exhaustion("sample"):
         trained.checkpoint(world)  # a missing one is refused before any encoder loads
@@ -156,6 +156,7 @@ def _weights(values: Sequence[str]) -> dict[str, float]:
 
 
 def _prompts(prompt: str | None, prompts: str | Path | None, out: Path, frames: int) -> dict[Path, str]:
+    """The prompt of each file to write, from `--prompt` or `--prompts`."""
     if (prompt is None) == (prompts is None):
         raise InputError("Give either --prompt TEXT or --prompts FILE.")
     if prompt is not None:
@@ -168,13 +169,15 @@ def _prompts(prompt: str | None, prompts: str | Path | None, out: Path, frames: 
         raise InputError(f"--out {out} is a file; with --prompts, name a folder.")
     if not is_url(str(prompts)) and not Path(str(prompts)).is_file():
         raise InputError(f"--prompts {prompts} is not a file; correct the path.")
-    return {out / f"{place:04d}.mp4": line for place, line in enumerate(read_prompts(str(prompts)))}
+    return {out / f"{index:04d}.mp4": line for index, line in enumerate(read_prompts(str(prompts)))}
 
 
-def _note_new_controls(spec: VideoSpec, tables: Sequence[DataSettings]) -> None:
-    """A table that names no controls trains on all that are stored, and then any name may be right."""
+def _warn_of_untrained_controls(spec: VideoSpec, tables: Sequence[DataSettings]) -> None:
+    """Warn of each control that the run was not trained on."""
     named = [table.controls for table in tables if "control" in table.tasks]
+    if spec.task != "control" or not named or not all(named):
+        return  # a table that names no controls trains on all the stored ones, so any name may be right
     known = sorted({name for names in named for name in names})
-    for condition in spec.conditions if spec.task == "control" and named and all(named) else ():
+    for condition in spec.conditions:
         if condition.name not in known:
             warn(f"The run trained on {', '.join(known)}, and not on the control {condition.name}.")

@@ -18,7 +18,7 @@ from kinoloom.tools.report.terminal import show_previews
 
 _PREVIEWS = 24
 _PREVIEWS_IN_TERMINAL = 4
-_WIDEST = 4096
+_MAX_WIDTH = 4096
 
 
 def scan(
@@ -33,13 +33,13 @@ def scan(
     count: int | None = None,
     full: bool = True,
 ) -> ScanResult:
-    """Account for every clip, with no model.
+    """List each clip as used or rejected, with the reason, without loading a model.
 
     Args:
         source: A recipe, or a source of clips.
         overrides: Changes to the recipe, as key=value.
         deep: Decode every frame, to find damage in the middle of a file.
-        report: Write a page here, with previews, charts, rejections and a search box.
+        report: Write an HTML report here, with previews, charts, rejections and a search box.
         previews: Write previews into this folder, as videos.
         stills: With --previews, write strips of frames as images instead.
         show: Draw previews in the terminal.
@@ -47,8 +47,8 @@ def scan(
         count: How many previews. By default 24, or 4 in the terminal.
         full: List every clip in the result, beside the summary. The command line does so with --json.
     """
-    if width is not None and not 1 <= width <= _WIDEST:
-        raise InputError(f"--width is {width}; give 1 to {_WIDEST}.")
+    if width is not None and not 1 <= width <= _MAX_WIDTH:
+        raise InputError(f"--width is {width}; give 1 to {_MAX_WIDTH}.")
     if count is not None and count < 0:
         raise InputError(f"--count is {count}; give 0 or more.")
     if stills and not previews:
@@ -71,8 +71,8 @@ def scan(
     if first and show:
         show_previews(choose(corpus, _PREVIEWS_IN_TERMINAL if count is None else count, windows=windows), width)
     corpus.check_tasks()
-    for each in corpus.sources if windows else ():
-        if not each.used.any():
+    for each in corpus.sources:
+        if windows and not each.used.any():
             warn(f"No clip of {each.settings.source} can be used, so `kinoloom train` will refuse it.")
     summaries = "\n".join(summary(each, windows=windows) for each in corpus.sources)
     if not full:

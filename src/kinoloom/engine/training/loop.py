@@ -23,8 +23,10 @@ from kinoloom.engine.training.metrics import MetricsLogger
 from kinoloom.engine.training.trainer import Outcome, Trainer
 from kinoloom.io.console import count, progress, say, warn
 
-_MOST_SKIPS = 3
-_LEAST_DRAWS = 200
+_MAX_SKIPS = 3
+"""This many non-finite steps in a row end the run."""
+_MIN_DRAWS = 200
+"""`train.damage_limit` is a share of at least this many draws, so that one early damaged clip does not end a run."""
 
 
 @dataclass(frozen=True)
@@ -34,29 +36,32 @@ class Every:
     steps: int
     work: Callable[[int], None]
     missed: Callable[[int], bool] = lambda step: False
-    """Whether a step's work is still to do. A checkpoint is saved first, so a run can stop between the two."""
+    """Whether the work is still to do for a step. The checkpoint comes first, so a run can stop between the two."""
 
 
 @dataclass
 class Loop:
+    """Takes the steps of a run, and logs, saves and calls hooks and callbacks between them. Every rank runs one."""
+
     trainer: Trainer
     run: Run
     saver: Saver
     logger: MetricsLogger
     callbacks: CallbackRunner
     notes: Callable[[int], dict[str, Any]]
-    """What a checkpoint's manifest says of a step."""
+    """Gives the extra entries of a step's checkpoint manifest."""
     done: int = 0
     """The last step taken."""
 
     def __post_init__(self) -> None:
         self._saved = self.done
         self._skipped = 0
-        self._idle: set[str] = set()
+        self._zero_gradient_tasks: set[str] = set()
         self._damaged = self.trainer.world.on_rank0(lambda: len(self.run.damage.read()))
 
     @naming_exhaustion("step")
     def train(self, steps: Iterator[StepData], meter: Meter, hooks: Sequence[Every] = ()) -> None:
+        """Train up to `train.steps`, or until a signal or a callback stops the run, and save the last step."""
         settings, world = self.trainer.settings, self.trainer.world
         with _stop_requests() as stop, progress("Training", settings.steps, self.done) as advance:
             try:
@@ -74,7 +79,7 @@ class Loop:
                     stops, shares = zip(*world.gather((stop.is_set(), outcome.by_slot)), strict=True)
                     losses = [loss for _, loss in sorted(ChainMap(*shares).items())]
                     self._log(step_data, outcome, losses, speed)
-                    self._note_idle(step_data, outcome)
+                    self._note_zero_gradient(step_data, outcome)
                     self._note_skip(step_data, outcome, losses)
                     advance(f"loss {outcome.loss:.4f}  {meter}")
                     if stopping := any(stops):
@@ -87,12 +92,13 @@ class Loop:
                 raise KinoloomError(f"{halt} The run is saved at step {self.done}.") from None
             except Exception as error:
                 if isinstance(error, ExhaustedError) or exhausted(error):
-                    self.saver.wait()  # the checkpoint that is being written is sound
+                    self.saver.wait()  # the checkpoint that is being written is intact
                 raise
             self.save()
         self.callbacks.raise_failure(self.done)
 
     def save(self, *, wait: bool = True) -> None:
+        """Start a checkpoint of the last step, unless it has one. With `wait`, return once it is complete."""
         if self.done > self._saved:
             if not self.trainer.weights_are_finite():
                 self.saver.wait()
@@ -107,7 +113,10 @@ class Loop:
             self.saver.wait()
 
     def _catch_up(self, hooks: Sequence[Every]) -> None:
-        for hook in hooks if self.done else ():
+        """Run the hooks that were due at the step being resumed from, but did not finish before the run stopped."""
+        if not self.done:
+            return
+        for hook in hooks:
             if self._due(hook.steps) and self.trainer.world.on_rank0(partial(hook.missed, self.done)):
                 hook.work(self.done)
 
@@ -132,26 +141,28 @@ class Loop:
         self.callbacks.notify("on_step", entry)
 
     def _note_damage(self, step_data: StepData) -> None:
+        """Log the step's damaged clips, or raise `HaltError` once they exceed `train.damage_limit`."""
         settings = self.trainer.settings
         self._damaged += len(step_data.damage)
-        draws = max((self.done + 1) * settings.batch, _LEAST_DRAWS)
+        draws = max((self.done + 1) * settings.batch, _MIN_DRAWS)
         if step_data.damage and self._damaged > settings.damage_limit * draws:
             raise HaltError(
                 f"{count(self._damaged, 'draw')} met damaged clips, more than train.damage_limit allows. The latest: "
                 f"{step_data.damage[-1]['reason']} Restore the files, raise the limit, or list them in train.exclude "
                 f"with from_step = {self.done + 1}."
             )
-        for entry in step_data.damage if self.trainer.world.rank == 0 else ():
+        if self.trainer.world.rank != 0:
+            return
+        for entry in step_data.damage:
             warn(f"Step {entry['step']} draws another clip in place of {entry['clip']}: {entry['reason']}")
             self.run.damage.append(entry)
 
-    def _note_idle(self, step_data: StepData, outcome: Outcome) -> None:
-        if outcome.grad_norm == 0 and step_data.task not in self._idle:
-            self._idle.add(step_data.task)
+    def _note_zero_gradient(self, step_data: StepData, outcome: Outcome) -> None:
+        if outcome.grad_norm == 0 and step_data.task not in self._zero_gradient_tasks:
+            self._zero_gradient_tasks.add(step_data.task)
             warn(
-                f"Step {self.done} learnt nothing, as its gradient is zero. "
-                f"If every {step_data.task} step does so, that "
-                "task reaches no weight that trains; drop it, or train more of the model."
+                f"Step {self.done} learnt nothing, as its gradient is zero. If every {step_data.task} step does so, "
+                "that task reaches no weight that trains; drop it, or train more of the model."
             )
 
     def _note_skip(self, step_data: StepData, outcome: Outcome, losses: list[float]) -> None:
@@ -161,10 +172,10 @@ class Loop:
         suspects = [clip for clip, loss in zip(step_data.clips, losses, strict=True) if not math.isfinite(loss)]
         names = ", ".join(dict.fromkeys(suspects or step_data.clips))
         fault = f"Step {self.done} gave a non-finite loss or gradient on {names}"
-        if self._skipped == _MOST_SKIPS:
+        if self._skipped == _MAX_SKIPS:
             self.saver.wait()
             raise KinoloomError(
-                f"{fault}, as did the {_MOST_SKIPS - 1} steps before it. None was applied or saved. List the "
+                f"{fault}, as did the {_MAX_SKIPS - 1} steps before it. None was applied or saved. List the "
                 f"clips in train.exclude with from_step = {self._saved + 1}, or set a lower train.learning_rate in a "
                 "new run that has train.branch_from."
             )
@@ -173,7 +184,7 @@ class Loop:
 
 @contextmanager
 def _stop_requests() -> Iterator[threading.Event]:
-    """Turn SIGTERM, SIGUSR1, SIGHUP and a first Ctrl-C into a flag, so that the step in hand is saved."""
+    """Turn SIGTERM, SIGUSR1, SIGHUP and a first Ctrl-C into a flag, so that the current step is finished and saved."""
     stop = threading.Event()
 
     def request(number: int, frame: Any) -> None:
@@ -191,5 +202,5 @@ def _stop_requests() -> Iterator[threading.Event]:
 
 
 def _ignored(number: int) -> bool:
-    """As under nohup."""
+    """Whether the parent process ignores this signal, as nohup does for SIGHUP."""
     return number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN

@@ -24,15 +24,19 @@ _TERAFLOPS = {
     "GeForce RTX 4090": 165,
     "GeForce RTX 5090": 209,
 }
-"""Dense bfloat16 with float32 sums, by the first of these names that a GPU's own contains."""
+"""Peak dense bfloat16 TFLOP/s with float32 accumulation. A GPU takes the first key that its name contains."""
 
 
 def peak_flops(gpu: str) -> float | None:
+    """The peak FLOP/s of the GPU with this name, if it is known."""
     return next((1e12 * rate for name, rate in _TERAFLOPS.items() if name in gpu and "Laptop" not in gpu), None)
 
 
 class Meter:
-    """`flops` gives the arithmetic that samples need. It is called only on rank 0, and only on a known GPU."""
+    """Measures each step's throughput, peak memory and model FLOPs utilisation (MFU), and profiles step `profile`.
+
+    `flops` counts the FLOPs of training on some samples. It is called only on rank 0, and only on a known GPU.
+    """
 
     def __init__(
         self, world: World, profile: int | None, folder: Path, flops: Callable[[Sequence[Sample]], float]

@@ -1,4 +1,4 @@
-"""Writing down each step: `metrics.jsonl`, TensorBoard, and Weights & Biases if asked."""
+"""Logging each step's metrics: to `metrics.jsonl`, TensorBoard and, if configured, Weights & Biases."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +12,7 @@ Plotter = Callable[[int, dict[str, float]], None]
 
 
 class MetricsLogger:
-    """Only the first rank's has a run to write to."""
+    """Writes metrics to a run's log and to its plotters. On other ranks than 0, `run` is None and it does nothing."""
 
     def __init__(self, run: Run | None, plotters: Sequence[Plotter] = ()) -> None:
         self.run, self.plotters = run, plotters
@@ -29,14 +29,14 @@ class MetricsLogger:
             plotter(step, numbers)
 
     def sync(self) -> None:
-        """Before a checkpoint, so that the log is never behind it."""
+        """Flush the log to disk. Call this before a checkpoint, so that the log is never behind it."""
         if self.run is not None:
             self.run.metrics.sync()
 
 
 @contextmanager
 def open_metrics_logger(run: Run, step: int, rank: int, wandb_project: str | None = None) -> Iterator[MetricsLogger]:
-    """Carry on after `step`, forgetting what a killed process logged beyond it."""
+    """Open a run's logs to continue after `step`, dropping any later steps that a killed process had logged."""
     if rank != 0:
         yield MetricsLogger(None)
         return
