@@ -38,7 +38,7 @@ from kinoloom.engine.parallel.world import World
 from kinoloom.engine.sampling.shape import commonest_shape
 from kinoloom.engine.training.callbacks import CallbackRunner
 from kinoloom.engine.training.feed import feed
-from kinoloom.engine.training.loop import Every, Loop
+from kinoloom.engine.training.loop import Loop, PeriodicHook
 from kinoloom.engine.training.meter import Meter
 from kinoloom.engine.training.metrics import open_metrics_logger
 from kinoloom.engine.training.objectives import open_objective
@@ -184,7 +184,7 @@ class TrainingRun:
             trainer.restore(Stored(start.location))
         return trainer
 
-    def _hooks(self, loop: Loop, validation: Validation) -> list[Every]:
+    def _hooks(self, loop: Loop, validation: Validation) -> list[PeriodicHook]:
         recipe, run, cache, trainer = self.recipe, self.run, self.cache, loop.trainer
         held_out = HeldOutLoss(trainer, cache, self.draws, run, loop.logger, loop.saver, recipe.eval, loop.done)
 
@@ -198,9 +198,9 @@ class TrainingRun:
             validation(trainer, step, partial(loop.callbacks.notify, "on_validation"))
 
         return [
-            Every(held_out.every, measure, self._lacks_loss),
-            *([Every(recipe.validation.every, validate, self._lacks_videos)] if validation.specs else []),
-            Every(recipe.train.save_every, self._report),
+            PeriodicHook(held_out.every, measure, self._lacks_loss),
+            *([PeriodicHook(recipe.validation.every, validate, self._lacks_videos)] if validation.specs else []),
+            PeriodicHook(recipe.train.save_every, self._report),
         ]
 
     def _write_folder(self, done: int) -> None:

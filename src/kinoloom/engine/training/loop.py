@@ -30,7 +30,7 @@ _MIN_DRAWS = 200
 
 
 @dataclass(frozen=True)
-class Every:
+class PeriodicHook:
     """Work to do at intervals and at the last step, such as validation. All ranks call it."""
 
     steps: int
@@ -60,7 +60,7 @@ class Loop:
         self._damaged = self.trainer.world.on_rank0(lambda: len(self.run.damage.read()))
 
     @naming_exhaustion("step")
-    def train(self, steps: Iterator[StepData], meter: Meter, hooks: Sequence[Every] = ()) -> None:
+    def train(self, steps: Iterator[StepData], meter: Meter, hooks: Sequence[PeriodicHook] = ()) -> None:
         """Train up to `train.steps`, or until a signal or a callback stops the run, and save the last step."""
         settings, world = self.trainer.settings, self.trainer.world
         with _stop_requests() as stop, progress("Training", settings.steps, self.done) as advance:
@@ -112,7 +112,7 @@ class Loop:
         if wait:
             self.saver.wait()
 
-    def _catch_up(self, hooks: Sequence[Every]) -> None:
+    def _catch_up(self, hooks: Sequence[PeriodicHook]) -> None:
         """Run the hooks that were due at the step being resumed from, but did not finish before the run stopped."""
         if not self.done:
             return
@@ -120,7 +120,7 @@ class Loop:
             if self._due(hook.steps) and self.trainer.world.on_rank0(partial(hook.missed, self.done)):
                 hook.work(self.done)
 
-    def _between_steps(self, hooks: Sequence[Every]) -> None:
+    def _between_steps(self, hooks: Sequence[PeriodicHook]) -> None:
         self.saver.check()
         if self._due(self.trainer.settings.save_every):
             self.save(wait=False)
