@@ -30,7 +30,7 @@ def samples(run):
 def test_a_damaged_clip_is_replaced_and_a_resume_repeats_that(recipe, monkeypatch):
     more = "cache.mode=off", "train.steps=8"
     clean = samples(kinoloom.train(recipe, *more, "output=runs/clean"))
-    with monkeypatch.conditioning() as patch:
+    with monkeypatch.context() as patch:
         failing(patch, UnusableError("damaged", "It is cut short."), "2.mp4")
         run = kinoloom.train(recipe, *more)
     replaced, logged = samples(run), metrics(run, "samples", "loss")
@@ -55,7 +55,7 @@ def test_too_much_damage_saves_and_stops(recipe, monkeypatch):
 def test_an_outage_replaces_nothing(recipe, monkeypatch):
     clean = kinoloom.train(recipe, "cache.mode=off", "train.steps=6", "output=runs/clean")
     last = max(set(samples(clean)), key=samples(clean).index)
-    with monkeypatch.conditioning() as patch:
+    with monkeypatch.context() as patch:
         failing(patch, OutageError("The store is down."), last)
         with pytest.raises(kinoloom.KinoloomError, match=r"The store is down\. The run is saved at step [1-5]"):
             kinoloom.train(recipe, "cache.mode=off", "train.steps=6", "train.save_every=9")
@@ -83,7 +83,7 @@ def test_a_run_resumes_after_a_file_really_goes_bad(recipe, monkeypatch):
         (recipe.parent / "clips/2.mp4").write_bytes(b"spoilt")
         return step(self, number, share)
 
-    with monkeypatch.conditioning() as patch:
+    with monkeypatch.context() as patch:
         patch.setattr(Trainer, "step", spoiling)
         run = kinoloom.train(recipe, "cache.mode=off", "train.steps=12")
     logged = metrics(run, "samples", "loss")

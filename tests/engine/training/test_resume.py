@@ -96,7 +96,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(recipe, monkeypatch):
     def full(self, data):
         raise OSError(28, "No space left on device")
 
-    with monkeypatch.conditioning() as patch:
+    with monkeypatch.context() as patch:
         patch.setattr("kinoloom.io.tensors.distributed._Measured.write", full)
         with pytest.raises(kinoloom.KinoloomError, match=r"No space left.*Earlier checkpoints are intact"):
             kinoloom.train(recipe, "train.keep=1")

@@ -65,7 +65,7 @@ def test_an_interrupted_sweep_continues_where_it_stopped(run, prompts, monkeypat
         saved.append(path)
         save(path, *rest)
 
-    with monkeypatch.conditioning() as patch, pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(videos, "save", interrupting)
         evaluate(run, name="stopped", **sweep)
     seen.clear()
