@@ -99,7 +99,7 @@ def test_the_forecast_is_near_the_peak(workload, level, frames):
     assert forecast == pytest.approx(measured, rel=0.15)
 
 
-def test_a_rehearsal_meets_a_lack_of_memory(workload):
+def test_the_memory_check_meets_a_lack_of_memory(workload):
     trainer = trainer_of(workload, GPU)
     torch.cuda.empty_cache()
     whole = torch.cuda.get_device_properties().total_memory

@@ -1,4 +1,4 @@
-"""The demo's judge, its plumbing, and with `slow` its result."""
+"""The demo's scoring, its plumbing, and with `slow` its result."""
 
 import numpy as np
 import pytest
@@ -11,13 +11,13 @@ MOTIONS = [Motion.draw(np.random.default_rng(seed)) for seed in range(200)]
 
 
 @pytest.mark.parametrize("task", TASK_TESTS)
-def test_the_judge_passes_the_right_clip_and_seldom_another(task):
+def test_the_scoring_passes_the_right_clip_and_seldom_another(task):
     seen, passes = [ObservedMotion.of(motion.render()) for motion in MOTIONS], TASK_TESTS[task].passes
     assert all(map(passes, seen, MOTIONS))
     assert np.mean(list(map(passes, seen[1:], MOTIONS))) < 0.2
 
 
-def test_the_judge_fails_noise_and_a_shape_at_rest():
+def test_the_scoring_fails_noise_and_a_shape_at_rest():
     noise = np.random.default_rng(0).integers(256, size=(9, 32, 32, 3), dtype=np.uint8)
     assert ObservedMotion.of(noise).direction is None
     assert ObservedMotion.of(MOTIONS[0].render()[[0] * 9]).direction is None

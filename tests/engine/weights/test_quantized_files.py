@@ -61,11 +61,11 @@ def test_a_quantized_file_stays_so_and_trains_as_its_values_would(model, tmp_pat
 def test_trained_weights_apply_over_a_quantized_file(model, tmp_path, trained):
     workloads, stem = both(model, tmp_path, "int8.safetensors"), "transformer.blocks.1.attn1.to_v"
     pair = {f"{stem}.lora_A.weight": torch.randn(2, 64), f"{stem}.lora_B.weight": torch.randn(64, 2)}
-    layer = WeightDelta(pair if trained == "adapter" else {f"{stem}.weight": torch.randn(64, 64)}, 0.5)
+    delta = WeightDelta(pair if trained == "adapter" else {f"{stem}.weight": torch.randn(64, 64)}, 0.5)
     base, x = dict(workloads[1].family.weights()), torch.randn(3, 64)
-    expected = x @ layer.over(f"{stem}.weight", base[f"{stem}.weight"]).T + base[f"{stem}.bias"]
+    expected = x @ delta.over(f"{stem}.weight", base[f"{stem}.weight"]).T + base[f"{stem}.bias"]
     for workload in workloads:
-        network = for_inference(workload.family, [layer], WORLD, torch.float32, TrainSettings())
+        network = for_inference(workload.family, [delta], WORLD, torch.float32, TrainSettings())
         torch.testing.assert_close(network.get_submodule(stem)(x), expected, atol=1e-4, rtol=1e-4)
 
 

@@ -1,4 +1,4 @@
-"""`init` writes a recipe that fits the data, and those in recipes/ are sound."""
+"""`init` writes a recipe that fits the data, and those in recipes/ are valid."""
 
 import json
 import tomllib

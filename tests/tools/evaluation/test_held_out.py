@@ -79,7 +79,7 @@ def test_the_best_checkpoint_is_kept_across_a_resume_until_it_is_beaten(tmp_path
 
 
 @pytest.mark.parametrize("steps", [4, 5], ids=["at its end", "on its way"])
-def test_a_run_stopped_before_it_was_judged_catches_up(tmp_path, steps):
+def test_a_run_stopped_before_it_was_evaluated_catches_up(tmp_path, steps):
     recipe, prompts = small_recipe(tmp_path, every=2), ('validation.prompts=["a"]', "validation.every=2")
     run = train(recipe, *prompts)
     whole, videos = logged(run), run / "samples" / "step-00000004"
@@ -90,7 +90,7 @@ def test_a_run_stopped_before_it_was_judged_catches_up(tmp_path, steps):
     assert (videos / "0000.mp4").exists()
 
 
-def test_a_branch_does_not_judge_the_step_that_it_has_no_checkpoint_of(tmp_path):
+def test_a_branch_does_not_evaluate_the_step_that_it_has_no_checkpoint_of(tmp_path):
     recipe = small_recipe(tmp_path, every=2, keep_best=True)
     (train(recipe) / "held_out.jsonl").unlink()
     branch = train(recipe, "output=branch", "train.steps=6", "train.branch_from=runs/recipe/checkpoints/step-00000004")

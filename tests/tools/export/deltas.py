@@ -39,5 +39,5 @@ def exporter(family, format, dtype=torch.float32, **options):
     return Exporter(family, format, dtype, origin(family, Settings(), [], 1, ema=False), **options)
 
 
-def updates(layer):
-    return {name: layer.scale * up @ down for name, (down, up) in pairs_of(layer).items()}
+def updates(delta):
+    return {name: delta.scale * up @ down for name, (down, up) in pairs_of(delta).items()}

@@ -39,9 +39,9 @@ def trained(run, step=None, **options):
     return opened.family, opened.deltas(Ranks(), **options)
 
 
-def assert_holds(folder, family, layers):
+def assert_holds(folder, family, deltas):
     stored = load_file(folder / "transformer/diffusion_pytorch_model.safetensors")
-    expected = {name.removeprefix("transformer."): each for name, each in stack(family.weights(), layers)}
+    expected = {name.removeprefix("transformer."): each for name, each in stack(family.weights(), deltas)}
     torch.testing.assert_close(stored, expected, atol=0, rtol=0)
 
 
@@ -96,8 +96,8 @@ def test_whole_weights_are_those_of_the_chosen_step_or_average(step, ema, runs, 
 
 def test_a_lora_over_a_lora_is_stacked_into_one(runs, tmp_path):
     export_weights(runs / "over-lora", format="kohya", out=tmp_path, strength=0.5)
-    family, layers = trained(runs / "over-lora")
-    lower, upper = map(updates, layers)
+    family, deltas = trained(runs / "over-lora")
+    lower, upper = map(updates, deltas)
     expected = {name: lower[name] + upper[name] / 2 for name in upper}
     torch.testing.assert_close(updates(read_adapter(tmp_path, family)), expected, atol=1e-7, rtol=1e-4)
 
@@ -115,13 +115,13 @@ def test_a_lora_over_whole_weights_is_never_passed_off_as_fitting_the_base(runs,
     with pytest.raises(InputError, match="does not fit the base model"):
         export_weights(run, format="diffusers", out=tmp_path)
     assert not list(tmp_path.iterdir())
-    family, layers = trained(run)
+    family, deltas = trained(run)
     export_weights(run, format="diffusers", out=tmp_path / "merged", merge=True)
     export_weights(run, format="diffusers", out=tmp_path / "below", merge=True, step=0)
     export_weights(run, format="diffusers", out=tmp_path / "alone", alone=True)
-    assert_holds(tmp_path / "merged", family, layers)
-    assert_holds(tmp_path / "below", family, layers[:1])
-    torch.testing.assert_close(updates(read_adapter(tmp_path / "alone", family)), updates(layers[1]))
+    assert_holds(tmp_path / "merged", family, deltas)
+    assert_holds(tmp_path / "below", family, deltas[:1])
+    torch.testing.assert_close(updates(read_adapter(tmp_path / "alone", family)), updates(deltas[1]))
 
 
 @pytest.mark.parametrize(

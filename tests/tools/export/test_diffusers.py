@@ -94,12 +94,12 @@ def transfer(model, x, sigma, network, branch=None):
 FORWARDS = {"nano": hunyuan, "hunyuan15": hunyuan, "omniweaving": hunyuan, "wan": wan, "kandinsky5": kandinsky}
 
 
-def assert_predicts_as_ours(family, layers, model, sigma=0.95, **more):
+def assert_predicts_as_ours(family, deltas, model, sigma=0.95, **more):
     x, sigma = normal(0, 1, family.channels, 2, 4, 4), torch.tensor([sigma])
     network = empty_network(family).eval()
     theirs, conditioning = FORWARDS.get(family.settings.family, transfer)(model, x, sigma, network, **more)
     ours = []
-    for applied in [], layers:
+    for applied in [], deltas:
         load(network, family, applied, torch.device("cpu"))
         ours.append(network(x[None], sigma, [conditioning])[0])
     torch.testing.assert_close(theirs, ours[1], atol=1e-4, rtol=0)
@@ -109,34 +109,34 @@ def assert_predicts_as_ours(family, layers, model, sigma=0.95, **more):
 @pytest.mark.parametrize("name", FORWARDS)
 def test_from_pretrained_loads_tuned_weights_with_a_lora_merged_in(name, miniature, tmp_path):
     family = miniature(name, **{"deepstack": "off"} if name == "omniweaving" else {})
-    layers = [tuned(family), adapter(family)]
-    exporter(family, "diffusers").weights(layers, tmp_path)
-    assert_predicts_as_ours(family, layers, from_pretrained(tmp_path / "transformer"))
+    deltas = [tuned(family), adapter(family)]
+    exporter(family, "diffusers").weights(deltas, tmp_path)
+    assert_predicts_as_ours(family, deltas, from_pretrained(tmp_path / "transformer"))
 
 
 def test_from_pretrained_loads_shards(miniature, tmp_path, monkeypatch):
     monkeypatch.setattr(writing, "_SHARD_BYTES", 30_000)
     family = miniature("wan")
-    layers = [tuned(family)]
-    exporter(family, "diffusers").weights(layers, tmp_path)
+    deltas = [tuned(family)]
+    exporter(family, "diffusers").weights(deltas, tmp_path)
     assert len(list(tmp_path.glob("transformer/*-of-*.safetensors"))) > 2
-    assert_predicts_as_ours(family, layers, from_pretrained(tmp_path / "transformer"))
+    assert_predicts_as_ours(family, deltas, from_pretrained(tmp_path / "transformer"))
 
 
 @pytest.mark.parametrize("trained", ["controlnet.", ""])
 def test_a_control_branch_comes_with_its_copies_of_the_base(trained, miniature, tmp_path):
     family = miniature("cosmos")
-    layers = [tuned(family, trained)]
-    base, branch = (from_pretrained(path) for path in exporter(family, "diffusers").weights(layers, tmp_path).paths)
-    assert_predicts_as_ours(family, layers, base, branch=branch)
+    deltas = [tuned(family, trained)]
+    base, branch = (from_pretrained(path) for path in exporter(family, "diffusers").weights(deltas, tmp_path).paths)
+    assert_predicts_as_ours(family, deltas, base, branch=branch)
 
 
 def test_a_branch_that_was_grown_on_predict_runs_in_diffusers(miniature, tmp_path):
     cosmos.transformer(transfer=False).save_pretrained(tmp_path / "predict")
     family = miniature("cosmos", transformer=str(tmp_path / "predict"), fresh_controlnet=True)
-    layers = [tuned(family, "controlnet."), adapter(family, ("controlnet.",))]
-    base, branch = (from_pretrained(path) for path in exporter(family, "diffusers").weights(layers, tmp_path).paths)
-    assert_predicts_as_ours(family, layers, base, branch=branch)
+    deltas = [tuned(family, "controlnet."), adapter(family, ("controlnet.",))]
+    base, branch = (from_pretrained(path) for path in exporter(family, "diffusers").weights(deltas, tmp_path).paths)
+    assert_predicts_as_ours(family, deltas, base, branch=branch)
 
 
 def stock(family, part="transformer"):
@@ -147,33 +147,33 @@ def stock(family, part="transformer"):
 def test_load_lora_adapter_loads_stacked_adapters_of_mixed_rank(name, miniature, tmp_path):
     """These families' pipelines have no LoRA loader, but their transformers do."""
     family = miniature(name)
-    layers = [
+    deltas = [
         adapter(family, ("transformer.",)),
         adapter(family, ("transformer_blocks.1.attn",), rank=3, scale=2, seed=1),
     ]
-    exporter(family, "diffusers").adapter(layers, tmp_path)
+    exporter(family, "diffusers").adapter(deltas, tmp_path)
     model = stock(family)
     model.load_lora_adapter(str(tmp_path), weight_name="pytorch_lora_weights.safetensors")
-    assert_predicts_as_ours(family, layers, model)
+    assert_predicts_as_ours(family, deltas, model)
 
 
 def test_kandinskys_pipeline_loads_a_lora(miniature, tmp_path):
     family = miniature("kandinsky5")
-    layers = [adapter(family)]
-    exporter(family, "diffusers").adapter(layers, tmp_path)
+    deltas = [adapter(family)]
+    exporter(family, "diffusers").adapter(deltas, tmp_path)
     pipeline = diffusers.Kandinsky5T2VPipeline(stock(family), *[None] * 6)
     pipeline.load_lora_weights(str(tmp_path), weight_name="pytorch_lora_weights.safetensors")
-    assert_predicts_as_ours(family, layers, pipeline.transformer)
+    assert_predicts_as_ours(family, deltas, pipeline.transformer)
 
 
 @pytest.mark.parametrize("format", ["diffusers", "kohya", "comfyui"])
 def test_wans_pipeline_loads_each_experts_lora(format, miniature, tmp_path):
     """diffusers has its own converters from the other two formats, so this checks their names and alpha as well."""
     family = miniature("wan:2.2-t2v")
-    layers = [adapter(family, "blocks")]
-    exporter(family, format).adapter(layers, tmp_path)
+    deltas = [adapter(family, "blocks")]
+    exporter(family, format).adapter(deltas, tmp_path)
     pipeline = diffusers.WanPipeline(None, None, None, None, stock(family), stock(family, "transformer_2"))
     pipeline.load_lora_weights(str(tmp_path), weight_name="high_noise.safetensors")
     pipeline.load_lora_weights(str(tmp_path), weight_name="low_noise.safetensors", load_into_transformer_2=True)
-    assert_predicts_as_ours(family, layers, pipeline.transformer)
-    assert_predicts_as_ours(family, layers, pipeline.transformer_2, sigma=0.3)
+    assert_predicts_as_ours(family, deltas, pipeline.transformer)
+    assert_predicts_as_ours(family, deltas, pipeline.transformer_2, sigma=0.3)

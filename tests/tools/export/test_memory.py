@@ -39,13 +39,13 @@ def test_safetensors_reads_files_that_were_written_in_any_order(tmp_path):
 
 def test_a_lora_is_written_and_checked_with_no_weight_of_the_base(miniature, tmp_path, monkeypatch):
     family = miniature("wan:2.2-t2v")
-    layer, base = adapter(family, "blocks"), base_fingerprint(family)
+    delta, base = adapter(family, "blocks"), base_fingerprint(family)
 
     def gone():
         raise InputError("The file is gone.")
 
     monkeypatch.setattr(family, "weights", gone)
-    export = exporter(family, "comfyui", torch.bfloat16, base=base).adapter([layer], tmp_path)
+    export = exporter(family, "comfyui", torch.bfloat16, base=base).adapter([delta], tmp_path)
     assert export.comparison.of == "updates"
     assert 0 < export.comparison.difference < 1e-2
     (warning,) = export.warnings
@@ -57,7 +57,7 @@ def test_a_model_that_would_crowd_the_host_is_merged_and_checked_by_the_tensor(
     format, miniature, tmp_path, monkeypatch
 ):
     family = miniature("hunyuan15")
-    layers, stored = [adapter(family)], dict(family.weights())
+    deltas, stored = [adapter(family)], dict(family.weights())
     alive, counts = weakref.WeakSet(), []
 
     def weights():
@@ -70,24 +70,24 @@ def test_a_model_that_would_crowd_the_host_is_merged_and_checked_by_the_tensor(
     monkeypatch.setattr(Machine, "of", lambda device: Machine(1000))
     monkeypatch.setattr(checking, "allocate", run_out)
     monkeypatch.setattr(writing, "_SHARD_BYTES", 50_000)
-    export = exporter(family, format, torch.bfloat16).weights(layers, tmp_path)
+    export = exporter(family, format, torch.bfloat16).weights(deltas, tmp_path)
     assert (export.comparison.of, export.warnings) == ("tensors", [])
     assert 0 < export.comparison.difference <= 2**-8
     assert max(counts) <= 10 < len(stored) / 10  # the parts of a fused layer wait for one another
     read = dict(miniature("hunyuan15", transformer=str(export.paths[0])).weights())
-    expected = {name: each.bfloat16() for name, each in stack(stored.items(), layers)}
+    expected = {name: each.bfloat16() for name, each in stack(stored.items(), deltas)}
     torch.testing.assert_close(read, expected, atol=0, rtol=0)
 
 
 def test_an_export_whose_check_runs_out_of_memory_is_kept_and_called_unchecked(miniature, tmp_path, monkeypatch):
     family = miniature("wan")
-    layer = adapter(family)
+    delta = adapter(family)
     monkeypatch.setattr(checking, "read_pairs", run_out)
-    export = exporter(family, "comfyui").adapter([layer], tmp_path)
+    export = exporter(family, "comfyui").adapter([delta], tmp_path)
     assert export.comparison is None
     assert export.warnings == ["The export is unchecked, as it could not be read back (the host ran out of memory)."]
     assert "unchecked" in verdict({"checked": False})
-    torch.testing.assert_close(updates(read_adapter(tmp_path, family)), updates(layer))
+    torch.testing.assert_close(updates(read_adapter(tmp_path, family)), updates(delta))
 
 
 def test_the_tensors_check_stands_where_predicting_runs_out_of_memory(miniature, tmp_path, monkeypatch):

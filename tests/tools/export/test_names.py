@@ -1,4 +1,4 @@
-"""Key names against the modules in other programs' sources, and the arithmetic that those programs then do.
+"""Key names against the modules in other programs' sources, and the updates that those programs then apply.
 
 The names are those of ComfyUI's `comfy/ldm/{hunyuan_video,flux,wan,kandinsky5}` and of musubi-tuner's models.
 """
@@ -52,8 +52,8 @@ COMFYUI = {
 ENDS = ".lora_down.weight", ".lora_up.weight", ".alpha"
 
 
-def written(family, format, layer, folder):
-    (path,) = exporter(family, format).adapter([layer], folder / "lora.safetensors").paths
+def written(family, format, delta, folder):
+    (path,) = exporter(family, format).adapter([delta], folder / "lora.safetensors").paths
     return load_file(path)
 
 
@@ -83,8 +83,8 @@ def test_comfyui_keys_are_its_modules(name, miniature, tmp_path):
 
 def test_comfyuis_update_of_fused_and_swapped_layers_is_the_trained_one(miniature, tmp_path):
     family = miniature("nano")
-    layer = adapter(family, ("0.attn.to_q", "0.attn.to_v", "1.attn.add_", "transformer.norm_out"))
-    ours, tensors = updates(layer), written(family, "comfyui", layer, tmp_path)
+    delta = adapter(family, ("0.attn.to_q", "0.attn.to_v", "1.attn.add_", "transformer.norm_out"))
+    ours, tensors = updates(delta), written(family, "comfyui", delta, tmp_path)
 
     def theirs(name):
         down, up, alpha = (tensors[f"diffusion_model.{name}{end}"] for end in ENDS)

@@ -30,19 +30,19 @@ def base(request, tmp_path_factory):
 
 def test_a_lora_is_as_it_would_be_over_any_base(base, tmp_path):
     family, _ = base
-    layer = adapter(family, "blocks")
-    export = exporter(family, "comfyui", base=base_fingerprint(family)).adapter([layer], tmp_path)
+    delta = adapter(family, "blocks")
+    export = exporter(family, "comfyui", base=base_fingerprint(family)).adapter([delta], tmp_path)
     assert not export.warnings
-    torch.testing.assert_close(updates(read_adapter(tmp_path, family)), updates(layer))
+    torch.testing.assert_close(updates(read_adapter(tmp_path, family)), updates(delta))
 
 
 def test_merged_weights_are_the_files_values_plus_the_update_with_no_scales(base, tmp_path):
     family, values = base
-    layer, expected = adapter(family, ("to_q",)), dict(values)
-    for name, update in updates(layer).items():
+    delta, expected = adapter(family, ("to_q",)), dict(values)
+    for name, update in updates(delta).items():
         stored = TRANSFORMER.native(f"{name.removeprefix('transformer.')}.weight")
         expected[stored] = expected[stored] + update
-    export = exporter(family, "comfyui").weights([layer], tmp_path)
+    export = exporter(family, "comfyui").weights([delta], tmp_path)
     torch.testing.assert_close(load_file(export.paths[0]), expected, atol=1e-4, rtol=1e-3)  # GGUF decodes in float16
     (warning,) = export.warnings
     assert "keep its rounding" in warning

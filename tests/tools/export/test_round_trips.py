@@ -13,11 +13,11 @@ from tests.tools.export.deltas import adapter, exporter, tuned, updates
 @pytest.mark.parametrize("name", [*FAMILIES.names(), "wan:2.2-i2v", "wan:2.1-flf2v", "kandinsky5:nabla"])
 def test_every_format_loads_as_a_starting_adapter(name, miniature, tmp_path):
     family = miniature(name)
-    layer = adapter(family, "blocks")
+    delta = adapter(family, "blocks")
     for format in family.export_formats().dialects if ":" not in name else ["comfyui"]:
-        export = exporter(family, format).adapter([layer], tmp_path / format)
+        export = exporter(family, format).adapter([delta], tmp_path / format)
         read = read_adapter(tmp_path / format, family)
-        torch.testing.assert_close(updates(read), updates(layer))
+        torch.testing.assert_close(updates(read), updates(delta))
         assert max(len(down) for down, _ in pairs_of(read).values()) == 2
         assert export.comparison.difference < 1e-5
 
@@ -37,10 +37,10 @@ def test_every_format_loads_as_a_starting_adapter(name, miniature, tmp_path):
 )
 def test_whole_weights_load_as_a_base_model(name, format, miniature, tmp_path):
     family = miniature(name)
-    layers = [tuned(family), adapter(family)]
-    (path,) = exporter(family, format).weights(layers, tmp_path).paths
+    deltas = [tuned(family), adapter(family)]
+    (path,) = exporter(family, format).weights(deltas, tmp_path).paths
     read = dict(miniature(name, transformer=str(path)).weights())
-    torch.testing.assert_close(read, dict(stack(family.weights(), layers)), atol=0, rtol=0)
+    torch.testing.assert_close(read, dict(stack(family.weights(), deltas)), atol=0, rtol=0)
 
 
 def test_a_native_config_describes_a_model_that_came_from_diffusers(miniature, tmp_path):
@@ -55,19 +55,19 @@ def test_a_native_config_describes_a_model_that_came_from_diffusers(miniature, t
 def test_only_the_trained_expert_is_written(miniature, tmp_path):
     family = miniature("wan:2.2-t2v", trains="low")
     weights = exporter(family, "native").weights([tuned(family, "transformer_2.")], tmp_path / "whole")
-    layer = adapter(family, ("transformer_2.blocks.",))
-    (lora,) = exporter(family, "diffusers").adapter([layer], tmp_path / "walk.safetensors").paths
+    delta = adapter(family, ("transformer_2.blocks.",))
+    (lora,) = exporter(family, "diffusers").adapter([delta], tmp_path / "walk.safetensors").paths
     assert weights.paths == [tmp_path / "whole/transformer_2"]
-    torch.testing.assert_close(updates(read_adapter(lora, family)), updates(layer))
+    torch.testing.assert_close(updates(read_adapter(lora, family)), updates(delta))
 
 
 def test_each_control_branch_of_a_multiview_model_has_a_native_file(miniature, tmp_path):
     branches = {"depth": miniature("cosmos").settings.path + "/controlnet"}
     family = miniature("cosmos", camera_count=2, controlnets=branches)
-    layers = [tuned(family)]
-    plain, depth = exporter(family, "native").weights(layers, tmp_path / "whole").paths
+    deltas = [tuned(family)]
+    plain, depth = exporter(family, "native").weights(deltas, tmp_path / "whole").paths
     again = miniature("cosmos", camera_count=2, transformer=str(plain), controlnets={"depth": str(depth)})
-    torch.testing.assert_close(dict(again.weights()), dict(layers[0].tensors), atol=0, rtol=0)
-    layer = adapter(family, ("control_blocks",))
-    exporter(family, "native").adapter([layer], tmp_path / "lora")
-    torch.testing.assert_close(updates(read_adapter(tmp_path / "lora", family)), updates(layer))
+    torch.testing.assert_close(dict(again.weights()), dict(deltas[0].tensors), atol=0, rtol=0)
+    delta = adapter(family, ("control_blocks",))
+    exporter(family, "native").adapter([delta], tmp_path / "lora")
+    torch.testing.assert_close(updates(read_adapter(tmp_path / "lora", family)), updates(delta))
