@@ -70,10 +70,10 @@ def test_real_results_have_the_declared_keys_and_types(file, tmp_path):
     recipe, results = tomllib.loads(file.read_text()), []
     (tmp_path / "clips/empty.mp4").touch()
     write_clip(tmp_path / "one/a.mp4", 0, "a")
-    views = {"left": "clips/0.mp4", "right": "clips/1.mp4"}
-    (tmp_path / "rig.jsonl").write_text(json.dumps({"views": views, "caption": "a"}))
+    for camera in ("left", "right"):
+        write_clip(tmp_path / f"rig/videos/{camera}/a.mp4", 0)
     cameras = [{"name": name, "id": number} for number, name in enumerate(["left", "right"])]
-    rig = recipe | {"data": [{"source": "rig.jsonl", "resolution": [32, 32], "frames": [9], "rig": cameras}]}
+    rig = recipe | {"data": [{"source": "rig", "resolution": [32, 32], "frames": [9], "rig": cameras}]}
     musubi = recipe | {"model": hunyuan15.make(tmp_path / "model"), "cache": {"path": "other", "workers": 0}}
     musubi["data"] = [{"source": "one", "resolution": [32, 32], "frames": [9]}]
     short_demo = "train.steps=1", "train.batch=1", "sampling.steps=1", "model.blocks=1", "validation.prompts="
