@@ -109,7 +109,7 @@ def test_the_terminal_shows_the_pixels_and_spells_out_control_characters(tmp_pat
 
 
 def test_only_the_first_rank_writes(recipe, tmp_path, monkeypatch):
-    monkeypatch.setattr("kinoloom.core.workers.Team.rank", 1)
+    monkeypatch.setattr("kinoloom.core.workers.Ranks.rank", 1)
     monkeypatch.setattr("kinoloom.app.commands.scan.open_corpus", lambda *_, **__: Corpus([]))
     scan(recipe, report=tmp_path / "scan.html", previews=tmp_path / "out")
     assert list(tmp_path.iterdir()) == []

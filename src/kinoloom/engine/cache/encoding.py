@@ -31,11 +31,7 @@ class Batching(Protocol):
 
 def batch_kind(request: EncodeRequest) -> Hashable:
     """A value that is equal for encode requests that can share a batch."""
-    return (
-        request.encoder,
-        is_encoded(request),
-        tuple((each.size, len(each.frames)) for each in request.slices),
-    )
+    return request.encoder, is_encoded(request), tuple((each.size, len(each.frames)) for each in request.slices)
 
 
 class Encoders:
@@ -78,10 +74,7 @@ class Encoders:
         if is_encoded(requests[0]):
             results = [self._stored_result(request.slices[0], cast(Latents, own[0])) for request, own in pairs]
         else:
-            encoder, pixels = (
-                self[requests[0].encoder],
-                [self._pixels(request, own) for request, own in pairs],
-            )
+            encoder, pixels = self[requests[0].encoder], [self._pixels(request, own) for request, own in pairs]
             batched = len(requests) > 1 and isinstance(encoder, Batching)
             results = (
                 cast(Batching, encoder).many(requests, pixels) if batched else list(map(encoder, requests, pixels))

@@ -47,9 +47,8 @@ class Chunks:
 
     def part(self, frame_slice: FrameSlice, start: int) -> FrameSlice:
         """One chunk of a frame slice that spans the video. Past the slice's end, its last frame repeats."""
-        return frame_slice.pick(
-            *(min(frame, len(frame_slice.frames) - 1) for frame in range(start, start + self.frames))
-        )
+        last = len(frame_slice.frames) - 1
+        return frame_slice.pick(*(min(frame, last) for frame in range(start, start + self.frames)))
 
     def spec(self, whole: VideoSpec, start: int, opening: Sequence[FrameSlice] = ()) -> VideoSpec:
         """The video spec of the chunk that begins at `start`. `opening` has a frame slice for each view."""
@@ -66,22 +65,15 @@ class Chunks:
         # No task has an opening beside other inputs, so a model is told of one only when it comes alone.
         task = whole.task if conditions else "t2v"
         if opening and self.task and not conditions:
-            task, conditions = (
-                self.task,
-                [ConditionInput("frames", TASKS[self.task].conditions[0].role, tuple(opening))],
-            )
+            task = self.task
+            conditions = [ConditionInput("frames", TASKS[task].conditions[0].role, tuple(opening))]
         return replace(whole, task=task, frames=self.frames, conditions=tuple(conditions))
 
 
 def lengthen(example: Example, length: int) -> Example:
     """An example with its window extended to `length` frames, or to the end of its controls if that comes first."""
     spec = example.spec
-    length = min(
-        [
-            length,
-            *(frames_left(each) for condition in spec.of_kind("aligned") for each in condition.slices),
-        ]
-    )
+    length = min([length, *(frames_left(each) for condition in spec.of_kind("aligned") for each in condition.slices)])
     conditions = tuple(
         replace(condition, slices=tuple(_with_length(each, length) for each in condition.slices))
         if condition.kind == "aligned"
@@ -93,10 +85,6 @@ def lengthen(example: Example, length: int) -> Example:
     return replace(example, spec=replace(spec, frames=length, conditions=conditions), targets=targets, masks=())
 
 
-def _with_length(frame_slice: FrameSlice, length: int) -> FrameSlice:
-    first = frame_slice.frames[0]
-    return replace(
-        frame_slice,
-        frames=range(first, first + length),
-        mask=frame_slice.mask and _with_length(frame_slice.mask, length),
-    )
+def _with_length(part: FrameSlice, length: int) -> FrameSlice:
+    first = part.frames[0]
+    return replace(part, frames=range(first, first + length), mask=part.mask and _with_length(part.mask, length))

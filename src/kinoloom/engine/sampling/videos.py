@@ -83,11 +83,7 @@ def encode_ahead(
         for at in own:
             generation = done[at] = _expand_prompt(encoders, generations[at])
             for spec in guiding_specs(generation.first_spec, settings):
-                requests |= {
-                    repr(request): request
-                    for request in conditioning_requests(family, spec)
-                    if request.encoder != CODEC
-                }
+                requests |= {repr(each): each for each in conditioning_requests(family, spec) if each.encoder != CODEC}
         held = sum(tensor.nbytes for each in encoders.remembered.values() for tensor in each.values())
         for name in sorted({request.encoder for request in requests.values()}):
             for key, request in requests.items():

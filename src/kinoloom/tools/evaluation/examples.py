@@ -27,11 +27,10 @@ def identity(example: Example) -> list[Any]:
     """Everything that an example's content depends on, for hashing. It leaves out its files' names and locations."""
     spec = example.spec
     conditions = [
-        [each.name, each.at, each.weight, [frame_slice.identity() for frame_slice in each.slices]]
-        for each in spec.conditions
+        [each.name, each.at, each.weight, [part.identity() for part in each.slices]] for each in spec.conditions
     ]
     shape = spec.size, spec.frames, spec.fps, spec.view_ids
-    return [spec.task, shape, spec.captions, conditions, [frame_slice.identity() for frame_slice in example.targets]]
+    return [spec.task, shape, spec.captions, conditions, [part.identity() for part in example.targets]]
 
 
 def _examples(corpus: Corpus, pool: Pool, count: int, seed: int, offset: float) -> Iterator[Example]:

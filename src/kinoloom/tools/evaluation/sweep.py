@@ -53,13 +53,7 @@ class SweepCell:
 
     @classmethod
     def of(
-        cls,
-        item: str,
-        number: int,
-        example: Example,
-        settings: dict[str, Any],
-        chunks: Chunks | None,
-        context: str,
+        cls, item: str, number: int, example: Example, settings: dict[str, Any], chunks: Chunks | None, context: str
     ) -> "SweepCell":
         """Raises `InputError` if the item lacks what the settings need."""
         control, weight = settings.get("control"), settings.get("control_weight")

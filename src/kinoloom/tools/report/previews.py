@@ -38,9 +38,7 @@ class View(NamedTuple):
 
     def pixels(self, width: int | None) -> list[Pixels]:
         """The target and then each input. They are decoded at their training size, and only then scaled to be seen."""
-        return [
-            _scaled(each, width) for each in decode([self.target, *(frame_slice for _, frame_slice in self.inputs)])
-        ]
+        return [_scaled(frames, width) for frames in decode([self.target, *(each for _, each in self.inputs)])]
 
 
 @dataclass(frozen=True)
@@ -54,14 +52,12 @@ class Preview:
 
     @property
     def window(self) -> str:
-        frame_slice = self.views[0].target
-        size = "×".join(
-            map(str, frame_slice.size if self.task else (frame_slice.stream.width, frame_slice.stream.height))
-        )
-        if frame_slice.stream.still:
+        target = self.views[0].target
+        size = "×".join(map(str, target.size if self.task else (target.stream.width, target.stream.height)))
+        if target.stream.still:
             return size
-        start = float(frame_slice.start + frame_slice.frames[0] / frame_slice.fps)
-        return f"{size}, {len(frame_slice.frames)} frames at {float(frame_slice.fps):.5g} fps from {start:.2f} s"
+        start = float(target.start + target.frames[0] / target.fps)
+        return f"{size}, {len(target.frames)} frames at {float(target.fps):.5g} fps from {start:.2f} s"
 
 
 def choose(corpus: Corpus, count: int, *, windows: bool) -> list[Preview]:
