@@ -53,19 +53,19 @@ def test_nothing_is_said_with_no_gpu_or_a_hidden_one(bare_machine, monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_sound_arithmetic_is_far_inside_the_tolerance(dtype):
-    assert max(trials.arithmetic_error(CPU, dtype), trials.attention_error(CPU, dtype)) < trials.TOLERANCES[dtype] / 4
+    assert max(trials.product_error(CPU, dtype), trials.attention_error(CPU, dtype)) < trials.TOLERANCES[dtype] / 4
 
 
 @pytest.mark.parametrize(
     ("working", "remedy"), [({torch.float32}, 'train.precision = "float32"'), (set(), "install a build of torch")]
 )
 def test_a_type_that_the_gpu_lacks_is_refused_with_what_would_work(working, remedy, monkeypatch):
-    def arithmetic_error(device, dtype):
+    def product_error(device, dtype):
         if dtype not in working:
             raise RuntimeError("CUDA error: no kernel image is available for execution on the device\nand more")
         return 0.0
 
-    monkeypatch.setattr(trials, "arithmetic_error", arithmetic_error)
+    monkeypatch.setattr(trials, "product_error", product_error)
     with pytest.raises(InputError, match=rf"cannot compute in bfloat16 \(CUDA error: no kernel .*device\); .*{remedy}"):
         trials.try_device(GPU, torch.bfloat16)
 

@@ -15,11 +15,11 @@ GPU = torch.device("cuda:0")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_the_fastest_kernel_passes_its_trial_with_room_to_spare(dtype, capsys):
     fastest = kernels.choose_backend(GPU, dtype)
-    trials.try_arithmetic(GPU, dtype)
+    trials.try_products(GPU, dtype)
     trials.try_kernels(GPU, dtype)
     assert kernels.choose_backend(GPU, dtype) == fastest
     assert "Warning" not in capsys.readouterr().err
-    assert max(trials.arithmetic_error(GPU, dtype), trials.attention_error(GPU, dtype)) < trials.TOLERANCES[dtype] / 2
+    assert max(trials.product_error(GPU, dtype), trials.attention_error(GPU, dtype)) < trials.TOLERANCES[dtype] / 2
 
 
 @pytest.mark.parametrize("backend", [kernels.FLASH_2, kernels.EFFICIENT])

@@ -1,7 +1,7 @@
 """The attention call of every family: no dense mask, and Ulysses sequence parallelism.
 
-In a sequence group each rank holds a share of the tokens. For attention the ranks trade that for a share of the
-heads, over all tokens, and then trade back. Tensors are [B, tokens, heads, width].
+In a sequence group each rank holds a share of the tokens. For attention the ranks exchange that (an all-to-all) for a
+share of the heads, over all tokens, and then exchange back. Tensors are [B, tokens, heads, width].
 
 These calls are never compiled, so a compiled block does not depend on the lengths, the kernel or the ranks.
 """
@@ -27,7 +27,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, valid: Sequence[int] | Non
 
 
 class _Trade(torch.autograd.Function):
-    """Send `sends[r]` leading rows to rank r, and receive `receives[r]` from it."""
+    """An all-to-all with a gradient: sends `sends[r]` leading rows to rank r, and receives `receives[r]` from it."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, sends: list[int], receives: list[int], group: dist.ProcessGroup | None) -> Tensor:
@@ -44,7 +44,7 @@ class _Trade(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class SequenceGroup:
-    """The ranks that share each sample. By default this rank is alone, and nothing is split."""
+    """The ranks that share each sample under Ulysses sequence parallelism. By default this rank is alone."""
 
     group: dist.ProcessGroup | None = None
     rank: int = 0
@@ -67,7 +67,7 @@ class SequenceGroup:
 
 @dataclass(frozen=True)
 class SelfAttention:
-    """Attention over one pass's tokens, which may be several streams joined, such as video and then text.
+    """Attention over one forward pass's tokens, which may be several streams joined, such as video and then text.
 
     Call it on this rank's share of each stream, joined in the same order.
     """
@@ -76,9 +76,9 @@ class SelfAttention:
     streams: tuple[int, ...]
     """The whole length of each stream."""
     valid: tuple[int, ...] | None = None
-    """Each sample's tokens, over all streams. Only the last stream may end in padding."""
+    """Each sample's number of tokens, over all streams. Only the last stream may end in padding."""
     kernel: Kernel | None = None
-    """Replaces dense attention. It sees all tokens, in order."""
+    """A kernel to use in place of dense attention. It sees all tokens, in order."""
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -92,7 +92,7 @@ class SelfAttention:
 
     @cached_property
     def _pieces(self) -> list[list[int]]:
-        """Tokens of each stream (rows) on each rank (columns)."""
+        """The number of tokens of each stream (rows) on each rank (columns)."""
         return [self.sequence.shares(tokens) for tokens in self.streams]
 
     def _to_heads(self, x: Tensor) -> Tensor:
@@ -109,7 +109,10 @@ class SelfAttention:
 
 
 def _regroup(x: Tensor, lengths: Sequence[Sequence[int]]) -> Tensor:
-    """Rows laid out as the cells of a table of `lengths`, row by row, put in the order of column by column."""
+    """Reorder `x`, which holds the cells of the table `lengths` row by row, to hold them column by column.
+
+    With `lengths` [[2, 1], [1, 1]], the items a a b c d become a a c b d.
+    """
     columns = len(lengths[0])
     if 1 in (columns, len(lengths)):
         return x

@@ -34,8 +34,8 @@ Tables = Mapping[str, Mapping[str, Any]]
 Sources = Mapping[str, Any]
 """How a family resolved its files, as JSON values, such as the commit of each Hub id.
 
-A family that is opened with them resolves its files in the same way. They are None for a new run, and empty for one
-that began before runs recorded them.
+A family that is opened with this record resolves its files in the same way. The record is None for a new run, and empty
+for one that began before runs recorded them.
 """
 
 
@@ -73,18 +73,21 @@ class EncodeRequest:
 
 class Encoder(Protocol):
     def __call__(self, request: EncodeRequest, pixels: list[Pixels]) -> Tensors:
-        """Encode one item, given the pixels of its cuts. Results have no batch axis and no padding to spare."""
+        """Encode one request, from the pixels of its frame slices. Results have no batch axis and no spare padding."""
 
 
 class Codec(Encoder, Protocol):
-    """Encodes a cut to the posterior's `mean` and `std`, each [C, F, H, W], scaled as the network takes them."""
+    """The VAE. It encodes a frame slice to the posterior's `mean` and `std`, each [C, F, H, W].
+
+    Both are scaled as the network takes them.
+    """
 
     def decode(self, latents: "torch.Tensor") -> Pixels: ...
 
 
 @dataclass(frozen=True)
 class EncoderSpec:
-    """An encoder that need not be loaded to know its cache keys."""
+    """How to load an encoder, and what identifies it in cache keys without loading it."""
 
     load: Callable[["torch.device", "torch.dtype"], Encoder]
     files: tuple[Path, ...] = ()
@@ -103,7 +106,9 @@ class Family(ABC):
     usual_weights: ClassVar[str | None] = None
     """The Hub id that `init` suggests. A family with none is small, and trains from scratch."""
     tasks: tuple[str, ...]
+    """The tasks that the model can do, such as `t2v`."""
     geometry: Geometry
+    """How its pixels map to latents, and its usual size, length and frame rate."""
     defaults: ClassVar[Tables] = {}
     """Values of recipe tables, such as `train` and `sampling`, that suit this family."""
     lora_defaults: ClassVar[Mapping[str, Any]] = {}
@@ -116,12 +121,13 @@ class Family(ABC):
     first_lora_defaults: ClassVar[Mapping[str, Any]] = {}
     """Values of `[train]` that replace those in `first_defaults` when a LoRA trains."""
     most_views: int = 1
+    """The most cameras in one sample."""
     prompt_bytes: int = 1_000_000
-    """About what one prompt's states take, for the cache's forecast."""
+    """The rough size of one prompt's embeddings, for the forecasts of the cache and of memory."""
     experts: tuple[tuple[float, float], ...] = ((0.0, 1.0),)
     """The range of sigma that each expert serves. A batch stays within one."""
     boundary: float | None = None
-    """For a model with two experts, the sigma from which the one for high noise serves."""
+    """The sigma from which the high-noise expert serves, in a model with two experts."""
 
     def __init__(self, settings: Any, sources: Sources | None = None) -> None:
         self.settings = settings
@@ -133,7 +139,7 @@ class Family(ABC):
 
     @property
     def sources(self) -> Sources:
-        """What has been resolved so far, for a run to record."""
+        """How the model's files have been resolved so far, for a run to record."""
         return {}
 
     @property
@@ -142,7 +148,7 @@ class Family(ABC):
         return False
 
     def encoder_sizes(self) -> dict[str, int]:
-        """The parameters of each encoder that has weights, by its name. Nothing is loaded, nor weights downloaded."""
+        """The parameter count of each encoder that has weights, by its name. Nothing is loaded or downloaded."""
         return {}
 
     def check_weights(self) -> None:  # noqa: B027 (a family without files has nothing to check)
@@ -159,39 +165,43 @@ class Family(ABC):
     @property
     @abstractmethod
     def heads(self) -> int:
-        """Attention heads, which a sequence group shares out."""
+        """The number of attention heads, which Ulysses sequence parallelism divides among ranks."""
 
     @property
     @abstractmethod
     def channels(self) -> int:
-        """Channels of a latent."""
+        """The number of channels in a latent."""
 
     @abstractmethod
     def encoder(self, name: str) -> EncoderSpec:
-        """The encoder that jobs call `name`. Raises `InputError` if its files are missing."""
+        """The encoder that an `EncodeRequest` calls `name`. Raises `InputError` if its files are missing."""
 
     @abstractmethod
     def prompt_requests(self, spec: VideoSpec, view: int) -> list[EncodeRequest]:
-        """What the encoders see for one view. All their results together become its `Conditioning.embeddings`."""
+        """The encode requests for one view's prompt. Their results together become its `Conditioning.embeddings`."""
 
     def amendment(self, request: EncodeRequest) -> str | None:
-        """The name of a fix to the encoder that changed this job's result. Only such jobs have it in their keys."""
+        """The name of a fix to the encoder that changed this request's result.
+
+        Only such requests have it in their keys.
+        """
         return None
 
     def latent_shape(self, spec: VideoSpec) -> tuple[int, ...]:
-        """[V, C, F, H, W]"""
+        """The shape of a video's latents, [V, C, F, H, W]."""
         width, height = self.geometry.latent_size(spec.size)
         return len(spec.captions), self.channels, self.geometry.latent_frames(spec.frames), height, width
 
     def codec_cost(self) -> CodecCost:
-        """What the codec holds in memory, and the precision that its owner runs it in."""
+        """The VAE's memory needs, and the precision that the model's authors run it in."""
         return CodecCost()
 
     def latent_request(self, frame_slice: FrameSlice) -> EncodeRequest:
+        """The VAE's encode request for a frame slice."""
         return EncodeRequest(CODEC, (frame_slice,))
 
     def condition_requests(self, spec: VideoSpec) -> list[tuple[ConditionInput, list[EncodeRequest]]]:
-        """For each of `Conditioning.conditions`, what it stands for and the codec's job for each view."""
+        """Each input that becomes one of `Conditioning.conditions`, with the VAE's encode request for each view."""
         return [
             (condition, [self.latent_request(frame_slice) for frame_slice in condition.slices])
             for condition in spec.conditions
@@ -199,7 +209,7 @@ class Family(ABC):
 
     @abstractmethod
     def network(self) -> "Network":
-        """Build the network. It is called with parameters going to the meta device."""
+        """Build the network. The caller has arranged that its parameters go to the meta device."""
 
     @abstractmethod
     def weights(self) -> Iterator[tuple[str, "torch.Tensor"]]:
@@ -222,7 +232,7 @@ class Family(ABC):
         return {}
 
     def solver(self, steps: int, shift: float, start: float = 1.0) -> Solver:
-        """How to sample, from the noise level `start`."""
+        """The ODE solver for sampling, which begins at the noise level `start`."""
         return Euler.spaced(steps, shift, start)
 
     def think(self, spec: VideoSpec, pixels: Callable[[FrameSlice], Pixels], encoder: Encoder) -> str:

@@ -1,4 +1,4 @@
-"""Encoded scenes, as a network takes them. B is samples, V views, C channels and F, H, W the latent grid."""
+"""Encoded samples, as a network takes them. B is samples, V views, C channels and F, H, W the latent grid."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ class Condition:
     kind: Kind
     name: str
     latents: Tensor
-    """[V, C, f, H, W], the posterior's mode."""
+    """The mode of the VAE's posterior, [V, C, f, H, W], where f is the condition's own number of latent frames."""
     at: int = 0
     weight: float = 1.0
 
@@ -35,7 +35,7 @@ class Conditioning:
     def to(self, device: torch.device) -> "Conditioning":
         return replace(
             self,
-            embeddings=tuple({name: move(state, device) for name, state in view.items()} for view in self.embeddings),
+            embeddings=tuple({name: move(each, device) for name, each in view.items()} for view in self.embeddings),
             conditions=tuple(replace(each, latents=move(each.latents, device)) for each in self.conditions),
         )
 
@@ -45,13 +45,13 @@ class Batch:
     """Samples of one shape."""
 
     latents: Tensor
-    """[B, V, C, F, H, W], clean."""
+    """The clean latents, [B, V, C, F, H, W]. `noise` has the same shape."""
     noise: Tensor
     sigma: Tensor
-    """[B], float32."""
+    """Each sample's noise level, [B] in float32, from 0 (clean) to 1 (pure noise)."""
     conditionings: Sequence[Conditioning]
     loss_mask: Tensor | None = None
-    """[B, V, 1, F, H, W], from 0 to 1. None counts everything."""
+    """Each latent's weight in the loss, [B, V, 1, F, H, W], from 0 to 1. None counts everything."""
 
     def __post_init__(self) -> None:
         samples = len(self.conditionings)

@@ -21,26 +21,26 @@ class Piece:
 
 @dataclass(frozen=True)
 class Dialect:
-    """One program's way with a network's parts."""
+    """How one program, such as ComfyUI, names and lays out a network's tensors."""
 
     names: Names | Mapping[str, Names] = SAME
-    """Of the tensors in whole weights: for every part, or for each."""
+    """The program's tensor names in a file of whole weights: one table for every part, or a table for each."""
     prefix: str = ""
-    """What comes before those."""
+    """The prefix of every tensor name in a file of whole weights."""
     config: Callable[[str, dict[str, Any]], Mapping[str, Any]] | None = None
-    """The `config.json` beside a part's whole weights, given its name and diffusers' config."""
+    """A function from a part's name and diffusers' config to the `config.json` beside its whole weights."""
     borrowed: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    """For a part, the modules of others that are stored with it, and what their names begin with there."""
+    """For each part, the modules of other parts that are stored in its file, each with its prefix there."""
     renamed: Names | None = None
-    """Of the layers in an adapter, where the program has renamed them on loading the weights."""
+    """The layer names in a LoRA file, where the program renames layers as it loads the weights."""
     adapts: tuple[str, ...] = ("",)
-    """How the program's names begin for the layers that it reads from an adapter."""
+    """The prefixes, in the program's names, of the layers that it reads from a LoRA file."""
     metadata: Mapping[str, str] = field(default_factory=dict)
-    """What the program expects in an adapter's header."""
+    """The entries that the program expects in a LoRA file's header."""
     lacks: tuple[str, ...] = ()
-    """How our names begin for the modules that the program does not have."""
+    """The prefixes, in our names, of the modules that the program does not have."""
     remedy: str = ""
-    """What to do about those."""
+    """The advice to give when an export is refused because of `lacks`."""
 
     def tensor_names(self, part: str) -> Names:
         return self.names if isinstance(self.names, Names) else self.names[part]
@@ -51,8 +51,10 @@ class Dialect:
 
 @dataclass(frozen=True)
 class Formats:
+    """A family's export formats, and how its network divides into files."""
+
     dialects: Mapping[FormatName, Dialect]
-    """For each format whose program runs this family."""
+    """The dialect of each export format whose program runs this family. Empty if it cannot be exported."""
     parts: tuple[str, ...] = ("transformer",)
     """The network's modules that are diffusers' models. Each is a file or folder of its own."""
     labels: Mapping[str, str] = field(default_factory=dict)
@@ -66,7 +68,7 @@ class Formats:
         return part, name[len(part) + 1 :]
 
     def pieces(self, dialect: Dialect, part: str) -> list[Piece]:
-        """All that a part's whole weights hold."""
+        """The modules that a part's file of whole weights holds."""
         modules = {part: "", **dialect.borrowed.get(part, {})}
         return [
             Piece(module, dialect.tensor_names(self.split(module)[0]), dialect.prefix + prefix)

@@ -20,12 +20,15 @@ CUDNN, FLASH_2, FLASH_3, DEFAULT = "cuDNN", "FlashAttention 2", "FlashAttention 
 EFFICIENT = "torch's memory-efficient kernel"
 
 around_attention: ContextVar[Callable[[], AbstractContextManager[object]]] = ContextVar("around", default=nullcontext)
-"""Entered for each call. Activation checkpointing keeps the results through it."""
+"""A context that is entered around each attention call, through which activation checkpointing keeps results."""
 
 _MASK_UP_TO = 1024
-"""On a CPU and for so few tokens, one call that masks keys is faster than a call for each sample."""
+"""The most tokens for which, on a CPU, one call that masks keys is faster than a call for each sample."""
 _CUDNN_FROM = 8192
-"""cuDNN builds a plan for every new length, which shorter sequences do not repay."""
+"""The fewest tokens for which cuDNN is used.
+
+It builds a plan for each new length, which short sequences do not repay.
+"""
 _FALLBACKS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _ORDERS = {CUDNN: [SDPBackend.CUDNN_ATTENTION, *_FALLBACKS], EFFICIENT: _FALLBACKS[1:]}
 _SLOWER = {FLASH_3: FLASH_2, CUDNN: FLASH_2, FLASH_2: EFFICIENT, DEFAULT: EFFICIENT}
@@ -34,7 +37,7 @@ _failed: set[str] = set()
 
 
 def fastest(generation: int, *, cudnn: bool, flash_3: bool) -> str:
-    """For half precision on a GPU of this major compute capability."""
+    """The fastest kernel for half precision on a GPU of this major compute capability."""
     if generation == 9 and flash_3:
         return FLASH_3
     if generation in (9, 10) and cudnn:
@@ -106,7 +109,7 @@ def attend_by(backend: str, query: Tensor, key: Tensor, value: Tensor, valid: Se
 
 
 def packed(kernel: Callable[..., object], query: Tensor, key: Tensor, value: Tensor, valid: Sequence[int]) -> Tensor:
-    """All samples in one call of a kernel for unequal lengths, their keys laid end to end without the padding."""
+    """Attend for all samples in one call of a variable-length kernel, with their keys end to end and unpadded."""
     samples, tokens = query.shape[:2]
     starts = [list(accumulate(lengths, initial=0)) for lengths in ([tokens] * samples, valid)]
     query_starts, key_starts = (move(torch.tensor(each, dtype=torch.int32), query.device) for each in starts)

@@ -10,10 +10,11 @@ from kinoloom.families.batch import Conditioning
 
 
 class Network(nn.Module, ABC):
-    """diffusers' modules under their pipeline's names, such as `transformer`, run by a block loop of our own.
+    """A denoising network, such as diffusers' modules run by a block loop of our own.
 
-    Sharding needs every rank to call the same blocks and to use every trainable weight, whatever its samples hold.
-    So a module whose input is absent is run on an input of length zero.
+    Modules keep their pipeline's names, such as `transformer`. FSDP needs every rank to call the same blocks and to use
+    every trainable weight, whatever its samples hold. So a module whose input is absent is run on an input of length
+    zero.
     """
 
     def __init__(self) -> None:
@@ -30,7 +31,7 @@ class Network(nn.Module, ABC):
 
     @abstractmethod
     def blocks(self) -> list[nn.Module]:
-        """The repeated modules, each called once in a pass. They are checkpointed, compiled and sharded."""
+        """The repeated modules, each called once in a forward pass. They are checkpointed, compiled and sharded."""
 
     def frozen_modules(self, tasks: Collection[str]) -> list[nn.Module]:
         """Modules that can get no gradient in a run of these tasks, or should not train. They are frozen."""
@@ -39,31 +40,32 @@ class Network(nn.Module, ABC):
     def inject_clean_frames(
         self, latents: Tensor, conditionings: Sequence[Conditioning]
     ) -> tuple[Tensor, Tensor | None]:
-        """For a model that takes given frames inside its sample: `latents` with them written in, and a mask.
+        """Write the conditioning frames into `latents` [B, V, C, F, H, W], if the model takes them there.
 
-        The mask, [B, V, 1, F, 1, 1], is 0 on those frames, which the loss leaves out, and 1 on the rest.
+        Also returns a mask, [B, V, 1, F, 1, 1], that is 0 on those frames, which the loss leaves out, and 1 on the
+        rest. It is None where no frame was written.
         """
         return latents, None
 
     def finish(self, latents: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
-        """Sampled latents, made ready to decode."""
+        """Make sampled latents [B, V, C, F, H, W] ready to decode."""
         return self.inject_clean_frames(latents, conditionings)[0]
 
 
 def inject_frames(latents: Tensor, conditionings: Sequence[Conditioning]) -> tuple[Tensor, Tensor | None]:
-    """`Network.inject_clean_frames`, for a model that takes all its given frames inside its sample."""
+    """`Network.inject_clean_frames`, for a model that takes all its conditioning frames inside its sample."""
     conditions = [
         (sample, each) for sample, conditioning in enumerate(conditionings) for each in conditioning.conditions
     ]
     if not (frames := [(sample, each) for sample, each in conditions if each.kind == "frames"]):
         return latents, None
-    pinned, free = latents.clone(), all_free(latents)
+    injected, free = latents.clone(), all_free(latents)
     for sample, condition in frames:
         span = slice(condition.at, condition.at + condition.latents.shape[2])
-        pinned[sample, :, :, span], free[sample, :, :, span] = condition.latents, 0
-    return pinned, free
+        injected[sample, :, :, span], free[sample, :, :, span] = condition.latents, 0
+    return injected, free
 
 
 def all_free(latents: Tensor) -> Tensor:
-    """The mask of samples in which no frame is given."""
+    """A mask of ones, [B, V, 1, F, 1, 1], for samples that have no conditioning frame."""
     return latents.new_ones(*latents.shape[:2], 1, latents.shape[3], 1, 1)

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 Rotation = tuple[Tensor, Tensor]
-"""Cosines and sines, each [tokens, pairs]."""
+"""The cosines and sines of rotary angles, each [tokens, pairs]."""
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
-    """Turn `x` [B, tokens, heads, width], in float32."""
+    """Apply the rotary embedding to `x` [B, tokens, heads, width], in float32."""
     turn = torch.complex(*rotation)[:, None]
     return torch.view_as_real(torch.view_as_complex(x.float().unflatten(-1, (-1, 2))) * turn).flatten(-2).to(x.dtype)

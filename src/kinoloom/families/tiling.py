@@ -16,14 +16,17 @@ Precision = Literal["float32", "bfloat16", "float16"]
 
 _TILE_STEP, _SMALLEST_TILE = 64, 128
 _USUAL_TILE = 256
-"""diffusers' default. Smaller tiles see too little of the picture, and are a last resort."""
+"""The tile that diffusers uses by default. Smaller tiles see too little of the picture, and are a last resort."""
 _DEVICE_SHARE = 0.5
-"""The VAE's part of the device. It decodes validation videos beside the network and its optimizer."""
+"""The share of the device's memory that the VAE may take.
+
+It decodes validation videos beside the network and its optimizer.
+"""
 _LAST_RESORT_SHARE = 0.75
 _WORKSPACE = 1.15
-"""Convolution kernels copy their operands into layouts of their own, which no trace shows."""
+"""A factor for the copies that convolution kernels make of their operands, which no trace shows."""
 _VIDEO_COPIES = 3
-"""Of the whole video, while it is converted, or joined from its tiles."""
+"""The copies of the whole video that exist while it is converted, or joined from its tiles."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class CodecCost:
     encoding_tiles: int = 1
     """The side of the encoder's tile, as a multiple of `model.vae_tile`."""
     dtype: Precision = "float32"
-    """What the model's owner computes in."""
+    """The precision that the model's authors run the VAE in."""
 
     def widened(self, ratio: float) -> "CodecCost":
         """The cost of the same architecture with `ratio` times the channels."""
@@ -57,7 +60,7 @@ class CodecCost:
 
 
 def owner_dtype(family: "Family", machine: Machine | None = None) -> Precision:
-    """The precision in which the model's owner runs its VAE. On a `machine` without a GPU it is float32."""
+    """The precision in which the model's authors run its VAE. On a `machine` without a GPU it is float32."""
     return "float32" if machine and not machine.gpu_bytes else family.codec_cost().dtype
 
 
@@ -82,7 +85,7 @@ def choose_tile(
     """The largest tile with which every (size, frames) of `shapes` is encoded and decoded in half of the device.
 
     It is 0 where no tile is needed. It is below 256 only where 256 would crowd the device, and then 128 at the least.
-    `dtype` is by default the owner's.
+    `dtype` is by default that of the model's authors.
     """
     shapes, precision = set(shapes), dtype or owner_dtype(family, machine)
 

@@ -15,10 +15,13 @@ from kinoloom.families import kernels
 from kinoloom.io.console import warn
 
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}
-"""Of a relative error. Rounding gives less than a quarter of each, TF32 included, and a broken kernel about 1."""
+"""The largest relative error allowed.
+
+Rounding gives under a quarter of each, TF32 included; a broken kernel about 1.
+"""
 
 _ATTENTION = (2, 320, 2, 128)
-"""[B, tokens, heads, width]. The tokens fill no whole number of a kernel's tiles."""
+"""The shape of the attention trial, [B, tokens, heads, width]. The tokens fill no whole number of a kernel's tiles."""
 _VALID = (320, 173)
 _FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
 
@@ -31,15 +34,15 @@ def try_device(device: torch.device, dtype: torch.dtype) -> None:
 
 @cache
 def _try_once(device: torch.device, dtype: torch.dtype) -> None:
-    try_arithmetic(device, dtype)
+    try_products(device, dtype)
     try_kernels(device, dtype)
 
 
-def try_arithmetic(device: torch.device, dtype: torch.dtype) -> None:
+def try_products(device: torch.device, dtype: torch.dtype) -> None:
     """Raise `InputError` unless matrix products and convolutions come out right."""
-    if not (fault := _fault(partial(arithmetic_error, device), dtype)):
+    if not (fault := _fault(partial(product_error, device), dtype)):
         return
-    if dtype != torch.float32 and not _fault(partial(arithmetic_error, device), torch.float32):
+    if dtype != torch.float32 and not _fault(partial(product_error, device), torch.float32):
         remedy = 'set train.precision = "float32" and cache.dtype = "float32"'
     else:
         remedy = "install a build of torch that supports this GPU, from https://pytorch.org/get-started/locally/"
@@ -65,14 +68,14 @@ def try_kernels(device: torch.device, dtype: torch.dtype) -> None:
         )
 
 
-def arithmetic_error(device: torch.device, dtype: torch.dtype) -> float:
+def product_error(device: torch.device, dtype: torch.dtype) -> float:
     """The largest relative error of a matrix product and a 3D convolution, and of their gradients."""
     product = _error(F.linear, F.linear, [(64, 256), (128, 256)], device, dtype)
     return max(product, _error(F.conv3d, F.conv3d, [(1, 8, 3, 8, 8), (8, 8, 3, 3, 3)], device, dtype))
 
 
 def attention_error(device: torch.device, dtype: torch.dtype) -> float:
-    """The same of the kernels in use beside plain attention, on samples of equal and of unequal lengths."""
+    """The largest relative error of the attention kernels in use, on samples of equal and of unequal lengths."""
     chosen = kernels.choose_backend(device, dtype)
     return max(
         _error(
@@ -104,7 +107,7 @@ def _error(
     device: torch.device,
     dtype: torch.dtype,
 ) -> float:
-    """Of `call` on the device beside `reference` on the CPU, for random inputs. Infinite where a value is NaN."""
+    """The relative error of `call` on the device against `reference` on the CPU. It is infinite if a value is NaN."""
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
 
@@ -123,7 +126,7 @@ def _error(
 def _fault(measure: Callable[[torch.dtype], float], dtype: torch.dtype) -> str | None:
     try:
         error = measure(dtype)
-    except Exception as failure:  # which it is depends on the kernel's library
+    except Exception as failure:  # the exception's type depends on the kernel's library
         if exhausted(failure):
             raise
         return str(failure).partition("\n")[0][:160] or type(failure).__name__

@@ -25,7 +25,7 @@ WORKLOAD = workload_of(lora=LORA, size=(96, 80))
 @pytest.fixture(scope="module")
 def request():
     """On a GPU, with many long clips to decode."""
-    demands = Demands(WORKLOAD, WORKLOAD, WORKLOAD, pass_bytes=GIB, passes=100)
+    demands = Demands(WORKLOAD, WORKLOAD, WORKLOAD, decode_bytes=GIB, decodes=100)
     return JobForecaster(demands, "float32", Machine(32 * GIB, 24 * GIB))
 
 

@@ -124,6 +124,7 @@ def _forecast(
 
     from kinoloom.engine.forecast.advice import Limits, propose
     from kinoloom.engine.forecast.demands import Demands
+    from kinoloom.engine.forecast.job import JobSettings
     from kinoloom.engine.forecast.phases import JobForecaster
     from kinoloom.engine.parallel.world import default_device
 
@@ -133,7 +134,7 @@ def _forecast(
     recipe, family = settle(recipe, family, draws, machine)
     forecaster = JobForecaster(Demands.of(recipe, family, draws), recipe.train.precision, machine, ranks)
 
-    def phases(settings: Recipe) -> dict[str, PhaseMemory]:
+    def phases(settings: JobSettings) -> dict[str, PhaseMemory]:
         return {phase: cast(PhaseMemory, asdict(usage)) for phase, usage in forecaster.phases(settings).items()}
 
     peak = forecaster.step.peak(recipe.train, recipe.parallel)

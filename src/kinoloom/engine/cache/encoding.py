@@ -14,7 +14,7 @@ from kinoloom.engine.cache.keys import files_in
 from kinoloom.families.base import CODEC, Codec, Encoder, EncodeRequest, Family, Tensors
 from kinoloom.families.batch import Condition, Conditioning
 from kinoloom.families.common.streaming import streaming
-from kinoloom.families.trials import try_arithmetic
+from kinoloom.families.trials import try_products
 from kinoloom.io.media import Fit, resize
 
 _WORTH_COLLECTING = 64 << 20
@@ -56,7 +56,7 @@ class Encoders:
     def __getitem__(self, name: str) -> Encoder:
         if name not in self.loaded:
             if self.device.type == "cuda":
-                try_arithmetic(self.device, self.dtype(name))
+                try_products(self.device, self.dtype(name))
             with streaming(self._stream):
                 self.loaded[name] = self.family.encoder(name).load(self.device, self.dtype(name))
         return self.loaded[name]

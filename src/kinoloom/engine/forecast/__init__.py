@@ -1,1 +1,1 @@
-"""What a run will take, in memory and in arithmetic, known before it is under way."""
+"""Forecasts of a run's memory and FLOPs, made before it starts."""

@@ -8,26 +8,27 @@ from functools import cached_property
 from importlib.util import find_spec
 from itertools import islice, product
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
 from kinoloom.core.machine import Machine
 from kinoloom.core.settings.marks import Mark
+from kinoloom.engine.forecast.job import JobSettings
 from kinoloom.engine.forecast.phases import PHASES, JobForecaster, Phase, Usage
 from kinoloom.engine.memory.checkpointing import Level
 from kinoloom.engine.training.settings import TrainSettings
 from kinoloom.engine.weights.building import has_frozen_blocks
-
-if TYPE_CHECKING:
-    from kinoloom.app.recipe import Recipe
 
 Changes = dict[str, Any]
 """Values by dotted key, such as `train.swap_blocks`."""
 
 LEVELS: tuple[Level, ...] = get_args(Level)
 CONTEXT_BYTES = 0.8e9
-"""What CUDA itself takes of a GPU."""
+"""The GPU memory that CUDA itself takes."""
 _USABLE = 0.9
-"""On a GPU the allocator leaves gaps and kernels have workspaces. The host has its system, and pages of files."""
+"""The usable share of a memory.
+
+A GPU loses some to fragmentation and workspaces, and a host to its system and page cache.
+"""
 _TILES = (512, 384, 256, 192, 128)
 
 
@@ -40,7 +41,7 @@ class Limits:
 
     @classmethod
     def of(cls, machine: Machine, share: float = _USABLE) -> "Limits":
-        """By default with room to spare. With a `share` of 1, all that there is."""
+        """A machine's limits, by default with room to spare. A `share` of 1 gives all its memory."""
         gpu = machine.gpu_bytes * share - CONTEXT_BYTES if machine.gpu_bytes else math.inf
         return cls(gpu, machine.host_bytes * share)
 
@@ -50,7 +51,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Proposal:
-    recipe: "Recipe"
+    recipe: JobSettings
     changes: Changes
 
     @property
@@ -65,24 +66,29 @@ class Proposal:
 
 
 def propose(
-    request: JobForecaster, recipe: "Recipe", limits: Limits, phases: Collection[Phase] = PHASES, *, exact: bool = False
+    forecaster: JobForecaster,
+    recipe: JobSettings,
+    limits: Limits,
+    phases: Collection[Phase] = PHASES,
+    *,
+    exact: bool = False,
 ) -> Proposal | None:
     """The fastest settings with which `phases` fit. Those that change results come only if no exact ones fit.
 
     With `exact` they never come, as a run that has begun may not change them.
     """
-    search = _Search(request, limits, phases)
-    for loss in islice(search.losses(recipe), 1 if exact else None):
-        for encoding in search.encodings(rounded := _changed(recipe, loss)):
+    search = _Search(forecaster, limits, phases)
+    for lossy in islice(search.lossy_changes(recipe), 1 if exact else None):
+        for encoding in search.encodings(rounded := _changed(recipe, lossy)):
             for layout in search.layouts(prepared := _changed(rounded, encoding)):
                 if search.fits(found := _changed(prepared, layout)):
-                    changes = (loss | layout | encoding).items()
+                    changes = (lossy | layout | encoding).items()
                     return Proposal(found, {key: value for key, value in changes if value != attrgetter(key)(recipe)})
     return None
 
 
 def remedies(train: TrainSettings, *, adapter: bool, ranks: int) -> list[str]:
-    """What is left to try for a step, the cheapest first."""
+    """The changes that could still lower a step's memory, the cheapest first."""
     tighter = LEVELS[LEVELS.index(train.checkpointing) + 1 :]
     options = {
         "train.micro_batch=1": min(train.micro_batch, train.batch) > 1,
@@ -100,27 +106,29 @@ def remedies(train: TrainSettings, *, adapter: bool, ranks: int) -> list[str]:
 
 @dataclass(frozen=True)
 class _Search:
-    """Three kinds of changes, each listed from the best to the worst."""
+    """The candidates for `propose`: three kinds of changes, each listed from the best to the worst."""
 
-    request: JobForecaster
+    forecaster: JobForecaster
     limits: Limits
     phases: Collection[Phase]
 
-    def fits(self, recipe: "Recipe") -> bool:
-        """A trace takes seconds, so a step is first held to what it takes at least."""
+    def fits(self, recipe: JobSettings) -> bool:
+        """Whether every phase fits. A trace takes seconds, so lower bounds on a step are tried first."""
         if "train" in self.phases:
-            room = self.limits.gpu if self.request.machine.gpu_bytes else self.limits.host
-            if self.request.step.floor(recipe.train, recipe.parallel) > room:
+            room = self.limits.gpu if self.forecaster.machine.gpu_bytes else self.limits.host
+            if self.forecaster.step.floor(recipe.train, recipe.parallel) > room:
                 return False
             keeps_more = recipe.train.checkpointing in LEVELS[:2]
             if keeps_more and not self.fits(_changed(recipe, {"train.checkpointing": "full"})):
                 return False
-        return all(self.limits.admit(self.request.usage(recipe, phase)) for phase in self.phases)
+        return all(self.limits.admit(self.forecaster.usage(recipe, phase)) for phase in self.phases)
 
-    def losses(self, recipe: "Recipe") -> Iterator[Changes]:
-        """What changes results: nothing, then the VAE's tile, 8-bit weights, an 8-bit optimizer, and 4-bit weights."""
-        train, step = recipe.train, self.request.demands.step
-        tiled = self.request.family.codec_cost().parameters > 0
+    def lossy_changes(self, recipe: JobSettings) -> Iterator[Changes]:
+        """The changes that alter results, mildest first: none, a VAE tile, 8-bit weights, an 8-bit optimizer, 4-bit
+        weights.
+        """
+        train, step = recipe.train, self.forecaster.demands.step
+        tiled = self.forecaster.family.codec_cost().parameters > 0
         tiles = [{"model.vae_tile": tile} for tile in _TILES if tiled and tile < (recipe.model.tile or max(step.size))]
         narrow = "train" in self.phases and find_spec("torchao") and (train.optimizer == "adamw" or not self._frozen)
         optimizers: list[Changes] = [{}, {"train.optimizer": "adamw8bit"}] if narrow else [{}]
@@ -130,56 +138,62 @@ class _Search:
             rounding += [{"train.fp8": False, "train.nf4": True} | optimizer for optimizer in optimizers]
         return (changes | tile for changes in rounding for tile in [{}, *tiles])
 
-    def encodings(self, recipe: "Recipe") -> Iterator[Changes]:
-        """How encoders and workers run. Unless they run beside the network, only the best that fits matters."""
+    def encodings(self, recipe: JobSettings) -> Iterator[Changes]:
+        """The changes to how encoders and workers run.
+
+        Unless they run beside the network, only the best that fits matters.
+        """
         most = recipe.cache.worker_count
         workers: list[Changes] = [{}, *({"cache.workers": count} for count in (4, 2, 1, 0) if count < most)]
         streaming: list[Changes] = [{}, {"cache.stream_encoders": True}]
         options = (fewer | stream for fewer, stream in product(workers, streaming))
         if "cache" not in self.phases:
             return options
-        fitting = (each for each in options if self.limits.admit(self.request.usage(_changed(recipe, each), "cache")))
-        return fitting if self.request.demands.live else islice(fitting, 1)
+        fitting = (
+            each for each in options if self.limits.admit(self.forecaster.usage(_changed(recipe, each), "cache"))
+        )
+        return fitting if self.forecaster.demands.live else islice(fitting, 1)
 
-    def layouts(self, recipe: "Recipe") -> Iterator[Changes]:
-        """Where the network's tensors go: recomputing costs less than trading tokens, and that less than copying."""
-        ranks, parallel = self.request.ranks, recipe.parallel
+    def layouts(self, recipe: JobSettings) -> Iterator[Changes]:
+        """The changes to where the network's tensors go: activation checkpointing, then Ulysses, then block swapping."""
+        ranks, parallel = self.forecaster.ranks, recipe.parallel
         if "train" not in self.phases:
             yield from self._swaps(recipe, {}) if self._frozen else [{}]
             return
-        heads = self.request.family.heads
+        heads = self.forecaster.family.heads
         sequences = [size for size in range(parallel.sequence, ranks + 1) if ranks % size == heads % size == 0]
         for shard, sequence in product(dict.fromkeys([parallel.shard or ranks, ranks]), sequences):
             split = {"parallel.sequence": sequence} | ({"parallel.shard": shard} if parallel.shard else {})
             for level, samples in product(LEVELS, dict.fromkeys([recipe.train.micro_batch, 1])):
                 yield {"train.checkpointing": level, "train.micro_batch": samples, "train.swap_blocks": 0} | split
-        for level in LEVELS[2:] if self._frozen and ranks == 1 else ():
-            yield from self._swaps(recipe, {"train.checkpointing": level, "train.micro_batch": 1})
+        if self._frozen and ranks == 1:
+            for level in LEVELS[2:]:
+                yield from self._swaps(recipe, {"train.checkpointing": level, "train.micro_batch": 1})
 
-    def _swaps(self, recipe: "Recipe", changes: Changes) -> Iterator[Changes]:
-        """The fewest swapped blocks that fit the GPU; then all, which takes least of the host.
+    def _swaps(self, recipe: JobSettings, changes: Changes) -> Iterator[Changes]:
+        """The block swaps to try: the fewest blocks that fit the GPU, then all, which takes least of the host.
 
         Without a GPU only all are tried: that costs little time there, and leaves the host room to cache their file.
         """
-        blocks = len(self.request.step.network.blocks())
+        blocks = len(self.forecaster.step.network.blocks())
 
         def fits_gpu(count: int) -> bool:
-            usages = self.request.phases(_changed(recipe, changes | {"train.swap_blocks": count}), self.phases)
+            usages = self.forecaster.phases(_changed(recipe, changes | {"train.swap_blocks": count}), self.phases)
             return all(usage.gpu_bytes <= self.limits.gpu for usage in usages.values())
 
         if fits_gpu(blocks):
-            fewest = bisect_left(range(blocks), True, key=fits_gpu) if self.request.machine.gpu_bytes else blocks
+            fewest = bisect_left(range(blocks), True, key=fits_gpu) if self.forecaster.machine.gpu_bytes else blocks
             yield from (changes | {"train.swap_blocks": count} for count in (fewest, blocks))
 
     @cached_property
     def _frozen(self) -> bool:
         """Whether the phases have frozen weights to round or to swap."""
         if "train" in self.phases:
-            return has_frozen_blocks(self.request.step.network)
+            return has_frozen_blocks(self.forecaster.step.network)
         return "sample" in self.phases
 
 
-def _changed(recipe: "Recipe", changes: Mapping[str, Any]) -> "Recipe":
+def _changed(recipe: JobSettings, changes: Mapping[str, Any]) -> JobSettings:
     for key, value in changes.items():
         table, name = key.split(".")
         recipe = recipe.replace(**{table: getattr(recipe, table).replace(**{name: value})})

@@ -3,7 +3,6 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,13 +14,11 @@ from kinoloom.engine.cache.fetch import example_requests, repeats
 from kinoloom.engine.cache.fill import PASS_BYTES
 from kinoloom.engine.cache.sizing import worth_filling
 from kinoloom.engine.checkpoint.run import Run
+from kinoloom.engine.forecast.job import JobSettings
 from kinoloom.engine.forecast.workload import ONE_FORWARD, Workload
 from kinoloom.engine.sampling.shape import Shape, commonest_shape
 from kinoloom.engine.training.objectives import open_objective
 from kinoloom.families.base import CODEC, TEXT, Family
-
-if TYPE_CHECKING:
-    from kinoloom.app.recipe import Recipe
 
 _WINDOWS_TRIED = 2000
 
@@ -35,16 +32,16 @@ class Demands:
     encoders: frozenset[str] = frozenset({CODEC, TEXT})
     live: frozenset[str] = frozenset()
     """The encoders that run beside the network, as the cache does not hold their results ahead of training."""
-    pass_bytes: int = 0
-    """The most pixels that a worker decodes from a clip at once."""
-    passes: int = 0
-    """The most passes that there are to decode."""
+    decode_bytes: int = 0
+    """The most bytes of pixels that a worker decodes from a clip at once."""
+    decodes: int = 0
+    """An upper bound on the number of such decodes."""
     inherits: bool = False
     """Whether training goes on from an earlier run, whose weights are merged into the model's."""
 
     @classmethod
-    def of(cls, recipe: "Recipe", family: Family, data: Draws | Shape) -> "Demands":
-        """Those of a run that draws from `data`, or of generating videos of that shape."""
+    def of(cls, recipe: JobSettings, family: Family, data: Draws | Shape) -> "Demands":
+        """The demands of a run that draws from `data`, or of generating videos of that shape."""
         if isinstance(data, Shape):
             tasks = frozenset(task for table in recipe.data for task, weight in table.tasks.items() if weight)
             video = Workload(family, recipe.lora, tasks, data.size, data.frames, len(data.view_ids))
@@ -81,7 +78,7 @@ def _encoders(family: Family, draws: Draws) -> tuple[frozenset[str], frozenset[s
 
 
 def _most_of_a_clip(windows: Windows) -> int:
-    """About the most windows that one clip gives, from a sample of them all."""
+    """An estimate of the most windows that one clip gives, from a sample of them all."""
     stride = max(len(windows) // _WINDOWS_TRIED, 1)
     tried = set(windows.at(np.arange(0, len(windows), stride)))
     return max(Counter(window.row for window in tried).values()) * stride

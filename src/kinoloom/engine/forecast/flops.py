@@ -13,7 +13,7 @@ from kinoloom.engine.forecast.workload import Workload
 
 
 class FlopCounter:
-    """A sample's FLOPs are a quadratic in its tokens, so three traces serve every bucket."""
+    """Counts samples' FLOPs. They are a quadratic in a sample's tokens, so three traces serve every bucket."""
 
     def __init__(self, workload: Workload) -> None:
         self.workload = workload

@@ -8,14 +8,14 @@ from kinoloom.engine.training.trainer import RankBatch, Trainer
 
 
 def check_step_memory(trainer: Trainer, workload: Workload) -> None:
-    """Every rank calls this. The gradients are thrown away, and no weight, draw or log changes."""
+    """Run forward and backward on the largest bucket, on every rank. No weight, gradient, draw or log is changed."""
     settings, world = trainer.settings, trainer.world
-    samples, passes = settings.micro_batches(world.data_size)
-    passes = min(passes, 2)  # from the second on, a pass begins with all gradients in memory
+    samples, micro_batches = settings.micro_batches(world.data_size)
+    micro_batches = min(micro_batches, 2)  # from the second on, a micro-batch begins with all gradients in memory
     sample = workload.sample(trainer.network)
     remedy = "; ".join(remedies(settings, adapter=bool(workload.lora), ranks=world.size))
     try:
         with naming_exhaustion("step", detail=f"on the largest bucket ({workload})", remedy=remedy, error=InputError):
-            trainer.backward(0, RankBatch([sample] * samples * passes, sample, passes))
+            trainer.backward(0, RankBatch([sample] * samples * micro_batches, sample, micro_batches))
     finally:
         trainer.network.zero_grad()

@@ -19,7 +19,7 @@ from kinoloom.engine.weights.building import check_savings, inference_network, s
 from kinoloom.families.network import Network
 
 CONVERTING_BYTES = 16
-"""For each element of a weight that is being merged, rounded or compared: four copies in float32."""
+"""The bytes for each element of a weight that is being merged, quantized or compared: four copies in float32."""
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,10 @@ class Peak:
 
     weights: int
     optimizer: int
-    """With the moving average."""
+    """The optimizer's state, with the EMA."""
     gradients: int
     activations: int
-    """Or the optimizer's working memory, where that is more."""
+    """The activations, or the optimizer's working memory where that is more."""
 
     @property
     def total(self) -> int:
@@ -44,11 +44,11 @@ class Weights:
 
     device: int
     host: int
-    """What swapped blocks take there, besides mapped pages."""
+    """The host memory of swapped blocks, besides mapped pages."""
     widened: int
-    """A quantized layer's decoded weight and what decoding takes, while it runs."""
+    """The memory for dequantizing one layer's weight while it runs."""
     converting: int
-    """What rounding or merging a layer takes, while it loads."""
+    """The memory for quantizing or merging one layer while it loads."""
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,9 @@ class TrainedState:
 
     weights: int
     optimizer: int
-    """With the moving average."""
+    """The optimizer's state, with the EMA."""
     working: int
-    """What the optimizer needs during its step."""
+    """The optimizer's working memory during its step."""
 
 
 class Forecaster:
@@ -77,24 +77,24 @@ class Forecaster:
 
     @cached_property
     def network(self) -> Network:
-        """As it trains, but with nothing quantized."""
+        """The network on the meta device, as it trains but with nothing quantized."""
         workload = self.workload
         return trainable_network(workload.family, workload.tasks, workload.lora, self.dtype, stored={})
 
     @cached_property
     def sizes(self) -> list[int]:
-        """The elements of each weight."""
+        """The number of elements in each weight."""
         return [weight.numel() for weight in self.network.parameters()]
 
     def peak(self, train: TrainSettings, parallel: ParallelSettings) -> Peak:
         """The device's memory in a training step."""
         shards = parallel.shard or self.ranks
         weights, trained = self.weights(train, shards), self.trained(train, shards)
-        _, passes = train.micro_batches(self.ranks // parallel.sequence)
+        _, micro_batches = train.micro_batches(self.ranks // parallel.sequence)
         offload = train.checkpointing == "offload"
         moments = [
             (
-                trained.weights if passes > 1 else 4 * at.gradients // shards,
+                trained.weights if micro_batches > 1 else 4 * at.gradients // shards,
                 at.activations - offload * at.block_inputs + weights.widened,
             )
             for at in self._step(train, parallel).moments
@@ -102,7 +102,7 @@ class Forecaster:
         return Peak(weights.device, trained.optimizer, *max([*moments, (trained.weights, trained.working)], key=sum))
 
     def floor(self, train: TrainSettings, parallel: ParallelSettings) -> int:
-        """What the peak cannot be below, known without a trace."""
+        """A lower bound on the peak, known without a trace."""
         shards = parallel.shard or self.ranks
         trained = self.trained(train, shards)
         return self.weights(train, shards).device + trained.weights + trained.optimizer + trained.working
@@ -112,11 +112,11 @@ class Forecaster:
         return self._step(train, parallel).block_inputs if train.checkpointing == "offload" else []
 
     def generating(self, video: Workload, sequence: int) -> int:
-        """The activations of one denoising pass."""
+        """The bytes of activations in one denoising step."""
         return self._trace(video, "full", 1, sequence).forward_bytes
 
     def weights(self, train: TrainSettings, shards: int) -> Weights:
-        """The weights in training."""
+        """The memory of the weights in training."""
         if not self.workload.lora:
             check_savings(self.network, train)
         network = self._trainable(train.quantization)
@@ -167,7 +167,11 @@ class Forecaster:
         return TrainedState(weights // shards, state // shards, working)
 
     def _gathered(self, network: Network) -> int:
-        """What lies outside the blocks, one block in use and two buffers of the next, and a block's gradients twice."""
+        """The bytes that FSDP holds unsharded.
+
+        They are the weights outside the blocks, one block in use, two buffers of the next, and a block's gradients
+        twice.
+        """
         blocks = network.blocks()
         widest = max(sum(weight.numel() for weight in block.parameters()) for block in blocks)
         trained = max(sum(each.nbytes for each in block.parameters() if each.requires_grad) for block in blocks)

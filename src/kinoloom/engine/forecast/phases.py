@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 import torch
 
 from kinoloom.core.machine import Machine
 from kinoloom.engine.forecast.demands import Demands
+from kinoloom.engine.forecast.job import JobSettings
 from kinoloom.engine.forecast.peak import CONVERTING_BYTES, Forecaster
 from kinoloom.engine.forecast.workload import Workload
 from kinoloom.engine.memory.transfer import pinned_bytes
@@ -16,32 +17,29 @@ from kinoloom.engine.weights.building import compute_dtype
 from kinoloom.families.base import CODEC
 from kinoloom.families.tiling import codec_bytes
 
-if TYPE_CHECKING:
-    from kinoloom.app.recipe import Recipe
-
 Phase = Literal["cache", "train", "validation", "sample", "export"]
 PHASES: tuple[Phase, ...] = get_args(Phase)
 
 PROCESS_BYTES = 550_000_000
-"""Python with torch, diffusers and transformers loaded."""
+"""The host memory of Python with torch, diffusers and transformers loaded."""
 _CUDA_HOST_BYTES = 1_500_000_000
 """An allowance for the host's side of CUDA and its libraries."""
 _WORKER_BYTES = 100_000_000
-"""What a forked worker does not share with its parent, with its decoder's buffers."""
+"""The memory that a forked worker does not share with its parent, with its decoder's buffers."""
 _ENCODER_WORKSPACE = 0.012
 """A prompt's activations, as a share of the encoder's weights."""
 _STREAMED_SHARE = 0.01
-"""What a streamed encoder holds of its weights: the matrix in use."""
+"""The share of its weights that a streamed encoder holds: the matrix in use."""
 _EXPORT_COPIES = 1.5
-"""Of an adapter, as it is renamed, padded where layers are fused, and written."""
+"""The copies of a LoRA that exist as it is renamed, padded where layers are fused, and written."""
 
 
 @dataclass(frozen=True)
 class Usage:
     gpu_bytes: int
-    """Of tensors. It is 0 without a GPU."""
+    """The peak of tensors on the GPU, or 0 without one."""
     host_bytes: int
-    """Without mapped pages, which the system may drop."""
+    """The peak on the host, without mapped pages, which the system may drop."""
 
 
 class _Moment(NamedTuple):
@@ -57,26 +55,29 @@ class JobForecaster:
         self.device = torch.device("cuda" if machine.gpu_bytes else "cpu")
         self.step = Forecaster(demands.step, compute_dtype(precision, self.device), ranks, machine, demands.inherits)
 
-    def phases(self, recipe: "Recipe", phases: Iterable[Phase] = PHASES) -> dict[Phase, Usage]:
+    def phases(self, recipe: JobSettings, phases: Iterable[Phase] = PHASES) -> dict[Phase, Usage]:
         return {phase: self.usage(recipe, phase) for phase in phases}
 
-    def usage(self, recipe: "Recipe", phase: Phase) -> Usage:
-        """Each memory's own peak. Without a GPU the device's memory is the host's too."""
+    def usage(self, recipe: JobSettings, phase: Phase) -> Usage:
+        """A phase's peak on the GPU and on the host. Without a GPU, the device's memory counts as the host's."""
         moments: list[_Moment] = list(getattr(self, f"_{phase}")(recipe))
         if not self.machine.gpu_bytes:
             return Usage(0, PROCESS_BYTES + round(max(map(sum, moments))))
         gpu, host = (round(max(each)) for each in zip(*moments, strict=True))
         return Usage(gpu, PROCESS_BYTES + bool(gpu) * _CUDA_HOST_BYTES + host)
 
-    def _cache(self, recipe: "Recipe") -> Iterator[_Moment]:
-        """One encoder at a time. A pass of pixels is in its worker twice, as it is sent, and then waits its turn."""
+    def _cache(self, recipe: JobSettings) -> Iterator[_Moment]:
+        """The peaks of caching, one for each encoder.
+
+        Decoded pixels are in their worker twice as they are sent, and then wait in a queue.
+        """
         demands = self.demands
-        workers = min(recipe.cache.worker_count, demands.passes)
-        pixels = min(2 * workers + 2, 3 * demands.passes) * demands.pass_bytes + workers * _WORKER_BYTES
+        workers = min(recipe.cache.worker_count, demands.decodes)
+        pixels = min(2 * workers + 2, 3 * demands.decodes) * demands.decode_bytes + workers * _WORKER_BYTES
         for name in demands.encoders:
             yield _Moment(self._encoder(recipe, name), pixels if name == CODEC else 0)
 
-    def _train(self, recipe: "Recipe") -> Iterator[_Moment]:
+    def _train(self, recipe: JobSettings) -> Iterator[_Moment]:
         train, parallel = recipe.train, recipe.parallel
         held = self._held_in_training(recipe)
         peak = self.step.peak(train, parallel)
@@ -87,71 +88,75 @@ class JobForecaster:
         for name in self.demands.live:
             yield _Moment(held.device + self._encoder(recipe, name) - self._encoder_weights(recipe, name), held.host)
 
-    def _validation(self, recipe: "Recipe") -> Iterator[_Moment]:
-        """Pinned memory is never given back, so that of offloaded activations still counts."""
+    def _validation(self, recipe: JobSettings) -> Iterator[_Moment]:
+        """The peaks of validation. Pinned memory is never given back, so that of offloaded activations still counts."""
         held = self._held_in_training(recipe)
         offloaded = self.step.offloaded(recipe.train, recipe.parallel) if self.machine.gpu_bytes else []
         held = _Moment(held.device, held.host + sum(map(self._pinned, offloaded)))
         widened = self.step.weights(recipe.train, recipe.parallel.shard or self.ranks).widened
         yield from self._generating(recipe, self.demands.validation, held, widened)
 
-    def _sample(self, recipe: "Recipe") -> Iterator[_Moment]:
+    def _sample(self, recipe: JobSettings) -> Iterator[_Moment]:
         yield from (_Moment(self._encoder(recipe, name)) for name in self.demands.encoders - {CODEC})
         weights = self.step.frozen_weights(recipe.train)
         held = _Moment(weights.device, weights.host)
         yield _Moment(held.device + weights.converting, held.host)
         yield from self._generating(recipe, self.demands.sample, held, weights.widened)
 
-    def _export(self, recipe: "Recipe") -> Iterator[_Moment]:
-        """A LoRA is written one expert at a time, and whole weights one tensor at a time."""
+    def _export(self, recipe: JobSettings) -> Iterator[_Moment]:
+        """The peak of an export, which writes a LoRA one expert at a time, and whole weights one tensor at a time."""
         if recipe.lora:
             yield _Moment(0, _EXPORT_COPIES * self.step.trained(recipe.train, 1).weights / len(self.family.experts))
         else:
             parameters, largest = sum(self.step.sizes), max(self.step.sizes)
             yield _Moment(0, CONVERTING_BYTES * largest + 4 * parameters * self.machine.holds_network(parameters))
 
-    def _held_in_training(self, recipe: "Recipe") -> _Moment:
-        """Weights, optimizer and live encoders; and on the host the workers, their samples and a checkpoint's copy."""
+    def _held_in_training(self, recipe: JobSettings) -> _Moment:
+        """The memory that is held between steps.
+
+        On the device it is weights, optimizer and live encoders; on the host, workers, their samples and a checkpoint's
+        copy.
+        """
         train, demands, shards = recipe.train, self.demands, recipe.parallel.shard or self.ranks
         weights, trained = self.step.weights(train, shards), self.step.trained(train, shards)
         taken = weights.device + trained.optimizer
         encoders = sum(self._encoder_weights(recipe, name, taken) for name in demands.live)
-        workers, (samples, passes) = (
+        workers, (samples, micro_batches) = (
             recipe.cache.worker_count,
             train.micro_batches(self.ranks // recipe.parallel.sequence),
         )
         latents = 4 * demands.step.tokens * self.family.channels * self.family.geometry.patch**2
         each = 3 * latents + self.family.prompt_bytes + (CODEC in demands.live) * demands.step.pixel_bytes
-        prefetched = workers * _WORKER_BYTES + 2 * (workers + passes) * samples * each
+        prefetched = workers * _WORKER_BYTES + 2 * (workers + micro_batches) * samples * each
         saving = trained.weights + trained.optimizer
         return _Moment(taken + encoders, weights.host + prefetched + saving)
 
-    def _generating(self, recipe: "Recipe", video: Workload, held: _Moment, widened: int) -> Iterator[_Moment]:
+    def _generating(self, recipe: JobSettings, video: Workload, held: _Moment, widened: int) -> Iterator[_Moment]:
         denoising = self.step.generating(video, recipe.parallel.sequence) + widened
         yield _Moment(held.device + denoising + self._encoder_weights(recipe, CODEC), held.host)
         yield _Moment(held.device + self._codec(recipe, video, decode=True), held.host + 2 * video.pixel_bytes)
 
-    def _encoder(self, recipe: "Recipe", name: str) -> float:
+    def _encoder(self, recipe: JobSettings, name: str) -> float:
         """An encoder's peak on the device, as it takes its largest input."""
         if name == CODEC:
             return self._codec(recipe, self.demands.step, decode=False)
         return self._encoder_weights(recipe, name) + _ENCODER_WORKSPACE * self._whole_encoder(recipe, name)
 
-    def _encoder_weights(self, recipe: "Recipe", name: str, taken: int = 0) -> float:
-        """What an encoder keeps on a device that holds `taken` bytes already."""
+    def _encoder_weights(self, recipe: JobSettings, name: str, taken: int = 0) -> float:
+        """The bytes that an encoder keeps on a device that holds `taken` bytes already."""
         whole, stream = self._whole_encoder(recipe, name), recipe.cache.stream_encoders
         if stream is None:
             stream = not self.machine.holds_encoder(whole + (taken if self.machine.gpu_bytes else 0))
         return whole * _STREAMED_SHARE if stream and name != CODEC else whole
 
-    def _whole_encoder(self, recipe: "Recipe", name: str) -> int:
+    def _whole_encoder(self, recipe: JobSettings, name: str) -> int:
         return self._encoder_sizes.get(name, 0) * self._encoder_dtype(recipe, name).itemsize
 
-    def _encoder_dtype(self, recipe: "Recipe", name: str) -> torch.dtype:
+    def _encoder_dtype(self, recipe: JobSettings, name: str) -> torch.dtype:
         own = name == CODEC and recipe.cache.vae_dtype != "auto"
         return compute_dtype(recipe.cache.vae_dtype if own else recipe.cache.dtype, self.device)
 
-    def _codec(self, recipe: "Recipe", video: Workload, *, decode: bool) -> int:
+    def _codec(self, recipe: JobSettings, video: Workload, *, decode: bool) -> int:
         dtype = self._encoder_dtype(recipe, CODEC)
         return codec_bytes(self.family, video.size, video.frames, recipe.model.tile, dtype, decode)
 

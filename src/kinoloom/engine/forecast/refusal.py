@@ -1,7 +1,6 @@
 """Refusing a job that cannot fit this machine, before any weights load."""
 
 from collections.abc import Collection, Iterator, Mapping
-from typing import TYPE_CHECKING
 
 from torch import nn
 
@@ -10,6 +9,7 @@ from kinoloom.core.machine import GIB, Machine
 from kinoloom.data.plan.draws import Draws
 from kinoloom.engine.forecast.advice import Limits, Proposal, propose
 from kinoloom.engine.forecast.demands import Demands
+from kinoloom.engine.forecast.job import JobSettings
 from kinoloom.engine.forecast.phases import PROCESS_BYTES, JobForecaster, Phase, Usage
 from kinoloom.engine.sampling.shape import Shape
 from kinoloom.engine.weights.loading import empty_network
@@ -17,12 +17,9 @@ from kinoloom.families.base import Family
 from kinoloom.families.tiling import codec_bytes
 from kinoloom.io.console import warn
 
-if TYPE_CHECKING:
-    from kinoloom.app.recipe import Recipe
-
 
 def refuse_what_cannot_fit(
-    recipe: "Recipe",
+    recipe: JobSettings,
     family: Family,
     data: Draws | Shape,
     machine: Machine,
@@ -36,25 +33,25 @@ def refuse_what_cannot_fit(
     `data` is what a run draws from, or the shape of the videos to generate. A `resumed` run is offered only
     settings that leave its results as they are.
     """
-    if not recipe.train.check_memory or not (request := crowded_job(recipe, family, data, machine, ranks, phases)):
+    if not recipe.train.check_memory or not (forecaster := crowded_job(recipe, family, data, machine, ranks, phases)):
         return
-    usages, comfortable, whole = request.phases(recipe, phases), Limits.of(machine), Limits.of(machine, share=1)
-    remedy = _remedy(propose(request, recipe, comfortable, phases, exact=resumed), recipe, phases, resumed)
+    usages, comfortable, whole = forecaster.phases(recipe, phases), Limits.of(machine), Limits.of(machine, share=1)
+    remedy = _remedy(propose(forecaster, recipe, comfortable, phases, exact=resumed), recipe, phases, resumed)
     if faults := list(_faults(usages, whole, whole)):
         raise InputError(f"{' '.join(faults)} {remedy} To go on regardless, add train.check_memory=false.")
     warn(f"{' '.join(_faults(usages, comfortable, whole))} That leaves little to spare. {remedy}")
 
 
 def crowded_job(
-    recipe: "Recipe", family: Family, data: Draws | Shape, machine: Machine, ranks: int, phases: Collection[Phase]
+    recipe: JobSettings, family: Family, data: Draws | Shape, machine: Machine, ranks: int, phases: Collection[Phase]
 ) -> JobForecaster | None:
     """The job's forecaster, unless all of `phases` fit with room to spare."""
     demands, limits = Demands.of(recipe, family, data), Limits.of(machine)
     needs_network = set(phases) != {"cache"}
     if needs_network and _rough_bound(recipe, demands) <= min(limits.gpu, limits.host):
         return None
-    request = JobForecaster(demands, recipe.train.precision, machine, ranks)
-    return None if all(map(limits.admit, request.phases(recipe, phases).values())) else request
+    forecaster = JobForecaster(demands, recipe.train.precision, machine, ranks)
+    return None if all(map(limits.admit, forecaster.phases(recipe, phases).values())) else forecaster
 
 
 def _faults(usages: Mapping[Phase, Usage], limits: Limits, whole: Limits) -> Iterator[str]:
@@ -66,7 +63,7 @@ def _faults(usages: Mapping[Phase, Usage], limits: Limits, whole: Limits) -> Ite
                 yield f"The {phase} phase needs {needed / GIB:.1f} GiB of {memory} memory, of {there / GIB:.1f} GiB."
 
 
-def _remedy(found: Proposal | None, recipe: "Recipe", phases: Collection[Phase], resumed: bool) -> str:
+def _remedy(found: Proposal | None, recipe: JobSettings, phases: Collection[Phase], resumed: bool) -> str:
     if not found:
         if resumed:
             return "No settings that this run may change will fit; resume it on a larger machine, or on more ranks."
@@ -76,8 +73,8 @@ def _remedy(found: Proposal | None, recipe: "Recipe", phases: Collection[Phase],
     return f"It fits with {' '.join(found.overrides)}{lossy}."
 
 
-def _rough_bound(recipe: "Recipe", demands: Demands) -> int:
-    """Several times what any phase takes, known in milliseconds. It spares a small model the trace."""
+def _rough_bound(recipe: JobSettings, demands: Demands) -> int:
+    """A loose upper bound on any phase's memory, known in milliseconds. It spares a small model the trace."""
     family = demands.step.family
     network = empty_network(family)
     parameters = sum(weight.numel() for weight in network.parameters()) + sum(family.encoder_sizes().values())
@@ -85,5 +82,5 @@ def _rough_bound(recipe: "Recipe", demands: Demands) -> int:
     video = max(demands.step, demands.validation, key=lambda each: each.tokens)
     activations = 32 * outputs * video.tokens * recipe.train.micro_batch
     codec = codec_bytes(family, video.size, video.frames, 0, "float32", decode=True)
-    pixels = 4 * (recipe.cache.worker_count + 1) * demands.pass_bytes
+    pixels = 4 * (recipe.cache.worker_count + 1) * demands.decode_bytes
     return 2 * PROCESS_BYTES + 48 * parameters + activations + codec + pixels

@@ -1,4 +1,4 @@
-"""A forward and backward pass on tensors that have shapes but no storage, counting bytes and arithmetic.
+"""A forward and backward pass on tensors that have shapes but no storage, counting bytes and FLOPs.
 
 It runs the family's own code through the CPU's operators, whatever device the run is for.
 """
@@ -28,10 +28,13 @@ from kinoloom.families.network import Network
 @dataclass(frozen=True)
 class Trace:
     moments: list[Moment]
-    """One for each new allocation."""
+    """The memory in use after each new allocation."""
     flops: int
     forward_bytes: int
-    """The peak of the forward pass, less the blocks' inputs. Under full checkpointing, that of generating a video."""
+    """The peak of the forward pass, less the blocks' inputs.
+
+    Under full checkpointing, it is the peak of generating a video.
+    """
     block_inputs: list[int]
     """The bytes of each block's input, which offloading keeps on the host."""
 
@@ -57,7 +60,7 @@ def trace(
         def fake(modules: Iterable[nn.Module], gathered: torch.dtype | None = None) -> None:
             for module in modules:
                 for name, weight in list(module.named_parameters(recurse=False)):
-                    with _disable_current_modes(), mode:  # weights are no part of the tally
+                    with _disable_current_modes(), mode:  # weights are not counted as activations
                         empty = torch.empty(weight.shape, dtype=gathered or weight.dtype)
                     undo.callback(setattr, module, name, weight)
                     setattr(module, name, stand_in := nn.Parameter(empty, weight.requires_grad))
@@ -83,16 +86,19 @@ def trace(
 
 @dataclass(frozen=True)
 class _Cost:
-    """Of a block's forward pass."""
+    """The outputs, memory and FLOPs of a block's forward pass."""
 
     outputs: list[tuple[torch.Size, torch.dtype]]
     kept: int
-    """Bytes, beside the outputs."""
+    """The bytes that it keeps for the backward pass, besides its outputs."""
     flops: int
 
 
 class _Repeats:
-    """Tracing a block takes a second. In a row of like blocks, all after the second but the last copy the second."""
+    """Skips the tracing of repeated blocks, which takes a second each.
+
+    Of 30 like blocks, 1, 2 and 30 are traced, and 3 to 29 are charged what block 2 cost.
+    """
 
     def __init__(self, tracker: MemoryTracker, prepare: Callable[[nn.Module], None]) -> None:
         self.tracker, self.prepare = tracker, prepare

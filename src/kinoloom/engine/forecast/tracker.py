@@ -1,4 +1,4 @@
-"""Counting the bytes that operators allocate and the arithmetic that they do."""
+"""Counting the bytes that operators allocate, and their FLOPs."""
 
 import weakref
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Moment:
     block_inputs: int
     """The part of `activations` that offloading keeps on the host."""
     gradients: int
-    """Elements of the weights' gradients so far."""
+    """The number of elements in the weights' gradients so far."""
 
 
 class MemoryTracker(TorchDispatchMode):
@@ -26,7 +26,7 @@ class MemoryTracker(TorchDispatchMode):
         self.moments: list[Moment] = []
         self.live = self.gradients = 0
         self.flops = 0
-        """Of the operators so far, and of the backward pass that they call for."""
+        """The FLOPs of the operators so far, and of the backward pass that they call for."""
         self._inputs: dict[int, int] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -34,9 +34,9 @@ class MemoryTracker(TorchDispatchMode):
         if func is torch.ops.prim.device.default or func.is_view:
             return result
         self.flops += _flops(func.overloadpacket, args, result)
-        given = _storages((args, kwargs))
+        inputs = _storages((args, kwargs))
         for key, storage in _storages(result).items():
-            if key not in given:
+            if key not in inputs:
                 self.live += storage.nbytes()
                 weakref.finalize(storage, self._free, key, storage.nbytes())
                 offloaded = sum(list(self._inputs.values())[:-1])  # the latest is in use
@@ -47,7 +47,7 @@ class MemoryTracker(TorchDispatchMode):
         self._inputs |= {key: storage.nbytes() for key, storage in _storages(tokens).items()}
 
     def note_gradient(self, weight: Tensor) -> None:
-        """Counted apart, since sharding leaves a rank only its share."""
+        """Count a weight's gradient apart from activations, since FSDP leaves a rank only its shard."""
         self.gradients += weight.numel()
         weight.grad = None
 
@@ -57,7 +57,10 @@ class MemoryTracker(TorchDispatchMode):
 
 
 def _flops(operator: Any, args: Any, result: Any) -> int:
-    """Backward does a product again for each factor that needs a gradient. No kernel's own recomputing is counted."""
+    """An operator's FLOPs, forward and backward.
+
+    Backward repeats a product for each factor that needs a gradient. No kernel's own recomputation is counted.
+    """
     if operator is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu:
         query, key, value = (each.requires_grad for each in args[:3])
         return 2 * args[0].numel() * args[1].shape[2] * (2 + query + key + value + (query or key))

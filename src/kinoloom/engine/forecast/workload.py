@@ -24,6 +24,8 @@ _MOST_TEXT_TOKENS = 512
 
 @dataclass(frozen=True)
 class Workload:
+    """A model, how it is trained, and the shape of one sample."""
+
     family: Family
     lora: LoraSettings | None
     tasks: frozenset[str]
@@ -54,7 +56,7 @@ class Workload:
         return f"{self.size[0]}×{self.size[1]}×{self.frames}{cameras}, {self.tokens:,} tokens"
 
     def sample(self, network: Network) -> Sample:
-        """Random, from a generator of its own. The caption is as long as the family says is usual."""
+        """A random sample of this shape, from a generator of its own. Its prompt has the family's usual length."""
         family, geometry, generator = self.family, self.family.geometry, torch.Generator().manual_seed(0)
 
         def noise(*shape: int) -> torch.Tensor:

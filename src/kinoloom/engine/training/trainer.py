@@ -25,12 +25,18 @@ class RankBatch:
 
     samples: Sequence[Sample]
     filler: Sample
-    """Run with no weight where this rank has fewer micro-batches than another, since all must run as many."""
-    passes: int
+    """A sample that runs with zero weight if this rank has fewer micro-batches than another.
+
+    FSDP needs all to run as many.
+    """
+    micro_batches: int
+    """The gradient accumulation steps that every rank runs."""
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """The figures of one step."""
+
     loss: float
     grad_norm: float
     learning_rate: float
@@ -63,20 +69,24 @@ class Trainer:
         self.average = {name: weight.detach().clone() for name, weight in self.weights.items()} if settings.ema else {}
 
     def state(self) -> dict[str, Tensor]:
-        """All that a checkpoint holds. Frozen weights are no part of it."""
+        """The tensors that a checkpoint holds: trainable weights, optimizer state and EMA.
+
+        Frozen weights are left out.
+        """
         parts = {"model": dict[str, Tensor](self.weights), "optimizer": self.optimizer.state, "ema": self.average}
         return {f"{part}/{name}": tensor.detach() for part in parts for name, tensor in parts[part].items()}
 
     def restore(self, stored: Stored) -> None:
-        """Take a checkpoint's state. If it kept no average, this run's begins at its weights."""
+        """Load a checkpoint's state. If it kept no EMA, this run's begins at its weights."""
         state = self.state()
         stored.load_into({name: state[name] for name in state if name in stored or not name.startswith("ema/")})
-        for name in (name for name in self.average if f"ema/{name}" not in stored):
-            state[f"ema/{name}"].copy_(state[f"model/{name}"])
+        for name in self.average:
+            if f"ema/{name}" not in stored:
+                state[f"ema/{name}"].copy_(state[f"model/{name}"])
 
-    def step(self, step: int, share: RankBatch) -> Outcome:
-        """Learn from a batch. If the loss or the gradient is not finite, nothing changes."""
-        slots, named = self.backward(step, share)
+    def step(self, step: int, rank_batch: RankBatch) -> Outcome:
+        """Take an optimizer step on a batch. If the loss or the gradient is not finite, nothing changes."""
+        slots, named = self.backward(step, rank_batch)
         losses, parts = total_loss(named), named if len(named) > 1 else {}
         grads = [local_shard(weight.grad) for weight in self.weights.values() if weight.grad is not None]
         replicas = self.world.mesh.size(0) if self.world.mesh else 1
@@ -97,20 +107,20 @@ class Trainer:
         self.network.zero_grad()
         return outcome
 
-    def backward(self, step: int, share: RankBatch) -> tuple[list[int], dict[str, Tensor]]:
+    def backward(self, step: int, rank_batch: RankBatch) -> tuple[list[int], dict[str, Tensor]]:
         """Accumulate the gradient of the whole batch's mean loss. Returns this rank's slots and their named losses."""
         world = self.world
         self.network.train()
-        groups = list(micro_batches(share.samples, self.settings.micro_batch))
+        groups = list(micro_batches(rank_batch.samples, self.settings.micro_batch))
         losses: dict[str, list[Tensor]] = {}
-        for place in range(share.passes):
+        for place in range(rank_batch.micro_batches):
             real = place < len(groups)
             if world.mesh is not None:  # replicas need to agree only once, on the sum
-                self.network.set_requires_all_reduce(place == share.passes - 1)  # type: ignore[operator]
+                self.network.set_requires_all_reduce(place == rank_batch.micro_batches - 1)  # type: ignore[operator]
             torch.manual_seed(rng.key(self.seed, step, world.data_rank, place))  # for dropout inside the network
-            batch = collate(groups[place] if real else [share.filler]).to(world.device)
+            batch = collate(groups[place] if real else [rank_batch.filler]).to(world.device)
             named = self.objective(self.network, batch, self.dtype)
-            # Sharding averages over all ranks, and a sequence group counts its samples once for each member.
+            # FSDP averages over all ranks, and a sequence group counts its samples once for each member.
             (total_loss(named).sum() * (real * world.data_size / self.settings.batch)).backward()
             for name, each in named.items():
                 losses.setdefault(name, []).append(each.detach() if real else each.detach()[:0])
@@ -123,7 +133,7 @@ class Trainer:
 
     @contextmanager
     def evaluating(self, *, ema: bool) -> Iterator[Network]:
-        """The network for inference, with the averaged weights in place if asked. Training is not disturbed."""
+        """The network for inference, with the EMA weights in place if asked. Training is not disturbed."""
         self._swap(ema)
         try:
             yield self.network.eval()
@@ -134,7 +144,9 @@ class Trainer:
 
     @torch.no_grad()
     def _swap(self, ema: bool) -> None:
-        for name in self.average if ema else ():
+        if not ema:
+            return
+        for name in self.average:
             weight, average = local_shard(self.weights[name]), local_shard(self.average[name])
             held = weight.clone()
             weight.copy_(average)

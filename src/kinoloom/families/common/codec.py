@@ -1,4 +1,4 @@
-"""Between uint8 frames and latents, through one of diffusers' VAEs."""
+"""Converting between uint8 frames and latents, through one of diffusers' VAEs."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -13,7 +13,10 @@ from kinoloom.families.base import EncodeRequest, Tensors
 
 
 class VaeCodec:
-    """Latents are (z − shift) × scale. Each of those is a number, or [C, 1, 1, 1] with one for each channel."""
+    """A codec for one of diffusers' VAEs, whose latents are (z − shift) × scale.
+
+    `shift` and `scale` are each a number, or [C, 1, 1, 1] with one for each channel.
+    """
 
     def __init__(self, vae: Any, shift: float | Tensor, scale: float | Tensor) -> None:
         self.vae, self.shift, self.scale = vae, shift, scale
@@ -32,11 +35,11 @@ class VaeCodec:
         return to_pixels(self.render((latents / self.scale + self.shift)[None].to(self.vae.dtype)))
 
     def video(self, request: EncodeRequest, pixels: list[Pixels]) -> Tensor:
-        """What the VAE is shown of a job, [1, 3, T, H, W]."""
+        """The VAE's input for a request, [1, 3, T, H, W]."""
         return torch.cat([to_tensor(frames, self.vae.device, self.vae.dtype) for frames in pixels], dim=2)
 
     def posterior(self, videos: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and spread of z."""
+        """The mean and standard deviation of z, each [B, C, F, H, W], for `videos` [B, 3, T, H, W]."""
         found = self.vae.encode(videos).latent_dist
         return found.mean, found.std
 
@@ -45,9 +48,10 @@ class VaeCodec:
 
 
 def attend_to_past(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Attention of one head, in which a frame sees itself and those before it. All are [B, frames, tokens, C].
+    """Causal attention of one head, in which a frame sees itself and those before it.
 
-    It goes a frame at a time, because a mask would grow with the square of the tokens.
+    Query, key and value are each [B, frames, tokens, C]. It goes a frame at a time, because a mask would grow with the
+    square of the tokens.
     """
     tokens = query.shape[2]
     query, key, value = (each.flatten(1, 2)[:, None].contiguous() for each in (query, key, value))
@@ -59,11 +63,11 @@ def attend_to_past(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 def to_tensor(pixels: Pixels, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """[T, H, W, 3] in 0…255 to [1, 3, T, H, W] in −1…1. Bytes travel to the device, not floats."""
+    """Convert frames [T, H, W, 3] in 0…255 to [1, 3, T, H, W] in −1…1. Bytes travel to the device, not floats."""
     return torch.tensor(pixels).to(device).permute(3, 0, 1, 2)[None].contiguous().float().div_(127.5).sub_(1).to(dtype)
 
 
 def to_pixels(video: Tensor) -> Pixels:
-    """The reverse of `to_tensor`."""
+    """Convert a video [1, 3, T, H, W] in −1…1 to uint8 frames [T, H, W, 3]."""
     levels = video[0].to(torch.float32, copy=True).add_(1).mul_(127.5).round_().clamp_(0, 255).byte()
     return levels.permute(1, 2, 3, 0).contiguous().cpu().numpy()

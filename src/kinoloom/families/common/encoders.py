@@ -22,12 +22,12 @@ _SPARE = re.compile(
     r"|lm_head\.|(text|visual)_projection|logit_(scale|bias)|log_scale"  # its outputs
     r"|final_layer_norm\."  # OmniWeaving's second name for Qwen's norm
 )
-"""How the names begin of what an encoder's file is known to hold beside the part that we run."""
+"""The name prefixes of tensors that an encoder's file is known to hold beside the part that we run."""
 
 
 @contextmanager
 def loading(item: Path) -> Iterator[None]:
-    """While transformers reads `item`, its failures are that item's fault.
+    """A context in which transformers reads `item`, and its failures are reported as that item's fault.
 
     It is also kept quiet: we load parts of larger models, and it would list every tensor of the rest.
     """
@@ -52,7 +52,7 @@ def load_model(
     rename: Callable[[Iterable[Named]], Iterable[Named]] = SAME.from_native,
     **changes: Any,
 ) -> Any:
-    """A missing tensor is an error, where the library would fill it with noise.
+    """Load a model of transformers'. A missing tensor is an error, where the library would fill it with noise.
 
     `config` is by default the one in the folder `weights`, and `changes` are made to it. `rename` gives the tensors
     names that transformers knows.
@@ -83,7 +83,7 @@ def load_model(
 
 
 def _check_unused(model: Any, unused: list[str], weights: Path, described: str) -> None:
-    """More layers than the config has make it another model. Unknown tensors may only be another program's notes."""
+    """Refuse a file with more layers than its config has. Other unknown tensors may only be another program's notes."""
 
     def kind(name: str) -> str:
         return re.sub(r"\.\d+\.", ".#.", name.removeprefix(f"{model.base_model_prefix}."))

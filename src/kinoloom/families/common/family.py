@@ -19,12 +19,12 @@ from kinoloom.families.common.names import SAME, Named, Names
 from kinoloom.families.common.parts import Layout, Parts, PartSettings, Pretrained, check_part
 
 VISION = "vision"
-"""The encoder of given frames, where a model has one."""
+"""The encoder of conditioning frames, where a model has one."""
 QWEN_PARAMETERS = 7_070_619_136
-"""Of Qwen2.5-VL-7B's language model, which several families share."""
+"""The parameter count of Qwen2.5-VL-7B's language model, which several families share."""
 
 Derive = Callable[[Shapes], dict[str, Any]]
-"""Gives the config that a part with such tensors has. Raises `KeyError` if they do not tell."""
+"""A function from a part's tensor shapes to its config. It raises `KeyError` if the shapes do not tell."""
 
 
 class ReleasedFamily(Family):
@@ -34,13 +34,13 @@ class ReleasedFamily(Family):
     tokenizer_names: ClassVar[tuple[str, ...]] = ("tokenizer",)
     """The tokenizers that a key can replace."""
     classes: ClassVar[tuple[str, ...]]
-    """What a config calls its transformer: in diffusers, and then in its own program."""
-    marks: ClassVar[tuple[str, ...]]
+    """The class names that a config gives its transformer: in diffusers, and then in the model's own program."""
+    telltale_modules: ClassVar[tuple[str, ...]]
     """Modules at the top of its transformer, under either naming, that no other family's has."""
     names: ClassVar[Names] = SAME
-    """Of its transformer's tensors."""
+    """The mapping between native and diffusers' names of its transformer's tensors."""
     derivations: ClassVar[Mapping[str, Derive]] = {}
-    """For each part that may come with no config."""
+    """How to derive the config of each part that may come without one."""
     network_parts: tuple[str, ...] = ("transformer",)
     """The parts that `weights` reads."""
 
@@ -65,7 +65,7 @@ class ReleasedFamily(Family):
         return {} if self.early_run else {"commits": dict(self.parts.commits), "derived": self.derives}
 
     def layout(self) -> Layout:
-        """Where its owner keeps each part, beside where diffusers does."""
+        """Where the model's own release keeps each part, beside where diffusers does."""
         return {}
 
     @property
@@ -87,7 +87,7 @@ class ReleasedFamily(Family):
 
     @abstractmethod
     def encoder_parts(self) -> dict[str, dict[str, int]]:
-        """The parts of each encoder, with the parameters that are run of the released ones."""
+        """The parts of each encoder, each with the number of parameters that are run in its released version."""
 
     def encoder_sizes(self) -> dict[str, int]:
         def size(part: str, released: int) -> int:
@@ -159,7 +159,10 @@ class ReleasedFamily(Family):
         return read_config(file) if not self.derives and (file := self.parts.model.find(name)) else {}
 
     def pretrained(self, name: str, processor: str, nearby: Callable[[Path], Path | None]) -> Pretrained:
-        """An encoder. `nearby` finds, from its weights, a `Pretrained.processor` that needs no download."""
+        """The files of an encoder.
+
+        `nearby` finds, from its weights, a `Pretrained.processor` that needs no download.
+        """
         weights, config, parts = self.parts.weights(name), self.find_config(name), self.parts
         if self.derives and parts.location(name) and not parts.location(processor) and (folder := nearby(weights)):
             return Pretrained(weights, config, folder)
@@ -194,7 +197,7 @@ class ReleasedFamily(Family):
         return read_shapes(self.parts.weights(part))
 
     def check_reach(self, spec: VideoSpec, positions: int, *, still: bool = False) -> None:
-        """Refuse a scene that has more tokens along an axis than the rotary tables have `positions`."""
+        """Refuse a video that has more tokens along an axis than the rotary tables have `positions`."""
         side = positions * self.geometry.spatial * self.geometry.patch
         frames = 1 if still else self.geometry.round_frames(positions * self.geometry.temporal)
         if max(spec.size) > side or spec.frames > frames:
@@ -204,11 +207,11 @@ class ReleasedFamily(Family):
             )
 
     def refuse_other_family(self, item: Path, signs: set[str]) -> None:
-        """Before anything is encoded, and in plainer words than a list of missing tensors."""
-        if not signs or signs & {*self.classes, *self.marks}:
+        """Refuse a file whose `signs`, its class or module names, are another family's, and name that family."""
+        if not signs or signs & {*self.classes, *self.telltale_modules}:
             return
         for other in FAMILIES.built_in():
-            if issubclass(other, ReleasedFamily) and signs & {*other.classes, *other.marks}:
+            if issubclass(other, ReleasedFamily) and signs & {*other.classes, *other.telltale_modules}:
                 raise InputError(
                     f'{item} is of a {other.name} model, not {self.name}; set model.family = "{other.name}".'
                 )
@@ -277,5 +280,5 @@ comfyui_qwen_tokenizer = in_comfyui("text_encoders/qwen25_tokenizer")
 
 
 def needs_no_files(weights: Path) -> Path:
-    """For `pretrained`, where the processor follows from the config."""
+    """A `nearby` for `pretrained`, where the processor follows from the config and needs no files."""
     return weights

@@ -25,7 +25,7 @@ _EXTRAS = (
     ".comfy_quant",
     "spiece_model",
 )
-"""What ComfyUI keeps beside the weights."""
+"""The names that ComfyUI keeps beside the weights."""
 
 
 def read_config(file: Path) -> dict[str, Any]:
@@ -60,7 +60,7 @@ def read_weights(path: Path) -> Iterator[Named]:
 
 
 def read_shapes(path: Path) -> Shapes:
-    """The shapes of `read_weights`. Only a pickle needs torch for this."""
+    """The shapes of the tensors that `read_weights` gives. Only a pickle needs torch for this."""
     if path.suffix == ".gguf":
         shapes = GgufFile(path).shapes()
     elif path.suffix in PICKLES:

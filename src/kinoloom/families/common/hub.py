@@ -16,7 +16,7 @@ SMALL_FILES = (".json", ".txt", ".model")
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _TOP_WEIGHTS = tuple("[!/]" * length + ".safetensors" for length in range(1, 128))
-"""In the client's patterns `*` matches slashes too, and would fetch every model that a repository holds."""
+"""The patterns for top-level weights. A `*` would match slashes too, and fetch every model that a repository holds."""
 
 
 class HubError(InputError):
@@ -24,7 +24,7 @@ class HubError(InputError):
 
 
 def is_hub_id(location: str) -> bool:
-    """Whether it reads as `owner/name` or `owner/name@revision`, and is nothing on disk."""
+    """Whether a location reads as `owner/name` or `owner/name@revision`, and is nothing on disk."""
     return bool(_HUB_ID.fullmatch(location)) and not Path(location).exists()
 
 
@@ -37,12 +37,12 @@ class Repository:
     """The commit of each Hub id. One that is not here yet is added when it is first resolved."""
 
     def find(self, *names: str) -> Path | None:
-        """The first of these files or folders that it has."""
+        """The first of these files or folders that the repository has."""
         root = self._fetch(*names, *(f"{name}/*" for name in names))
         return next((root / name for name in names if (root / name).exists()), None)
 
     def need(self, name: str) -> Path:
-        """`find`, for what a model must have."""
+        """`find`, but a missing file is an error."""
         return self.find(name) or self.lacks(name)
 
     def lacks(self, *names: str) -> NoReturn:
@@ -52,11 +52,13 @@ class Repository:
         )
 
     def top(self, *, weights: bool = True) -> Path:
-        """Its own folder, with the configs and tokenizers, and perhaps the weights that lie directly in it."""
+        """The repository's top folder, with the configs and tokenizers, and perhaps the weights that lie directly in
+        it.
+        """
         return self._fetch(*(f"*{suffix}" for suffix in SMALL_FILES), *(_TOP_WEIGHTS if weights else ()))
 
     def on_disk(self, name: str) -> Path | None:
-        """A file that is here already. The network is not asked."""
+        """A file's path, if it is on disk already. The network is not asked."""
         if Path(self.location).exists():
             return file if (file := Path(self.location, name)).exists() else None
         from huggingface_hub import try_to_load_from_cache

@@ -25,7 +25,7 @@ def blank(build: Callable[[], Module]) -> Module:
 def matched(
     weights: Mapping[str, Tensor], tensors: Iterable[Named], item: Path | str, stored_as: Callable[[str], str] = str
 ) -> Iterator[Named]:
-    """Pass on the tensors of `item`, which must be one for each of `weights`. Faults are named as it stores them."""
+    """Yield the tensors of `item`, checking that there is one for each of `weights`. Faults use the stored names."""
     needed = {name: weight.shape for name, weight in weights.items()}
     advice = "check model.family, and that the weights are whole and belong with their config"
     for name, tensor in tensors:
@@ -41,7 +41,7 @@ def matched(
 def load_vae(
     vae_type: Any, config: Mapping[str, Any], file: Path, names: Names, device: torch.device, dtype: torch.dtype
 ) -> Any:
-    """One of diffusers' classes, whose buffers keep their precision."""
+    """Load a VAE of one of diffusers' classes. Its buffers keep their precision."""
     vae, stored = blank(lambda: vae_type.from_config(config)), dict(read_weights(file))
     # Other programs have convolutions of one pixel where diffusers has linear layers.
     linear = {f"{name}.weight" for name, module in vae.named_modules() if isinstance(module, nn.Linear)}

@@ -29,7 +29,7 @@ class Names:
     """More rows, which are read but never written."""
 
     def diffusers(self, name: str) -> tuple[str, ...]:
-        """What a native module or tensor becomes."""
+        """The names in diffusers of a native module or tensor."""
         for native, parts in (*self.rows.items(), *self.variants.items()):
             if match := _match(native, name):
                 return tuple(_rename(match, part) for part in parts)
@@ -44,7 +44,7 @@ class Names:
         return name
 
     def used_by(self, stored: Iterable[str]) -> Callable[[str], str]:
-        """How a checkpoint that has these names would call each of diffusers'."""
+        """A function from diffusers' names to those of a checkpoint that has these names."""
         return self.native if any(self.diffusers(name) != (name,) for name in stored) else str
 
     def from_native(self, tensors: Iterable[Named]) -> Iterator[Named]:
@@ -53,7 +53,7 @@ class Names:
             yield from zip(parts, whole.tensor_split(len(parts)) if len(parts) > 1 else [whole], strict=True)
 
     def to_native(self, tensors: Iterable[Named]) -> Iterator[Named]:
-        """Only the parts of a fused tensor are held back, until the last of them comes."""
+        """Rename and fuse diffusers' tensors into native ones. Only the parts of a fused tensor are held in memory."""
         import torch
 
         waiting: dict[str, Tensor] = {}
@@ -68,13 +68,16 @@ class Names:
             raise ValueError(f"{', '.join(waiting)} cannot be fused without the other parts")
 
     def pairs_from_native(self, pairs: Mapping[str, Pair]) -> dict[str, Pair]:
-        """LoRA pairs by module. The parts of a fused layer each get its `down`."""
+        """Rename LoRA pairs from native modules to diffusers'. The parts of a fused layer each get its `down`."""
         return {
             part: (down, rows) for name, (down, up) in pairs.items() for part, rows in self.from_native([(name, up)])
         }
 
     def pairs_to_native(self, pairs: Mapping[str, Pair]) -> dict[str, Pair]:
-        """The reverse. A fused layer's rank is the sum of its parts', so fold alpha / rank into `up` first."""
+        """Rename LoRA pairs from diffusers' modules to native ones.
+
+        A fused layer's rank is the sum of its parts', so fold alpha / rank into `up` first.
+        """
         import torch
 
         groups: dict[str, dict[str, Pair]] = defaultdict(dict)
@@ -93,7 +96,7 @@ class Names:
 
 
 SAME = Names({})
-"""For a model whose tensors have the same names everywhere."""
+"""The mapping for a model whose tensors have the same names everywhere."""
 
 
 def _match(module: str, name: str) -> re.Match[str] | None:
@@ -110,5 +113,5 @@ def under(native: str, diffusers: str, rows: Mapping[str, str]) -> dict[str, tup
 
 
 def some(names: Sequence[str]) -> str:
-    """The first few, for a message."""
+    """The first few names, joined for a message."""
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

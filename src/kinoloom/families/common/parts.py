@@ -65,7 +65,10 @@ class Pretrained:
 
     @property
     def files(self) -> tuple[Path, ...]:
-        """For a cache key. Other weights beside the processor are not used, and would take minutes to hash."""
+        """The files that go into a cache key.
+
+        Other weights beside the processor are unused, and would take minutes to hash.
+        """
         config = [self.config] if isinstance(self.config, Path) else []
         beside = [] if self.alone else sorted(self.processor.iterdir())
         return self.weights, *config, *(file for file in beside if file.suffix in SMALL_FILES)
@@ -73,7 +76,7 @@ class Pretrained:
 
 @dataclass(frozen=True)
 class Parts:
-    """Finds each part. Only `given`, `weights` and `pretrained` download weights."""
+    """Finds each part. Only `explicit_weights`, `weights` and `pretrained` download weights."""
 
     settings: PartSettings
     path: str
@@ -91,13 +94,13 @@ class Parts:
         return Repository(location, self.commits)
 
     def location(self, name: str) -> str | None:
-        """What the part's own key says."""
+        """The location that the part's own key gives."""
         return getattr(self.settings, name, None)
 
     def places(self, name: str) -> tuple[str, ...]:
         return self.layout.get(name, (name,))
 
-    def given(self, name: str) -> Path | None:
+    def explicit_weights(self, name: str) -> Path | None:
         """The weights that a part's key names."""
         return self.at(location, name) if (location := self.location(name)) else None
 
@@ -109,13 +112,13 @@ class Parts:
         return self._weights_in(source, name) or source.top()
 
     def weights(self, name: str) -> Path:
-        found = self.given(name) or self._weights_in(self.model, name)
+        found = self.explicit_weights(name) or self._weights_in(self.model, name)
         if not found and _is_whole(folder := Path(self.path, name)):  # it lacks only its config
             return folder
         return found or self.model.lacks(*(place for place in self.places(name) if place != TOP))
 
     def on_disk(self, name: str) -> Path | None:
-        """What `weights` gives, if that would download nothing."""
+        """The path that `weights` gives, if that would download nothing."""
         location = self.location(name)
         if location and Path(location).exists():
             found: Path | None = self.at(location, name)
@@ -137,7 +140,7 @@ class Parts:
         return None if of_whole_model else top
 
     def own_config(self, name: str) -> Path | None:
-        """A folder that replaces a part may bring its own config."""
+        """The config in the folder that replaces a part, if it has one."""
         return self.config_at(location, name) if (location := self.location(name)) else None
 
     def model_config(self, name: str) -> Path | None:
@@ -168,7 +171,7 @@ class Parts:
         return source.find(*map(_config_of, self._folders(name)))
 
     def _weights_in(self, source: Repository, name: str) -> Path | None:
-        """A folder is told by its config, so that no other is downloaded."""
+        """A part's weights in a repository. A folder is recognised by its config, so that no other is downloaded."""
         if self._config_in(source, name):
             folder = next(folder for folder in self._folders(name) if source.find(_config_of(folder)))
             return source.top() if folder == TOP else source.need(folder)

@@ -13,7 +13,7 @@ from kinoloom.io.tensors.quantized import Quantized, Scaled
 
 _FORMATS = {"float8_e4m3fn": torch.float8_e4m3fn, "float8_e5m2": torch.float8_e5m2, "int8_tensorwise": torch.int8}
 _HARMLESS = {"format", "full_precision_matrix_mult", "per_row", "convrot_groupsize"}
-"""Keys of a layer's note that do not change what its codes mean."""
+"""The keys of a layer's note that do not change what its quantized values mean."""
 _REMEDY = "use weights in 16 bits, scaled fp8, scaled int8 or GGUF"
 
 

@@ -15,7 +15,7 @@ _QWEN_HEAD = 128
 
 
 def renamed(shapes: Shapes, names: Names) -> Shapes:
-    """The shapes of `names.from_native`."""
+    """The shapes under the names that `names.from_native` gives."""
     result: Shapes = {}
     for name, shape in shapes.items():
         parts = names.diffusers(name)
@@ -36,7 +36,7 @@ def depth(shapes: Shapes, layers: str) -> int:
 
 
 def t5_config(shapes: Shapes) -> dict[str, Any]:
-    """For the encoder of umT5 or byT5."""
+    """The config for the encoder of umT5 or byT5."""
     layer = "encoder.block.0.layer"
     tokens, width = shapes.get("shared.weight") or shapes["encoder.embed_tokens.weight"]
     buckets, heads = shapes[f"{layer}.0.SelfAttention.relative_attention_bias.weight"]
@@ -53,7 +53,7 @@ def t5_config(shapes: Shapes) -> dict[str, Any]:
 
 
 def qwen_config(shapes: Shapes) -> dict[str, Any]:
-    """For the language model of Qwen2.5-VL."""
+    """The config for the language model of Qwen2.5-VL."""
     own = within(shapes, "model.language_model.", "language_model.", "model.")
     tokens, width = own["embed_tokens.weight"]
     return {
@@ -70,7 +70,7 @@ def qwen_config(shapes: Shapes) -> dict[str, Any]:
 
 
 def clip_text_config(shapes: Shapes) -> dict[str, Any]:
-    """For the text model of CLIP ViT-L/14."""
+    """The config for the text model of CLIP ViT-L/14."""
     own = within(shapes, "text_model.")
     tokens, width = own["embeddings.token_embedding.weight"]
     return _layers(own) | {
@@ -84,12 +84,12 @@ def clip_text_config(shapes: Shapes) -> dict[str, Any]:
 
 
 def clip_vision_config(shapes: Shapes) -> dict[str, Any]:
-    """For the vision model of CLIP ViT-H/14."""
+    """The config for the vision model of CLIP ViT-H/14."""
     return _vision(shapes) | {"hidden_act": "gelu"}
 
 
 def siglip_config(shapes: Shapes) -> dict[str, Any]:
-    """For the vision model of SigLIP So400m/14. Its 27 patches leave 6 of 384 pixels over."""
+    """The config for the vision model of SigLIP So400m/14. Its 27 patches leave 6 of 384 pixels over."""
     config = _vision(shapes)
     return config | {
         "image_size": -(-config["image_size"] // 16) * 16,

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 class Scheduled:
-    """One pass of a scheduler that takes velocities.
+    """A `Solver` for one sample, made from a scheduler that takes velocities.
 
     Below a `start` of 1 it keeps all its steps, which are squeezed as `Euler.spaced` squeezes them under `shift`.
     """

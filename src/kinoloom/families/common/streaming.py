@@ -19,7 +19,10 @@ _stream: ContextVar[bool | None] = ContextVar("stream", default=None)
 
 @contextmanager
 def streaming(choice: bool | None) -> Iterator[None]:
-    """Whether the encoders that load meanwhile are streamed. With None, those that would crowd the device are."""
+    """Set whether the encoders that load in this context are streamed.
+
+    With None, those that would crowd the device are.
+    """
     token = _stream.set(choice)
     try:
         yield
@@ -78,7 +81,7 @@ def _linear(layer: nn.Linear, stored: Tensor, x: Tensor) -> Tensor:
 
 
 def _embedding(layer: nn.Embedding, stored: Tensor, ids: Tensor) -> Tensor:
-    """Only the rows that are asked for are read."""
+    """Look up embeddings in a mapped table, reading only the rows that are asked for."""
     rows = stored.index_select(0, ids.flatten().to(stored.device))
     return values_on(rows, ids.device, layer.weight.dtype).view(*ids.shape, -1)
 

@@ -10,7 +10,10 @@ from kinoloom.families.cosmos.family import TEMPLATE, TEXT_TOKENS
 
 
 class TextEncoder:
-    """Every layer's states, each standardised, side by side. The network attends to the padding too, so it stays."""
+    """Gives every layer's hidden states, standardised and side by side.
+
+    The padding stays, as the network attends to it.
+    """
 
     def __init__(self, files: Pretrained, device: torch.device, dtype: torch.dtype) -> None:
         self.tokenizer = qwen.load_tokenizer(files.processor)

@@ -53,7 +53,7 @@ TOP_NOISE, BOTTOM_NOISE = 200.0, 0.01
 """The ends of the pipeline's schedule, as σ / (1 − σ)."""
 
 _POSITIONS = 128
-"""Tokens along each axis that the rotary tables hold."""
+"""The number of tokens along each axis that the rotary tables hold."""
 
 
 class CosmosSettings(PartSettings):
@@ -79,7 +79,7 @@ class Cosmos(ReleasedFamily):
     usual_weights = "nvidia/Cosmos-Transfer2.5-2B@diffusers/general"
     part_names = (*ReleasedFamily.part_names, "controlnet")
     classes = ("CosmosTransformer3DModel",)
-    marks = ("patch_embed", "net", "t_embedding_norm")
+    telltale_modules = ("patch_embed", "net", "t_embedding_norm")
     derivations: ClassVar[Mapping[str, Derive]] = {
         "transformer": transformer_config,
         "vae": vae_config,
@@ -127,7 +127,7 @@ class Cosmos(ReleasedFamily):
             raise InputError("model.controlnet and model.fresh_controlnet are both set; leave one out.")
 
     def release_like(self, shapes: Shapes) -> str:
-        """Only Transfer's base has an image context."""
+        """The Hub id of Transfer or of Predict. Only Transfer's base has an image context."""
         predict = shapes and not any("img_context_proj" in name for name in shapes)
         return "nvidia/Cosmos-Predict2.5-2B@diffusers/base/post-trained" if predict else self.usual_weights
 
@@ -156,7 +156,7 @@ class Cosmos(ReleasedFamily):
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """For diffusers' `CosmosTransformer3DModel`."""
+        """The config for diffusers' `CosmosTransformer3DModel`."""
         config, cameras = self.part_config("transformer", self.classes[0]), self.settings.camera_count
         if not config.get("use_crossattn_projection") or config.get("extra_pos_embed_type"):
             file = self.parts.config_file("transformer")
@@ -236,7 +236,7 @@ class Cosmos(ReleasedFamily):
         return starting_weights(blank(self.network), self.base, self.branches)
 
     def sampling_defaults(self) -> dict[str, Any]:
-        """NVIDIA's own, where `defaults` are those of diffusers' pipeline."""
+        """NVIDIA's own sampling values, where `defaults` are those of diffusers' pipeline."""
         return {} if self.early_run else {"steps": 35, "shift": 5.0}
 
     def solver(self, steps: int, shift: float, start: float = 1.0) -> Solver:
@@ -253,7 +253,7 @@ class Cosmos(ReleasedFamily):
 
     @property
     def branch_locations(self) -> dict[str, str | None]:
-        """What the recipe says of each branch, by its module's name."""
+        """The location that the recipe gives each branch, by its module's name."""
         named = {f"controlnet_{name}": location for name, location in sorted(self.settings.controlnets.items())}
         return {"controlnet": self.settings.controlnet, **named}
 
@@ -282,7 +282,10 @@ class Cosmos(ReleasedFamily):
         return config if is_remote else None
 
     def config_of_branch(self, name: str) -> dict[str, Any]:
-        """For diffusers' `CosmosControlNetModel`. A branch that states its depth is not downloaded for this."""
+        """The config for diffusers' `CosmosControlNetModel`.
+
+        A branch that states its depth is not downloaded for this.
+        """
         if (file := self._remote_branch(name)) and (blocks := read_config(file).get("n_controlnet_blocks")):
             return branch_config(self.config, None) | {"n_controlnet_blocks": blocks}
         return branch_config(self.config, self._branch(name))

@@ -19,7 +19,7 @@ def cosmos_formats(
     """The formats of a model whose branches take `controls`, by the name of each branch."""
 
     def diffusers_config(part: str, config: dict[str, Any]) -> dict[str, Any]:
-        """Predict's base does not say where a branch adds to it."""
+        """A part's config, with the layers at which a branch adds to the base, which Predict's does not say."""
         if part != _BASE or config["controlnet_block_every_n"]:
             return config
         blocks = branch_config("controlnet")["n_controlnet_blocks"]

@@ -3,9 +3,9 @@
 from kinoloom.families.common.names import Names, under
 
 PREFIX = "net."
-"""NVIDIA writes this before every native name."""
+"""The prefix of every name in NVIDIA's checkpoints."""
 BRANCH = ("control_embedder.", "control_blocks.")
-"""A native file holds the base and its control branch together. The branch's names begin like this."""
+"""The prefixes of the control branch's names, in a native file that holds it together with the base."""
 BOOKKEEPING = r"accum_\w+|pos_embedder(_options)?\..*|.*\._extra_state"
 """Counters, rotary tables and kernel state, which a native file holds beside its weights."""
 

@@ -19,14 +19,14 @@ from kinoloom.families.cosmos.stored import view_channels
 from kinoloom.families.network import Network, all_free, inject_frames
 
 _TRANSFER_GIVEN_SIGMA, _PREDICT_GIVEN_SIGMA = 0.1, 0.0001
-"""The noise level that each model's pipeline says given frames have. Only Transfer has an image context."""
+"""The noise level that each model's pipeline says conditioning frames have. Only Transfer has an image context."""
 _IMAGE_MATCHING = ("q_img", "k_img", "q_img_norm", "k_img_norm")
-"""These have no effect while the image context is blank."""
+"""The cross-attention layers that have no effect while the image context is blank."""
 
 
 @dataclass(frozen=True)
 class _Common:
-    """What every block is given beside its tokens."""
+    """The inputs that every block takes beside its tokens."""
 
     text: Tensor
     image: Tensor | None
@@ -43,7 +43,10 @@ class _Common:
 
 
 class CosmosNetwork(Network):
-    """Reads the state `text`. A branch such as `controlnet_depth` serves that control, and `controlnet` the rest."""
+    """Cosmos's network, which reads the embeddings `text`.
+
+    A branch such as `controlnet_depth` serves that control, and `controlnet` the rest.
+    """
 
     controlnet: Any
 
@@ -76,51 +79,56 @@ class CosmosNetwork(Network):
     def frozen_modules(self, tasks: Collection[str]) -> list[nn.Module]:
         if self.trains == "controlnet" and "control" not in tasks:
             raise InputError('model.trains is "controlnet", but no source has the control task; add it to one.')
-        idle = [getattr(block.attn2, name) for block in self.blocks() if block.img_context for name in _IMAGE_MATCHING]
+        frozen = [
+            getattr(block.attn2, name) for block in self.blocks() if block.img_context for name in _IMAGE_MATCHING
+        ]
         if self.transformer.config.img_context_dim_in:  # its input is all zeros, so its matrix could only decay
-            idle.append(self.transformer.img_context_proj)
+            frozen.append(self.transformer.img_context_proj)
         if self.trains == "base" or "control" not in tasks:
-            return idle + self.branches
-        return idle if self.trains == "both" else [*idle, self.transformer]
+            return frozen + self.branches
+        return frozen if self.trains == "both" else [*frozen, self.transformer]
 
     def inject_clean_frames(self, latents: Tensor, conditionings: Sequence[Conditioning]) -> tuple[Tensor, Tensor]:
-        pinned, free = inject_frames(latents, conditionings)
-        return pinned, all_free(latents) if free is None else free
+        injected, free = inject_frames(latents, conditionings)
+        return injected, all_free(latents) if free is None else free
 
     def finish(self, latents: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
-        """Given frames still hold their noise. The pipeline starts just below pure noise, and so leaves a trace."""
+        """Restore the conditioning frames.
+
+        The pipeline starts just below pure noise, and so leaves a trace of it in them.
+        """
         return self.inject_clean_frames(latents, conditionings)[0].lerp(latents, 1 / (1 + TOP_NOISE))
 
     def forward(self, noisy: Tensor, sigma: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
         model = self.transformer
         noisy, free = self.inject_clean_frames(noisy, conditionings)
-        marks = self._marks(free, noisy, conditionings)
-        video = self._embed(model.patch_embed, noisy, marks)
+        extra_channels = self._extra_channels(free, noisy, conditionings)
+        video = self._embed(model.patch_embed, noisy, extra_channels)
         common = self._common(noisy, sigma, free, conditionings)
 
         hints: dict[int, list[Tensor]] = {}
         for branch in self.branches:
             every = model.config.controlnet_block_every_n or model.config.num_layers // len(branch.control_blocks)
-            for index, hint in enumerate(self._hints(branch, noisy, video, marks, common, conditionings)):
+            for index, hint in enumerate(self._hints(branch, noisy, video, extra_channels, common, conditionings)):
                 hints.setdefault(index * every, []).append(hint)
         for index, block in enumerate(model.transformer_blocks):
             video = sum(hints.pop(index, ()), block(video, *common.arguments))
         patches = model.proj_out(model.norm_out(video, common.time, common.modulation))
         return self._unpatch(patches, noisy.shape) * free
 
-    def _marks(self, free: Tensor, noisy: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
-        """The channels after the latents: which frames are given, a padding mask of zeros, and the camera."""
-        marks = [1 - free, torch.zeros_like(free)]
+    def _extra_channels(self, free: Tensor, noisy: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
+        """The channels after the latents: a mask of the conditioning frames, a padding mask of zeros, and the camera."""
+        extra_channels = [1 - free, torch.zeros_like(free)]
         if self.cameras:
             ids = move(torch.tensor([conditioning.view_ids for conditioning in conditionings]), noisy.device)
-            marks.append(
+            extra_channels.append(
                 self.transformer.view_embeddings(ids)[..., None, None, None].expand(-1, -1, -1, *free.shape[3:])
             )
-        return torch.cat(marks, dim=2).expand(-1, -1, -1, -1, *noisy.shape[4:])
+        return torch.cat(extra_channels, dim=2).expand(-1, -1, -1, -1, *noisy.shape[4:])
 
-    def _embed(self, embedder: nn.Module, latents: Tensor, marks: Tensor) -> Tensor:
+    def _embed(self, embedder: nn.Module, latents: Tensor, extra_channels: Tensor) -> Tensor:
         """This rank's tokens, [B, V·F, P, width], with the views one after another in time."""
-        stacked = torch.cat([latents, marks], dim=2).transpose(1, 2).flatten(2, 3)
+        stacked = torch.cat([latents, extra_channels], dim=2).transpose(1, 2).flatten(2, 3)
         return self.sequence.take(embedder(stacked).flatten(2, 3), 2).contiguous()
 
     def _common(self, noisy: Tensor, sigma: Tensor, free: Tensor, conditionings: Sequence[Conditioning]) -> _Common:
@@ -142,7 +150,7 @@ class CosmosNetwork(Network):
         branch: Any,
         noisy: Tensor,
         video: Tensor,
-        marks: Tensor,
+        extra_channels: Tensor,
         common: _Common,
         conditionings: Sequence[Conditioning],
     ) -> list[Tensor]:
@@ -157,8 +165,8 @@ class CosmosNetwork(Network):
         weights = [[weight * (sample == target) for sample, _, weight in rows] for target in range(len(conditionings))]
         shares = move(torch.tensor(weights), noisy.device)
         controls = torch.cat([noisy[:0], *(control.latents[None] for _, control, _ in rows)])
-        spare = branch.config.in_channels - controls.shape[2] - marks.shape[2]
-        tokens = self._embed(branch.patch_embed, F.pad(controls, (0, 0, 0, 0, 0, 0, 0, spare)), marks[samples])
+        spare = branch.config.in_channels - controls.shape[2] - extra_channels.shape[2]
+        tokens = self._embed(branch.patch_embed, F.pad(controls, (0, 0, 0, 0, 0, 0, 0, spare)), extra_channels[samples])
 
         hints, arguments, base = [], common.of(samples).arguments, video[samples]
         for block in branch.control_blocks:
@@ -175,7 +183,10 @@ class CosmosNetwork(Network):
 
 
 def _weighted_controls(conditioning: Conditioning) -> list[tuple[Condition, float]]:
-    """As in NVIDIA's sampler, the weights of several controls are scaled down to a sum of at most 1."""
+    """The controls with their weights.
+
+    As in NVIDIA's sampler, several weights are scaled down to a sum of at most 1.
+    """
     controls = [each for each in conditioning.conditions if each.kind == "aligned" and each.weight]
     total = max(sum(each.weight for each in controls), 1) if len(controls) > 1 else 1
     return [(each, each.weight / total) for each in controls]

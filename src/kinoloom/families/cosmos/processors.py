@@ -40,7 +40,7 @@ class AcrossViews:
 
 
 class ToOwnCaption:
-    """Each view attends to its own text, [B, V, tokens, width], and to the blank image context, [width]."""
+    """Cross-attention of each view to its own text, [B, V, tokens, width], and to the blank image context, [width]."""
 
     def __call__(
         self, attn: Any, video: Tensor, encoder_hidden_states: tuple[Tensor, Tensor | None], attention_mask: None
@@ -60,5 +60,5 @@ def _heads(attn: Any, tokens: Tensor, source: Tensor) -> tuple[Tensor, Tensor, T
 
 
 def _mix(attention: Callable[[Tensor, Tensor, Tensor], Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """A branch with no control runs on no samples. Kernels need not take that, but its weights need gradients."""
+    """Attention that also takes no samples, as a branch with no control has. Its weights still need gradients."""
     return attention(query, key, value) if len(query) else query + key.sum() + value.sum()

@@ -21,7 +21,7 @@ _PATCHES = "patch_embed.proj.weight"
 
 
 def starting_weights(network: CosmosNetwork, base: Stored, branches: Mapping[str, Stored | None]) -> Iterator[Named]:
-    """`branches` are by their module's name, and None for a fresh one."""
+    """The network's starting weights. `branches` are by their module's name, and None for a fresh one."""
     transformer = network.transformer
     added = transformer.view_embeddings.embedding_dim if network.cameras else 0
     tensors = _widened(base.tensors(), transformer, added)
@@ -40,7 +40,7 @@ def starting_weights(network: CosmosNetwork, base: Stored, branches: Mapping[str
 
 
 def _widened(tensors: Iterable[Named], module: Any, channels: int) -> Iterator[Named]:
-    """With zeros for the cameras' input channels, if the checkpoint is of one view."""
+    """The patch embedding, with zeros for the cameras' input channels if the checkpoint is of one view."""
     embedder = module.patch_embed
     columns = channels * int(np.prod(embedder.patch_size))
     for name, tensor in tensors:
@@ -67,14 +67,16 @@ def _own(branch: Stored, base: Stored) -> Iterator[Named]:
 
 
 def _alike(copy: Tensor, original: Tensor | None) -> bool:
-    """Up to the rounding of a narrower type. The first rows are enough to tell."""
+    """Whether two tensors are equal up to the rounding of a narrower type. The first rows are enough to tell."""
     if original is None or copy.shape != original.shape:
         return False
     return torch.allclose(copy[:8].float(), original[:8].float(), rtol=0.01, atol=1e-6)
 
 
 def _fresh(branch: Any, base: Stored) -> Iterator[Named]:
-    """The base's first blocks between zero projections, reading the control as the base reads its latents."""
+    """A new branch: the base's first blocks between zero projections, reading the control as the base reads its
+    latents.
+    """
     needed = {name: weight.shape for name, weight in branch.state_dict().items()}
     latent_columns = base.shapes["proj_out.weight"][0]
     for name, tensor in base.tensors():

@@ -18,7 +18,7 @@ VIEW_CHANNELS = 7
 CAMERAS = "view_embeddings.weight"
 
 _CONTROL_SLOTS = 8
-"""A branch's input has room for this many latents, and the control fills the first."""
+"""The number of latents that a branch's input has room for. The control fills the first."""
 _BRANCH_BLOCKS = 4
 _HEAD_WIDTH, _PATCH_PIXELS = 128, 4
 _AS_IN_THE_BASE = (
@@ -30,7 +30,10 @@ _AS_IN_THE_BASE = (
 
 @dataclass(frozen=True)
 class Stored:
-    """A folder or a file. Of a native file that holds both, this is the base or else the `branch`."""
+    """Stored weights, in a folder or a file.
+
+    Of a native file that holds both, this is the base or else the `branch`.
+    """
 
     path: Path
     branch: bool = False
@@ -47,7 +50,7 @@ class Stored:
         return self.names.native(name) if self.native else name
 
     def tensors(self) -> Iterator[Named]:
-        """Under diffusers' names."""
+        """The tensors, under diffusers' names."""
         if not self.native:
             return read_weights(self.path)
         bare = ((name.removeprefix(PREFIX), tensor) for name, tensor in read_weights(self.path))
@@ -66,7 +69,10 @@ class Stored:
 
 
 def transformer_config(shapes: Shapes) -> dict[str, Any]:
-    """For diffusers' `CosmosTransformer3DModel`, with one view. The rotary tables are those of the releases."""
+    """The config for diffusers' `CosmosTransformer3DModel`, with one view.
+
+    The rotary tables are those of the releases.
+    """
     own, block = renamed(within(shapes, PREFIX), TRANSFORMER), "transformer_blocks.0"
     if own[f"{block}.attn1.norm_q.weight"] != (_HEAD_WIDTH,):
         raise ValueError("its heads are not as wide as those of the releases")
@@ -96,12 +102,15 @@ def transformer_config(shapes: Shapes) -> dict[str, Any]:
 
 
 def view_channels(config: dict[str, Any]) -> int:
-    """Input channels beyond the latents and the mask of given frames."""
+    """The number of input channels beyond the latents and the mask of conditioning frames."""
     return config["in_channels"] - config["out_channels"] - 1
 
 
 def branch_config(base: dict[str, Any], part: Stored | None) -> dict[str, Any]:
-    """For diffusers' `CosmosControlNetModel`. A branch has its base's architecture, and a depth of its own."""
+    """The config for diffusers' `CosmosControlNetModel`.
+
+    A branch has its base's architecture, and a depth of its own.
+    """
     every = base.get("controlnet_block_every_n") or max(base["num_layers"] // _BRANCH_BLOCKS, 1)
     blocks = len(range(0, base["num_layers"], every)) if part is None else part.count("control_blocks")
     if part and not blocks:

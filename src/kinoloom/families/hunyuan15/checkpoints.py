@@ -16,7 +16,7 @@ def trained_transformer(path: Path) -> Path | None:
 
 
 def read_trained(folder: Path) -> Mapping[str, "Tensor"]:
-    """Its tensors under their native names, each read when asked for, however many ranks wrote them."""
+    """A checkpoint's tensors under their native names, each read when asked for, however many ranks wrote them."""
     from kinoloom.io.tensors.distributed import Stored
 
     stored = Stored(str(folder), "model.")

@@ -21,8 +21,8 @@ from kinoloom.families.common.modules import load_vae
 from kinoloom.families.hunyuan15.configs import Config, latent_scaling
 from kinoloom.families.hunyuan15.names import VAE
 
-WeightDelta = Callable[[Tensor], Tensor]
-"""From [B, C, T, H, W] to the like."""
+Layer = Callable[[Tensor], Tensor]
+"""A layer of the VAE, from one tensor [B, C, T, H, W] to another."""
 
 
 class HunyuanCodec(VaeCodec):
@@ -73,7 +73,7 @@ def _middle(block: Any, x: Tensor) -> Tensor:
 
 
 def _in_turn(layers: list[nn.Module], chunks: Iterable[Tensor]) -> Tensor:
-    """What `layers` make of a video, shown its first frame and then its other chunks."""
+    """Run `layers` over a video in chunks: its first frame, and then the rest."""
     chain = nn.Sequential(*layers)
     with _remembering(chain):
         return torch.cat([chain(chunk) for chunk in chunks], dim=2)
@@ -81,7 +81,7 @@ def _in_turn(layers: list[nn.Module], chunks: Iterable[Tensor]) -> Tensor:
 
 @contextmanager
 def _remembering(chain: nn.Module) -> Iterator[None]:
-    """Within this, each call of `chain` continues the video of the call before."""
+    """A context in which each call of `chain` continues the video of the call before."""
     forwards = dict(_continuing(chain))
     for module, forward in forwards.items():
         module.forward = forward
@@ -92,7 +92,7 @@ def _remembering(chain: nn.Module) -> Iterator[None]:
             del module.forward
 
 
-def _continuing(module: nn.Module) -> Iterator[tuple[nn.Module, WeightDelta]]:
+def _continuing(module: nn.Module) -> Iterator[tuple[nn.Module, Layer]]:
     """The layers within `module` that look back in time, each with a forward that remembers."""
     if isinstance(module, HunyuanVideo15CausalConv3d):
         yield module, partial(_convolve, module, [])
@@ -105,20 +105,21 @@ def _continuing(module: nn.Module) -> Iterator[tuple[nn.Module, WeightDelta]]:
             yield from _continuing(child)
 
 
-def _convolve(layer: Any, resume_fingerprint: list[Tensor], x: Tensor) -> Tensor:
+def _convolve(layer: Any, past: list[Tensor], x: Tensor) -> Tensor:
     """A causal convolution, padded with the frames that came before, or else with copies of the first."""
     *sides, reach, _ = layer.time_causal_padding
-    x = torch.cat(
-        [resume_fingerprint.pop() if resume_fingerprint else x[:, :, :1].expand(-1, -1, reach, -1, -1), x], dim=2
-    )
-    resume_fingerprint.append(x[:, :, -reach:].clone())
+    x = torch.cat([past.pop() if past else x[:, :, :1].expand(-1, -1, reach, -1, -1), x], dim=2)
+    past.append(x[:, :, -reach:].clone())
     x = F.pad(x, (*sides, 0, 0), mode=layer.pad_mode)
     return layer.conv(x)
 
 
-def _resample(forward: WeightDelta, reach: int, rate: float, resume_fingerprint: list[Tensor], x: Tensor) -> Tensor:
-    """A change of frame rate treats its first frame apart, so it is shown `reach` old frames, whose results go."""
+def _resample(forward: Layer, reach: int, rate: float, past: list[Tensor], x: Tensor) -> Tensor:
+    """Change the frame rate of a chunk.
+
+    The layer treats its first frame apart, so `reach` earlier frames are put first, and their results dropped.
+    """
     frames = max(int(x.shape[2] * rate), 1)
-    x = torch.cat([resume_fingerprint.pop(), x], dim=2) if resume_fingerprint else x
-    resume_fingerprint.append(x[:, :, -reach:].clone())
+    x = torch.cat([past.pop(), x], dim=2) if past else x
+    past.append(x[:, :, -reach:].clone())
     return forward(x)[:, :, -frames:]

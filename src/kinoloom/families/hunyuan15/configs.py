@@ -47,7 +47,7 @@ class Config:
     values: dict[str, Any]
     """Arguments of diffusers' class, whose defaults are the released architecture."""
     native: dict[str, Any] | None = None
-    """Where it is in native keys, the config as it was written."""
+    """The config as it was written, if that was in native keys."""
 
 
 def transformer_config(file: Path) -> Config:

@@ -1,4 +1,4 @@
-"""What HunyuanVideo-1.5 makes of a prompt: Qwen2.5-VL's states, byT5's of quoted text, and SigLIP's of images."""
+"""HunyuanVideo-1.5's prompt encoders: Qwen2.5-VL for the text, byT5 for quoted text, and SigLIP for images."""
 
 import re
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _QUOTED = re.compile(r'"(.*?)"|“(.*?)”')
 
 
 class GlyphEncoder:
-    """Spells out the text that a prompt asks to see written. A prompt without quotes has no `glyph` states."""
+    """Encodes the text that a prompt asks to see written. A prompt without quotes has no `glyph` embeddings."""
 
     def __init__(self, files: Pretrained, device: torch.device, dtype: torch.dtype, lists: Sequence[Path] = ()) -> None:
         """`lists` are those of Glyph-SDXL's colours and fonts, for a tokenizer that does not have their tokens yet."""
@@ -59,7 +59,7 @@ class TextEncoder:
         return self.many([request], [pixels])[0]
 
     def many(self, requests: Sequence[EncodeRequest], pixels: Sequence[list[Pixels]]) -> list[Tensors]:
-        """Padding goes last, where a causal model's earlier tokens cannot see it."""
+        """Encode several prompts at once. Padding goes last, where a causal model's earlier tokens cannot see it."""
         chats = [qwen.chat(self.tokenizer, self.system, qwen.plain(request.text) or " ") for request in requests]
         rows = [torch.tensor(ids[: start + TEXT_TOKENS]) for ids, start in chats]
         tokens = pad_sequence(rows, batch_first=True).to(self.model.device)
@@ -71,7 +71,7 @@ class TextEncoder:
 
 
 class ImageEncoder:
-    """The mean of the states of a job's images, weighted by its `shares`."""
+    """Gives the mean embeddings of a request's images, weighted by its option `shares`."""
 
     def __init__(self, files: Pretrained, device: torch.device, dtype: torch.dtype) -> None:
         self.model = load_model(SiglipVisionModel, files.weights, device, dtype, files.config)
@@ -92,7 +92,7 @@ class ImageEncoder:
 
 
 def _glyph_tokens(colours: Path, fonts: Path) -> list[str]:
-    """What Glyph-SDXL added to byT5's vocabulary."""
+    """The tokens that Glyph-SDXL added to byT5's vocabulary."""
     return [
         *(f"<color-{index}>" for index in range(len(read_config(colours)))),
         *(f"<{name[:2]}-font-{index}>" for name, index in read_config(fonts).items()),

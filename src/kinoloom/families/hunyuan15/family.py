@@ -76,7 +76,7 @@ class Hunyuan(ReleasedFamily):
     usual_weights = "hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_t2v"
     part_names = (*ReleasedFamily.part_names, "text_encoder_2", "image_encoder")
     classes = ("HunyuanVideo15Transformer3DModel", "HunyuanVideo_1_5_DiffusionTransformer")
-    marks = ("context_embedder_2", "byt5_in")
+    telltale_modules = ("context_embedder_2", "byt5_in")
     names = TRANSFORMER
     derivations: ClassVar[Mapping[str, Derive]] = DERIVATIONS
     tasks: tuple[str, ...] = ("t2v", "i2v")
@@ -193,8 +193,8 @@ class Hunyuan(ReleasedFamily):
         return EncoderSpec(load, siglip.files)
 
     def _language_model(self) -> Pretrained:
-        given = self.parts.given("text_encoder")
-        has_tokenizer = given and (self.settings.tokenizer or comfyui_qwen_tokenizer(given))
+        weights = self.parts.explicit_weights("text_encoder")
+        has_tokenizer = weights and (self.settings.tokenizer or comfyui_qwen_tokenizer(weights))
         return files.language_model(self.parts) if self.native_layout and not has_tokenizer else self.qwen()
 
     def _glyph_model(self) -> tuple[Pretrained, tuple[Path, ...]]:
@@ -215,7 +215,10 @@ class Hunyuan(ReleasedFamily):
         return [EncodeRequest(TEXT, text=spec.captions[view]), *self.vision_requests(spec, view)]
 
     def vision_requests(self, spec: VideoSpec, view: int) -> list[EncodeRequest]:
-        """SigLIP sees the first frame of each given. Every kind counts the same, however many it has."""
+        """The requests to SigLIP, which sees the first frame of each condition.
+
+        Every kind of condition weighs the same.
+        """
         if not spec.conditions:
             return []
         kinds = len({condition.kind for condition in spec.conditions})

@@ -7,7 +7,7 @@ from kinoloom.families.formats import Dialect, Formats
 from kinoloom.families.hunyuan15.names import TRANSFORMER
 
 _FUSED = Names({**TRANSFORMER.variants, **TRANSFORMER.rows}, TRANSFORMER.swapped)
-"""ComfyUI's files have the native names, but one matrix for a block's query, key and value."""
+"""ComfyUI's names, which are the native ones, but with one matrix for a block's query, key and value."""
 _RENAMED_ON_LOADING = {
     "_attn_qkv": "_attn.qkv",
     "_attn_proj": "_attn.proj",
@@ -35,7 +35,7 @@ def _comfyui_layers() -> Names:
 
 
 def hunyuan_formats(written: dict[str, Any]) -> Formats:
-    """For any model of this architecture. `written` is what is known of its native config."""
+    """The export formats of any model of this architecture. `written` is what is known of its native config."""
     musubi = {"ss_network_module": "networks.lora_hv_1_5", "ss_base_model_version": "hunyuan_video_1_5"}
     return Formats(
         {

@@ -81,4 +81,4 @@ VAE = Names(under("encoder.", "encoder.", _VAE_HALF) | under("decoder.", "decode
 _T5_STACK = {"embed_tokens": "shared", "block": "encoder.block", "final_layer_norm": "encoder.final_layer_norm"}
 
 GLYPH_ENCODER = Names(under("module.text_tower.encoder.", "", _T5_STACK) | under("", "", _T5_STACK))
-"""Glyph-SDXL's checkpoint holds byT5's encoder inside a larger model, or by itself."""
+"""The names in Glyph-SDXL's checkpoint, which holds byT5's encoder inside a larger model, or by itself."""

@@ -17,7 +17,7 @@ from kinoloom.families.rotary import Rotation, rotate
 
 
 class HunyuanNetwork(Network):
-    """Reads the states `text`, and where present `glyph` and `vision`, each [tokens, width]."""
+    """The network, which reads the embeddings `text`, and where present `glyph` and `vision`, each [tokens, width]."""
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
@@ -35,8 +35,8 @@ class HunyuanNetwork(Network):
 
     def frozen_modules(self, tasks: Collection[str]) -> list[nn.Module]:
         last = self.transformer.transformer_blocks[-1]  # nothing reads its text stream
-        idle = [last.attn.add_q_proj, last.attn.norm_added_q, last.attn.to_add_out, last.ff_context]
-        return idle if any(TASKS[task].conditions for task in tasks) else [*idle, self.transformer.image_embedder]
+        frozen = [last.attn.add_q_proj, last.attn.norm_added_q, last.attn.to_add_out, last.ff_context]
+        return frozen if any(TASKS[task].conditions for task in tasks) else [*frozen, self.transformer.image_embedder]
 
     def forward(self, noisy: Tensor, sigma: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
         model, sequence = self.transformer, self.sequence
@@ -97,8 +97,8 @@ class HunyuanNetwork(Network):
         self, name: str, module: nn.Module, width: int, conditionings: Sequence[Conditioning]
     ) -> Sequence[Tensor]:
         absent = conditionings[0].embeddings[0]["text"].new_zeros(0, width)
-        states = [conditioning.embeddings[0].get(name, absent).float() for conditioning in conditionings]
-        return module(torch.cat(states)).split([len(state) for state in states])
+        embeddings = [conditioning.embeddings[0].get(name, absent).float() for conditioning in conditionings]
+        return module(torch.cat(embeddings)).split([len(each) for each in embeddings])
 
     def _refine(self, texts: list[Tensor], timestep: Tensor) -> list[Tensor]:
         refiner = self.transformer.context_embedder
@@ -117,7 +117,7 @@ class HunyuanNetwork(Network):
 
 
 class _JointAttention:
-    """diffusers' blocks hand their mask argument to this untouched, so it carries our attention call."""
+    """The joint attention processor. diffusers' blocks pass their mask argument on, so it carries our attention call."""
 
     def __call__(
         self,
@@ -143,7 +143,7 @@ class _JointAttention:
 
 
 class _RefinerAttention:
-    """Here the mask argument carries each sample's length."""
+    """The token refiner's attention processor, whose mask argument carries each sample's length."""
 
     def __call__(self, attn: Any, text: Tensor, encoder_hidden_states: None, attention_mask: list[int]) -> Tensor:
         query, key, value = (layer(text).unflatten(2, (attn.heads, -1)) for layer in (attn.to_q, attn.to_k, attn.to_v))

@@ -17,7 +17,7 @@ from kinoloom.families.kandinsky5.names import vae_names
 
 
 class KandinskyCodec(VaeCodec):
-    """Each side is first stretched up to a multiple of `stretch`."""
+    """Kandinsky's codec, which first stretches each side up to a multiple of `stretch`."""
 
     def __init__(
         self,

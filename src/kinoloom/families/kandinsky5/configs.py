@@ -37,7 +37,7 @@ def transformer_config(shapes: Shapes) -> dict[str, Any]:
 
 
 def vae_config(shapes: Shapes) -> dict[str, Any]:
-    """HunyuanVideo's VAE, or FLUX's, whose convolutions have no axis for time."""
+    """The config of HunyuanVideo's VAE, or of FLUX's, whose convolutions have no axis for time."""
     own = renamed(shapes, vae_names(_LEVELS))
     config = {
         "block_out_channels": [own[f"encoder.down_blocks.{at}.resnets.0.norm2.weight"][0] for at in range(_LEVELS)],

@@ -1,4 +1,4 @@
-"""What Kandinsky makes of a prompt: Qwen2.5-VL's last states, and CLIP's pooled one."""
+"""Kandinsky's prompt encoders: Qwen2.5-VL's last hidden states, and CLIP's pooled embedding."""
 
 import torch
 from transformers import CLIPTextModel
@@ -16,7 +16,7 @@ CLIP_TOKENS = 77
 
 
 class TextEncoder:
-    """A job's option `template` is `video` or `image`."""
+    """Encodes a prompt with both models. A request's option `template` is `video` or `image`."""
 
     def __init__(self, language: Pretrained, clip: Pretrained, device: torch.device, dtype: torch.dtype) -> None:
         self.tokenizer, self.clip_tokenizer = qwen.load_tokenizer(language.processor), load_tokenizer(clip.processor)

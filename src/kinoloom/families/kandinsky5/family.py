@@ -30,12 +30,12 @@ if TYPE_CHECKING:
     from kinoloom.families.kandinsky5.network import KandinskyNetwork
 
 NABLA_SIDE = 128
-"""Pixels along the side of a block of 8×8 tokens."""
+"""The pixels along the side of a block of 8×8 tokens."""
 
 _NABLA = {"attention_P": 0.9, "attention_wT": 11, "attention_wH": 3, "attention_wW": 3}
-"""As in the released 10-second models, for a checkpoint that does not say."""
+"""NABLA's settings in the released 10-second models, for a checkpoint that does not say."""
 _POSITIONS = 128
-"""Tokens along each axis that the rotary tables hold."""
+"""The number of tokens along each axis that the rotary tables hold."""
 _VIDEO_PIPELINE, _IMAGE_PIPELINE = "kandinsky5/pipeline_kandinsky.py", "kandinsky5/pipeline_kandinsky_t2i.py"
 _OTHER_WIDTHS = {
     2560: "kandinskylab/Kandinsky-5.0-T2I-Lite-sft-Diffusers",
@@ -80,7 +80,7 @@ class Kandinsky(ReleasedFamily):
     tokenizer_names = ("tokenizer", "tokenizer_2")
     derivations = DERIVATIONS
     classes = ("Kandinsky5Transformer3DModel",)
-    marks = ("visual_embeddings",)
+    telltale_modules = ("visual_embeddings",)
     tasks: tuple[str, ...] = ("t2v", "i2v", "key_frames_to_v")
     geometry = Geometry(spatial=8, patch=2, resolution=(768, 512), frames=121)
     defaults: ClassVar[Tables] = {
@@ -207,7 +207,7 @@ class Kandinsky(ReleasedFamily):
         return Conditioning("t2v", ({"text": noise(4, config.in_text_dim), "pooled": noise(config.in_text_dim2)},))
 
     def export_formats(self) -> Formats:
-        """Every program uses the same tensor names."""
+        """The export formats, which all use the same tensor names."""
         musubi = {"ss_network_module": "networks.lora_kandinsky", "ss_base_model_version": "kandinsky5"}
         kohya = Dialect(adapts=("text_transformer_blocks.", "visual_transformer_blocks."), metadata=musubi)
         return Formats(

@@ -18,7 +18,7 @@ BLOCK = SIDE * SIDE
 
 
 def neighbours(grid: tuple[int, ...], window: tuple[int, ...], device: torch.device) -> Tensor:
-    """[blocks, blocks]: whether two of a grid of blocks share a window, along each of time, height and width."""
+    """A mask [blocks, blocks] of whether two blocks of a grid share a window, along each of time, height and width."""
     places = torch.cartesian_prod(*(torch.arange(length, device=device) for length in grid)).unbind(1)
     near = [(place[:, None] - place).abs() <= span // 2 for place, span in zip(places, window, strict=True)]
     return near[0] & near[1] & near[2]
@@ -26,7 +26,10 @@ def neighbours(grid: tuple[int, ...], window: tuple[int, ...], device: torch.dev
 
 @dataclass(frozen=True)
 class Nabla:
-    """A `Kernel`. Heads choose alone, so it gives the same however they are shared among ranks."""
+    """NABLA as a `Kernel`.
+
+    Each head chooses its own blocks, so the result is the same however heads are shared among ranks.
+    """
 
     near: Tensor
     keep: float
@@ -43,7 +46,7 @@ class Nabla:
 
     @torch.no_grad()
     def choose(self, query: Tensor, key: Tensor) -> Tensor:
-        """[B, heads, blocks, blocks], from queries and keys [B, heads, tokens, width]."""
+        """The mask of blocks to attend to, [B, heads, blocks, blocks], from queries and keys [B, heads, tokens, width]."""
         with torch.autocast(query.device.type, enabled=False):
             query, key = (x.unflatten(2, (-1, BLOCK)).mean(3, dtype=torch.float32) for x in (query, key))
             shares, order = (query @ key.mT / query.shape[-1] ** 0.5).softmax(-1).sort(-1)
@@ -52,12 +55,15 @@ class Nabla:
 
 
 def block_mask(chosen: Tensor) -> BlockMask:
-    """Every chosen block is whole, so the kernel tests no single token."""
+    """The mask for flex attention. Every chosen block is whole, so the kernel tests no single token."""
     counts, order = chosen.sum(-1, dtype=torch.int32), chosen.byte().argsort(dim=-1, descending=True).int()
     return BlockMask.from_kv_blocks(torch.zeros_like(counts), order, counts, order, BLOCK_SIZE=BLOCK)
 
 
 @cache
 def _flex() -> Any:
-    """Run eagerly, flex attention would attend to every block. Tuning finds tiles that fit blocks as small as these."""
+    """Flex attention, compiled: run eagerly it would attend to every block.
+
+    Tuning finds tiles that fit blocks as small as these.
+    """
     return torch.compile(flex_attention, dynamic=True, fullgraph=True, mode="max-autotune-no-cudagraphs")

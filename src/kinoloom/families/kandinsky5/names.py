@@ -18,7 +18,7 @@ _LEVEL = {
 
 
 def vae_names(levels: int) -> Names:
-    """Those files number the decoder's levels from its output."""
+    """The VAE's tensor names. Those files number the decoder's levels from its output."""
     rows = under("encoder.", "encoder.", _HALF) | under("decoder.", "decoder.", _HALF)
     rows |= under("encoder.down.#.", "encoder.down_blocks.#.", _LEVEL)
     for level in range(levels):

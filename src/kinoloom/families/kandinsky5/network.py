@@ -16,11 +16,11 @@ from kinoloom.families.network import Network, inject_frames
 from kinoloom.families.rotary import Rotation, rotate
 
 _OPENING, _LATER = 4, 5
-"""Latent frames that take on the statistics of so many after them, once a video is made from its first frame."""
+"""The opening latent frames, and the later ones whose statistics they take on in a video made from its first frame."""
 
 
 class KandinskyNetwork(Network):
-    """Reads the states `text` [tokens, width] and `pooled` [width]."""
+    """Kandinsky's network, which reads the embeddings `text` [tokens, width] and `pooled` [width]."""
 
     def __init__(self, config: dict[str, Any], *, still: bool) -> None:
         super().__init__()
@@ -47,11 +47,11 @@ class KandinskyNetwork(Network):
 
     def forward(self, noisy: Tensor, sigma: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
         model, sequence = self.transformer, self.sequence
-        states = [conditioning.embeddings[0] for conditioning in conditionings]
+        embeddings = [conditioning.embeddings[0] for conditioning in conditionings]
         with torch.autocast(sigma.device.type, enabled=False):
-            pooled = model.pooled_text_embeddings(torch.stack([each["pooled"] for each in states]).float())
+            pooled = model.pooled_text_embeddings(torch.stack([each["pooled"] for each in embeddings]).float())
             time = model.time_embeddings(1000 * sigma) + pooled
-        text, lengths = self._embed_text([each["text"].float() for each in states], time)
+        text, lengths = self._embed_text([each["text"].float() for each in embeddings], time)
 
         grid = self._embed_video(noisy, conditionings)
         shape = grid.shape[1:4]
@@ -69,7 +69,7 @@ class KandinskyNetwork(Network):
         return patches.permute(0, 4, 1, 5, 2, 6, 3, 7).reshape(noisy.shape)
 
     def _embed_text(self, texts: list[Tensor], time: Tensor) -> tuple[Tensor, tuple[int, ...]]:
-        """Captions are short, so every rank of a sequence group runs them whole."""
+        """The text tokens and their counts. Captions are short, so every rank of a sequence group runs them whole."""
         model, lengths = self.transformer, tuple(map(len, texts))
         text = model.text_embeddings(pad_sequence(texts, batch_first=True))
         angles = model.text_rope_embeddings.args[: text.shape[1]]
@@ -79,7 +79,7 @@ class KandinskyNetwork(Network):
         return text, lengths
 
     def _embed_video(self, noisy: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
-        """Tokens [B, F, H, W, width]. Given frames sit in the sample; beside it only their mask is set."""
+        """Tokens [B, F, H, W, width]. Conditioning frames sit in the sample; beside it only their mask is set."""
         x, free = self.inject_clean_frames(noisy, conditionings)
         if self.transformer.config.visual_cond:
             empty = torch.zeros_like(x)
@@ -104,7 +104,7 @@ class KandinskyNetwork(Network):
 
 
 def _in_squares(grid: Tensor, side: int) -> Tensor:
-    """[B, F, H, W, width] as a run of tokens, square by square."""
+    """Flatten [B, F, H, W, width] to a run of tokens, square by square."""
     return grid.unflatten(3, (-1, side)).unflatten(2, (-1, side)).transpose(3, 4).flatten(1, 5)
 
 
@@ -115,7 +115,9 @@ def _in_rows(tokens: Tensor, shape: torch.Size, side: int) -> Tensor:
 
 
 def _even_out(latents: Tensor) -> Tensor:
-    """Move the opening's mean and spread towards those of later frames, within the limits of Kandinsky's pipeline."""
+    """Move the opening's mean and standard deviation towards those of later frames, within the limits of Kandinsky's
+    pipeline.
+    """
     opening, rest = latents[:, :, :_OPENING], latents[:, :, _OPENING:]
     if not rest.numel():
         return latents
@@ -132,12 +134,17 @@ def _project(attn: Any, x: Tensor, source: Tensor) -> tuple[Tensor, Tensor, Tens
 
 
 def _round(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Kandinsky rounds rotated queries and keys to bfloat16 in any precision. Their gradients need not follow."""
+    """Round rotated queries or keys to bfloat16, as Kandinsky does in any precision.
+
+    Their gradients are not rounded.
+    """
     return x.to(dtype) if dtype == torch.bfloat16 else x + (x.bfloat16() - x).detach()
 
 
 class _SelfAttention:
-    """diffusers' blocks hand their rotary argument to this untouched, so it also carries our attention call."""
+    """The self-attention processor. diffusers' blocks pass their rotary argument on, so it also carries our attention
+    call.
+    """
 
     def __call__(self, attn: Any, x: Tensor, rotary_emb: tuple[Kernel, Rotation], **_: None) -> Tensor:
         attention, rotation = rotary_emb
@@ -147,7 +154,7 @@ class _SelfAttention:
 
 
 class _CrossAttention:
-    """Here the text comes with each sample's length."""
+    """The cross-attention processor, whose text comes with each sample's length."""
 
     def __call__(self, attn: Any, x: Tensor, encoder_hidden_states: tuple[Tensor, Sequence[int]], **_: None) -> Tensor:
         text, lengths = encoder_hidden_states

@@ -85,7 +85,7 @@ class Nano(Family):
 
     @property
     def config(self) -> dict[str, Any]:
-        """For diffusers' `HunyuanVideo15Transformer3DModel`."""
+        """The config for diffusers' `HunyuanVideo15Transformer3DModel`."""
         return {
             "in_channels": 2 * CHANNELS + 1 + PLACE_CHANNELS,
             "out_channels": CHANNELS,

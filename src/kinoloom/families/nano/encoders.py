@@ -1,4 +1,4 @@
-"""A codec and a text encoder made of arithmetic alone."""
+"""A codec and a text encoder that have no weights."""
 
 import math
 import re

@@ -20,7 +20,10 @@ class NanoNetwork(HunyuanNetwork):
         return [*super().frozen_modules(tasks), self.transformer.image_embedder, self.transformer.context_embedder_2]
 
     def condition_channels(self, noisy: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
-        """Each latent is also told its place and camera, which a small model is slow to learn from rotary angles."""
+        """The condition channels, with each latent's position and camera.
+
+        A small model is slow to learn those from rotary angles.
+        """
         places = torch.from_numpy(
             np.stack([_places(conditioning.view_ids, noisy.shape[3:]) for conditioning in conditionings])
         )
@@ -29,7 +32,7 @@ class NanoNetwork(HunyuanNetwork):
 
 @lru_cache(256)
 def _places(view_ids: tuple[int, ...], grid: tuple[int, ...]) -> np.ndarray:
-    """[V, PLACE_CHANNELS, F, H, W]: four cosine waves along each axis, and a code for the camera."""
+    """Position channels, [V, PLACE_CHANNELS, F, H, W]: four cosine waves along each axis, and a code for the camera."""
     along = np.meshgrid(*((np.arange(side) + 0.5) / side for side in grid), indexing="ij")
     waves = [np.cos(np.pi * pace * place) for place in along for pace in (1, 2, 3, 4)]
     codes = (rng.generator("nano", "view", view).standard_normal(PLACE_CHANNELS - len(waves)) for view in view_ids)
@@ -41,7 +44,9 @@ def _places(view_ids: tuple[int, ...], grid: tuple[int, ...]) -> np.ndarray:
 
 
 def initial_weights(config: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
-    """As torch would draw them, but keyed by name: a LoRA's checkpoints rely on getting the same base back."""
+    """Random weights as torch would draw them, but seeded by name: a LoRA's checkpoints rely on getting the same base
+    back.
+    """
     with torch.device("meta"):
         network = NanoNetwork(config)
     for name, weight in network.named_parameters():

@@ -23,7 +23,7 @@ from kinoloom.families.omniweaving.prompts import SIDE, deepstack_rows
 from kinoloom.families.omniweaving.templates import Templates
 
 _PICTURE_TOKENS = 400
-"""Room for an image or a pair of frames, beyond that for the text."""
+"""The tokens allowed for an image or a pair of frames, beyond those for the text."""
 _LABEL_TOKENS = 32
 
 
@@ -57,12 +57,12 @@ class MultimodalEncoder:
         hidden = self.model.model(**inputs, output_hidden_states=True, use_cache=False).hidden_states
         if self.settings.setclip and "pixel_values" in inputs:
             start = int((inputs["input_ids"][0] == self.model.config.vision_end_token_id).nonzero().max()) + 1
-        states = {"text": hidden[TEXT_LAYER][0, start:], **self.glyphs(request.text)}
-        lengths = len(states["text"]), len(states.get("glyph", ()))
+        embeddings = {"text": hidden[TEXT_LAYER][0, start:], **self.glyphs(request.text)}
+        lengths = len(embeddings["text"]), len(embeddings.get("glyph", ()))
         if rows := deepstack_rows(self.settings.deepstack, *lengths, vision=bool(pixels)):
             layers = self.settings.deepstack_layers
-            states["deepstack"] = torch.stack([hidden[layer][0, start : start + rows] for layer in layers])
-        return states
+            embeddings["deepstack"] = torch.stack([hidden[layer][0, start : start + rows] for layer in layers])
+        return embeddings
 
     @torch.no_grad()
     def reply(self, request: EncodeRequest, pixels: list[Pixels]) -> str:
@@ -102,7 +102,10 @@ class MultimodalEncoder:
         return {name: tensor.to(self.model.device) for name, tensor in inputs.items()}, start
 
     def _video_inputs(self, frames: Pixels, size: Size) -> Tensors:
-        """The patches of an image hold it twice, where those of a video hold two frames in a row."""
+        """Qwen's inputs for a video.
+
+        The patches of an image hold it twice, where those of a video hold two frames in a row.
+        """
         patch = self.processor.patch_size
         height, width = smart_resize(size[1], size[0], patch * self.processor.merge_size, max_pixels=SIDE * SIDE)
         resized = [Image.fromarray(frame).resize((width, height), Image.Resampling.BICUBIC) for frame in frames]

@@ -54,10 +54,10 @@ class OmniWeaving(Hunyuan):
     settings_type = OmniWeavingSettings
     usual_weights = "tencent/HY-OmniWeaving"
     derivations: ClassVar[Mapping[str, Derive]] = {}
-    """None, as its language model needs the configs of its vision tower and image processor."""
+    """No config is derived, as its language model needs the configs of its vision tower and image processor."""
     tasks = MODES
     language_parameters = 8_292_166_656
-    """The whole of Qwen, with its vision tower and its output layer."""
+    """The parameter count of the whole of Qwen, with its vision tower and its output layer."""
     first_defaults: ClassVar[Tables] = {
         **Hunyuan.first_defaults,
         "model": {
@@ -76,7 +76,7 @@ class OmniWeaving(Hunyuan):
             raise InputError(f'model.templates {settings.templates} does not exist; correct the path, or use "own".')
 
     def layout(self) -> Layout:
-        """A variant that is asked for must be there, as it has no other effect."""
+        """Where each part is kept. A variant that is asked for must be there, as it has no other effect."""
         layout = dict(super().layout())
         return layout | {"transformer": layout["transformer"][:1]} if self.settings.variant else layout
 
@@ -93,7 +93,7 @@ class OmniWeaving(Hunyuan):
         return read_templates(OWN if chosen in (None, "own") else Path(chosen))
 
     def sampling_defaults(self) -> dict[str, Any]:
-        """Upstream's sampler sets its own shift and guidance, whatever the checkpoint's scheduler says."""
+        """Upstream's shift and guidance, which its sampler sets whatever the checkpoint's scheduler says."""
         return {}
 
     def image_model(self) -> Pretrained:
@@ -116,7 +116,7 @@ class OmniWeaving(Hunyuan):
         return [text_request(spec, view), *self.vision_requests(spec, view)]
 
     def condition_requests(self, spec: VideoSpec) -> list[tuple[ConditionInput, list[EncodeRequest]]]:
-        """Each reference takes a latent frame after the first."""
+        """The VAE's requests for the conditions. Each reference takes a latent frame after the first."""
         needed = max((condition.at + 1 for condition in spec.of_kind("reference")), default=0)
         if needed >= self.geometry.latent_frames(spec.frames):
             raise InputError(
@@ -155,7 +155,7 @@ class OmniWeaving(Hunyuan):
         return replace(conditioning, embeddings=(embeddings | {"deepstack": deepstack},))
 
     def export_formats(self) -> Formats:
-        """HunyuanVideo-1.5's, with a projection that only OmniWeaving's own program has."""
+        """HunyuanVideo-1.5's formats, with a projection that only OmniWeaving's own program has."""
         plain = hunyuan_formats((self.transformer_config.native or {}) | {"deepstack": self._deepstack_layers})
         remedy = "use --format native, or if deepstack was not trained, leave it out with model.deepstack=off"
         return Formats(
@@ -179,6 +179,8 @@ class OmniWeaving(Hunyuan):
             yield from silent_projection(config.values)
 
     def _released(self) -> bool:
-        """Deepstack and a fine-tuned language model each tell OmniWeaving's weights from HunyuanVideo-1.5's."""
+        """Whether the weights are OmniWeaving's and not HunyuanVideo-1.5's: they have deepstack or a tuned language
+        model.
+        """
         config = self.parts.model_config("transformer")
         return bool((config and read_config(config).get("deepstack")) or self.parts.model.find(files.TUNED))

@@ -1,4 +1,4 @@
-"""What the multimodal language model is shown of a scene, and which of its states the network takes."""
+"""What the multimodal language model is shown of a video spec, and which of its hidden states the network takes."""
 
 import math
 from dataclasses import replace
@@ -11,12 +11,15 @@ from kinoloom.families.hunyuan15.family import GLYPH_TOKENS
 Deepstack = Literal["reference", "aligned", "off"]
 
 SIDE = 560
-"""An image fits in a square of this side, and a video's frame in its area."""
+"""The side of the square that an image is fitted into. A video's frame is fitted to the same area."""
 _VISION_TOKENS = 729
 
 
 def text_request(spec: VideoSpec, view: int) -> EncodeRequest:
-    """Its cuts are the images and then any video. The mode is the task that the inputs left by dropout amount to."""
+    """The request to the language model, whose frame slices are the images and then any video.
+
+    Its mode is the task that the inputs left by dropout amount to.
+    """
     frames, references, videos = (spec.of_kind(kind) for kind in ("frames", "reference", "aligned"))
     stills = sorted(frames or references, key=lambda condition: condition.at)
     images = tuple(_image(condition.slices[view]) for condition in stills)
@@ -30,10 +33,10 @@ def text_request(spec: VideoSpec, view: int) -> EncodeRequest:
 
 
 def deepstack_rows(deepstack: Deepstack, text_tokens: int, glyph_tokens: int, *, vision: bool) -> int:
-    """How many leading rows of the deeper states the network adds to as many of its last tokens.
+    """How many leading rows of the deeper hidden states the network adds to as many of its last tokens.
 
-    Upstream adds them at a fixed place in a padded stream, past the room for SigLIP's and byT5's tokens. So most
-    fall on padding, where they do nothing, and those need not be kept.
+    Upstream adds them at a fixed place in a padded stream, past the room for SigLIP's and byT5's tokens. So most fall
+    on padding, where they do nothing, and those need not be kept.
     """
     if deepstack == "reference":
         return max(text_tokens + glyph_tokens - GLYPH_TOKENS - (0 if vision else _VISION_TOKENS), 0)

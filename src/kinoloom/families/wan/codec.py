@@ -1,4 +1,4 @@
-"""Wan's VAE, which Cosmos shares. Each channel of its latents has its own mean and spread."""
+"""Wan's VAE, which Cosmos shares. Each channel of its latents has its own mean and standard deviation."""
 
 from pathlib import Path
 from typing import Any
@@ -25,10 +25,10 @@ class WanCodec(VaeCodec):
         super().__init__(vae, mean, 1 / std)
 
     def video(self, request: EncodeRequest, pixels: list[Pixels]) -> Tensor:
-        """The option `place` lists where each frame goes in a mid-grey video of `frames`, as Wan is given its ends."""
-        given = super().video(request, pixels)
+        """The VAE's input. The option `place` lists where each frame goes in a mid-grey video of `frames` frames."""
+        frames = super().video(request, pixels)
         if "place" not in request.options:
-            return given
-        video = given.new_zeros(1, 3, request.options["frames"], *given.shape[3:])
-        video[:, :, request.options["place"]] = given
+            return frames
+        video = frames.new_zeros(1, 3, request.options["frames"], *frames.shape[3:])
+        video[:, :, request.options["place"]] = frames
         return video

@@ -10,7 +10,10 @@ from kinoloom.families.wan.names import IMAGE_ENCODER, TEXT_ENCODER, TRANSFORMER
 TRANSFORMER_CLASS, NATIVE_CLASS, WAN_VAE = "WanTransformer3DModel", "WanModel", "AutoencoderKLWan"
 
 _HEAD_WIDTH = 128
-"""In every release. No tensor has this size, as queries and keys are normalised across heads."""
+"""The width of an attention head in every release.
+
+No tensor has this size, as queries and keys are normalised across heads.
+"""
 _CLIP_WIDTH, _CLIP_TOKENS = 1280, 257
 _STATISTICS = {
     16: (
@@ -30,7 +33,10 @@ _STATISTICS = {
         0.7744""",
     ),
 }
-"""The mean and the spread of each latent channel, by the number of channels. The VAEs' files do not hold them."""
+"""The mean and the standard deviation of each latent channel, by the number of channels.
+
+The VAEs' files do not hold them.
+"""
 
 
 def transformer_config(shapes: Shapes, heads: int | None = None) -> dict[str, Any]:
@@ -100,7 +106,7 @@ def released_vae(channels: int) -> dict[str, Any]:
 
 
 def vae_config(shapes: Shapes) -> dict[str, Any]:
-    """Its levels are those of the releases, and their widths and depth are read from `shapes`."""
+    """A VAE's config. Its levels are those of the releases, and their widths and depth are read from `shapes`."""
     config = released_vae((shapes.get("conv2.weight") or shapes["post_quant_conv.weight"])[0])
     residual, levels = config.get("is_residual"), len(config["dim_mult"])
     layers = "encoder.downsamples" if "conv2.weight" in shapes else "encoder.down_blocks"

@@ -7,7 +7,7 @@ from kinoloom.families.tiling import CodecCost
 
 _PLAIN = CodecCost(126_892_531, encoding=(970, 3700), decoding=(1740, 5100))
 _PATCHED = CodecCost(704_688_668, encoding=(490, 1920), decoding=(1460, 5430), encoding_tiles=2)
-"""The 5B model's. diffusers tiles its input after folding 2×2 pixels into one."""
+"""The cost of the 5B model's VAE. diffusers tiles its input after folding 2×2 pixels into one."""
 
 
 def vae_cost(config: Mapping[str, Any]) -> CodecCost:

@@ -1,4 +1,4 @@
-"""What Wan makes of a prompt: umT5's states of the text and, in Wan 2.1, CLIP's of the given frames."""
+"""Wan's prompt encoders: umT5 for the text and, in Wan 2.1, CLIP for the conditioning frames."""
 
 from collections.abc import Iterable, Iterator
 
@@ -37,7 +37,7 @@ class TextEncoder:
 
 
 class ImageEncoder:
-    """The states of one frame before CLIP's last layer, under the name in its job's option `state`."""
+    """Gives one frame's hidden states before CLIP's last layer, under the name in the request's option `state`."""
 
     def __init__(self, files: Pretrained, device: torch.device, dtype: torch.dtype) -> None:
         self.model = load_model(CLIPVisionModel, files.weights, device, dtype, files.config, _vision_tensors)
@@ -54,6 +54,6 @@ class ImageEncoder:
 
 
 def _vision_tensors(stored: Iterable[Named]) -> Iterator[Named]:
-    """Wan's own CLIP gives two of its embeddings a batch axis."""
+    """CLIP's vision tensors, without the batch axis that Wan's own file gives two of its embeddings."""
     batched = ("visual.cls_embedding", "visual.pos_embedding")
     return IMAGE_ENCODER.from_native((name, each.squeeze() if name in batched else each) for name, each in stored)

@@ -16,7 +16,7 @@ HIGH, LOW = "transformer", "transformer_2"
 """The experts for high and for low noise. A model without experts has the first name."""
 NOISE = {HIGH: "high", LOW: "low"}
 OWN_FOLDERS = {HIGH: "high_noise_model", LOW: "low_noise_model"}
-"""Where Wan's own download keeps each."""
+"""The folder in which Wan's own download keeps each expert."""
 
 _PART = {noise: part for part, noise in NOISE.items()}
 _SAYS_NOISE = re.compile(r"(high|low)[ _.-]?noise")
@@ -36,7 +36,7 @@ class Experts:
 
     @classmethod
     def as_keyed(cls, settings: WanSettings) -> "Experts":
-        """Each file is the expert that its key says."""
+        """The experts, taking each file for the one that its key says."""
         locations = {part: location for part in NOISE if (location := getattr(settings, part))}
         trained = tuple(NOISE) if settings.trains == "both" else (_PART[settings.trains],)
         return cls(locations, trained, tuple(NOISE) if settings.load_other_expert else trained)

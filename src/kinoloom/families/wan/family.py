@@ -68,7 +68,7 @@ _5B_CHANNELS = 48
 
 
 def wan_codec(parts: Parts, config: dict[str, Any]) -> EncoderSpec:
-    """For every family with this VAE."""
+    """The spec of Wan's VAE, for every family that has it."""
     weights, tile = parts.weights("vae"), parts.settings.vae_tile or None
 
     def load(device: "torch.device", dtype: "torch.dtype") -> Encoder:
@@ -86,7 +86,7 @@ class Wan(ReleasedFamily):
     part_names = (*ReleasedFamily.part_names, LOW, "image_encoder")
     classes = (TRANSFORMER_CLASS, NATIVE_CLASS)
     derivations = DERIVATIONS
-    marks = ("patch_embedding",)
+    telltale_modules = ("patch_embedding",)
     names = TRANSFORMER
     tasks: tuple[str, ...] = ("t2v", "i2v", "key_frames_to_v")
     geometry = Geometry(spatial=8, patch=2, fps=16, resolution=(832, 480), frames=81)
@@ -123,12 +123,12 @@ class Wan(ReleasedFamily):
             self.boundary = settings.expert_boundary or pipeline.get("boundary_ratio") or released
 
         is_5b = not self.early_run and self.config["in_channels"] == self.channels == _5B_CHANNELS
-        self.pins = bool(pipeline.get("expand_timesteps", is_5b))
+        self.injects_frames = bool(pipeline.get("expand_timesteps", is_5b))
         """Whether the first frame is given inside the sample, as in the 5B model, or in channels beside it."""
         self.tasks = self._tasks()
         spatial, patch = self.vae_config.get("scale_factor_spatial") or 8, self.config["patch_size"][1]
         self.geometry = replace(self.geometry, spatial=spatial, patch=patch, multiple=max(spatial * patch, 16))
-        if self.pins:
+        if self.injects_frames:
             self.geometry = replace(self.geometry, fps=24, resolution=(1280, 704), frames=121)
         if self.boundary:
             ranges = {HIGH: (self.boundary, 1.0), LOW: (0.0, self.boundary)}
@@ -151,7 +151,10 @@ class Wan(ReleasedFamily):
         return shapes | {"patch_embedding.weight": (width, config.get("in_channels", 0))}
 
     def release_like(self, shapes: Shapes) -> str:
-        """An expert of Wan 2.2 for text has the shapes of Wan 2.1, so only keys and names tell them apart."""
+        """The Hub id of the release.
+
+        A Wan 2.2 expert for text has the shapes of Wan 2.1, so keys and names must tell.
+        """
         width, channels, *_ = shapes.get("patch_embedding.weight", (0, 0))
         if any(name.endswith((".emb_pos", ".pos_embed")) for name in shapes):
             return "Wan-AI/Wan2.1-FLF2V-14B-720P-diffusers"
@@ -193,7 +196,10 @@ class Wan(ReleasedFamily):
 
     @cached_property
     def vae_config(self) -> dict[str, Any]:
-        """Wan's own VAE has no config. Until it is downloaded, it is taken for the release that fits the network."""
+        """The VAE's config.
+
+        Wan's own VAE has none, and until it is downloaded it is taken for the release that fits the network.
+        """
         parts = self.parts
         if not (parts.on_disk("vae") or parts.own_config("vae") or parts.model_config("vae")):
             with suppress(ValueError):
@@ -203,7 +209,7 @@ class Wan(ReleasedFamily):
     def _tasks(self) -> tuple[str, ...]:
         taken = self.config["in_channels"]
         if taken == self.channels:
-            return ("t2v", "i2v") if self.pins else ("t2v",)
+            return ("t2v", "i2v") if self.injects_frames else ("t2v",)
         if taken != 2 * self.channels + self.geometry.temporal:
             raise InputError(
                 f"The transformer at {self.parts.path} takes {taken} channels, which no Wan model does with a VAE of "
@@ -222,7 +228,10 @@ class Wan(ReleasedFamily):
         return self.vae_config["z_dim"]
 
     def sampling_defaults(self) -> dict[str, Any]:
-        """Wan's own. The schedulers in diffusers' layout have the shift of 480p I2V even where Wan uses another."""
+        """Wan's own sampling values.
+
+        The schedulers in diffusers' layout have the shift of 480p I2V even where Wan uses another.
+        """
         shift = self.pipeline_config("scheduler/scheduler_config.json").get("flow_shift")
         if self.early_run:
             return {"shift": shift} if shift else {}
@@ -249,7 +258,7 @@ class Wan(ReleasedFamily):
 
     def encoder_parts(self) -> dict[str, dict[str, int]]:
         vision = {VISION: {"image_encoder": 630_766_080}} if self.config.get("image_dim") else {}
-        vae = 704_688_668 if self.pins else WAN_VAE_PARAMETERS
+        vae = 704_688_668 if self.injects_frames else WAN_VAE_PARAMETERS
         return {CODEC: {"vae": vae}, TEXT: {"text_encoder": 5_680_910_336}} | vision
 
     def codec(self) -> EncoderSpec:
@@ -290,9 +299,9 @@ class Wan(ReleasedFamily):
         return [EncodeRequest(TEXT, text=spec.captions[view]), *frames]
 
     def condition_requests(self, spec: VideoSpec) -> list[tuple[ConditionInput, list[EncodeRequest]]]:
-        """The given frames are encoded as one video, grey elsewhere, and named by the ends that it holds."""
+        """One request for all conditioning frames, as a video that is grey elsewhere, named by the ends that it holds."""
         ends = self._ends(spec)
-        if self.pins or not ends:
+        if self.injects_frames or not ends:
             return super().condition_requests(spec)
         slices = tuple(condition.slices[0] for condition in ends.values())
         options = {"frames": spec.frames, "place": [0 if end == "first" else spec.frames - 1 for end in ends]}
@@ -313,7 +322,7 @@ class Wan(ReleasedFamily):
     def network(self) -> "WanNetwork":
         from kinoloom.families.wan.network import WanNetwork
 
-        return WanNetwork(self.configs, self.trained, self.boundary, pins=self.pins)
+        return WanNetwork(self.configs, self.trained, self.boundary, injects_frames=self.injects_frames)
 
     def probe(self, network: Any, latents: "torch.Tensor", noise: Noise) -> "Conditioning":
         from kinoloom.families.batch import Condition, Conditioning
@@ -330,5 +339,5 @@ class Wan(ReleasedFamily):
         return wan_formats(self.tasks, tuple(self.configs), has_experts=bool(self.boundary))
 
     def stored(self, part: str) -> Iterator[Named]:
-        """Early conversions to diffusers hold a norm that they never ran."""
+        """A part's tensors, without the norm that early conversions to diffusers hold and never ran."""
         return (named for named in super().stored(part) if not named[0].endswith(".norm_added_q.weight"))

@@ -76,7 +76,7 @@ _VAE_HALF = {"conv1": "conv_in", "middle.1": "mid_block.attentions.0", "head.0":
 
 
 def vae_names(config: Mapping[str, Any]) -> Names:
-    """Wan numbers residual and resampling layers in one run, so the table depends on the VAE's depth."""
+    """The VAE's tensor names. Wan numbers residual and resampling layers in one run, so they depend on its depth."""
     depth = config["num_res_blocks"]
     residual = {f"{half}.middle.{2 * k}": f"{half}.mid_block.resnets.{k}" for half in _HALVES for k in (0, 1)}
     others = {"conv1": "quant_conv", "conv2": "post_quant_conv"}

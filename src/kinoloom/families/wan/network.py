@@ -16,20 +16,26 @@ from kinoloom.families.wan.experts import HIGH, LOW
 from kinoloom.families.wan.family import TEXT_TOKENS
 
 _MASK_CHANNELS = 4
-"""One for each pixel frame in a latent frame."""
+"""The channels of the frame mask: one for each pixel frame in a latent frame."""
 
 
 class WanNetwork(Network):
-    """Reads the states `text`, and where the model has CLIP `first` and `last`, each [tokens, width].
+    """Wan's network.
 
-    With two experts a pass runs one of them, and the other gets no gradient.
+    It reads the embeddings `text`, and where the model has CLIP `first` and `last`, each [tokens, width]. With two
+    experts a forward pass runs one of them, and the other gets no gradient.
     """
 
     def __init__(
-        self, configs: Mapping[str, dict[str, Any]], trained: Collection[str], boundary: float | None, *, pins: bool
+        self,
+        configs: Mapping[str, dict[str, Any]],
+        trained: Collection[str],
+        boundary: float | None,
+        *,
+        injects_frames: bool,
     ) -> None:
         super().__init__()
-        self.trained, self.boundary, self.pins = trained, boundary, pins
+        self.trained, self.boundary, self.injects_frames = trained, boundary, injects_frames
         self.models: dict[str, Any] = {name: WanTransformer3DModel.from_config(each) for name, each in configs.items()}
         for name, model in self.models.items():
             self.add_module(name, model)
@@ -46,12 +52,12 @@ class WanNetwork(Network):
     def inject_clean_frames(
         self, latents: Tensor, conditionings: Sequence[Conditioning]
     ) -> tuple[Tensor, Tensor | None]:
-        return inject_frames(latents, conditionings) if self.pins else (latents, None)
+        return inject_frames(latents, conditionings) if self.injects_frames else (latents, None)
 
     def forward(self, noisy: Tensor, sigma: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
         model, sequence = self._expert(sigma), self.sequence
-        pinned, free = self.inject_clean_frames(noisy, conditionings)
-        stacked = pinned[:, 0]
+        injected, free = self.inject_clean_frames(noisy, conditionings)
+        stacked = injected[:, 0]
         if model.config.in_channels > stacked.shape[1]:
             stacked = torch.cat([stacked, _condition_channels(stacked, conditionings)], dim=1)
         cos, sin = (sequence.take(angles)[0, :, 0, ::2] for angles in model.rope(stacked))
@@ -77,7 +83,8 @@ class WanNetwork(Network):
     def _embed_time(self, embedder: Any, sigma: Tensor, free: Tensor | None, tokens: int) -> tuple[Tensor, Tensor]:
         """The time [B, 1, width] and the blocks' modulation [B, 6, width], in float32.
 
-        Given frames are at time 0, so with them both are [B, this rank's tokens, ...], though computed once a frame.
+        Conditioning frames are at time 0, so with them both are [B, this rank's tokens, ...], though computed once a
+        frame.
         """
         timestep = 1000 * sigma[:, None] * (1 if free is None else free.flatten(1).float())
         with torch.autocast(sigma.device.type, enabled=False):
@@ -90,7 +97,7 @@ class WanNetwork(Network):
 
 
 def _condition_channels(noisy: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
-    """A mask of the given pixel frames, and the latents of the video that holds them. Both are 0 with none given."""
+    """A mask of the conditioning frames, and the latents of the video that holds them. Both are 0 if there are none."""
     channels = noisy.new_zeros(len(noisy), _MASK_CHANNELS + noisy.shape[1], *noisy.shape[2:])
     for sample, conditioning in zip(channels, conditionings, strict=True):
         for condition in conditioning.conditions:
@@ -104,26 +111,30 @@ def _condition_channels(noisy: Tensor, conditionings: Sequence[Conditioning]) ->
 
 def _embed_prompt(model: Any, conditionings: Sequence[Conditioning]) -> Tensor:
     """CLIP's tokens, if any, and then the text's. Wan was trained attending to its padding, so that stays."""
-    embedder, states = model.condition_embedder, [conditioning.embeddings[0] for conditioning in conditionings]
-    texts = [F.pad(each["text"].float(), (0, 0, 0, TEXT_TOKENS - len(each["text"]))) for each in states]
+    embedder, embeddings = model.condition_embedder, [conditioning.embeddings[0] for conditioning in conditionings]
+    texts = [F.pad(each["text"].float(), (0, 0, 0, TEXT_TOKENS - len(each["text"]))) for each in embeddings]
     text = embedder.text_embedder(torch.stack(texts))
     if embedder.image_embedder is None:
         return text
-    # A frame that is not given is all zeros. Equal keys act as one, so their number changes nothing.
+    # An absent frame is all zeros. Equal keys act as one, so their number changes nothing.
     both = model.config.pos_embed_seq_len
-    length = both // 2 if both else max(len(each.get("first", ())) for each in states) or 1
+    length = both // 2 if both else max(len(each.get("first", ())) for each in embeddings) or 1
     absent = texts[0].new_zeros(length, model.config.image_dim)
-    frames = [each.get(end, absent).float() for each in states for end in (("first", "last") if both else ("first",))]
+    frames = [
+        each.get(end, absent).float() for each in embeddings for end in (("first", "last") if both else ("first",))
+    ]
     return torch.cat([embedder.image_embedder(torch.stack(frames)).to(text.dtype), text], dim=1)
 
 
 def _heads(attn: Any, x: Tensor, norm: Any = None) -> Tensor:
-    """Wan normalises over all heads together."""
+    """Split `x` into heads, [B, tokens, heads, width]. Wan normalises over all heads together."""
     return (x if norm is None else norm(x.to(norm.weight.dtype)).to(x.dtype)).unflatten(2, (attn.heads, -1))
 
 
 class _SelfAttention:
-    """diffusers' blocks hand their rotary argument to this untouched, so it also carries our attention call."""
+    """The self-attention processor. diffusers' blocks pass their rotary argument on, so it also carries our attention
+    call.
+    """
 
     def __call__(self, attn: Any, x: Tensor, _: None, mask: None, carried: tuple[SelfAttention, Rotation]) -> Tensor:
         attention, rotation = carried
@@ -133,7 +144,7 @@ class _SelfAttention:
 
 
 class _CrossAttention:
-    """The text and the images are attended to apart, and the results added."""
+    """The cross-attention processor, which attends to the text and the images apart, and adds the results."""
 
     def __call__(self, attn: Any, x: Tensor, prompt: Tensor, mask: None, rotation: None) -> Tensor:
         images, text = prompt[:, :-TEXT_TOKENS], prompt[:, -TEXT_TOKENS:]

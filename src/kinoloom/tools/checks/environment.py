@@ -40,8 +40,8 @@ def check_device(device: torch.device, dtype: torch.dtype) -> Verdict:
     """Check that torch can use the machine's GPU, if there is one, and computes correctly in `dtype`."""
     if fault := unused_gpu():
         return Verdict("failed", fault)
-    trials.try_arithmetic(device, dtype)
-    error, kind = trials.arithmetic_error(device, dtype), str(dtype).removeprefix("torch.")
+    trials.try_products(device, dtype)
+    error, kind = trials.product_error(device, dtype), str(dtype).removeprefix("torch.")
     return Verdict("passed", f"{device} computes in {kind}, with an error of {error:.1e}", {"error": error})
 
 
