@@ -1,4 +1,4 @@
-"""From cuts to pixels."""
+"""Decoding frame slices into pixels."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,27 +14,23 @@ from kinoloom.io.media import Fit
 
 
 def decode(slices: Sequence[FrameSlice]) -> list[Pixels]:
-    """The pixels of each cut. Cuts that differ only in their frames, effect or mask share one pass over the file."""
+    """The pixels of each frame slice, uint8 [T, H, W, 3].
+
+    Slices that differ only in their frames, effect or mask share one read of the file.
+    """
     every = [*slices, *(frame_slice.mask for frame_slice in slices if frame_slice.mask)]
-    passes = defaultdict(list)
-    for place, frame_slice in enumerate(every):
-        passes[
-            frame_slice.stream,
-            frame_slice.start,
-            frame_slice.fps,
-            frame_slice.size,
-            frame_slice.fit,
-            frame_slice.picture,
-            frame_slice.hold,
-        ].append(place)
+    reads = defaultdict(list)
+    for place, each in enumerate(every):
+        reads[each.stream, each.start, each.fps, each.size, each.fit, each.picture, each.hold].append(place)
     decoded = {}
-    for places in passes.values():
+    for places in reads.values():
         wanted = sorted({frame for place in places for frame in every[place].frames})
         frames = _pad(_read(every[places[0]], wanted), every[places[0]])
         for place in places:
             frame_slice = every[place]
             rows = np.searchsorted(wanted, frame_slice.frames)
-            pixels = frames[rows[0] : rows[-1] + 1] if (np.diff(rows) == 1).all() else frames[rows]  # no copy of a run
+            # Consecutive frames are taken as a view, which saves a copy.
+            pixels = frames[rows[0] : rows[-1] + 1] if (np.diff(rows) == 1).all() else frames[rows]
             decoded[place] = frame_slice.effect(pixels) if frame_slice.effect else pixels
     masks = (decoded[place] for place in range(len(slices), len(every)))
     return [
@@ -44,6 +40,7 @@ def decode(slices: Sequence[FrameSlice]) -> list[Pixels]:
 
 
 def _read(frame_slice: FrameSlice, frames: list[int]) -> Pixels:
+    """Some frames of a slice, [T, H, W, 3], before any padding, effect or mask."""
     stream, size = frame_slice.stream, frame_slice.picture
     fit: Fit = "stretch" if frame_slice.fit == "pad" else frame_slice.fit
     if stream == WHITE:
@@ -54,7 +51,7 @@ def _read(frame_slice: FrameSlice, frames: list[int]) -> Pixels:
 
 
 def _pad(pixels: Pixels, frame_slice: FrameSlice) -> Pixels:
-    """Mirror the picture out to the cut's size. A loss mask gets black instead, so that the padding is not learnt."""
+    """Pad frames to the slice's size by mirroring. A loss mask gets black, so that the padding is not learnt."""
     if frame_slice.picture == frame_slice.size:
         return pixels
     gaps = [outer - inner for outer, inner in zip(frame_slice.size, frame_slice.picture, strict=True)]

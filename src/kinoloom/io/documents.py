@@ -18,7 +18,7 @@ _LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+
 
 @dataclass(frozen=True)
 class Repeats:
-    """In place of a JSON object that gives one key two values."""
+    """Stands in for a JSON object that gives one key two different values."""
 
     key: str
 
@@ -44,7 +44,7 @@ def read_json(source: str | Path | bytes, name: str, fault: str = "unreadable") 
 
 
 def parse_toml(text: str) -> dict[str, Any]:
-    """Raises `ValueError`, with the fault as its text."""
+    """Parse TOML. Raises `ValueError`, with the fault as its text."""
     if _LONG_KEY.search(text):
         raise ValueError(_TOO_DEEP)
     try:
@@ -57,7 +57,10 @@ def parse_toml(text: str) -> dict[str, Any]:
 
 
 def parse_json(text: str, *, mark_repeats: bool = False) -> Any:
-    """Raises `ValueError`, with the fault as its text. With `mark_repeats`, a repeated key spoils only its object."""
+    """Parse JSON. Raises `ValueError`, with the fault as its text.
+
+    With `mark_repeats`, an object with a repeated key becomes a `Repeats`, and the rest of the document is kept.
+    """
     try:
         document = (_MARKING if mark_repeats else _REFUSING).decode(text)
     except RecursionError:
@@ -74,7 +77,7 @@ def remedy(error: ValueError) -> str:
 
 
 def _all_values(document: Any) -> list[Any]:
-    """Raises `ValueError` if it is nested too deep."""
+    """Every value in a document, at any depth. Raises `ValueError` if it is nested too deep."""
     values, level = [], [document]
     for _ in range(MAX_NESTING + 1):
         values += level

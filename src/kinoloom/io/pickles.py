@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from kinoloom.core.errors import UnusableError
 
 MAX_BYTES = 1 << 30
-"""The most that a pickle may hold once unpacked."""
+"""The most bytes that a pickle may hold once unpacked."""
 _MAX_STEPS = 4_000_000
 _GROWTH, _SLACK = 8, 1 << 20
 
@@ -47,7 +47,7 @@ def load(data: bytes, item: str) -> Any:
 
 
 class Refused(Exception):
-    """What a pickle holds that is not loaded."""
+    """A pickle holds something that is not loaded. The text says what."""
 
 
 class Budget:
@@ -99,8 +99,10 @@ class _Name:
 
 
 class _Ordered(dict[Any, Any]):
+    """Stands in for an `OrderedDict`."""
+
     def __setstate__(self, state: Any) -> None:
-        """A state dict carries attributes, which mean nothing without its model."""
+        """Drop a state dict's attributes, which mean nothing without its model."""
 
 
 @dataclass(slots=True)
@@ -141,7 +143,7 @@ class Bounded(pickle._Unpickler):
         raise Refused("an extension code")
 
     def _load_bytearray(self) -> None:
-        """The original allocates whatever a length asks for."""
+        """Load a bytearray. pickle's own loader would first allocate whatever length is claimed."""
         data = self.read(length := int.from_bytes(self.read(8), "little"))  # type: ignore[attr-defined]
         if len(data) < length:
             raise EOFError
@@ -240,7 +242,7 @@ class _Reader:
         return unpickler.load(), unpickler.storages
 
     def finish(self, value: Any, built: dict[int, Any]) -> Any:
-        """Plain values in place of the stand-ins. A shared container counts each time, as it would for its user."""
+        """The value with every `_Later` built. A shared container is charged for each time that it occurs."""
         self.budget.spend(steps=1)
         if isinstance(value, _Later):
             if id(value) not in built:
@@ -256,7 +258,7 @@ class _Reader:
         raise Refused(getattr(value, "name", type(value).__name__))
 
     def _inner(self, value: Any, built: dict[int, Any]) -> Any:
-        """The arguments of a stand-in, among which names and storages are in order."""
+        """`finish` for the arguments of a `_Later`, which may also hold names and storages."""
         self.budget.spend(steps=1)
         if type(value) is tuple:
             return tuple(self._inner(each, built) for each in value)
@@ -308,7 +310,10 @@ def _raw_type(kind: str) -> np.dtype[Any]:
 
 
 def _widen(bits: NDArray[Any], kind: str) -> NDArray[Any]:
-    """bfloat16 is the top half of a float32, and e5m2 of a float16. e4m3 has no infinity, and one NaN of each sign."""
+    """Raw bits of a type that NumPy lacks, as float32.
+
+    bfloat16 is the top half of a float32, and e5m2 of a float16. e4m3 has no infinity, and one NaN of each sign.
+    """
     if kind == "bfloat16":
         return np.asarray(bits.astype(np.uint32) << np.uint32(16)).view(np.float32)
     if kind == "float8_e5m2":

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kinoloom.core.errors import UnusableError
 
-_MARKS = (  # UTF-32 first, as one of its marks begins like UTF-16's
+_MARKS = (  # byte-order marks; UTF-32 first, as one of its marks begins like UTF-16's
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
@@ -46,7 +46,7 @@ def read_bytes(path: str | Path, most: int | None = None) -> bytes:
 
 
 def legible(text: str) -> str:
-    """Text that can be stored. What is not Unicode, such as a stray byte in a file name, is spelled out."""
+    """Text that can be stored as UTF-8. Anything that is not Unicode, such as a stray byte in a name, is escaped."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 

@@ -23,11 +23,12 @@ class Draft:
         self.values[key], self.remarks[key] = value, remark
 
     def suggest(self, key: str, value: Any, remark: str = "") -> None:
+        """Set a key unless it is already set."""
         if key not in self.values:
             self.set(key, value, remark)
 
     def relative(self, location: str | Path) -> str:
-        """So that a recipe can move with its data. One far from it keeps the whole path."""
+        """A location relative to the recipe, so that both can move together. One far from it stays absolute."""
         whole = locate(str(location))
         if is_url(whole) or Path(whole).parts[:2] != self.folder.parts[:2]:
             return whole
@@ -41,6 +42,7 @@ class Draft:
         return parse_recipe(tables | {"data": [tables["data"]]}, self.folder, "The recipe to be written")
 
     def text(self) -> str:
+        """The draft as TOML, with each remark as a comment."""
         blocks = []
         for table in ("", *Recipe.model_fields):
             keys = [key for key in self.values if key.rpartition(".")[0] == table]

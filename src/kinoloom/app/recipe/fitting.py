@@ -20,12 +20,12 @@ from kinoloom.data.index.scanner import Scanner
 from kinoloom.data.settings import DataSettings
 
 _TRIAL_TOKENS = 640_000
-"""What a small model gets through in about three minutes on two cores."""
+"""The tokens that a small model trains on in about three minutes on two cores."""
 _PROMPTS = 3
 
 
 def fit_data(draft: Draft, geometry: Geometry, tasks: tuple[str, ...]) -> Corpus:
-    """Fill in the `[[data]]` table, and return what it then gives."""
+    """Fill in the draft's `[[data]]` table from its clips, and return the corpus that the table gives."""
 
     def scan() -> Corpus:
         recipe = draft.recipe()
@@ -36,7 +36,7 @@ def fit_data(draft: Draft, geometry: Geometry, tasks: tuple[str, ...]) -> Corpus
     corpus = scan()
     usable = [source.index.column("usable") for source in corpus.sources]
     if not any(each.any() for each in usable):
-        corpus.pools()  # it says why
+        corpus.pools()  # raises, with the reasons
 
     def column(name: str) -> Any:
         return np.concatenate(
@@ -45,13 +45,13 @@ def fit_data(draft: Draft, geometry: Geometry, tasks: tuple[str, ...]) -> Corpus
 
     if not format_of(draft.recipe().data[0]).sets_shapes:
         _fit_size(draft, geometry, np.stack([column("width"), column("height")], axis=1))
-        if (moving := column("frames") > 1).any():
-            rate = float(np.quantile((column("fps.n") / column("fps.d"))[moving], 0.5, method="higher"))
+        if (videos := column("frames") > 1).any():
+            rate = float(np.quantile((column("fps.n") / column("fps.d"))[videos], 0.5, method="higher"))
             if rate < geometry.fps:
                 rate = round(rate, 3) if round(rate, 3) % 1 else round(rate)
                 draft.set("data.fps", rate, f"the footage's own; the model's {geometry.fps} would repeat frames")
             first = corpus.sources[0]
-            frames = Source(draft.recipe().data[0], first.index, geometry).checks.available()[usable[0]][moving]
+            frames = Source(draft.recipe().data[0], first.index, geometry).checks.available()[usable[0]][videos]
             draft.set("data.frames", _lengths(frames, geometry), "window lengths; a long clip gives several windows")
     if not column("captioned").any():
         draft.set("data.default_caption", "a video", "no clip has a caption: write each in a .txt file of its name")
@@ -69,6 +69,7 @@ def fit_data(draft: Draft, geometry: Geometry, tasks: tuple[str, ...]) -> Corpus
 
 
 def _fit_size(draft: Draft, geometry: Geometry, sizes: Ints) -> None:
+    """Set `resolution` to the median clip's size, or to the model's if that is smaller."""
     areas = sizes.prod(axis=1)
     middle = sizes[np.argsort(areas, kind="stable")[(len(areas) - 1) // 2]].tolist()
     own = [max(side // geometry.multiple, 1) * geometry.multiple for side in middle]
@@ -79,9 +80,10 @@ def _fit_size(draft: Draft, geometry: Geometry, sizes: Ints) -> None:
 
 
 def _lengths(frames: Ints, geometry: Geometry) -> list[int]:
-    """The model's usual length if most clips have it, and a shorter one that takes in the rest.
+    """Window lengths for clips of these frame counts: the median, up to the model's, and a shorter one for the rest.
 
-    Every clip gives windows of both, so a length far below the other would swamp it, and is not added.
+    Every clip gives windows of both, so a length far below the other would swamp it, and is not added. For a model of
+    81 frames, clips of [10, 45, 100, 100, 100] give [45, 81], and the clip of 10 is left out.
     """
     longest = geometry.round_frames(min(int(np.quantile(frames, 0.5, method="lower")), geometry.frames))
     within_reach = frames[frames >= min(max(longest // 3, 1 + geometry.temporal), longest)]
@@ -100,15 +102,13 @@ def with_shorter_windows(draft: Draft, geometry: Geometry) -> Iterator[Draft]:
 
 
 def _tasks(corpus: Corpus, tasks: tuple[str, ...]) -> dict[str, float]:
-    """Each row votes for the task that uses most of what the row holds, of those that it can serve."""
+    """Each task's share of the steps. A clip votes for the task that it can serve with most of its inputs."""
     votes: Counter[str] = Counter()
     for source in corpus.sources:
-        step_data = Source(
-            source.settings.replace(tasks=dict.fromkeys(tasks, 1.0)), source.index, source.geometry
-        ).serves
+        serves = Source(source.settings.replace(tasks=dict.fromkeys(tasks, 1.0)), source.index, source.geometry).serves
         left = np.ones(len(source.index), bool)
         for task in sorted(tasks, key=lambda task: -len(TASKS[task].conditions)):
-            rows = left & step_data[task]
+            rows = left & serves[task]
             for condition in TASKS[task].conditions:
                 rows &= source.index.count(source.index.streams(condition.role)[0]) > 0
             votes[task] += int(rows.sum())
@@ -118,6 +118,7 @@ def _tasks(corpus: Corpus, tasks: tuple[str, ...]) -> dict[str, float]:
 
 
 def fit_adapter(draft: Draft, corpus: Corpus) -> None:
+    """Set the steps, batch and rank for a LoRA: about 20 steps for each window, from 500 to 4,000."""
     windows = sum(len(pool.windows) for pool in corpus.pools())
     draft.set("train.steps", min(max(round(20 * windows, -2), 500), 4000), "raise it later to carry on")
     draft.set("train.batch", 1, "samples in a step, over all ranks")
@@ -125,7 +126,7 @@ def fit_adapter(draft: Draft, corpus: Corpus) -> None:
 
 
 def fit_trial(draft: Draft, corpus: Corpus) -> None:
-    """As many steps as a few minutes on a laptop allow."""
+    """Set the steps and batch for a trial: as many steps as a few minutes on a laptop allow."""
     geometry, batch = corpus.sources[0].geometry, 8
     tokens = max(geometry.tokens(*shape) for pool in corpus.pools() for shape in pool.windows.shapes)
     steps = min(max(_TRIAL_TOKENS // (batch * tokens) // 50 * 50, 50), 800)

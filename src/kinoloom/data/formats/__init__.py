@@ -1,1 +1,1 @@
-"""Source formats. Each lists clips, and all of them end in an index."""
+"""Source formats: a class for each way of keeping data. `base` has the protocol, and `registry` the list."""

@@ -68,6 +68,7 @@ class CosmosFolderFormat(FileFormat):
 
 
 def _control_folders(root: Path, settings: DataSettings) -> dict[str, Path]:
+    """The folder of each control that the source has, under our name or Cosmos's."""
     return {
         name: folder
         for name in settings.controls or _USUAL_CONTROLS
@@ -83,6 +84,7 @@ def _videos(folder: Path) -> list[str]:
 
 
 def _single(root: Path, controls: dict[str, Path], settings: DataSettings) -> Iterator[Clip]:
+    """The clips of a source with one camera, whose videos are directly in `videos/`."""
     names = _videos(root / "videos")
     if not names and any(path.is_dir() for path in (root / "videos").iterdir()):
         raise InputError(
@@ -101,6 +103,7 @@ def _single(root: Path, controls: dict[str, Path], settings: DataSettings) -> It
 
 
 def _multiview(root: Path, controls: dict[str, Path], settings: DataSettings) -> Iterator[Clip]:
+    """The clips of a rig. Each camera has a folder in `videos/`, and files of one name make a clip."""
     folders = {camera.name: _folder_of(camera, root / "videos") for camera in settings.selected}
     for view, folder in folders.items():
         if not (root / "videos" / folder).is_dir():

@@ -24,7 +24,9 @@ ORPHAN = "caption with no clip"
 """The fault of an entry that stands for a caption file. Such entries come last, and are not counted as clips."""
 
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
-_LITTER = frozenset({"__macosx", "@eadir", "#recycle", "$recycle.bin", "system volume information", "lost+found"})
+_SYSTEM_FOLDERS = frozenset(
+    {"__macosx", "@eadir", "#recycle", "$recycle.bin", "system volume information", "lost+found"}
+)
 # Files that a person would count as media. They are listed, so that their absence from training is no surprise.
 _REFUSED = {
     suffix: refusal
@@ -73,13 +75,13 @@ class Folder:
 
     path: str
     prefix: str
-    """What the ids of its clips begin with."""
+    """The path below the source, with which the ids of its clips begin."""
     files: list[str]
     subfolders: list[os.DirEntry[str]]
 
     @classmethod
     def read(cls, path: str, prefix: str = "") -> "Folder":
-        """A folder's content in order, without what systems and tools leave there."""
+        """List a folder in name order, without hidden folders or those that operating systems leave."""
         try:
             with os.scandir(path) as found:
                 entries = sorted((each for each in found if each.name[:2] != "._"), key=lambda each: each.name)
@@ -91,7 +93,7 @@ class Folder:
         for entry in entries:
             if not _is_folder(entry):
                 files.append(entry.name)
-            elif entry.name[0] != "." and entry.name.lower() not in _LITTER:
+            elif entry.name[0] != "." and entry.name.lower() not in _SYSTEM_FOLDERS:
                 subfolders.append(entry)
         return cls(path, prefix, files, subfolders)
 
@@ -99,22 +101,24 @@ class Folder:
         return f"{self.path.rstrip(os.sep)}{os.sep}{name}"
 
     def clips(self, ending: str = ".txt") -> Iterator[Clip]:
-        """Every file here that looks like media, with its caption, and then the captions that are left."""
+        """A clip for each media file here, with its caption, and then a rejection for each caption left over."""
         media = [name for name in self.files if _is_media(name)]
-        cut = len(ending)
-        texts = {name[:-cut]: name for name in self.files if name[0] != "." and name[-cut:].lower() == ending.lower()}
-        # `a.mp4.txt` serves one file, and `a.txt` all of that stem. Only a caption that fits none may fit loosely.
+        end = -len(ending)
+        texts = {name[:end]: name for name in self.files if name[0] != "." and name[end:].lower() == ending.lower()}
+        # `a.mp4.txt` captions one file, and `a.txt` every file of that stem. A caption that matches no file exactly
+        # may match one whose name differs in case or in how its accents are stored.
         exact = {name: texts.get(name) or texts.get(splitext(name)[0]) for name in media}
         left = set(texts.values()) - set(exact.values())
-        loose = {_loosely(stem): name for stem, name in texts.items() if name in left}
+        loose = {_normalised(stem): name for stem, name in texts.items() if name in left}
         for name in media:
-            text = exact[name] or loose.get(_loosely(splitext(name)[0]), "")
+            text = exact[name] or loose.get(_normalised(splitext(name)[0]), "")
             left.discard(text)
             yield self._clip(name, text)
         for name in sorted(left):
             yield self.rejected(name, ORPHAN, "is a caption with no clip of that name; rename or remove it.")
 
     def rejected(self, name: str, fault: str, rest: str) -> Clip:
+        """The rejection of a file here. `rest` continues a sentence that begins with its path."""
         return rejection(self.prefix + name, self.at(name), fault, f"{self.at(name)} {rest}")
 
     def _clip(self, name: str, text: str) -> Clip:
@@ -136,6 +140,7 @@ class Folder:
 
 
 def _list_folder(root: Path, mapping: Mapping[Column, str]) -> list[Clip]:
+    """The clips at and below `root`. A metadata table lists those of its own folder and of all below it."""
     clips: list[Clip] = []
     tables: dict[str, str] = {}  # by the prefix of the folders that each describes
     named: set[str] = set()
@@ -153,7 +158,7 @@ def _list_folder(root: Path, mapping: Mapping[Column, str]) -> list[Clip]:
             clips += rows
         above = (folder.prefix[:end] for end in range(len(folder.prefix), -1, -1))
         if table := next((tables[prefix] for prefix in above if prefix in tables), None):
-            clips += _unnamed(folder, table, named)
+            clips += _without_rows(folder, table, named)
         else:
             clips += folder.clips()
     if tars:
@@ -162,10 +167,12 @@ def _list_folder(root: Path, mapping: Mapping[Column, str]) -> list[Clip]:
 
 
 def orphans_last(clips: list[Clip]) -> list[Clip]:
+    """The clips with distinct ids, and with the entries for captions that have no clip at the end."""
     return unique(sorted(clips, key=lambda clip: clip.fault == ORPHAN))
 
 
 def _rows(folder: Folder, table: str, mapping: Mapping[Column, str]) -> list[Clip]:
+    """The clips of a metadata table. If it cannot be read and the folder has .txt captions, there are none."""
     try:
         return [replace(clip, id=folder.prefix + clip.id) for clip in list_manifest(folder.at(table), mapping)]
     except InputError as error:
@@ -175,14 +182,20 @@ def _rows(folder: Folder, table: str, mapping: Mapping[Column, str]) -> list[Cli
         return []
 
 
-def _unnamed(folder: Folder, table: str, named: set[str]) -> Iterator[Clip]:
-    for name in folder.files if folder.path not in named else ():  # a row may name a folder of frames
+def _without_rows(folder: Folder, table: str, named: set[str]) -> Iterator[Clip]:
+    """A rejection for each media file that no row of the metadata table names."""
+    if folder.path in named:  # a row names it as a folder of frames
+        return
+    for name in folder.files:
         if _is_media(name) and folder.at(name) not in named:
             yield folder.rejected(name, "not in the metadata", f"has no row in {table}; add one.")
 
 
 def walk(root: Path) -> Iterator[Folder | Clip]:
-    """Each folder once, or its rejection. Links come last, so that a folder keeps its own name if it has one here."""
+    """Each folder at or below `root` once, or its rejection if it cannot be listed.
+
+    Links are followed last, so that a folder that is also linked to keeps its own name.
+    """
     waiting, seen = deque([(str(root), "")]), set()
     while waiting:
         path, prefix = waiting.popleft()
@@ -208,7 +221,7 @@ def walk(root: Path) -> Iterator[Folder | Clip]:
 
 
 def _leads_back(real: Path, path: str, root: Path) -> bool:
-    """Whether a link leads to a folder that holds it or the source. Following it would bring in their neighbours."""
+    """Whether a link points to a folder above itself or above the source, which would bring in unrelated files."""
     link = Path(path)
     return link.is_symlink() and any(each.resolve().is_relative_to(real) for each in (link.parent, root))
 
@@ -225,5 +238,5 @@ def _is_media(name: str) -> bool:
     return suffix in MEDIA_SUFFIXES or suffix in _REFUSED or (suffix in _UNFINISHED and _is_media(stem))
 
 
-def _loosely(stem: str) -> str:
+def _normalised(stem: str) -> str:
     return unicodedata.normalize("NFC", stem).casefold()

@@ -61,13 +61,10 @@ class MusubiFormat(Format):
             else:
                 clips = list_manifest(place, settings.columns, [*folders, str(Path(place).parent)])
             listing = data_set.model_dump(include={data_set.key, "caption_extension", "control_directory"})
-            index = scanner.index(scanner.path(config, place, listing, settings.columns), reachable(clips, settings))
-            keys = {
-                key: value
-                for key, value in data_set.recipe_keys(geometry).items()
-                if key not in settings.model_fields_set
-            }
-            part = settings.replace(**keys, source=place)
+            path = scanner.path(config, place, listing, *(getattr(settings, key) for key in self.keys))
+            index = scanner.index(path, reachable(clips, settings))
+            keys = data_set.recipe_keys(geometry)
+            part = settings.replace(**{key: keys[key] for key in keys.keys() - settings.model_fields_set}, source=place)
             for note in _notes(data_set, part, index, geometry):
                 warn(f"{place}: {note}")
             parts.append((part, index))
@@ -75,6 +72,7 @@ class MusubiFormat(Format):
 
 
 def _find(config: Path, data_set: DataSet, key: str, folders: Sequence[str]) -> str:
+    """The path that a data set gives under `key`, resolved from the first of `folders` that has it."""
     written = getattr(data_set, key)
     place = resolve(written, folders)
     if not os.path.exists(place):  # noqa: PTH110 (it never raises)
@@ -86,7 +84,10 @@ def _find(config: Path, data_set: DataSet, key: str, folders: Sequence[str]) -> 
 
 
 def _of_its_kind(folder: Folder, data_set: DataSet, *, mixed: bool) -> Iterator[Clip]:
-    """A data set takes videos or images. If the folder is `mixed`, another data set accounts for the rest."""
+    """A folder's videos or its images, whichever the data set takes.
+
+    Files of the other kind are rejected, unless the folder is `mixed`: another data set then lists them.
+    """
     other, suffixes = ("image", IMAGE_SUFFIXES) if data_set.video else ("video", VIDEO_SUFFIXES)
     for clip in folder.clips(data_set.caption_extension or ".txt"):
         path = PurePath(clip.target.location)
@@ -98,6 +99,7 @@ def _of_its_kind(folder: Folder, data_set: DataSet, *, mixed: bool) -> Iterator[
 
 
 def _with_controls(clips: list[Clip], controls: Folder, *, video: bool) -> list[Clip]:
+    """The clips, each with the files in `controls` that are named like it."""
     paths = {clip.id: PurePath(clip.target.location) for clip in clips if not clip.fault}
     find = _video_controls(controls) if video else _image_controls(controls, {path.stem for path in paths.values()})
 
@@ -109,14 +111,17 @@ def _with_controls(clips: list[Clip], controls: Folder, *, video: bool) -> list[
 
 
 def _video_controls(controls: Folder) -> Callable[[PurePath], list[str]]:
-    """The same name, else a folder of frames named as the stem, else the stem with another extension."""
+    """A function that finds a video's control: its name, a folder of frames of its stem, or another extension."""
     names = {*controls.files, *(each.name for each in controls.subfolders)}
     suffixes = ["", *(form for suffix in _CONTROL_ORDER for form in (suffix, suffix.upper()))]
     return lambda path: [name for name in (path.name, *(path.stem + each for each in suffixes)) if name in names][:1]
 
 
 def _image_controls(controls: Folder, stems: set[str]) -> Callable[[PurePath], list[str]]:
-    """`a.png`, and then `a_0.png`, `a_1.png`… by number. A name that is another image's stem belongs to that one."""
+    """A function that finds an image's controls: `a.png`, and then `a_0.png`, `a_1.png`… by number.
+
+    A name that is another image's stem belongs to that image.
+    """
     found: dict[str, list[tuple[int, str]]] = {}
     for path in map(PurePath, controls.files):
         if path.suffix.lower() in IMAGE_SUFFIXES:
@@ -127,7 +132,7 @@ def _image_controls(controls: Folder, stems: set[str]) -> Callable[[PurePath], l
 
 
 def _notes(data_set: DataSet, part: DataSettings, index: Index, geometry: Geometry) -> Iterator[str]:
-    """Where training will differ from musubi-tuner's."""
+    """A warning for each way in which training will differ from musubi-tuner's."""
     if data_set.batch_size:
         yield f"batch_size = {data_set.batch_size} has no effect; train.batch sets one batch for all data."
     if not part.tasks.get("control") and len(index.streams("control")[0]):

@@ -53,6 +53,7 @@ class DataSet(Settings):
         return self.key.startswith("video")
 
     def recipe_keys(self, geometry: Geometry) -> dict[str, Any]:
+        """The `[[data]]` keys that give this data set's sizes, windows and repeats."""
         # musubi-tuner buckets every video, so a config that is silent on it was trained in buckets.
         buckets = self.video if self.enable_bucket is None else self.enable_bucket
         size = (self.resolution,) * 2 if isinstance(self.resolution, int) else self.resolution
@@ -70,7 +71,7 @@ class DataSet(Settings):
 
 
 def is_config(path: Path) -> bool:
-    """Told by its list of `datasets`, so that a config with a mistake in it is still reported as one."""
+    """Whether a file is a dataset config. It is not parsed, so that one with a mistake is still reported as one."""
     suffix = path.suffix.lower()
     try:
         text = read_text(path) if suffix in (".toml", ".json") and path.is_file() else ""

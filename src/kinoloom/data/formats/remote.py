@@ -11,7 +11,7 @@ from kinoloom.io.storage.redaction import split_secrets
 
 
 def reachable(clips: Iterable[Clip], settings: DataSettings) -> Iterator[Clip]:
-    """The clips, with storage told how to reach their URLs. A URL's secrets go there, and not into the index."""
+    """The clips, with their URLs registered with `storage`, which keeps any secrets so that the index holds none."""
     written: dict[str, str] = {}
 
     def register(url: str) -> str:
@@ -31,7 +31,8 @@ def reachable(clips: Iterable[Clip], settings: DataSettings) -> Iterator[Clip]:
                 "signature; write both alike, or download the files."
             )
             clip = replace(clip, fault="ambiguous URL", reason=reason)
-        for url in urls if not clip.fault else ():
-            register(url)
+        if not clip.fault:
+            for url in urls:
+                register(url)
         streams = tuple(replace(each, location=split_secrets(each.location)[0]) for each in clip.streams)
         yield replace(clip, streams=streams, reason=storage.redact(clip.reason))

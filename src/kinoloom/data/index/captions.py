@@ -16,13 +16,13 @@ def read_caption(source: str | Path | bytes, name: str = "") -> tuple[Caption, .
 
 
 def tidy(caption: str) -> str:
-    """A caption without the differences that its writer could not see, as a text encoder would see them."""
+    """A caption without invisible differences, such as trailing or non-breaking spaces, which change its tokens."""
     lines = legible(caption).replace("\0", "").replace("\xa0", " ").split("\n")
     return "\n".join(line.rstrip() for line in lines).strip()
 
 
 def with_trigger(text: str, trigger: str) -> str:
-    """A caption has the trigger only as a word of its own, and in its case, as a text encoder tells those apart."""
+    """A caption with the trigger word put first, unless it already has it as a whole word and in the same case."""
     if not trigger or re.search(rf"(?<![A-Za-z0-9]){re.escape(trigger)}(?![A-Za-z0-9])", text):
         return text
     return f"{trigger}, {text}" if text else trigger

@@ -1,4 +1,4 @@
-"""What every source format is read into."""
+"""`Clip`, `Stream` and `Caption`: what every source format is read into."""
 
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -30,9 +30,9 @@ class Stream:
     """With `offset`, the byte range. None is the whole file."""
 
     stamp: str = ""
-    """What the store said of the file at the scan, to notice a change."""
+    """The file's size and times, or its ETag, at the scan. A change in it is noticed on reading."""
     digest: str = ""
-    """Names the content, in cache keys."""
+    """A hash of the content, which goes into cache keys."""
     width: int = 0
     height: int = 0
     frames: int = 0
@@ -49,12 +49,14 @@ class Stream:
 
     @property
     def categorical(self) -> bool:
-        """Whether its colours name things, so that scaling must not blend them."""
+        """Whether its colours are class labels, which scaling must not blend."""
         return self.role == CONTROL and self.name == "seg"
 
 
 @dataclass(frozen=True)
 class Caption:
+    """One text that describes a clip, or a window or view of it."""
+
     text: str
     weight: float = 1.0
     """Its chance of being drawn, against the clip's other captions."""
@@ -86,6 +88,7 @@ class Clip:
     """The rejection in full, with its remedy."""
 
     def having(self, role: str) -> tuple[Stream, ...]:
+        """The streams of a role."""
         return tuple(stream for stream in self.streams if stream.role == role)
 
     def seen_from(self, view: str) -> "Clip":
@@ -108,5 +111,5 @@ class Clip:
 
 
 def rejection(name: str, location: str, fault: str, reason: str) -> Clip:
-    """The entry of something that cannot be used, of which only the place is known."""
+    """The index entry of something that cannot be used. `fault` is a few words, and `reason` a full message."""
     return Clip(name, (Stream(location),), fault=fault, reason=reason)

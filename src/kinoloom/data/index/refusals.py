@@ -14,6 +14,8 @@ Mask = NDArray[np.bool_]
 
 @dataclass(frozen=True)
 class Check:
+    """One reason to leave clips out: the rows that fail, and a function that explains a failure."""
+
     fault: str
     failed: Mask
     explain: Callable[[Clip], str]
@@ -21,5 +23,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Refusal:
+    """Why one clip is left out: the fault in a few words, and the full message."""
+
     fault: str
     reason: str

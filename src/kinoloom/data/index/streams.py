@@ -15,7 +15,7 @@ from kinoloom.io.media import Source, probe
 
 
 def open_stream(stream: Stream) -> Path | bytes:
-    """What the decoder reads. A file that has changed since the scan is refused, as its cache key would be wrong."""
+    """A stream's path or bytes. A file that has changed since the scan is refused, as its cache key is stale."""
     location = stream.location
     if is_url(location):
         return storage.cached(
@@ -42,7 +42,7 @@ def stream_bytes(stream: Stream) -> bytes:
 
 @contextmanager
 def _on_disk(location: str) -> Iterator[None]:
-    """A file that is gone is damage. If its folder is gone too, the disk is more likely to be unmounted."""
+    """Report a missing file as unusable, or as an outage if its folder is gone too, as when a disk is unmounted."""
     try:
         yield
     except OSError as error:
@@ -52,12 +52,12 @@ def _on_disk(location: str) -> Iterator[None]:
 
 
 def digest_bytes(data: bytes) -> str:
-    """What `digest_file` gives for a file of these bytes, so a clip keeps its cached latents when it is packed."""
+    """The digest that `digest_file` gives for these bytes, so that a clip keeps its cached latents when packed."""
     return hashlib.sha256(data).hexdigest()[:32]
 
 
 def digest_remote(stream: Stream) -> str:
-    """Names content without reading it. An ETag may be only a time and a size, so the location counts too."""
+    """A digest made without reading the content. An ETag may be only a time and a size, so it has the location too."""
     return digest(stream.location, stream.stamp, stream.offset, stream.length)
 
 

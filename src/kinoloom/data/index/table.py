@@ -41,7 +41,7 @@ _SCHEMA = pa.schema(
     [
         *[("id", _TEXT), ("streams", pa.list_(_STREAM)), ("captions", pa.list_(_CAPTION))],
         *[("start", _FRACTION), ("end", _FRACTION), ("fault", _TEXT), ("reason", _TEXT)],
-        # The rest repeats the above in flat columns, for arithmetic over all clips at once.
+        # The rest repeats the above in flat columns, to compute over all clips at once.
         *_TIMING,
         *[("usable", pa.bool_()), ("captioned", pa.bool_()), ("views", _INT)],
         ("lot", _REAL),  # from 0 to 1: a clip is held out if this is below the recipe's share
@@ -55,7 +55,7 @@ _UNSTORABLE = (UnicodeError, OverflowError, pa.ArrowException)
 
 
 class Index:
-    """Row order is the source's own, and decides the order of training."""
+    """A source's clips and rejections, one to a row. Row order is the source's own, and decides that of training."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -85,7 +85,7 @@ class Index:
 
     @classmethod
     def kept(cls, path: Path, made_from: str) -> "Index | None":
-        """The index at a path, if it is whole and was made from the same things."""
+        """The index at a path, if it is intact and was made from the same things."""
         try:
             index = cls(path)
         except (OSError, ValueError):
@@ -128,11 +128,11 @@ class Index:
         return pc.list_parent_indices(self.table["streams"]).filter(chosen).to_numpy(), table.filter(chosen)
 
     def count(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
-        """How often each clip is among some rows, such as those of `streams`."""
+        """How many times each row of the index occurs in `rows`, such as those that `streams` returns."""
         return np.bincount(rows, minlength=len(self))
 
     def fingerprint(self, rows: NDArray[np.bool_]) -> str:
-        """Names the content and order of some clips, wherever they are stored and whatever they are called."""
+        """A hash of the content and order of some clips, wherever they are stored and whatever they are called."""
         return sha256(self.column("content")[rows].tobytes()).hexdigest()[:32]
 
 
@@ -170,7 +170,7 @@ def _is_file(stream: Stream) -> bool:
 
 
 def _name(stream: Stream, clip: Clip) -> object:
-    """Names a stream wherever it is stored, which the digest of a shard's member does not: it may be an ETag."""
+    """A stream's identity wherever it is stored. A shard member's digest will not do, as it may be from an ETag."""
     return stream.digest if stream.length is None else (clip.id, stream.length, stream.frames)
 
 
@@ -186,7 +186,7 @@ def _caption(row: dict[str, Any]) -> Caption:
 
 
 def _row(clip: Clip) -> dict[str, Any]:
-    """A file's name may hold bytes that are not text. Its location keeps them, and ids and messages spell them out."""
+    """A clip as a row. Bytes in a file name that are not text stay in its location, and are escaped elsewhere."""
     usable = not clip.fault
     target = clip.target if usable else Stream("")
     row = _plain(clip) | {

@@ -59,7 +59,7 @@ class Picture:
 
 
 def flatten(rgba: Pixels) -> Pixels:
-    """Composite straight alpha on the background."""
+    """Composite [..., 4] RGBA with straight alpha on the background, giving [..., 3]."""
     colour, alpha = rgba[..., :3].astype(np.uint16), rgba[..., 3:].astype(np.uint16)
     return ((colour * alpha + BACKGROUND * (255 - alpha) + 127) // 255).astype(np.uint8)
 
@@ -122,7 +122,7 @@ class Converter:
 
 
 def resize(pixels: Pixels, size: Size, fit: Fit) -> Pixels:
-    """Frames that are already in memory, scaled as they would be from a file."""
+    """Scale frames in memory, [T, H, W, 3], exactly as they would be scaled from a file."""
     if pixels.shape[2:0:-1] == size:
         return pixels
     convert = Converter(size, fit)

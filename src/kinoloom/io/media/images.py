@@ -70,7 +70,7 @@ class ImageFile:
     def displayed_size(self) -> Size:
         with self._open() as image:
             width, height = image.size
-            # Only decoding shows that an image is whole. JPEG can do it at an eighth of the size.
+            # Only decoding shows that an image is intact. JPEG can do it at an eighth of the size.
             image.draft(None, (1, 1))
             image.load()
             on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)

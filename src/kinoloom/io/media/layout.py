@@ -1,4 +1,4 @@
-"""Finding a video's frames without decoding them. Headers lie about counts and rates, so packets are the witness."""
+"""Finding a video's frames without decoding them. Headers give wrong counts and rates, so packets are read."""
 
 from array import array
 from dataclasses import dataclass
@@ -22,9 +22,11 @@ _REMEMBERED = 64  # Layouts, of about 1 MB for an hour of video.
 
 @dataclass(frozen=True)
 class Layout:
+    """When a video's frames are shown, and where its key frames are."""
+
     timeline: Timeline
     key_ticks: list[int]
-    """Roughly where decoding can start."""
+    """The timestamps of the key frames, which is roughly where decoding can start."""
     stamped: bool
     """Whether a decoded frame is known by its timestamp. If not, frames can only be counted from the start."""
 
@@ -33,7 +35,7 @@ _recent: dict[str, Layout] = {}
 
 
 def find_layout(file: File, container: InputContainer, stream: VideoStream) -> Layout:
-    """Long videos are remembered, since one gives many windows and finding its layout may read it all."""
+    """A video's layout. Those of long videos are cached, as one gives many windows and may be read whole for this."""
     key = file.version
     layout = _recent.get(key) or _read_layout(file, container, stream)
     if key and key not in _recent and len(layout.timeline) > _LONG and not file.outage:
@@ -77,6 +79,7 @@ def _from_index(container: InputContainer, stream: VideoStream) -> Layout | None
 
 
 def _from_packets(file: File, container: InputContainer, stream: VideoStream) -> Layout:
+    """The layout of any video, from reading all its packets."""
     budget = limits.Budget(file.label)
     shown: list[tuple[int | None, int | None]] = []
     key_ticks: list[int] = []
@@ -111,7 +114,7 @@ def _from_packets(file: File, container: InputContainer, stream: VideoStream) ->
 
 
 def _is_written(data: bytes, stream: VideoStream) -> bool:
-    """Downloaders set aside a file's full size as zeros, which only an uncompressed frame can be."""
+    """Whether a packet holds data. Downloaders fill a file with zeros first, and only a raw frame can be all zeros."""
     return any(data) or stream.codec_context.name == "rawvideo"
 
 
@@ -139,7 +142,7 @@ def _timeline(ticks: "array[int] | range", last_duration: int | None, stream: Vi
 
 
 def _unrounded(rate: Fraction) -> Fraction:
-    """Matroska and FLV store NTSC rates inexactly, so that 60000/1001 comes back as 19001/317."""
+    """The exact NTSC rate, if `rate` is nearly one. Matroska and FLV turn 60000/1001 into 19001/317."""
     ntsc = Fraction(round(rate) * 1000, 1001)
     return ntsc if abs(ntsc / rate - 1) < 1e-5 else rate
 

@@ -28,9 +28,9 @@ def check_duration(name: str, seconds: Fraction) -> None:
 
 
 class Budget:
-    """Time to list a file's frames, or to reach the next wanted one.
+    """The time allowed to list a file's frames, or to reach the next wanted one.
 
-    It counts this thread's CPU time, so a busy machine or a slow network never gets a sound file refused.
+    It counts this thread's CPU time, so a busy machine or a slow network never gets an intact file refused.
     """
 
     def __init__(self, name: str) -> None:

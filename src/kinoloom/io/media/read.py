@@ -116,7 +116,7 @@ def read_frames(
     hold: bool = False,
     name: str = "",
 ) -> Pixels:
-    """Read frames `indices` of the clip as resampled at `fps` from `start_seconds`, in one pass.
+    """Read frames `indices` of the clip as resampled at `fps` from `start_seconds`, as uint8 `[T, H, W, 3]`.
 
     Indices are sorted, and may repeat or leave gaps. A still answers every index with itself. With `nearest`,
     scaling blends no colours. With `hold`, the last frame answers for those past the end.
@@ -165,8 +165,8 @@ def _resample(name: str, timeline: Timeline, start: Fraction, fps: Fraction, ind
     seconds = max(timeline.duration - start, Fraction(0))
     available = math.ceil(seconds * fps)
     if indices[-1] >= available:
-        arithmetic = f"{float(seconds):.3f} s × {float(fps):g} fps = {available} frames"
-        raise _too_short(name, timeline, start, indices[-1] + 1, arithmetic)
+        calculation = f"{float(seconds):.3f} s × {float(fps):g} fps = {available} frames"
+        raise _too_short(name, timeline, start, indices[-1] + 1, calculation)
     return timeline.resample(start, fps, indices)
 
 
@@ -180,7 +180,7 @@ def _too_short(name: str, timeline: Timeline, start: Fraction, needed: int, avai
 
 
 def _gather(reader: _Reader, numbers: list[int], convert: Converter) -> Pixels:
-    """Source frames `numbers`, each decoded and converted once however often it repeats."""
+    """Source frames `numbers` as [T, H, W, 3], each decoded and converted once however often it repeats."""
     width, height = convert.size
     output = np.empty((len(numbers), height, width, 3), np.uint8)
     repeats, filled = Counter(numbers), 0

@@ -47,7 +47,7 @@ class File:
 
 
 def label(source: Source) -> str:
-    """What messages call a source."""
+    """The name of a source in messages."""
     return f"The {len(source):,}-byte file" if isinstance(source, bytes) else storage.redact(str(source))
 
 

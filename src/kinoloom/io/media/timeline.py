@@ -1,4 +1,4 @@
-"""When each frame is shown, and which one answers for a moment in time. All arithmetic is exact."""
+"""When each frame is shown, and which frame is on show at a given time. All times are exact fractions."""
 
 import math
 from bisect import bisect_left
@@ -26,7 +26,7 @@ def exact(value: Number, name: str) -> Fraction:
 
 
 def checked_rate(fps: Number) -> Fraction:
-    """A caller's `fps`. A float means what it does in a recipe."""
+    """A caller's `fps` as a fraction above 0. A float is read as in a recipe, so 29.97 is 30000/1001."""
     rate = exact(fps, "fps")
     if rate > 0 and not isinstance(fps, Rational):
         rate = exact_rate(float(fps))
@@ -45,6 +45,7 @@ class Timeline:
 
     @classmethod
     def steady(cls, frames: int, fps: Fraction) -> "Timeline":
+        """The timeline of frames at a constant rate."""
         return cls(range(frames), 1 / fps, frames / fps)
 
     def __len__(self) -> int:
@@ -71,5 +72,6 @@ class Timeline:
         return [self.last_before(start + k / fps + slack) for k in indices]
 
     def last_before(self, seconds: Fraction) -> int:
+        """The number of the last frame that appears before `seconds`, or 0."""
         tick = self.ticks[0] + math.ceil(seconds / self.time_base)
         return max(bisect_left(self.ticks, tick) - 1, 0)

@@ -19,14 +19,14 @@ _MOST_KEPT = 16
 
 
 class _Mapper:
-    """The mapping for one kind of frame.
+    """Tone-maps frames of one transfer curve, gamut and mastering display.
 
     FFmpeg spends seconds on its colour table, and does so again for each size. Each pixel is mapped alone, so frames
-    of every size are poured through one tile, which has the first frame's colour tags and mastering data.
+    of every size go through one tile, which has the first frame's colour tags and mastering data.
     """
 
     def __init__(self, like: av.VideoFrame) -> None:
-        # HDR10+ describes one scene, and the tile will serve others.
+        # HDR10+ metadata holds for one shot, and the tile will serve others.
         size = f"scale=w={_TILE_WIDTH}:h={_TILE_HEIGHT}:flags=neighbor"
         self._tile = FilterChain(like, [size, "sidedata=mode=delete:type=DYNAMIC_HDR_PLUS"])(like)
         self._chain = FilterChain(self._tile, _FILTERS)

@@ -12,7 +12,7 @@ def truncated(name: str, evidence: str) -> UnusableError:
     return UnusableError("truncated", f"{name} is cut short ({evidence}); copy or download it again.")
 
 
-def check_whole(file: File) -> None:
+def check_complete(file: File) -> None:
     """Refuse an MP4, Matroska or AVI file that is shorter than its own header says."""
     head = file.read_at(0, 256)
     if head[4:8] in _MP4_OPENERS:
@@ -67,6 +67,6 @@ def _check_matroska(file: File, head: bytes) -> None:
 
 
 def _check_end_written(file: File) -> None:
-    """Downloaders set aside the full size first, as zeros. A whole AVI or Matroska file ends in frames or an index."""
+    """Refuse an AVI or Matroska file that ends in zeros, with which downloaders fill a file before writing it."""
     if file.size > 4096 and not any(file.read_at(file.size - 4096, 4096)):
         raise truncated(file.label, "its end was never written")

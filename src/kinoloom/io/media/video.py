@@ -17,7 +17,7 @@ from kinoloom.io.media.convert import Picture
 from kinoloom.io.media.layout import find_layout
 from kinoloom.io.media.limits import Budget
 from kinoloom.io.media.source import File
-from kinoloom.io.media.truncation import check_whole
+from kinoloom.io.media.truncation import check_complete
 
 VIDEO_SUFFIXES = frozenset(
     {".3gp", ".avi", ".dv", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf", ".ogv"}
@@ -29,7 +29,7 @@ _SEEK_GAIN = 8  # Frames that a seek must pass over to be worth restarting the d
 
 @contextmanager
 def open_video(file: File, threads: int) -> Iterator["Video"]:
-    check_whole(file)
+    check_complete(file)
     with open_stream(file, threads) as (container, stream):
         yield Video(file, container, stream)
 
@@ -45,7 +45,7 @@ class Video:
         self.timeline = self._layout.timeline
 
     def displayed_size(self) -> Size:
-        """Taken from a decoded frame: a header may miss the rotation, or describe a stream that does not decode."""
+        """The size of the first decoded frame. A header may miss the rotation, or describe a stream that fails."""
         with closing(self.pictures([0])) as pictures:
             return next(pictures).size
 
@@ -56,7 +56,8 @@ class Video:
             for picture in self._by_seeking(numbers):
                 done += 1
                 yield picture
-        # Seeking gives up at the first surprise. Plain decoding then tells an odd file from a damaged one.
+        # Seeking stops at the first frame that is missing or corrupt. Decoding from the start then shows whether the
+        # file is damaged or only unusual.
         if done < len(numbers):
             yield from self._from_start(numbers[done:])
 
@@ -82,14 +83,14 @@ class Video:
                     return
 
     def _seek_before(self, key_tick: int) -> None:
-        """Aim a second early: some containers seek by decoding time, and some land between key frames."""
+        """Seek to a second before a key frame: some containers seek by decoding time, and some land past it."""
         try:
             self._container.seek(key_tick - round(1 / self.timeline.time_base), stream=self._stream)
         except av.FFmpegError:  # AVI and FLV will not go before their first frame.
             self._container.seek(self._layout.key_ticks[0], stream=self._stream)
 
     def _runs(self, numbers: Sequence[int]) -> list[tuple[int, list[int]]]:
-        """Split frames where a seek beats decoding on: each run's key frame, and the ticks wanted from it."""
+        """Group frames into runs with a seek before each: a run's key frame, and the timestamps wanted from it."""
         ticks, key_ticks = self.timeline.ticks, self._layout.key_ticks
         runs: list[tuple[int, list[int]]] = []
         previous = 0

@@ -20,6 +20,8 @@ S3, GCS, HTTP = ("s3", "s3a"), ("gs", "gcs"), ("http", "https")
 
 @dataclass(frozen=True)
 class Access:
+    """The credentials, limits and disk cache with which a store is reached."""
+
     credentials: str | None = None
     """A credential file. With none, the store's usual chain applies."""
     endpoint: str | None = None
@@ -54,6 +56,7 @@ def register_like(location: str, other: str) -> str:
 
 
 def lookup(location: str) -> tuple[Access, Secrets]:
+    """The access and secrets registered for the longest prefix of a location."""
     prefix = split_secrets(location)[0]
     while prefix and prefix not in table:
         prefix = prefix.rpartition("/")[0]
@@ -124,7 +127,7 @@ def _gcs() -> Any:
 
 
 def _limits(access: Access) -> Any:
-    """A limit on silence, not on the whole transfer, which may be of any size."""
+    """A timeout on silence, and not on the whole transfer, which may be of any size."""
     from aiohttp import ClientTimeout
 
     return ClientTimeout(sock_connect=access.timeout_seconds, sock_read=access.timeout_seconds)

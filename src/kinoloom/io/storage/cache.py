@@ -1,4 +1,4 @@
-"""A folder of bytes fetched from a store, held to a size by dropping what was used longest ago."""
+"""A disk cache of bytes fetched from a store, held to a size by dropping the least recently used."""
 
 import os
 import zlib
@@ -14,7 +14,7 @@ _AFTER_EVICTION = 0.8  # Making room lists the folder, so make plenty.
 
 
 def cached(location: str, identity: object, fetch: Callable[[], bytes]) -> bytes:
-    """What `fetch` returns, from the location's disk cache if it has one. A cache that fails is only slower."""
+    """The result of `fetch`, from the location's disk cache if it has one. If the cache fails, it is fetched."""
     access = lookup(location)[0]
     if access.disk_cache is None:
         return fetch()
@@ -40,15 +40,15 @@ def _keep(path: Path, entry: bytes, limit: int) -> None:
     if len(entry) > limit:
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    tally = path.with_name("kinoloom.tally")
+    counter = path.with_name("kinoloom.tally")
     with FileLock(path.with_name("kinoloom.lock"), timeout=10):
         try:
-            used = int(tally.read_text())
+            used = int(counter.read_text())
         except (OSError, ValueError):
             used = limit
         if used + len(entry) > limit:
             used = _evict(path.parent, int(limit * _AFTER_EVICTION) - len(entry))
-        tally.write_text(str(used + len(entry)))  # first, so that a kill leaves it too high and never too low
+        counter.write_text(str(used + len(entry)))  # first, so that a kill leaves it too high and never too low
         with atomic(path, durable=False) as partial:
             partial.write_bytes(entry)
 

@@ -8,7 +8,7 @@ _BYTES_KEPT = 1 << 25
 
 
 class Pages:
-    """Small reads fetch the whole page that they lie in, and recent pages are kept. Threads may share one."""
+    """Reads byte ranges of an object by fetching whole pages, and keeps recent pages. Threads may share one."""
 
     def __init__(self, location: str, version: Version, page_bytes: int) -> None:
         self.location, self.size, self.stamp = location, version.size, version.stamp

@@ -1,4 +1,4 @@
-"""Telling a store's passing faults from its refusals, and waiting the first kind out."""
+"""Retrying a store's transient faults, and reporting its refusals at once."""
 
 import errno
 import random

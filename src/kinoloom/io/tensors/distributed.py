@@ -27,7 +27,7 @@ from kinoloom.io.pickles import Bounded, Budget, Refused
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)", UserWarning)
 
 _READ_AHEAD = 1 << 16
-"""A rank reads scattered pieces of each file."""
+"""Bytes to read ahead. It is small, as a rank reads scattered pieces of each file."""
 
 
 def start_saving(
@@ -95,7 +95,7 @@ class Stored(Mapping[str, Tensor]):
 
 @contextmanager
 def _plain_errors() -> Iterator[None]:
-    """torch wraps the ranks' errors in one that is not an `Exception`."""
+    """Raise the first rank's own error. torch wraps the ranks' errors in one that is not an `Exception`."""
     try:
         yield
     except dcp.CheckpointException as wrapped:
@@ -134,7 +134,7 @@ def _read_metadata(location: str) -> Metadata:
 
 
 def _is_whole(entry: TensorStorageMetadata) -> bool:
-    """torch would leave any part of a tensor that no chunk covers as it found it in memory."""
+    """Whether a tensor's chunks cover it. torch would leave any other part uninitialised."""
     inside = all(
         0 <= start <= start + length <= side
         for chunk in entry.chunks
@@ -152,7 +152,7 @@ def _damaged(location: str, error: Exception) -> InputError:
 
 
 class _MetadataUnpickler(Bounded):
-    """torch pickles a checkpoint's table of contents. This admits the plain records that it is made of."""
+    """Unpickles a checkpoint's table of contents, admitting only the plain records that it is made of."""
 
     _RECORDS = frozenset(
         {
@@ -224,6 +224,8 @@ class _Files(FileSystem):
 
 
 class _Measured(io.RawIOBase):
+    """A file that counts the size and CRC-32 of what is written to it."""
+
     def __init__(self, file: Any) -> None:
         self.file, self.size, self.crc = file, 0, 0
         self.fault: OSError | None = None

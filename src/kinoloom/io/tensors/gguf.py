@@ -38,6 +38,8 @@ _RENAMES = {"t5": _T5, "t5encoder": _T5, "qwen2": _QWEN, "qwen2vl": _QWEN}
 
 
 class GgufFile:
+    """One GGUF file, with its tensors under transformers' names where it is a text encoder."""
+
     def __init__(self, file: Path) -> None:
         from gguf import GGUFReader
 
@@ -50,7 +52,7 @@ class GgufFile:
         self._entries = {_renamed(entry.name, renames): entry for entry in self._reader.tensors}
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """GGUF lists axes last first, and has at most four, so ComfyUI's converter notes the shapes that it changed."""
+        """Each tensor's shape. GGUF has at most four axes, last first, so ComfyUI notes those that it reshaped."""
         return {
             name: tuple(self._field(f"comfy.gguf.orig_shape.{entry.name}") or entry.shape[::-1].tolist())
             for name, entry in self._entries.items()

@@ -15,18 +15,18 @@ class Scheme(ABC):
     """A way to store a matrix [rows, columns]. Each row has codes of its own, and may have a scale, [rows, 1]."""
 
     dtype: torch.dtype = torch.uint8
-    """Of the codes."""
+    """The dtype of the codes."""
     scaled: bool = False
     block: int = 1
     """Only a matrix whose columns are a multiple of this can be encoded."""
 
     @abstractmethod
     def width(self, columns: int) -> int:
-        """The codes in a row."""
+        """How many codes a row of `columns` values takes."""
 
     @abstractmethod
     def decode(self, codes: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-        """The values, on the codes' device."""
+        """The values, [rows, columns], on the codes' device."""
 
 
 @dataclass(frozen=True)
@@ -149,5 +149,5 @@ def values_on(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tenso
 
 
 def stored_bytes(tensor: Tensor, dtype: torch.dtype) -> int:
-    """What a tensor takes in memory: its codes, or else its values in `dtype`."""
+    """The bytes that a tensor takes in memory: its codes, or else its values in `dtype`."""
     return tensor.codes.nbytes if isinstance(tensor, Quantized) else tensor.numel() * dtype.itemsize

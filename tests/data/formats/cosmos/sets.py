@@ -113,8 +113,8 @@ def drawn(source, count=1):
     return [draw_example(source, window, task, partial(rng.generator, step)) for step in range(count)]
 
 
-def source_frames(cut):
-    return [(cut.start + frame / cut.fps) * cut.stream.fps for frame in cut.frames]
+def source_frames(frame_slice):
+    return [(frame_slice.start + frame / frame_slice.fps) * frame_slice.stream.fps for frame in frame_slice.frames]
 
 
 def faults(source):

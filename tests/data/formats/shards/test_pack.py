@@ -83,7 +83,7 @@ def test_an_interrupted_pack_leaves_no_shard(manifest, monkeypatch):
     assert not list(Path("out").iterdir())
 
 
-def test_the_index_spares_reading_the_media_until_the_shard_is_cut(manifest, tmp_path, site):
+def test_the_index_spares_reading_the_media_until_the_shard_is_truncated(manifest, tmp_path, site):
     Path("b.mp4").write_bytes(video(10) + bytes(300_000))
     path = Path(pack(manifest, "out"))
     assert [clip.target.frames for clip in scan(f"{site.url}/out/{path.name}", tmp_path)] == [9, 9, 1]

@@ -43,7 +43,7 @@ def test_byte_ranges_hold_what_was_written(tmp_path, first, second, format):
 @quick
 @given(MEMBERS, FORMATS, st.floats(0, 1), st.booleans())
 @example([("né", b"")], tarfile.PAX_FORMAT, 0.5, True)
-def test_a_cut_anywhere_is_reported_and_keeps_the_whole_members(tmp_path, members, format, share, aligned):
+def test_truncation_anywhere_is_reported_and_keeps_the_whole_members(tmp_path, members, format, share, aligned):
     data = archive(members, format)
     with tarfile.open(fileobj=io.BytesIO(data)) as tar:
         ends = [each.offset_data + each.size + -each.size % 512 for each in tar]
@@ -88,7 +88,7 @@ def test_members_need_not_be_together(tmp_path):
 
 
 @pytest.mark.parametrize(("members", "last"), [(4, []), (5, [("2", "missing member")])])
-def test_a_cut_between_members_is_reported(tmp_path, members, last):
+def test_truncation_between_members_is_reported(tmp_path, members, last):
     path = write(tmp_path / "cut.tar", samples(range(4)))
     with tarfile.open(path) as tar:
         os.truncate(path, tar.getmembers()[members].offset)

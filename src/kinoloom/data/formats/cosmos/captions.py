@@ -18,6 +18,7 @@ _WEIGHTS = {"long": 7.0, "medium": 2.0, "short": 1.0, "user": 90.0}
 
 
 def style_suffix(style: str) -> str:
+    """The ending of a caption's key for its style. `long` has none."""
     return "" if style == "long" else f"_{style}"
 
 
@@ -32,11 +33,12 @@ def plain(document: Any) -> tuple[Caption, ...]:
 
 
 def has_windows(document: Any) -> bool:
+    """Whether a JSON document lists caption windows, in any caption type."""
     return isinstance(document, dict) and any(listed in document for listed, _ in _WINDOWS.values())
 
 
 def of_video(metas: Any, caption_type: str, item: str) -> tuple[Caption, ...]:
-    """Every style of every window."""
+    """A video's captions: one for each style of each caption window."""
     if not isinstance(metas, dict):
         raise UnusableError("unreadable captions", f"The metas of {item} are not a JSON object; write them again.")
     return tuple(caption for window in _windows(metas, caption_type, item) for caption in window)

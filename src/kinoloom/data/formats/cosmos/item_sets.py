@@ -56,7 +56,7 @@ class ItemFolder:
         return item
 
     def opening(self, stem: str, item: dict[str, Any]) -> str:
-        """The name of the file that an extension item goes on from."""
+        """The name of the video or image that an extension item continues."""
         name = f"{stem}.{item.get('ext')}"
         if name not in self.names:
             raise UnusableError("missing", f"{self.path}/{stem}.pkl has no `ext` that names a file beside it; add one.")

@@ -1,4 +1,4 @@
-"""What a member of a shard is for, told from its key."""
+"""The role of each member of a shard, told from its key."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -24,6 +24,8 @@ _CONDITIONS = ("source", "mask", "reference", "first_frame")
 
 @dataclass(frozen=True)
 class Use:
+    """What a member is used as: a stream's role, name and camera, or `CAPTIONS`."""
+
     role: str
     name: str = ""
     view: str = ""
@@ -31,8 +33,10 @@ class Use:
 
 @dataclass(frozen=True)
 class MemberKeys:
+    """The member keys that one `[[data]]` table needs, uses and skips."""
+
     needed: dict[Use, str]
-    """What every sample of a wdinfo set must have, and its usual key."""
+    """The members that every sample of a wdinfo set must have, and the usual key of each."""
     uses: dict[str, Use]
     """Every key that has a use."""
     unwanted: frozenset[str]
@@ -40,7 +44,7 @@ class MemberKeys:
 
     @property
     def usual(self) -> list[str]:
-        """The tars to read in a wdinfo set."""
+        """The keys of the tars to read in a wdinfo set."""
         return list(dict.fromkeys(self.needed.values()))
 
     @property
@@ -53,7 +57,7 @@ class MemberKeys:
 
 
 def key_of(field: str) -> str:
-    """The `source` of `source.mp4`."""
+    """A field's key: `source` for `source.mp4`."""
     return field.lower().replace("/", "_").partition(".")[0]
 
 
@@ -116,7 +120,7 @@ def _keys(
 
 
 def _of_camera(camera: Camera, names: list[str], stored: tuple[str, ...], by_position: bool) -> dict[Use, list[str]]:
-    """Each of a camera's members in both key styles, with the chosen style first."""
+    """The keys that each of a camera's members may have, by name or by position, with the chosen style first."""
     view, order = camera.name, -1 if by_position else 1
     labels = [view, str(camera.number)][::order]
     spellings = {

@@ -52,6 +52,7 @@ def to_clip(sample_id: str, members: dict[str, Stream], read: Read, settings: La
 
 
 def _assemble(item: str, members: dict[str, Stream], document: Any, read: Read, settings: LayoutSettings) -> Clip:
+    """The clip of a sample that `kinoloom pack` did not write, with each member's role told from its key."""
     keys = keys_of(settings)
     found: dict[Use, list[Stream]] = {use: [] for use in keys.needed}  # so that views come in the recipe's order
     for field, stream in members.items():

@@ -1,4 +1,4 @@
-"""The JSON member that `kinoloom pack` writes, which says what each of the others is."""
+"""The JSON member that `kinoloom pack` writes for a sample, with its captions and the role of each other member."""
 
 import math
 from dataclasses import replace
@@ -28,7 +28,7 @@ class _Record(Settings):
     streams: dict[str, _Member]
 
     @model_validator(mode="after")
-    def _weights_are_sound(self) -> Self:
+    def _weights_are_valid(self) -> Self:
         if not all(0 <= caption.weight < math.inf for caption in self.captions):
             raise ValueError("the weight of a caption should be 0 or more")
         return self

@@ -1,4 +1,4 @@
-"""The values in an item, checked, and where each stream finds its own."""
+"""Checking and converting the values in a data set's items, and addressing those of one stream."""
 
 import hashlib
 from collections.abc import Mapping
@@ -25,7 +25,10 @@ Value = Pixels | NDArray[np.float32] | Path
 
 @dataclass(frozen=True)
 class Address:
-    """The values that make one stream: pixels, latents or both. A key such as `condition.1` is a place in a list."""
+    """The location of a stream in a data set: an item, and the keys of its pixels, its latents or both.
+
+    As text it is like `dataset://module:object#3#latents+pixel_values`. The key `condition.1` is a place in a list.
+    """
 
     source: str
     index: int
@@ -75,7 +78,7 @@ def digest_values(values: Mapping[str, Value]) -> str:
 
 
 def _floats(value: Any) -> NDArray[np.float32]:
-    """A tensor as [C, F, H, W]."""
+    """A tensor as float32 [C, F, H, W]."""
     if hasattr(value, "is_floating_point") and value.is_floating_point():
         value = value.detach().cpu().float().numpy()
     if not isinstance(value, np.ndarray) or value.dtype.kind != "f":
@@ -88,6 +91,7 @@ def _floats(value: Any) -> NDArray[np.float32]:
 
 
 def _video(value: Any) -> Pixels:
+    """`pixel_values`, [3, F, H, W] in [-1, 1], as uint8 [F, H, W, 3]."""
     video = _floats(value)
     if len(video) != 3:
         raise ValueError(f"has the shape {list(value.shape)}; put 3 colour channels first")
@@ -98,6 +102,7 @@ def _video(value: Any) -> Pixels:
 
 
 def _picture(value: Any) -> Pixels:
+    """A PIL image as uint8 [1, H, W, 3]."""
     if not isinstance(value, Image.Image):
         raise ValueError(f"is a {type(value).__name__}; give a PIL image")
     try:

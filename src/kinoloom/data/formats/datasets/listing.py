@@ -1,4 +1,4 @@
-"""Reading every item once, into clips. Nothing says when an item has changed, so every scan reads them all."""
+"""Indexing a data set. Nothing says when an item has changed, so every scan reads them all."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ from kinoloom.io.media import probe
 
 
 def index_dataset(settings: DataSettings, scanner: Scanner, geometry: Geometry) -> tuple[DataSettings, Index]:
-    """Items come ready cut, so unless the recipe says otherwise each is one window, at its own size."""
+    """Index a data set. Unless the recipe says otherwise, each item is one window, at its own size and length."""
     source = settings.source
     fps = exact_rate(settings.fps) if isinstance(settings.fps, float) else Fraction(geometry.fps)
     found = scanner.map("Reading items", _Lister(source, geometry, fps), range(len(open_dataset(source))))
@@ -44,6 +44,8 @@ def index_dataset(settings: DataSettings, scanner: Scanner, geometry: Geometry) 
 
 @dataclass(frozen=True)
 class _Lister:
+    """Reads one item into a clip, in a worker process."""
+
     source: str
     geometry: Geometry
     fps: Fraction
@@ -100,7 +102,7 @@ class _Lister:
         return replace(stream, width=width, height=height, frames=frames, fps=self.fps, duration=frames / self.fps)
 
     def _measure(self, address: Address, key: str, value: Value) -> tuple[int, int, int]:
-        """Width, height and frames, in pixels."""
+        """A value's width and height in pixels, and its frames. For latents, those of the video that they encode."""
         if isinstance(value, Path):
             try:
                 info = probe(value)

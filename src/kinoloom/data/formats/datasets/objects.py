@@ -34,13 +34,13 @@ def as_source(dataset: Any) -> str:
 
 
 def names_object(source: str) -> bool:
-    """Whether a source is `module:object`. Like a path, it has been given the recipe's folder."""
+    """Whether a source is `module:object`. It comes with the recipe's folder before it, as a path does."""
     return not is_url(source) and bool(_NAME.fullmatch(Path(source).name)) and not Path(source).exists()
 
 
 @cache
 def open_dataset(source: str) -> Any:
-    """The object is a data set, or a class or function that makes one from no arguments."""
+    """Import the data set that a source names. The object may also be a class or function that makes one."""
     path = Path(source)
     module, name = _NAME.findall(path.name)[0][0], path.name.partition(":")[2]
     if module == _PASSED and name not in _passed:

@@ -50,7 +50,7 @@ def path_in(value: Any, what: str) -> str:
 
 
 def resolve(path: str, folders: Sequence[str]) -> str:
-    """Where a written path leads, from the first of the folders that has it, or else from the first."""
+    """Resolve a path from the first of `folders` in which it exists, or from the first of all if it is in none."""
     if is_url(path):
         return path
     forward = path.replace("\\", "/")
@@ -84,6 +84,7 @@ def unpacked(value: Any) -> Any:
 
 
 def items_in(value: Any) -> list[Any]:
+    """The items of a cell: a list, or text separated by `|` or `;`."""
     value = unpacked(value)
     items = re.split("[|;]", value) if isinstance(value, str) else value if isinstance(value, list) else [value]
     return [item for item in items if not blank(item)]
@@ -103,7 +104,7 @@ def seconds_in(value: Any, what: str) -> Fraction:
 
 
 def captions_in(value: Any, weights: Any = None) -> tuple[Caption, ...]:
-    """One text, or a list of texts or of {text, weight}. `weights` are those of a list of texts."""
+    """The captions in a cell: one text, or a list of texts or of {text, weight}. `weights` go with a list of texts."""
     items = unpacked(value)
     if not isinstance(items, list) or (isinstance(value, str) and not all(map(_is_caption, items))):
         items = [value]  # a caption may itself be JSON, or begin with a bracket
@@ -138,7 +139,7 @@ def _caption(item: Any, weight: Any) -> Caption:
 
 
 def _number(value: Any) -> float:
-    """NaN for what is not a number, so that any test of its range fails."""
+    """A cell as a float. Anything else gives NaN, so that any test of its range fails."""
     with suppress(ValueError, OverflowError):
         if type(value) in (int, float, str, Decimal):
             return float(value)

@@ -1,4 +1,4 @@
-"""What a manifest's columns mean, whatever they are called."""
+"""Matching a manifest's column names to their meanings, such as `video_path` to `video`."""
 
 import math
 import re
@@ -32,7 +32,7 @@ _NUMBERED_CONTROL = re.compile(r"controlpath(\d{1,4})")  # as musubi-tuner write
 
 @lru_cache(1024)
 def _bare(name: str) -> str:
-    """`Video Path`, `videoPath` and `video_path` are one name."""
+    """A name without case or separators, so that `Video Path`, `videoPath` and `video_path` are one."""
     return re.sub(r"[\W_]", "", name.casefold())
 
 
@@ -45,6 +45,8 @@ _MEANINGS = {
 
 
 class Columns:
+    """The meanings of a manifest's columns, from their usual names and from the user's `columns`."""
+
     def __init__(self, mapping: Mapping[Column, str]) -> None:
         self._mapping = mapping
         # Once the user names the target's column, no other may stand in for it.
@@ -87,13 +89,14 @@ class Columns:
 
 
 def blank(value: Any) -> bool:
-    """pandas writes NaN for an empty cell."""
+    """Whether a cell is empty. pandas writes NaN for one."""
     if isinstance(value, str):
         return not value.strip()
     return value is None or value in ([], {}) or (isinstance(value, float) and math.isnan(value))
 
 
 def _only(row: Mapping[str, Any], meaning: str, names: list[str]) -> Any:
+    """The one value that tied columns give. Raises `UnusableError` if they disagree."""
     values = [row[name] for name in names if not blank(row[name])]
     if any(value != values[0] for value in values[1:]):
         key = "video" if meaning == "file" else meaning

@@ -1,4 +1,4 @@
-"""Rows from Parquet, in which a few bytes can stand for any number of values, or for one many times."""
+"""Reading rows from Parquet, within a limit on size, as a few bytes of it can unpack to any number of values."""
 
 from collections.abc import Callable, Iterator
 from functools import partial

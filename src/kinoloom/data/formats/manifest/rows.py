@@ -1,4 +1,4 @@
-"""A manifest: a table with one row for each clip."""
+"""Turning a manifest's rows into clips."""
 
 import os
 import posixpath
@@ -65,7 +65,7 @@ def unique(clips: Iterable[Clip]) -> list[Clip]:
 
 
 def control_streams(locations: Iterable[str]) -> list[Stream]:
-    """Controls that have an order but no names."""
+    """Streams for controls that have an order but no names."""
     return [Stream(each, "control", f"control_{n}" if n else "") for n, each in enumerate(locations)]
 
 
@@ -98,6 +98,7 @@ def _id(value: Any) -> str:
 
 
 def _span(values: Mapping[str, Any]) -> tuple[Fraction, Fraction | None]:
+    """A row's start and end, in seconds."""
     start, end = (None if values.get(key) is None else seconds_in(values[key], key) for key in ("start", "end"))
     start = start or Fraction(0)
     if end is not None and end <= start:
@@ -116,6 +117,8 @@ def _captions(values: Mapping[str, Any], target: str) -> tuple[Caption, ...]:
 
 
 def _conditions(values: Mapping[str, Any], folders: Sequence[str]) -> Iterator[Stream]:
+    """A row's streams other than its target."""
+
     def at(value: Any, what: str) -> str:
         return resolve(path_in(value, what), folders)
 

@@ -1,4 +1,4 @@
-"""Rows from JSON lines, JSON, CSV, TSV and Parquet. A row that cannot be read is marked, and spoils no other."""
+"""Rows from JSON lines, JSON, CSV, TSV and Parquet. A row that cannot be read is marked, and the rest are read."""
 
 import csv
 import json
@@ -25,7 +25,7 @@ Known = Callable[[str], bool]
 @dataclass(frozen=True)
 class Row:
     place: str
-    """Such as "line 3"."""
+    """Where the row is in its file, such as "line 3"."""
     values: dict[str, Any] = field(default_factory=dict)
     fault: str = ""
     """What is wrong and the remedy, as the rest of a sentence that begins with the place."""
@@ -49,7 +49,7 @@ def read_table(source: str | Path | bytes, known: Known, name: str = "") -> Iter
 
 
 def _json(text: str, name: str, known: Known, *, whole: bool) -> Iterator[Row]:
-    """People give either suffix to either form, so the content decides where it can."""
+    """The rows of JSON or JSON lines. People give either suffix to either form, so the content decides."""
     try:
         document = parse_json(text, mark_repeats=True)
     except ValueError as error:
@@ -66,7 +66,7 @@ def _has_row_per_line(text: str) -> bool:
 
 
 def _records(document: Any, name: str, known: Known) -> list[Any]:
-    """A list of rows, perhaps under one key, or a single row, or rows by file name."""
+    """The rows in a JSON document: a list, perhaps under one key, or a single row, or an object by file name."""
     if isinstance(document, list):
         return document
     if isinstance(document, Repeats):
@@ -127,7 +127,7 @@ def _delimited(text: str, name: str, known: Known, delimiters: str) -> Iterator[
 
 
 def _header(lines: list[str], name: str, known: Known, delimiters: str) -> tuple[int, str, list[str]]:
-    """The line and delimiter that give the most known names, and then the most cells."""
+    """The header's line number, delimiter and cells: those that give the most known names, and then several cells."""
     first = next(at for at, line in enumerate(lines) if line.strip())
     tries = [
         (at, delimiter, _record(lines[at : at + 1], 0, delimiter)[0] or [])
@@ -151,7 +151,10 @@ def _header(lines: list[str], name: str, known: Known, delimiters: str) -> tuple
 
 
 def _record(lines: list[str], at: int, delimiter: str) -> tuple[list[str] | None, int]:
-    """The cells that begin on a line, or None, and the lines that they take. An open quote costs only its own."""
+    """The cells of the row that begins on line `at`, and how many lines it takes.
+
+    A quote that is never closed gives None and takes one line, so that the rows after it are still read.
+    """
     rest = map(lines.__getitem__, range(at, min(at + _MOST_LINES_IN_A_ROW, len(lines))))
     reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
@@ -166,7 +169,7 @@ def _record(lines: list[str], at: int, delimiter: str) -> tuple[list[str] | None
 
 
 def _loose_cells(line: str, delimiter: str) -> list[str] | None:
-    """The cells of a typed line, where spaces may follow a quoted cell and a plain one may begin with a quotation."""
+    """The cells of a line that is not strict CSV: spaces follow a quoted cell, or a plain one opens with a quote."""
     if line.count('"') % 2 or len(line) > csv.field_size_limit():
         return None
     cells = (

@@ -1,4 +1,4 @@
-"""From a source of shards to its index. Each shard's part is kept, so only new and changed shards are read."""
+"""Indexing a source of shards. Each shard has an index of its own, so only new and changed shards are read."""
 
 import os
 from collections.abc import Iterator
@@ -32,7 +32,9 @@ _REQUESTS_PER_SHARD = 8
 
 
 @dataclass(frozen=True)
-class _Part:
+class _ShardIndex:
+    """One shard, the versions of its tars, and the path of its own index."""
+
     shard: Shard
     versions: list[storage.Version]
     path: Path
@@ -44,15 +46,15 @@ class _Part:
 
 @dataclass(frozen=True)
 class _Survey:
-    """What the first rank finds out for all."""
+    """The shards of a source and which of them need reading. Rank 0 finds this out for all ranks."""
 
     path: Path
     made_from: str
-    parts: list[_Part]
+    parts: list[_ShardIndex]
     left_out: list[Clip]
     stores: access.Table
-    to_read: list[_Part] | None
-    """None if the index is up to date."""
+    to_read: list[_ShardIndex] | None
+    """The shards that are new or changed. None if the whole index is up to date."""
 
 
 def index_shards(settings: DataSettings, scanner: Scanner) -> Index:
@@ -68,9 +70,9 @@ def _survey(settings: DataSettings, scanner: Scanner) -> _Survey:
     shards, left_out = list_shards(settings)
     meaning = digest(_VERSION, identity(settings))
 
-    def part(shard: Shard) -> _Part:
+    def part(shard: Shard) -> _ShardIndex:
         path = scanner.folder / "shards" / f"{digest(list(shard.tars.items()), meaning)}.arrow"
-        return _Part(shard, [_version(key, tar) for key, tar in shard.tars.items()], path)
+        return _ShardIndex(shard, [_version(key, tar) for key, tar in shard.tars.items()], path)
 
     parts = storage.at_once(part, shards)
     # Two tables that name different shards of one source must not write over each other's index.
@@ -96,11 +98,11 @@ def _version(key: str, tar: str) -> storage.Version:
         ) from None
 
 
-def _write_parts(parts: list[_Part], settings: DataSettings, scanner: Scanner) -> None:
-    """A worker reads a whole shard. If a member ends it, the shard is read again with a worker for each member."""
+def _write_parts(parts: list[_ShardIndex], settings: DataSettings, scanner: Scanner) -> None:
+    """Index shards, each in one worker process. If that crashes, the shard is read with a worker for each member."""
     look = partial(look_at_member, deep=scanner.deep, seconds=scanner.seconds_per_file)
 
-    def look_apart(data: bytes, name: str) -> Finding:
+    def look_in_own_process(data: bytes, name: str) -> Finding:
         [result] = isolated_map(partial(look, data), [name])
         return settled(name, result, scanner.seconds_per_file)
 
@@ -109,12 +111,12 @@ def _write_parts(parts: list[_Part], settings: DataSettings, scanner: Scanner) -
         results = isolated_map(partial(write, look), share, lambda *_: advance())
     for part, result in zip(share, results, strict=True):
         if isinstance(result, Lost):
-            write(look_apart, part, threads=1)  # forking is safe only while no other thread is at work
+            write(look_in_own_process, part, threads=1)  # forking is safe only while no other thread is at work
     scanner.ranks.gather(None)  # every rank's parts are written
 
 
 def _write_part(
-    settings: DataSettings, deep: bool, look: Look, part: _Part, threads: int = _REQUESTS_PER_SHARD
+    settings: DataSettings, deep: bool, look: Look, part: _ShardIndex, threads: int = _REQUESTS_PER_SHARD
 ) -> None:
     reader = ShardReader(part.shard, part.versions, settings, look, deep)
     Index.write(part.path, reader.clips(threads), part.made_from)

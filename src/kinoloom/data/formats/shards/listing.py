@@ -84,15 +84,17 @@ def _expand(patterns: Iterable[str], settings: DataSettings) -> list[str]:
 
 
 def _in_folder(folder: str, settings: DataSettings) -> list[str]:
-    """A folder's wdinfo files, which account for its tars, or else the tars."""
+    """The wdinfo files in a folder, which list its tars, or else the tars themselves."""
     below = storage.expand(f"{folder.rstrip('/')}/**", settings.access) if is_url(folder) else _files_below(folder)
     files = sorted(filter(_names_files, below))
     return list(filter(_WDINFO.search, files)) or files
 
 
 def _files_below(root: str, *, whole: bool = True) -> Iterator[str]:
-    """If the listing must be `whole`, a folder that cannot be read is an error."""
-    for folder in walk(Path(root)) if os.path.isdir(root) else ():  # noqa: PTH112 (it never raises)
+    """The files at any depth in a local folder. With `whole`, a folder that cannot be read is an error."""
+    if not os.path.isdir(root):  # noqa: PTH112 (it never raises)
+        return
+    for folder in walk(Path(root)):
         if isinstance(folder, Folder):
             yield from (folder.at(name) for name in folder.files if not name.startswith("."))
         elif whole:

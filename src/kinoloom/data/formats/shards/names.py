@@ -12,22 +12,27 @@ Place = tuple[str, str]
 
 
 def is_data(name: str) -> bool:
-    """WebDataset's own entries, hidden files and those that macOS adds are not, nor is a file with no extension."""
+    """Whether a member belongs to a sample. Metadata, hidden files and files with no extension do not."""
     first, base = name.partition("/")[0], name.rpartition("/")[2]
     meta = first.startswith("__") and (first.endswith("__") or first == "__MACOSX")
     return not meta and "." in base and not base.startswith(".")
 
 
 def keyed_place(name: str, key: str) -> Place:
-    """In the tar of one key, all before the extension is the id."""
+    """A member's sample id and field in the tar of one key, where all before the extension is the id."""
     stem, _, extension = name.rpartition(".")
     return stem.replace(".", "-"), f"{key.replace('/', '_')}.{extension}".lower()
 
 
 def plain_places(names: Sequence[str], known: Collection[str]) -> list[Place]:
-    """WebDataset ends the id at the first dot, which makes one sample of `take 2.0.mp4` and `take 2.1.mp4`.
+    """Each member's sample id and field in a plain tar.
 
-    Here a dot ends the id only before a `known` key, or where the member is plainly an extra of a shorter-named one.
+    WebDataset ends the id at the first dot, which makes one sample of `take 2.0.mp4` and `take 2.1.mp4`. Here a dot
+    ends the id only before a `known` key, or where the member is plainly an extra of a shorter-named one:
+
+        take 2.0.mp4                -> ("take 2.0", "mp4")
+        a.source.mp4                -> ("a", "source.mp4"), as `source` is known
+        a.thumb.jpg, beside a.mp4   -> ("a", "thumb.jpg")
     """
     places = [_split(name, known) for name in names]
     fields = defaultdict(set)
@@ -49,5 +54,5 @@ def plain_places(names: Sequence[str], known: Collection[str]) -> list[Place]:
 def _split(name: str, known: Collection[str]) -> Place:
     folder, slash, base = name.rpartition("/")
     parts = base.split(".")
-    cut = next((place for place in range(1, len(parts)) if parts[place].lower() in known), len(parts) - 1)
-    return folder + slash + ".".join(parts[:cut]), ".".join(parts[cut:]).lower()
+    dot = next((place for place in range(1, len(parts)) if parts[place].lower() in known), len(parts) - 1)
+    return folder + slash + ".".join(parts[:dot]), ".".join(parts[dot:]).lower()

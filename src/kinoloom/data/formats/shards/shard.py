@@ -1,4 +1,4 @@
-"""From one shard to its clips."""
+"""Reading one shard's samples into clips."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -38,6 +38,8 @@ SampleMembers = dict[str, list[tuple[Tar, Member]]]
 
 
 class ShardReader:
+    """Groups the members of a shard's tars into samples, and makes a measured clip or a rejection of each."""
+
     def __init__(
         self, shard: Shard, versions: list[storage.Version], settings: DataSettings, look: Look, deep: bool
     ) -> None:
@@ -58,8 +60,8 @@ class ShardReader:
                 places = [keyed_place(name, key) for name in names] if key else plain_places(names, self.known)
                 for (sample, field), member in zip(places, members, strict=True):
                     samples.setdefault(sample, {}).setdefault(field, []).append((tar, member))
-            cut = _cut_off(samples) if "" in self.tars and listings[0].fault else set()
-            for clips in threads.map(lambda name: self._clips(name, samples[name], name in cut), samples):
+            incomplete = _incomplete(samples) if "" in self.tars and listings[0].fault else set()
+            for clips in threads.map(lambda name: self._clips(name, samples[name], name in incomplete), samples):
                 yield from clips
         finally:
             threads.shutdown(cancel_futures=True)
@@ -67,9 +69,9 @@ class ShardReader:
             if listing.fault:
                 yield rejection(tar.location.rpartition("/")[2], tar.location, listing.fault, listing.reason)
 
-    def _clips(self, name: str, sample: SampleMembers, cut: bool) -> list[Clip]:
+    def _clips(self, name: str, sample: SampleMembers, incomplete: bool) -> list[Clip]:
         where = self.shard.location
-        if cut:
+        if incomplete:
             reason = f"{name} may have lost members in {where}, which cannot be read whole; copy the shard again."
             return [rejection(name, where, "missing member", reason)]
         if twice := next((held for held in sample.values() if len(held) > 1), None):
@@ -94,7 +96,7 @@ class ShardReader:
         return [clip, *self._strays(clip, sample)]
 
     def _inspect(self, role: str, tar: Tar, member: Member) -> Finding:
-        """A member is read only to hash it, if it is local, or to decode it, if no index gives its measures."""
+        """A member's size, timing and digest. It is read only if it is local, or if no index gives its measures."""
         local, media = not is_url(tar.location), role not in (EMBEDDING, RLE)
         finding: Finding = {}
         if media and member.measures and not self.deep:
@@ -105,7 +107,7 @@ class ShardReader:
         return finding | ({"digest": digest_bytes(data)} if local else {})
 
     def _strays(self, clip: Clip, sample: SampleMembers) -> Iterator[Clip]:
-        """`walk.v2.mp4` beside `walk.mp4` may be a clip of its own, so it is not passed over in silence."""
+        """A rejection for each unused member like `walk.v2.mp4` beside `walk.mp4`, which may be a clip of its own."""
         used = {stream.offset for stream in clip.streams}
         for field, [(tar, member)] in sample.items():
             key, extension = field.partition(".")[0], field.rpartition(".")[2]
@@ -129,7 +131,7 @@ def _text(tar: Tar, member: Member) -> bytes:
     return tar.read(member.offset, member.size) if member.text is None else member.text.encode()
 
 
-def _cut_off(samples: dict[str, SampleMembers]) -> set[str]:
-    """In a tar that breaks off, the samples with fewer members than the first, or with only one."""
+def _incomplete(samples: dict[str, SampleMembers]) -> set[str]:
+    """The samples that a truncated tar may have lost members of: those with fewer than the first, or only one."""
     usual = max(len(next(iter(samples.values()), {})), 2)
     return {name for name, sample in samples.items() if len(sample) < usual}

@@ -14,12 +14,12 @@ from kinoloom.core.settings import Count, Ratio, Settings
 from kinoloom.io import storage
 
 INDEX = "__index__"
-"""WebDataset passes over a member with such a name."""
+"""The name of the index member. WebDataset skips a member with such a name."""
 
 _BLOCK = tarfile.BLOCKSIZE
 _PAGE = 1 << 16
 _LONGEST_HEADER = 1 << 15
-"""Of a long name or other extension. Python's time to parse one can grow with the square of its length."""
+"""The most bytes in an extended header. Python's time to parse one can grow with the square of its length."""
 _LONGEST_PADDING, _LONGEST_INDEX = 1 << 20, 1 << 28
 _COMPRESSED = {
     b"\x1f\x8b\x08": "gunzip",
@@ -37,7 +37,7 @@ def _positive(value: Fraction) -> Fraction:
 
 
 class Measures(Settings):
-    """What probing a member would find."""
+    """A member's size and timing, as probing it would find them."""
 
     width: Count
     height: Count
@@ -104,7 +104,7 @@ class Tar(storage.Pages):
         return Listing(found)
 
     def _headers(self) -> Iterator[tarfile.TarInfo]:
-        """`tarfile` takes a cut or a bad header for the end of the archive, so the end is checked here."""
+        """Each member's header. The end is checked here, as `tarfile` takes a truncated or bad header for it."""
         offset = 0
         while True:
             block = self.read(offset, _BLOCK)
@@ -141,7 +141,7 @@ class Tar(storage.Pages):
         return header, archive.offset
 
     def _from_index(self, header: tarfile.TarInfo) -> list[Member]:
-        """What an index lists, or nothing if the tar has been cut or edited since it was written."""
+        """The members that an index lists, or none if the tar was truncated or edited since it was written."""
         start = header.offset_data + padded(header.size)
         try:
             contents = Contents.model_validate_json(self.read(header.offset_data, min(header.size, _LONGEST_INDEX)))
@@ -153,7 +153,8 @@ class Tar(storage.Pages):
             return []
         return members if (last.name, last.size) == (members[-1].name, members[-1].size) else []
 
-    def _explain(self, offset: int, cut: bool) -> tuple[str, str]:
+    def _explain(self, offset: int, truncated: bool) -> tuple[str, str]:
+        """The fault and the reason for a tar that cannot be read past `offset`."""
         head = self.read(0, 8)
         for magic, program in _COMPRESSED.items():
             if offset == 0 and head.startswith(magic):
@@ -161,7 +162,7 @@ class Tar(storage.Pages):
                     f"{self.location} is compressed, so its samples cannot be read one by one; "
                     f"turn it into a plain .tar with {program}."
                 )
-        if cut:
+        if truncated:
             return "truncated shard", (
                 f"{self.location} is truncated: it stops at byte {self.size:,} with no end marker, "
                 "and any later samples are lost; copy it again."
@@ -178,7 +179,7 @@ def padded(size: int) -> int:
 
 
 class _Broken(Exception):
-    """The offset that a tar cannot be followed past, and whether that is because it ends."""
+    """A tar cannot be read further. The arguments are the offset, and whether the tar is truncated there."""
 
 
 class _Cursor:
@@ -206,7 +207,7 @@ def _normal(name: str) -> str:
 
 
 def _link_target(header: tarfile.TarInfo) -> str:
-    """`tar` stores the second of two hard-linked files as a link to the first."""
+    """The name that a link member points to. `tar` stores the second of two hard-linked files as a link."""
     if header.issym():
         return _normal(posixpath.join(posixpath.dirname(header.name), header.linkname))
     return _normal(header.linkname) if header.islnk() else ""

@@ -73,6 +73,7 @@ def _read_object(location: str) -> dict[str, Any]:
 
 
 def _passes(location: str, root: str, choice: str) -> bool:
+    """Whether the resolution in a set's path passes `resolution_filter`."""
     if choice not in _LEAST:
         return True
     labels = _RESOLUTION.findall(root) or _RESOLUTION.findall(location)
@@ -95,7 +96,7 @@ def _keys(settings: DataSettings, chosen: KeyNames | None) -> dict[str, str]:
 
 
 def _find_root(location: str, root: str, first_tar: str, settings: DataSettings) -> str:
-    """Where `root` is now. Sets get copied between buckets and disks, so the bucket written in it is not believed."""
+    """The folder that a wdinfo's `root` is now in. Sets get copied, so the bucket written in it is not trusted."""
     if settings.shard_base:
         return storage.register(posixpath.join(settings.shard_base, root).rstrip("/"), settings.access)
     places = list(dict.fromkeys(_candidates(location, root)))
@@ -113,7 +114,7 @@ def _find_root(location: str, root: str, first_tar: str, settings: DataSettings)
 
 
 def _candidates(location: str, root: str) -> Iterator[str]:
-    """Likeliest first: a store that hides its listing answers a wrong guess with a denial."""
+    """The places where `root` may be, likeliest first, as a store may answer a wrong guess with a denial."""
     parts = location.split("/")[:-1]
     folders = ["/".join(parts[:end]) for end in range(len(parts), 2 if is_url(location) else 0, -1)]
     yield from (folder for folder in folders if root and folder.endswith(f"/{root}"))

@@ -37,7 +37,7 @@ Content = Path | bytes
 
 
 class ShardWriter:
-    """Members go to `spool` first, as the index that lists them must come before them."""
+    """Writes one shard. Members go to `spool` first, as the index that lists them must come before them."""
 
     def __init__(self, spool: IO[bytes]) -> None:
         self.spool = spool
@@ -49,7 +49,7 @@ class ShardWriter:
         return self.spool.tell()
 
     def add(self, key: str, clip: Clip) -> None:
-        """Raises `UnusableError`, having written nothing, if a stream is not as it was scanned."""
+        """Add a clip as a sample. Raises `UnusableError`, having written nothing, if a stream has changed."""
         loaded = [_load(stream) for stream in clip.streams if not stream.fault]
         fields = dict(zip(_fields(loaded), loaded, strict=True))
         text = record_of(clip, {field: stream for field, (stream, _) in fields.items()})
@@ -76,7 +76,7 @@ class ShardWriter:
 
 
 def _write_member(file: IO[bytes], name: str, content: Content) -> int:
-    """Owners and times are left out, so the same clips always give the same bytes."""
+    """Write a member and return its size. It has no owner or time, so the same clips give the same bytes."""
     header = tarfile.TarInfo(name)
     header.size = len(content) if isinstance(content, bytes) else content.stat().st_size
     file.write(header.tobuf(tarfile.GNU_FORMAT))
@@ -107,7 +107,7 @@ def _load(stream: Stream) -> tuple[Stream, Content]:
 
 
 def _fields(loaded: list[tuple[Stream, Content]]) -> list[str]:
-    """The first target is a bare `mp4` or `jpg`. The others are named for their roles: `source.mp4`, `target_1.mp4`."""
+    """Each stream's field: `mp4` or `jpg` for the first target, and for others like `source.mp4` or `target_1.mp4`."""
     seen: Counter[str] = Counter()
     fields = []
     for stream, content in loaded:

@@ -1,4 +1,4 @@
-"""From the clips that a source lists to an index, looking only into files that are new or changed."""
+"""Indexing the clips that a format lists, opening only files that are new or changed."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,7 +18,7 @@ from kinoloom.io.console import progress
 
 @dataclass(frozen=True)
 class Scanner:
-    """What the reader of any source format works with."""
+    """Measures files and writes indexes for any format, on every core of every rank."""
 
     folder: Path
     """Where indexes are kept."""
@@ -26,9 +26,10 @@ class Scanner:
     deep: bool = False
     """Decode every frame, to find damage in the middle of a file."""
     seconds_per_file: float = 300
-    """After this, and more for a large file, it is taken to hang."""
+    """A decoder that takes longer on one file is taken to have hung. A large file is allowed more."""
 
     def path(self, *identity: object) -> Path:
+        """The path of the index that these values name."""
         return self.folder / f"{digest(*identity)}.arrow"
 
     def map(self, label: str, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
@@ -50,20 +51,20 @@ class Scanner:
         """The index of some clips. It is written anew only if they or their files have changed."""
         clips = list(listed)
         locations = (each.location for clip in clips if not clip.fault for each in clip.streams if not each.fault)
-        memory = ScanCache(path, locations)
-        unknown = self.ranks.on_rank0(lambda: memory.unknown(deep=self.deep))
-        new = dict(zip(unknown, self._look(unknown, memory), strict=True))
-        self.ranks.on_rank0(lambda: _update(path, clips, memory, new))
+        cache = ScanCache(path, locations)
+        unknown = self.ranks.on_rank0(lambda: cache.unknown(deep=self.deep))
+        new = dict(zip(unknown, self._look(unknown, cache), strict=True))
+        self.ranks.on_rank0(lambda: _update(path, clips, cache, new))
         return Index(path)
 
-    def _look(self, stamps: dict[str, str], memory: ScanCache) -> list[Finding]:
+    def _look(self, stamps: dict[str, str], cache: ScanCache) -> list[Finding]:
         share, seconds = self.ranks.share(list(stamps)), self.seconds_per_file
         found: dict[str, Finding] = {}
         with progress("Scanning", len(share)) as advance:
 
             def done(location: str, result: Finding | Lost) -> None:
                 found[location] = settled(location, result, seconds)
-                memory.note(location, stamps[location], found[location])
+                cache.note(location, stamps[location], found[location])
                 advance()
 
             isolated_map(partial(look, deep=self.deep, seconds=seconds), share, done)
@@ -74,15 +75,16 @@ def _map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Resu
     return list(map(function, items))
 
 
-def _update(path: Path, clips: list[Clip], memory: ScanCache, new: dict[str, Finding]) -> None:
+def _update(path: Path, clips: list[Clip], cache: ScanCache, new: dict[str, Finding]) -> None:
+    """Write the index and the scan cache, unless both are up to date."""
     listing = sha256()
     for clip in clips:
         listing.update(repr(clip).encode())
-    if not memory.still_holds(listing.hexdigest(), new):
-        findings = memory.findings(new)
+    if not cache.still_holds(listing.hexdigest(), new):
+        findings = cache.findings(new)
         Index.write(path, (_complete(clip, findings) for clip in clips))
-        memory.save(listing.hexdigest(), findings)
-    memory.finish()
+        cache.save(listing.hexdigest(), findings)
+    cache.finish()
 
 
 def _complete(clip: Clip, findings: dict[str, Finding]) -> Clip:

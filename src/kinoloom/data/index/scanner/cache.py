@@ -30,7 +30,7 @@ class ScanCache:
         self._journal = index.with_suffix(f".{digest(_VERSION)[:8]}.jsonl")
 
     def unknown(self, *, deep: bool) -> dict[str, str]:
-        """The files to look into, with their stamps. Those come first, so that a later change is seen."""
+        """The files that are new or changed, with their stamps. Stamps are taken first, so a later change is seen."""
         stamps, known = self._stamps, self._saved["files"]
         return {
             location: now
@@ -39,10 +39,10 @@ class ScanCache:
         }
 
     def note(self, location: str, stamp: str, finding: Finding) -> None:
-        """Any rank may call this. A line that is torn, or mixed with another's, is passed over when read."""
+        """Add a finding to the journal, from any rank. A torn or interleaved line is skipped when it is read."""
         self._journal.parent.mkdir(parents=True, exist_ok=True)
-        with writing(self._journal), self._journal.open("a") as logger:
-            logger.write("\n" + json.dumps({location: (stamp, finding)}))
+        with writing(self._journal), self._journal.open("a") as journal:
+            journal.write("\n" + json.dumps({location: (stamp, finding)}))
 
     def findings(self, new: dict[str, Finding]) -> dict[str, Finding]:
         return {location: new.get(location) or self._saved["files"][location][1] for location in self._stamps}

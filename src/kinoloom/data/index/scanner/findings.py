@@ -1,4 +1,4 @@
-"""Looking into a file or a shard's member, in an isolated worker that ends if it takes too long."""
+"""Measuring a file or a shard's member, in an isolated worker that is ended if it takes too long."""
 
 import signal
 import time
@@ -16,7 +16,7 @@ from kinoloom.data.index.streams import inspect, measure, open_stream
 from kinoloom.io.media import verify
 
 Finding = dict[str, Any]
-"""The fields that a scan adds to a stream, as JSON. A rejection has `fault` and `kind`, and perhaps `passing`."""
+"""The fields that a scan adds to a stream, as JSON. A rejection has `fault`, `kind` and `passing` (try again)."""
 
 _SETTLED_NS = 50_000_000
 """File times move in ticks, so a file written this recently could change again and keep its stamp."""
@@ -29,7 +29,7 @@ _AGAIN = "try it again with `kinoloom scan --deep`."
 
 
 def look(location: str, *, deep: bool, seconds: float) -> Finding:
-    """What a file holds."""
+    """A file's stamp, digest, size and timing, or its rejection."""
     listed, allowed = Stream(location), seconds
     with suppress(OSError):  # inspecting it says what is wrong
         stat = Path(location).stat()
@@ -49,7 +49,7 @@ def look(location: str, *, deep: bool, seconds: float) -> Finding:
 
 
 def look_at_member(data: bytes, name: str, *, deep: bool, seconds: float) -> Finding:
-    """What the bytes of a shard's member hold."""
+    """The size and timing of a shard's member, or its rejection."""
     allowed = seconds + len(data) / _SLOWEST_BYTES_PER_SECOND
     try:
         with time_limit(allowed):
@@ -62,7 +62,7 @@ def look_at_member(data: bytes, name: str, *, deep: bool, seconds: float) -> Fin
 
 
 def settled(name: str, result: Finding | Lost, seconds: float) -> Finding:
-    """A worker's finding, or the rejection of the file that ended it."""
+    """A worker's finding, or a rejection if the file made the worker crash or time out."""
     if not isinstance(result, Lost):
         return result
     if result.timed_out:
@@ -78,12 +78,14 @@ def settled(name: str, result: Finding | Lost, seconds: float) -> Finding:
 
 
 def as_finding(found: Stream) -> Finding:
+    """The fields that a scan has added to a stream."""
     listed = Stream(found.location)
     added = {name: value for name, value in vars(found).items() if value != getattr(listed, name)}
     return added | {name: added[name].as_integer_ratio() for name in _FRACTIONS if name in added}
 
 
 def filled(stream: Stream, finding: Finding) -> Stream:
+    """The stream with a finding's fields."""
     if "fault" in finding:
         return replace(stream, fault=finding["fault"])
     exact: Finding = {name: Fraction(*finding[name]) for name in _FRACTIONS if name in finding}
@@ -96,7 +98,7 @@ def _verify(found: Stream, source: Path | bytes, name: str, allowed: float) -> N
 
 
 def _failure(name: str, error: Exception) -> Finding:
-    """No one file may stop a scan, whatever it makes a decoder do. An outage or a denial must."""
+    """The rejection of a file that made its decoder raise. An outage or a denial is raised again, to stop the scan."""
     if isinstance(error, UnusableError):
         of_storage = isinstance(error.__cause__, OSError) and bool(error.__cause__.strerror)
         return _rejection(error.kind, error.message, passing=of_storage and error.kind != "missing")

@@ -1,4 +1,4 @@
-"""Looking into files in processes of their own, so that a decoder that hangs or crashes costs only that file."""
+"""Running work in separate processes, so that a decoder that hangs or crashes costs only one file."""
 
 import signal
 import threading
@@ -16,7 +16,7 @@ _timer = threading.Lock()  # a process has only one
 
 @dataclass(frozen=True)
 class Lost:
-    """In place of a result, when the process that worked on it ended."""
+    """The result of an item whose worker process died."""
 
     exit_code: int
 
