@@ -1,6 +1,8 @@
 """How much memory this process may use, on the host and on its GPU."""
 
+import ctypes
 import os
+import platform
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -65,6 +67,12 @@ def process_bytes() -> int:
     """This process's resident memory now, without the pages of mapped files, which the system may drop."""
     memory = psutil.Process().memory_info()
     return memory.rss - getattr(memory, "shared", 0)
+
+
+def trim_heap() -> None:
+    """Give freed memory back to the system. glibc keeps freed blocks of under 32 MB that lie between live ones."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextmanager

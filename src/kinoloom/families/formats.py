@@ -62,6 +62,12 @@ class Formats:
     probe_side: int = 4
     """H and W of the latents on which an export is checked."""
 
+    @property
+    def fuses(self) -> bool:
+        """Whether some program stores several of our layers as one."""
+        tables = (dialect.layer_names(part) for dialect in self.dialects.values() for part in self.parts)
+        return any(len(parts) > 1 for names in tables for parts in names.rows.values())
+
     def split(self, name: str) -> tuple[str, str]:
         """The part that holds one of our modules or tensors, and the rest of its name."""
         part = next(part for part in self.parts if f"{name}.".startswith(f"{part}."))

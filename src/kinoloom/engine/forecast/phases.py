@@ -30,8 +30,10 @@ _ENCODER_WORKSPACE = 0.012
 """A prompt's activations, as a share of the encoder's weights."""
 _STREAMED_SHARE = 0.01
 """The share of its weights that a streamed encoder holds: the matrix in use."""
-_EXPORT_COPIES = 1.5
-"""The copies of a LoRA that exist as it is renamed, padded where layers are fused, and written."""
+_EXPORT_COPIES = 0.9
+"""The memory that renaming and writing a LoRA takes, as a share of its float32 weights."""
+_PADDING_COPIES = 0.5
+"""The share that fused layers add to that, as their LoRAs are padded with zeros."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,8 @@ class JobForecaster:
     def _export(self, recipe: JobSettings) -> Iterator[_Moment]:
         """The peak of an export, which writes a LoRA one expert at a time, and whole weights one tensor at a time."""
         if recipe.lora:
-            yield _Moment(0, _EXPORT_COPIES * self.step.trained(recipe.train, 1).weights / len(self.family.experts))
+            copies = _EXPORT_COPIES + _PADDING_COPIES * self.family.export_formats().fuses
+            yield _Moment(0, copies * self.step.trained(recipe.train, 1).weights / len(self.family.experts))
         else:
             parameters, largest = sum(self.step.sizes), max(self.step.sizes)
             yield _Moment(0, CONVERTING_BYTES * largest + 4 * parameters * self.machine.holds_network(parameters))

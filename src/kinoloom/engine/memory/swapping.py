@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from kinoloom.core.errors import InputError
-from kinoloom.core.machine import Machine
+from kinoloom.core.machine import Machine, trim_heap
 from kinoloom.engine.memory.scratch import Scratch
 from kinoloom.engine.memory.transfer import CopyEvent, CopyStream, PinnedRing
 from kinoloom.io.tensors.mapped import is_mapped
@@ -132,6 +132,8 @@ class _SwappedBlock:
             self.copy_done = None
             for weight in self.weights:
                 weight.untyped_storage().resize_(0)
+            if self.weights[0].is_cpu:
+                trim_heap()
 
 
 def _make_resident(blocks: Sequence[_SwappedBlock], index: int, direction: int) -> None:
