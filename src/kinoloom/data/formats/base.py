@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kinoloom.core.errors import InputError
-from kinoloom.core.geometry import Fit, Geometry, Size
+from kinoloom.core.geometry import Geometry, Size
 from kinoloom.data.formats.remote import reachable
 from kinoloom.data.index.clip import Clip, Stream
 from kinoloom.data.index.scanner import Scanner
@@ -17,7 +17,7 @@ from kinoloom.data.index.streams import open_stream
 from kinoloom.data.index.table import Index
 from kinoloom.data.settings import DataSettings
 from kinoloom.data.specs import FrameSlice, Pixels
-from kinoloom.io.media import read_frames
+from kinoloom.io.media import Fit, read_frames
 from kinoloom.io.media.timeline import Timeline
 from kinoloom.io.storage.redaction import redact, split_secrets
 

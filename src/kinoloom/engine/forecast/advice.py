@@ -155,7 +155,7 @@ class _Search:
         return fitting if self.forecaster.demands.live else islice(fitting, 1)
 
     def layouts(self, recipe: JobSettings) -> Iterator[Changes]:
-        """The changes to where the network's tensors go: activation checkpointing, then Ulysses, then block swapping."""
+        """The changes to where the network's tensors go: activation checkpointing, Ulysses, then block swapping."""
         ranks, parallel = self.forecaster.ranks, recipe.parallel
         if "train" not in self.phases:
             yield from self._swaps(recipe, {}) if self._frozen else [{}]

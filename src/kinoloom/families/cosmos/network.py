@@ -117,7 +117,7 @@ class CosmosNetwork(Network):
         return self._unpatch(patches, noisy.shape) * free
 
     def _extra_channels(self, free: Tensor, noisy: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
-        """The channels after the latents: a mask of the conditioning frames, a padding mask of zeros, and the camera."""
+        """The channels after the latents: a mask of the conditioning frames, an empty padding mask and the camera."""
         extra_channels = [1 - free, torch.zeros_like(free)]
         if self.cameras:
             ids = move(torch.tensor([conditioning.view_ids for conditioning in conditionings]), noisy.device)

@@ -117,7 +117,7 @@ class HunyuanNetwork(Network):
 
 
 class _JointAttention:
-    """The joint attention processor. diffusers' blocks pass their mask argument on, so it carries our attention call."""
+    """The joint attention processor. diffusers' blocks pass their mask argument on, which carries our attention."""
 
     def __call__(
         self,

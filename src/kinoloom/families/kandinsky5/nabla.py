@@ -46,7 +46,7 @@ class Nabla:
 
     @torch.no_grad()
     def choose(self, query: Tensor, key: Tensor) -> Tensor:
-        """The mask of blocks to attend to, [B, heads, blocks, blocks], from queries and keys [B, heads, tokens, width]."""
+        """The blocks to attend to, [B, heads, blocks, blocks], from queries and keys [B, heads, tokens, width]."""
         with torch.autocast(query.device.type, enabled=False):
             query, key = (x.unflatten(2, (-1, BLOCK)).mean(3, dtype=torch.float32) for x in (query, key))
             shares, order = (query @ key.mT / query.shape[-1] ** 0.5).softmax(-1).sort(-1)

@@ -1,4 +1,4 @@
-"""HunyuanVideo-1.5's network with deepstack: deeper hidden states of the language model, added after the first blocks."""
+"""HunyuanVideo-1.5's network with deepstack: the language model's deeper layers, added after the first blocks."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from kinoloom.families.hunyuan15.network import HunyuanNetwork
 
 
 class DeepstackNetwork(HunyuanNetwork):
-    """The network that also reads the embeddings `deepstack`, [layers, rows, width], added to a sample's last tokens."""
+    """The network that also reads `deepstack`, [layers, rows, width], added to a sample's last tokens."""
 
     def __init__(self, config: dict[str, Any], layers: int, *, trains_projection: bool) -> None:
         super().__init__(config)

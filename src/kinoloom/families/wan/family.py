@@ -299,7 +299,7 @@ class Wan(ReleasedFamily):
         return [EncodeRequest(TEXT, text=spec.captions[view]), *frames]
 
     def condition_requests(self, spec: VideoSpec) -> list[tuple[ConditionInput, list[EncodeRequest]]]:
-        """One request for all conditioning frames, as a video that is grey elsewhere, named by the ends that it holds."""
+        """One request for all conditioning frames, as a video that is grey elsewhere, named by the ends it holds."""
         ends = self._ends(spec)
         if self.injects_frames or not ends:
             return super().condition_requests(spec)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kinoloom.core.errors import UnusableError
-from kinoloom.core.geometry import Fit, Geometry, Size
+from kinoloom.core.geometry import Geometry, Size
 from kinoloom.data.formats.base import Format, Latents, Part, shown_frames
 from kinoloom.data.formats.datasets.items import SCHEME, Address, digest_values
 from kinoloom.data.formats.datasets.listing import index_dataset
@@ -16,7 +16,7 @@ from kinoloom.data.index.clip import Stream
 from kinoloom.data.index.scanner import Scanner
 from kinoloom.data.settings import DataSettings
 from kinoloom.data.specs import FrameSlice, Pixels
-from kinoloom.io.media import probe, read_frames, resize
+from kinoloom.io.media import Fit, probe, read_frames, resize
 
 
 class DatasetFormat(Format):
