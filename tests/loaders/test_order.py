@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from kinoloom.core.errors import InputError
+from kinoloom.engine.training.settings import TrainSettings
 from kinoloom.loaders import Replay, video_loader
+from kinoloom.loaders.options import Options
 from tests.data.formats.cosmos.sets import encoded, png, video, write
 from tests.io.media.clips import flat
 
@@ -74,6 +76,36 @@ def test_dropping_everything_is_an_error_and_not_a_hang(loader):
         seen(loader(transforms=[lambda sample: None], workers=1), 1)
 
 
+def with_damage(tmp_path, damaged, **keys):
+    """A loader of 20 clips, of which some are overwritten after the scan."""
+    folder = write(tmp_path / "clips", {f"{number}.mp4": video(2, number) for number in range(20)})
+    made = video_loader(folder, frames=2, size=(16, 16), default_caption="a", index_folder=tmp_path / "index", **keys)
+    for number in range(damaged):
+        (folder / f"{number}.mp4").write_bytes(b"junk")
+    return made
+
+
+@pytest.mark.parametrize("keys", [{}, {"workers": 1}, {"replay": Replay()}, {"validation": True}])
+def test_the_one_intact_clip_is_not_served_for_ever(tmp_path, keys):
+    with pytest.raises(InputError, match=r"more than damage_limit=0.05 allows. The latest: .*\.mp4 has changed"):
+        seen(with_damage(tmp_path, 19, **keys), 20)
+    assert Options.damage_limit == TrainSettings.model_fields["damage_limit"].default
+
+
+def test_damage_within_the_limit_is_named_once_and_loading_goes_on(tmp_path, capsys):
+    made = with_damage(tmp_path, 1)
+    assert len(set(names(seen(made, 60)))) == 19 and made.dropped["changed"] >= 3
+    assert capsys.readouterr().err.count("draws another clip") == 1
+
+
+def test_the_damage_limit_can_be_lifted(tmp_path):
+    assert set(names(seen(with_damage(tmp_path, 19, damage_limit=1), 30))) == {"19.mp4"}
+
+
+def test_what_transforms_drop_is_not_damage(loader):
+    assert len(seen(loader(transforms=[not_these], damage_limit=0), 9)) == 9
+
+
 @pytest.mark.parametrize(("ranks", "transforms"), [(1, []), (3, []), (12, []), (2, [not_these])])
 def test_validation_shows_each_sample_once_in_order_with_equal_batches_on_all_ranks(loader, ranks, transforms):
     loaders = [
@@ -118,6 +150,7 @@ def test_replay_decodes_once_for_all_copies_and_resumes_anywhere(loader):
     [
         ({"rank": 2, "world_size": 2}, "count from 0"),
         ({"batch_size": 0}, "1 or more"),
+        ({"damage_limit": 5}, "share from 0 to 1"),
         ({"batchsize": 2}, "batchsize"),
         ({"rig": "robot"}, "multiview_loader"),
         ({"frames": 99}, "no usable sample .*9 too short"),

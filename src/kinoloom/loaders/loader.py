@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -17,11 +17,15 @@ from kinoloom.data.corpus.source import Source
 from kinoloom.data.index.clip import Clip
 from kinoloom.data.plan.examples import draw_example
 from kinoloom.data.specs import Example
+from kinoloom.io.console import warn
 from kinoloom.loaders.options import CosmosSample, Options
 from kinoloom.loaders.schedule import Candidate, Entry, Load, Training, Validation, substitutes
 
 Builder = Callable[[Source, int, Clip, Example], CosmosSample]
 """A function that decodes the example that was drawn from a row of a source."""
+
+_MIN_DRAWS = 200
+"""`damage_limit` is a share of at least this many draws, as in training, so one early damaged clip ends nothing."""
 
 
 class Loader:
@@ -56,8 +60,8 @@ class Loader:
             yield collate([sample for entry in islice(entries, replay.join) for sample in entry], copy=True)
 
     def _decoded(self) -> Iterator[Any]:
-        options = self.options
-        for loaded, dropped in DataLoader(
+        options, damage = self.options, _Damage(self.options.damage_limit)
+        for loaded, drops in DataLoader(
             self._loads,
             batch_size=None,
             sampler=_FirstUses(self._schedule.entries),
@@ -67,9 +71,10 @@ class Loader:
             pin_memory=options.pin_memory,
             generator=torch.Generator(),  # or starting it would draw from the trainer's
         ):
-            self.dropped.update(dropped)
+            self.dropped.update(drop.kind for drop in drops)
             if isinstance(loaded, KinoloomError):
                 raise loaded
+            damage.note(self._schedule.load_size, [drop.reason for drop in drops if drop.damaged])
             yield loaded
 
     def _replayed(self) -> Iterator[list[CosmosSample]]:
@@ -96,12 +101,44 @@ class _FirstUses:
 
 @dataclass(frozen=True)
 class _Drop:
-    error: UnusableError
+    kind: str
+    reason: str
+    damaged: bool
+    """Whether the clip was at fault. A transform may drop any share."""
     counted: bool
 
 
+class _FilteredError(UnusableError):
+    """A transform returned None."""
+
+
+@dataclass
+class _Damage:
+    """The draws of one iteration on one rank, and those that met a damaged clip."""
+
+    limit: float
+    draws: int = 0
+    damaged: int = 0
+    told: set[str] = field(default_factory=set)
+
+    def note(self, draws: int, reasons: list[str]) -> None:
+        """Warn of each damaged clip once, and raise when there are too many for the batches to stand for the source."""
+        self.draws += draws
+        self.damaged += len(reasons)
+        # A draw may try several damaged clips, so the count can pass the draws. A limit of 1 still means none.
+        if self.limit < 1 and self.damaged > self.limit * max(self.draws, _MIN_DRAWS):
+            raise InputError(
+                f"{self.damaged} draws met damaged clips, more than damage_limit={self.limit:g} allows. The latest: "
+                f"{reasons[-1]} Restore or remove the files, or raise the limit."
+            )
+        for reason in reasons:
+            if reason not in self.told:
+                self.told.add(reason)
+                warn(f"The loader draws another clip: {reason}", any_rank=True)
+
+
 @dataclass(frozen=True)
-class _Loads(Dataset[tuple[Any, list[str]]]):
+class _Loads(Dataset[tuple[Any, list[_Drop]]]):
     """The data set that torch's workers read. It keeps no state, so their number and timing change no batch."""
 
     sources: Sequence[Source]
@@ -109,14 +146,14 @@ class _Loads(Dataset[tuple[Any, list[str]]]):
     build: Builder
     options: Options
 
-    def __getitem__(self, load: Load) -> tuple[Any, list[str]]:
+    def __getitem__(self, load: Load) -> tuple[Any, list[_Drop]]:
         drops: list[_Drop] = []
         try:
             samples = self._load(*load, drops)
             loaded: Any = samples if self.options.replay else collate(samples)
         except KinoloomError as error:
             loaded = error  # Raised here, torch would turn it into a traceback of another type.
-        return loaded, [drop.error.kind for drop in drops if drop.counted]
+        return loaded, [drop for drop in drops if drop.counted]
 
     def _load(self, step: int, first: int, drops: list[_Drop]) -> list[CosmosSample]:
         """The samples of a load. A dropped one is replaced by one of its size, or else all come from another size."""
@@ -133,7 +170,7 @@ class _Loads(Dataset[tuple[Any, list[str]]]):
             if samples := [sample for sample in filled if sample is not None]:
                 break
         if len(samples) < len(slots):
-            raise InputError(f"Too many samples were dropped to fill a batch. The last: {drops[-1].error}")
+            raise InputError(f"Too many samples were dropped to fill a batch. The last: {drops[-1].reason}")
         return samples
 
     def _fill(self, planned: Candidate | None, pool: Pool, key: int, drops: list[_Drop]) -> CosmosSample | None:
@@ -142,7 +179,7 @@ class _Loads(Dataset[tuple[Any, list[str]]]):
             try:
                 sample = self._sample(candidate)
             except UnusableError as error:
-                drops.append(_Drop(error.with_traceback(None), counted=not filler))
+                drops.append(_Drop(error.kind, str(error), not isinstance(error, _FilteredError), counted=not filler))
             else:
                 return sample | {"__filler__": filler} if self.options.validation else sample
         return None
@@ -156,7 +193,7 @@ class _Loads(Dataset[tuple[Any, list[str]]]):
         for transform in self.options.transforms:
             if (changed := transform(sample)) is None:
                 name = getattr(transform, "__name__", type(transform).__name__)
-                raise UnusableError(f"dropped by {name}", f"{name} returned None for {clip.id}; have it keep more.")
+                raise _FilteredError(f"dropped by {name}", f"{name} returned None for {clip.id}; have it keep more.")
             sample = changed
         return sample
 

@@ -56,9 +56,13 @@ class Options:
     """Whether to go through every sample once, in order, and stop."""
     replay: Replay | None = None
     index_folder: str | Path = ".kinoloom/index"
+    damage_limit: float = 0.05
+    """The share of this rank's draws that may meet a damaged clip, as `train.damage_limit`. 1 sets no limit."""
 
     def __post_init__(self) -> None:
         _check_least(self, batch_size=1, workers=0, prefetch=1, rank=0, world_size=1, seed=0, start_step=0)
+        if not isinstance(self.damage_limit, int | float) or not 0 <= self.damage_limit <= 1:
+            raise InputError(f"damage_limit is {self.damage_limit!r}; give a share from 0 to 1.")
         if self.rank >= self.world_size:
             raise InputError(f"rank is {self.rank} but world_size is {self.world_size}; ranks count from 0.")
         if self.replay and self.validation:
