@@ -4,39 +4,15 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol
 
-import numpy as np
-
 if TYPE_CHECKING:
     from torch import Tensor
 
-Timesteps = Literal["uniform", "lognorm", "mix", "mode"]
-
-_MARGIN = 1e-5
-
-
-def draw_time(sampler: Timesteps, rng: np.random.Generator) -> float:
-    """Draw t in [0, 1]. `mix` is `lognorm` 7 times in 10 and `uniform` otherwise."""
-    if sampler == "mix":
-        sampler = "lognorm" if rng.random() < 0.7 else "uniform"
-    if sampler == "lognorm":
-        return 1 / (1 + math.exp(-rng.standard_normal()))
-    u = rng.random()
-    return u if sampler == "uniform" else 1 - u - 1.29 * (math.cos(math.pi * u / 2) ** 2 - 1 + u)
+LossWeighting = Literal["none", "sigma_sqrt", "cosmap"]
 
 
 def shifted(t: float, shift: float) -> float:
     """The timestep shift σ = s·t / (1 + (s − 1)·t). Above 1, s favours high noise, and 1/s undoes it."""
     return shift * t / (1 + (shift - 1) * t)
-
-
-def draw_sigma(
-    sampler: Timesteps, shift: float, rng: np.random.Generator, within: tuple[float, float] = (0.0, 1.0)
-) -> float:
-    """Draw a noise level, given that it lies `within` a range."""
-    while True:
-        sigma = shifted(_MARGIN + (1 - 2 * _MARGIN) * draw_time(sampler, rng), shift)
-        if within[0] <= sigma < within[1]:
-            return sigma
 
 
 def add_noise(clean: "Tensor", noise: "Tensor", sigma: "Tensor | float") -> "Tensor":
@@ -47,6 +23,18 @@ def add_noise(clean: "Tensor", noise: "Tensor", sigma: "Tensor | float") -> "Ten
 def velocity(clean: "Tensor", noise: "Tensor") -> "Tensor":
     """The velocity dx/dσ = noise − clean, which the network learns to predict."""
     return noise - clean
+
+
+def loss_weight(weighting: LossWeighting, sigma: "Tensor") -> "Tensor":
+    """Each sample's weight in the loss, [B], by the schemes of Stable Diffusion 3.
+
+    `sigma_sqrt` is 1/σ², which stops growing at the lowest of 1000 timesteps. `cosmap` is 2 / (π·(1 − 2σ + 2σ²)).
+    """
+    if weighting == "sigma_sqrt":
+        return sigma.clamp(min=1e-3) ** -2
+    if weighting == "cosmap":
+        return 2 / (math.pi * (1 - 2 * sigma + 2 * sigma**2))
+    return sigma.new_ones(sigma.shape)
 
 
 class Solver(Protocol):

@@ -52,6 +52,13 @@ class Batch:
     conditionings: Sequence[Conditioning]
     loss_mask: Tensor | None = None
     """Each latent's weight in the loss, [B, V, 1, F, H, W], from 0 to 1. None counts everything."""
+    timestep_offset: float = 0.0
+    """How far the timestep that the network is told lies above 1000·sigma."""
+
+    @property
+    def told_sigma(self) -> Tensor:
+        """The noise levels that the network is told, [B]."""
+        return self.sigma + self.timestep_offset / 1000
 
     def __post_init__(self) -> None:
         samples = len(self.conditionings)
@@ -65,6 +72,7 @@ class Batch:
             move(self.sigma, device),
             [conditioning.to(device) for conditioning in self.conditionings],
             None if self.loss_mask is None else move(self.loss_mask, device),
+            self.timestep_offset,
         )
 
 

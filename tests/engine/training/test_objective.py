@@ -5,7 +5,6 @@ import pytest
 import torch
 from scipy import special, stats
 
-from kinoloom.core import flow
 from kinoloom.core.errors import InputError
 from kinoloom.engine.training.objectives.base import Objective
 from kinoloom.engine.training.objectives.flow_matching import FlowMatching
@@ -31,7 +30,8 @@ CDFS = {"uniform": lambda t: t, "lognorm": lognorm, "mix": lambda t: 0.7 * logno
 @pytest.mark.parametrize("sampler", CDFS)
 def test_sigma_has_its_distribution_and_no_other(sampler, shift):
     rng = np.random.default_rng(0)
-    sigmas = np.array([flow.draw_sigma(sampler, shift, rng) for _ in range(12_000)])
+    settings = TrainSettings(timesteps=sampler, shift=shift)
+    sigmas = np.array([settings.draw_sigma(rng, (4, 4)) for _ in range(12_000)])
     times = sigmas / (shift - (shift - 1) * sigmas)
     assert [name for name, cdf in CDFS.items() if stats.kstest(times, cdf, method="asymp").pvalue > 0.001] == [sampler]
     assert 0 < sigmas.min() < sigmas.max() < 1

@@ -61,6 +61,7 @@ def scan_recipe(recipe: Recipe, family: Family, ranks: Ranks, *, deep: bool = Fa
 
 def draws_of(recipe: Recipe, family: Family, ranks: Ranks) -> Draws:
     """Scan a recipe's sources, and return the `Draws` that decide each step's samples."""
+    recipe.train.check_sigmas(family.experts)
     corpus = as_trained(scan_recipe(recipe, family, ranks), recipe)
     return Draws(corpus, recipe.train, recipe.seed, family.experts)
 

@@ -94,7 +94,23 @@ RELEASED: dict[str, Any] = {
 """Those of the first release. A family's own, in `Family.first_defaults`, lie over them."""
 
 ADDED: dict[str, dict[str, Any]] = {
-    "train": {"nf4": False, "check_memory": True, "objective": "flow_matching"},
+    "train": {
+        "nf4": False,
+        "check_memory": True,
+        "objective": "flow_matching",
+        "logit_mean": 0.0,
+        "logit_std": 1.0,
+        "logsnr_mean": 0.0,
+        "logsnr_std": 1.0,
+        "mode_scale": 1.29,
+        "min_sigma": 0.0,
+        "max_sigma": 1.0,
+        "sigma_limits": "rescale",
+        "timestep_buckets": 1,
+        "timestep_offset": 0.0,
+        "loss_weighting": "none",
+    },
+    "lora": {"plus_ratio": 1.0},
     "cache": {"vae_dtype": "auto", "stream_encoders": None},
 }
 """Each key that has been added since, with the value that runs from before it had in effect."""

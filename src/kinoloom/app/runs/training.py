@@ -179,7 +179,8 @@ class TrainingRun:
             )
         if recipe.lora and not start:
             start_adapter(network, recipe.lora, recipe.seed, adapter)
-        trainer = Trainer(network, open_objective(recipe.train.objective), recipe.train, world, dtype, recipe.seed)
+        objective, plus_ratio = open_objective(recipe.train.objective), recipe.lora.plus_ratio if recipe.lora else 1.0
+        trainer = Trainer(network, objective, recipe.train, world, dtype, recipe.seed, plus_ratio)
         if start:
             trainer.restore(Stored(start.location))
         return trainer

@@ -6,9 +6,9 @@ from functools import lru_cache, partial
 from itertools import product
 from typing import Annotated, Any
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveInt
 
-from kinoloom.core import flow, rng
+from kinoloom.core import rng
 from kinoloom.core.errors import InputError
 from kinoloom.core.settings import Probability, Settings
 from kinoloom.core.settings.marks import ChangesStep, Mark
@@ -16,6 +16,7 @@ from kinoloom.core.tasks import Kind
 from kinoloom.data.corpus.corpus import Corpus
 from kinoloom.data.plan.examples import draw_example
 from kinoloom.data.plan.order import Plan
+from kinoloom.data.plan.sigmas import SigmaSettings
 from kinoloom.data.specs import Example, VideoSpec
 
 MOST_ATTEMPTS = 64
@@ -28,15 +29,11 @@ class Exclusion(Settings):
     """The first step without it."""
 
 
-class DrawSettings(Settings):
+class DrawSettings(SigmaSettings):
     """The keys of `[train]` that decide what a step sees."""
 
     batch: ChangesStep[PositiveInt] = 1
     """Samples in a step, over all ranks."""
-    timesteps: ChangesStep[flow.Timesteps] = "lognorm"
-    """How noise levels are drawn."""
-    shift: ChangesStep[PositiveFloat] = 3.0
-    """Timestep shift. Above 1, more steps are spent near noise."""
     caption_dropout: ChangesStep[Probability] = 0.1
     """How often the caption is left out, which guidance needs."""
     condition_dropout: ChangesStep[dict[Kind, Probability]] = Field(default_factory=dict)
@@ -92,7 +89,10 @@ class Draws:
             example = draw_example(self.sources[pool.source], window, pool.task, chance)
             if example.clip not in excluded:
                 dropped = [part for part, rate in settings.dropout.items() if chance("drop", part).random() < rate]
-                sigma = flow.draw_sigma(settings.timesteps, settings.shift, chance("sigma"), self._expert(step))
+                geometry = self.sources[pool.source].geometry
+                expert = self._expert(step, geometry.latent_size(windows[0].size))
+                size, quantile = geometry.latent_size(window.size), self._quantile(step, slot)
+                sigma = settings.draw_sigma(chance("sigma"), size, expert, quantile)
                 example = replace(example, spec=_without(example.spec, dropped))
                 return Draw(example, sigma, rng.key(self.seed, step, slot), number)
         raise InputError(
@@ -108,13 +108,21 @@ class Draws:
                 unknown.difference_update(source.index.column("id"))
         return unknown
 
-    def _expert(self, step: int) -> tuple[float, float]:
+    def _expert(self, step: int, latent_size: tuple[int, int]) -> tuple[float, float]:
         """The sigma range of a step's expert. A drawn sigma picks it, so that sigma keeps its distribution overall."""
         if len(self.experts) == 1:
             return self.experts[0]
-        chance = rng.generator(self.seed, step, "expert")
-        sigma = flow.draw_sigma(self.settings.timesteps, self.settings.shift, chance)
-        return next(within for within in self.experts if within[0] <= sigma < within[1])
+        sigma = self.settings.draw_sigma(rng.generator(self.seed, step, "expert"), latent_size)
+        return next(expert for expert in self.experts if self.settings.serves(expert, sigma))
+
+    def _quantile(self, step: int, slot: int) -> float | None:
+        """Where in its distribution a slot's sigma falls, if stratified. Each cycle of samples shuffles the buckets."""
+        buckets = self.settings.timestep_buckets
+        if buckets == 1:
+            return None
+        cycle, place = divmod((step - 1) * self.settings.batch + slot, buckets)
+        bucket = rng.generator(self.seed, cycle, "timestep buckets").permutation(buckets)[place]
+        return (int(bucket) + rng.generator(self.seed, step, slot, "quantile").random()) / buckets
 
 
 def replaced_attempts(damage: Sequence[Mapping[str, Any]]) -> dict[tuple[int, int], int]:

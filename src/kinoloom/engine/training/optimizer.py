@@ -1,7 +1,7 @@
 """The optimizers, on whole or FSDP weights: AdamW, 8-bit AdamW, or Muon for matrices with AdamW for the rest."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.optim.adamw import adamw
 from kinoloom.engine.memory import adamw8bit
 from kinoloom.engine.parallel.owners import map_whole
 from kinoloom.engine.training.settings import TrainSettings
+from kinoloom.engine.weights.deltas import UP
 from kinoloom.engine.weights.loading import local_shard
 
 _MOMENTUM = 0.95
@@ -25,10 +26,16 @@ class Optimizer:
     """The optimizer that `train.optimizer` names.
 
     All its state exists from the start and is named after its weight, so a checkpoint loads into it on any layout.
+    A LoRA's B matrices learn at `plus_ratio` times the rate, as in LoRA+.
     """
 
-    def __init__(self, weights: Mapping[str, Tensor], settings: TrainSettings, mesh: DeviceMesh | None) -> None:
+    def __init__(
+        self, weights: Mapping[str, Tensor], settings: TrainSettings, mesh: DeviceMesh | None, plus_ratio: float = 1.0
+    ) -> None:
         self.weights, self.settings, self.mesh = weights, settings, mesh
+        self._by_ratio: dict[float, set[str]] = {}
+        for name in weights:
+            self._by_ratio.setdefault(plus_ratio if name.endswith(UP) else 1.0, set()).add(name)
         matrices = [name for name, weight in weights.items() if weight.ndim == 2 and settings.optimizer == "muon"]
         self._matrices = sorted(matrices, key=lambda name: sorted(weights[name].shape))
         in_8bit = [name for name in weights if settings.optimizer == "adamw8bit" and adamw8bit.suits(weights[name])]
@@ -52,20 +59,24 @@ class Optimizer:
     @torch.no_grad()
     def step(self, learning_rate: float) -> None:
         """Update the weights that have a gradient. Others, such as an expert that this step did not use, stay."""
-        for names in self._muon_groups():
+        for ratio, chosen in self._by_ratio.items():
+            self._step(chosen, ratio * learning_rate)
+
+    def _step(self, chosen: Container[str], learning_rate: float) -> None:
+        for names in self._muon_groups(chosen):
             self._muon(names, learning_rate)
-        self._adamw(self._to_update(self._others), learning_rate)
-        for name in self._to_update(self._in_8bit):
+        self._adamw(self._to_update(self._others, chosen), learning_rate)
+        for name in self._to_update(self._in_8bit, chosen):
             (weight,), (grad,), (count,) = self._parts([name], "count")
             moments = {part: local_shard(self.state[f"{part}/{name}"]) for part in adamw8bit.PARTS}
             adamw8bit.update(weight, grad, count, moments, lr=learning_rate, **self._options)
 
-    def _to_update(self, names: list[str]) -> list[str]:
-        """The weights with a gradient and a non-empty shard on this rank.
+    def _to_update(self, names: list[str], chosen: Container[str]) -> list[str]:
+        """The `chosen` weights with a gradient and a non-empty shard on this rank.
 
         Fused kernels take no empty shard, so its step count is advanced here, to agree with the other ranks.
         """
-        names = [name for name in names if self.weights[name].grad is not None]
+        names = [name for name in names if name in chosen and self.weights[name].grad is not None]
         for name in (name for name in names if local_shard(self.weights[name]).numel() == 0):
             self.state[f"count/{name}"] += 1
         return [name for name in names if local_shard(self.weights[name]).numel()]
@@ -82,12 +93,12 @@ class Optimizer:
         weights, grads, means, squares, counts = self._parts(names, "mean", "square", "count")
         adamw(weights, grads, means, squares, [], counts, **options)
 
-    def _muon_groups(self) -> Iterator[list[str]]:
-        """The matrices that have a gradient, in groups small enough to orthogonalize at once."""
+    def _muon_groups(self, chosen: Container[str]) -> Iterator[list[str]]:
+        """The `chosen` matrices that have a gradient, in groups small enough to orthogonalize at once."""
         ranks, replicas = (self.mesh.size(), self.mesh.size(0)) if self.mesh else (1, 1)
         most = _ELEMENTS_AT_ONCE // replicas  # an owner sends each replica a copy of its results
         names: list[str] = []
-        for name in (name for name in self._matrices if self.weights[name].grad is not None):
+        for name in (name for name in self._matrices if name in chosen and self.weights[name].grad is not None):
             names.append(name)
             if len(names) % ranks == 0 and len(names) // ranks * self.weights[name].numel() > most:
                 yield names

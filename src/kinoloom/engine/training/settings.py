@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from kinoloom.core.errors import InputError
+from kinoloom.core.flow import LossWeighting
 from kinoloom.core.settings import Location, Probability
 from kinoloom.core.settings.marks import ChangesStep, KeepsStep
 from kinoloom.data.plan.draws import DrawSettings
@@ -23,6 +24,8 @@ class TrainSettings(DrawSettings):
 
     objective: ChangesStep[str] = "flow_matching"
     """The loss. A plugin can add others. With several named losses, their sum is trained and each is logged."""
+    loss_weighting: ChangesStep[LossWeighting] = "none"
+    """Weigh each sample's loss by its noise level: `sigma_sqrt` favours low noise, and `cosmap` the middle."""
     optimizer: ChangesStep[Literal["muon", "adamw", "adamw8bit"]] = "muon"
     """`muon` trains matrices with Muon and the rest with AdamW. `adamw8bit` needs the `8bit` extra."""
     learning_rate: ChangesStep[NonNegativeFloat] = 1e-5
@@ -107,5 +110,6 @@ class TrainSettings(DrawSettings):
         )
 
     def unread_keys(self) -> set[str]:
-        """The keys that have no effect under this schedule."""
-        return {"decay_steps", "final_rate_share"} if self.schedule == "constant" else set()
+        """The keys that have no effect under this schedule and timestep sampler."""
+        of_schedule = {"decay_steps", "final_rate_share"} if self.schedule == "constant" else set()
+        return of_schedule | self.unread_sigma_keys()

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from kinoloom.core import rng
+from kinoloom.core import flow, rng
 from kinoloom.engine.cache.cache import Sample, collate, micro_batches
 from kinoloom.engine.parallel.world import World
 from kinoloom.engine.training.objectives.base import Objective, total_loss
@@ -61,11 +61,12 @@ class Trainer:
         world: World,
         dtype: torch.dtype,
         seed: int,
+        plus_ratio: float = 1.0,
     ) -> None:
         self.objective = objective
         self.network, self.settings, self.world, self.dtype, self.seed = network, settings, world, dtype, seed
         self.weights = {name: weight for name, weight in named_weights(network).items() if weight.requires_grad}
-        self.optimizer = Optimizer(self.weights, settings, world.mesh)
+        self.optimizer = Optimizer(self.weights, settings, world.mesh, plus_ratio)
         self.average = {name: weight.detach().clone() for name, weight in self.weights.items()} if settings.ema else {}
 
     def state(self) -> dict[str, Tensor]:
@@ -119,7 +120,9 @@ class Trainer:
                 self.network.set_requires_all_reduce(place == rank_batch.micro_batches - 1)  # type: ignore[operator]
             torch.manual_seed(rng.key(self.seed, step, world.data_rank, place))  # for dropout inside the network
             batch = collate(groups[place] if real else [rank_batch.filler]).to(world.device)
-            named = self.objective(self.network, batch, self.dtype)
+            batch = replace(batch, timestep_offset=self.settings.timestep_offset)
+            weight = flow.loss_weight(self.settings.loss_weighting, batch.told_sigma)
+            named = {name: weight * each for name, each in self.objective(self.network, batch, self.dtype).items()}
             # FSDP averages over all ranks, and a sequence group counts its samples once for each member.
             (total_loss(named).sum() * (real * world.data_size / self.settings.batch)).backward()
             for name, each in named.items():

@@ -15,6 +15,8 @@ class LoraSettings(Settings):
     """The adapter's rank."""
     alpha: ChangesStep[PositiveFloat | None] = None
     """The update is scaled by alpha / rank. By default alpha is the rank."""
+    plus_ratio: ChangesStep[PositiveFloat] = 1.0
+    """LoRA+: the B (up) matrices learn at so many times `train.learning_rate`, such as 4."""
     dropout: ChangesStep[Annotated[float, Field(ge=0, lt=1)]] = 0.0
     """Dropout on the adapter's input."""
     targets: ChangesStep[Literal["blocks", "all"] | Annotated[tuple[str, ...], Field(min_length=1)]] = "blocks"

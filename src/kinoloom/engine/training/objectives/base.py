@@ -47,7 +47,7 @@ class Objective(ABC):
         import torch
 
         with torch.autocast(noisy.device.type, dtype, enabled=dtype != torch.float32):
-            predicted = network(noisy, batch.sigma, batch.conditionings)
+            predicted = network(noisy, batch.told_sigma, batch.conditionings)
         return predicted.float()
 
     @staticmethod
