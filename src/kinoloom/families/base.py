@@ -147,6 +147,14 @@ class Family(ABC):
         """Whether `weights` reads files that are here already, so that looking through it downloads nothing."""
         return False
 
+    def weight_files(self) -> list[Path]:
+        """The files and folders that `weights` reads. While they are unchanged, its checksums are remembered."""
+        return []
+
+    def network_options(self) -> dict[str, Any]:
+        """The JSON values that shape the network's output, beside its modules' configs. A checkpoint records them."""
+        return {"boundary_ratio": self.boundary}
+
     def encoder_sizes(self) -> dict[str, int]:
         """The parameter count of each encoder that has weights, by its name. Nothing is loaded or downloaded."""
         return {}

@@ -4,15 +4,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kinoloom.core.files import atomic, digest, digest_file, stamp
+from kinoloom.core.files import digest
 from kinoloom.data.formats.registry import reader_of
+from kinoloom.engine.cache.hashes import file_hash
 from kinoloom.engine.cache.settings import CacheSettings
 from kinoloom.families.base import CODEC, EncodeRequest, Family
-from kinoloom.io.console import say
 from kinoloom.io.media import PIXELS_VERSION
-
-_WORTH_REMEMBERING = 64 << 20
-"""The size in bytes from which a file's hash is remembered. Smaller files are hashed each time."""
 
 
 @dataclass(frozen=True)
@@ -51,19 +48,9 @@ class CacheKeys:
         """The fingerprint of an encoder's weights and templates, wherever they are stored."""
         if name not in self._encoders:
             spec = self.family.encoder(name)
-            hashes = [self._hash(file) for file in files_in(spec.files)]
+            hashes = [file_hash(file, self.folder) for file in files_in(spec.files)]
             self._encoders[name] = digest(name, spec.identity, hashes, *["imported"] * self.imported)
         return self._encoders[name]
-
-    def _hash(self, file: Path) -> str:
-        if file.stat().st_size < _WORTH_REMEMBERING:
-            return digest_file(file)
-        note = self.folder / digest(file.resolve(), stamp(file))
-        if not note.exists():
-            say(f"Hashing {file}, once")
-            with atomic(note) as partial:
-                partial.write_text(digest_file(file))
-        return note.read_text()
 
 
 def files_in(paths: Iterable[Path]) -> Iterator[Path]:

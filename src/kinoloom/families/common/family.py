@@ -85,6 +85,9 @@ class ReleasedFamily(Family):
     def weights_on_disk(self) -> bool:
         return all(map(self.parts.on_disk, self.network_parts))
 
+    def weight_files(self) -> list[Path]:
+        return [self.parts.weights(part) for part in self.network_parts]
+
     @abstractmethod
     def encoder_parts(self) -> dict[str, dict[str, int]]:
         """The parts of each encoder, each with the number of parameters that are run in its released version."""

@@ -138,6 +138,9 @@ class Cosmos(ReleasedFamily):
     def weights_on_disk(self) -> bool:
         return super().weights_on_disk and not any(map(self._remote_branch, self.branch_locations))
 
+    def weight_files(self) -> list[Path]:
+        return [stored.path for stored in (self.base, *self.branches.values()) if stored]
+
     def check(self, task: str, views: int = 1) -> None:
         if views > self.most_views:
             raise InputError(

@@ -324,6 +324,9 @@ class Wan(ReleasedFamily):
 
         return WanNetwork(self.configs, self.trained, self.boundary, injects_frames=self.injects_frames)
 
+    def network_options(self) -> dict[str, Any]:
+        return super().network_options() | {"expand_timesteps": self.injects_frames}
+
     def probe(self, network: Any, latents: "torch.Tensor", noise: Noise) -> "Conditioning":
         from kinoloom.families.batch import Condition, Conditioning
 
