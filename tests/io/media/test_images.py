@@ -111,13 +111,13 @@ def test_a_jpeg_with_a_depth_map_is_a_still(tmp_path: Path) -> None:
     assert numbers(read_video(path)) == [3]
 
 
-def test_a_folder_of_frames_is_a_video_in_string_order(tmp_path: Path) -> None:
+def test_a_folder_of_frames_is_a_video_in_the_order_of_its_numbers(tmp_path: Path) -> None:
     for number, name in [(1, "1.png"), (10, "10.PNG"), (2, "2.jpg")]:
         Image.fromarray(numbered(number)).save(tmp_path / name)
     (tmp_path / "._1.png").write_bytes(b"litter")
     (tmp_path / "caption.txt").write_text("a caption")
     assert probe(tmp_path) == MediaInfo(WIDTH, HEIGHT, 3, Fraction(FOLDER_FPS), Fraction(3, FOLDER_FPS))
-    assert numbers(read_video(tmp_path)) == [1, 10, 2]
+    assert numbers(read_video(tmp_path)) == [1, 2, 10]
 
     (tmp_path / "3.png").write_bytes(b"not an image")
     with pytest.raises(UnusableError, match=r"3\.png is not an image"):

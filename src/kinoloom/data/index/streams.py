@@ -11,7 +11,7 @@ from kinoloom.core.files import digest, digest_file, stamp
 from kinoloom.core.settings import is_url
 from kinoloom.data.index.clip import Stream
 from kinoloom.io import storage
-from kinoloom.io.media import Source, probe
+from kinoloom.io.media import Source, frame_files, probe
 
 
 def open_stream(stream: Stream) -> Path | bytes:
@@ -25,7 +25,7 @@ def open_stream(stream: Stream) -> Path | bytes:
         )
     with _on_disk(location):
         if stream.length is None:
-            if stamp(location) == stream.stamp or not stream.digest or digest_file(location) == stream.digest:
+            if stamp(location) == stream.stamp or not stream.digest or digest_local(location) == stream.digest:
                 return Path(location)
         elif Path(location).stat().st_size >= stream.offset + stream.length:
             data = storage.read_bytes(location, stream.offset, stream.length)
@@ -56,6 +56,12 @@ def digest_bytes(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
+def digest_local(location: str) -> str:
+    """The digest of a file or a folder of frames. It has the frames' order too, where that is not their names' own."""
+    frames = [path.name for path in frame_files(Path(location))] if Path(location).is_dir() else []
+    return digest_file(location) if frames == sorted(frames) else digest(digest_file(location), frames)
+
+
 def digest_remote(stream: Stream) -> str:
     """A digest made without reading the content. An ETag may be only a time and a size, so it has the location too."""
     return digest(stream.location, stream.stamp, stream.offset, stream.length)
@@ -74,7 +80,7 @@ def inspect(stream: Stream) -> Stream:
             stream = replace(stream, stamp=storage.version(location).stamp)
             return measure(replace(stream, digest=digest_remote(stream)), location, name)
         stream = measure(replace(stream, stamp=stamp(location)), location, name)
-        return replace(stream, digest=digest_file(location))
+        return replace(stream, digest=digest_local(location))
     except (FileNotFoundError, storage.MissingError) as error:
         raise UnusableError("missing", f"{name} does not exist; correct its path.") from error
     except OSError as error:

@@ -1,7 +1,7 @@
 """Probing, decoding, resizing and writing videos and images. Nothing else in Kinoloom touches PyAV."""
 
 from kinoloom.io.media.convert import PIXELS_VERSION, Fit, resize
-from kinoloom.io.media.images import FOLDER_FPS, IMAGE_SUFFIXES
+from kinoloom.io.media.images import FOLDER_FPS, IMAGE_SUFFIXES, frame_files
 from kinoloom.io.media.read import MediaInfo, probe, read_frames, read_video, verify
 from kinoloom.io.media.source import Source
 from kinoloom.io.media.video import VIDEO_SUFFIXES
@@ -18,6 +18,7 @@ __all__ = [
     "Fit",
     "MediaInfo",
     "Source",
+    "frame_files",
     "probe",
     "read_frames",
     "read_video",

@@ -124,12 +124,21 @@ class ImageFile:
             ) from error
 
 
+def frame_files(folder: Path) -> list[Path]:
+    """The images in a folder by name, with numbers by value: `8.75.png`, `9.png`, `10.png`."""
+    images = (path for path in folder.iterdir() if path.suffix.lower() in IMAGE_SUFFIXES and path.name[0] != ".")
+    return sorted(images, key=lambda path: (re.sub(r"\d+(\.\d+)?", _padded, path.name), path.name))
+
+
+def _padded(number: re.Match[str]) -> str:
+    return number[0].zfill(24 + len(number[1] or ""))
+
+
 class FrameFolder:
-    """The images in a folder as a video, in the plain string order of their names."""
+    """The images in a folder as a video, in the order of `frame_files`."""
 
     def __init__(self, folder: Path) -> None:
-        names = sorted(path.name for path in folder.iterdir() if path.suffix.lower() in IMAGE_SUFFIXES)
-        self._paths = [folder / name for name in names if not name.startswith(".")]
+        self._paths = frame_files(folder)
         if not self._paths:
             raise UnusableError("no frames", f"{folder} is a folder with no images; give a file or a folder of frames.")
         self.timeline = Timeline.steady(len(self._paths), Fraction(FOLDER_FPS))
