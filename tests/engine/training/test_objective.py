@@ -80,8 +80,15 @@ def test_the_rate_warms_up_and_then_follows_its_schedule():
     assert cosine.replace(schedule="constant").learning_rate_at(60) == 1
 
 
-@pytest.mark.parametrize("kind", ["muon", "adamw"])
-def test_updates_are_those_of_torchs_optimizers(kind):
+@pytest.mark.parametrize(
+    ("kind", "keys", "adamw"),
+    [
+        ("muon", {}, {"betas": (0.95, 0.95)}),
+        ("adamw", {}, {}),
+        ("adamw", {"betas": (0.5, 0.8), "epsilon": 0.1}, {"betas": (0.5, 0.8), "eps": 0.1}),
+    ],
+)
+def test_updates_are_those_of_torchs_optimizers(kind, keys, adamw):
     torch.manual_seed(0)
     start = {
         "tall": torch.randn(24, 8),
@@ -90,9 +97,9 @@ def test_updates_are_those_of_torchs_optimizers(kind):
         "bias": torch.randn(8),
     }
     ours, theirs = ({name: value.clone().requires_grad_() for name, value in start.items()} for _ in range(2))
-    optimizer = Optimizer(ours, TrainSettings(optimizer=kind, weight_decay=0.1), None)
+    optimizer = Optimizer(ours, TrainSettings(optimizer=kind, weight_decay=0.1, **keys), None)
     matrices = [weight for weight in theirs.values() if weight.ndim == 2 and kind == "muon"]
-    references = [torch.optim.AdamW([theirs["bias"]] if matrices else theirs.values(), 0.01, weight_decay=0.1)]
+    references = [torch.optim.AdamW([theirs["bias"]] if matrices else theirs.values(), 0.01, weight_decay=0.1, **adamw)]
     if matrices:
         references.append(torch.optim.Muon(matrices, 0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"))
     for _ in range(5):

@@ -95,6 +95,8 @@ RELEASED: dict[str, Any] = {
 
 ADDED: dict[str, dict[str, Any]] = {
     "train": {
+        "betas": [0.9, 0.999],
+        "epsilon": 1e-8,
         "nf4": False,
         "check_memory": True,
         "objective": "flow_matching",

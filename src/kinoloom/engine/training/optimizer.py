@@ -45,7 +45,8 @@ class Optimizer:
             self.state |= {f"{part}/{name}": torch.zeros_like(weights[name]) for name in names}
         for name in in_8bit:
             self.state |= {f"{part}/{name}": each for part, each in adamw8bit.initial_state(weights[name]).items()}
-        self._options = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": settings.weight_decay}
+        beta1, beta2 = settings.betas or ((0.95, 0.95) if settings.optimizer == "muon" else (0.9, 0.999))
+        self._options = {"beta1": beta1, "beta2": beta2, "eps": settings.epsilon, "weight_decay": settings.weight_decay}
 
     def working_bytes(self, dtype: torch.dtype, replicas: int) -> int:
         """Roughly the temporary memory of a step.

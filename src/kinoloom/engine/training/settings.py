@@ -4,7 +4,7 @@ import math
 from importlib.util import find_spec
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from kinoloom.core.errors import InputError
 from kinoloom.core.flow import LossWeighting
@@ -12,6 +12,8 @@ from kinoloom.core.settings import Location, Probability
 from kinoloom.core.settings.marks import ChangesStep, KeepsStep
 from kinoloom.data.plan.draws import DrawSettings
 from kinoloom.engine.training.objectives import open_objective
+
+_Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class TrainSettings(DrawSettings):
@@ -40,6 +42,10 @@ class TrainSettings(DrawSettings):
     """Where a cosine schedule ends, as a share of `learning_rate`."""
     weight_decay: ChangesStep[NonNegativeFloat] = 0.01
     """Decoupled weight decay."""
+    betas: ChangesStep[tuple[_Beta, _Beta] | None] = None
+    """The decay of AdamW's two moments. By default [0.9, 0.999], or [0.95, 0.95] where AdamW serves beside Muon."""
+    epsilon: ChangesStep[PositiveFloat] = 1e-8
+    """What AdamW adds to the root of its second moment."""
     max_grad_norm: ChangesStep[NonNegativeFloat] = 1.0
     """The gradient is clipped to this norm; 0 turns clipping off."""
     ema: ChangesStep[Annotated[float, Field(gt=0, lt=1)] | None] = None
