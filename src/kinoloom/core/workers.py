@@ -5,13 +5,14 @@ import os
 import signal
 import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from itertools import islice
+from multiprocessing.context import SpawnContext, SpawnProcess
+from types import ModuleType
 from typing import Any, TypeVar
 
 from kinoloom.core.errors import KinoloomError
@@ -19,12 +20,46 @@ from kinoloom.core.errors import KinoloomError
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")]
+STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP", "SIGBREAK")]
 """Terminals and schedulers send these to a whole process group. Workers ignore them, and their parent decides."""
 
-PROCESSES: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+MOST_WORKERS = 60 if sys.platform == "win32" else sys.maxsize
+"""Windows cannot wait for more processes at once."""
 
 _function: Callable[[Any], Any]
+_handed: list[tuple[Callable[[], Any], Callable[[Any], None]]] = []
+
+
+def hand_to_workers(pack: Callable[[], Item], adopt: Callable[[Item], None]) -> None:
+    """Give spawned workers some of a module's state, which forked ones inherit. Each starts with `adopt(pack())`."""
+    _handed.append((pack, adopt))
+
+
+class _SpawnedWorker(SpawnProcess):
+    """A fresh interpreter that behaves as a fork does: it has the handed state, and does not run the user's script."""
+
+    def start(self) -> None:
+        self._handed = [(adopt, pack()) for pack, adopt in _handed]
+        # multiprocessing would run the main module again, and a script with no main guard would train in every worker.
+        main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+        try:
+            super().start()
+        finally:
+            sys.modules["__main__"] = main
+
+    def run(self) -> None:
+        for adopt, state in self._handed:
+            adopt(state)
+        super().run()
+
+
+class Spawning(SpawnContext):
+    """How workers start on Windows, which cannot fork, and on macOS, where forking is unsafe."""
+
+    Process = _SpawnedWorker
+
+
+PROCESSES: Any = multiprocessing.get_context("fork") if sys.platform == "linux" else Spawning()
 
 
 class Ranks:
@@ -71,13 +106,13 @@ def ordered_map(
 ) -> Iterator[Iterator[Result]]:
     """`map` in worker processes, which start at once and stay `ahead` items in front. With no workers, plain `map`.
 
-    Workers are forked where that is safe, so they share the parent's tables instead of copying them. They must not
-    use torch.
+    Workers are forked where that is safe, so they share the parent's tables instead of copying them. Elsewhere
+    `function` is pickled. They must not use torch.
     """
     if workers == 0:
         yield map(function, items)
         return
-    pool = ProcessPoolExecutor(workers, PROCESSES, initializer=_start, initargs=(function, os.getpid()))
+    pool = ProcessPoolExecutor(min(workers, MOST_WORKERS), PROCESSES, initializer=_start, initargs=(function,))
     waiting = iter(items)
     pending: deque[Future[Result]] = deque()
 
@@ -125,22 +160,21 @@ def interrupt_deferred() -> Iterator[None]:
             signal.raise_signal(signal.SIGINT)
 
 
-def ignore_stop_signals() -> None:
+def follow_parent() -> None:
+    """Make this worker ignore stop signals, and end when its parent process does, however that ends."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_exit_with, args=(multiprocessing.parent_process(),), daemon=True).start()
 
 
-def _start(function: Callable[[Any], Any], parent: int) -> None:
+def _start(function: Callable[[Any], Any]) -> None:
     global _function
     _function = function
-    ignore_stop_signals()
-    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+    follow_parent()
 
 
-def _exit_with(parent: int) -> None:
-    """End this worker once its parent process has died."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
+def _exit_with(parent: multiprocessing.Process) -> None:
+    parent.join()
     os._exit(1)
 
 

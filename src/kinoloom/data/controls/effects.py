@@ -33,7 +33,8 @@ def _opencv() -> Any:
 
 
 # If other code has started OpenCV's threads, they must be stopped here: a forked worker would wait for them for ever.
-os.register_at_fork(before=lambda: "cv2" in sys.modules and _opencv())
+if sys.platform == "linux":
+    os.register_at_fork(before=lambda: "cv2" in sys.modules and _opencv())
 
 
 @dataclass(frozen=True)

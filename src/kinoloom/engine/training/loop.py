@@ -184,7 +184,7 @@ class Loop:
 
 @contextmanager
 def _stop_requests() -> Iterator[threading.Event]:
-    """Turn SIGTERM, SIGUSR1, SIGHUP and a first Ctrl-C into a flag, so that the current step is finished and saved."""
+    """Turn a first Ctrl-C, and the other stop signals, into a flag, so that the current step is finished and saved."""
     stop = threading.Event()
 
     def request(number: int, frame: Any) -> None:
@@ -201,6 +201,6 @@ def _stop_requests() -> Iterator[threading.Event]:
             signal.signal(number, handler)
 
 
-def _ignored(number: int) -> bool:
+def _ignored(number: signal.Signals) -> bool:
     """Whether the parent process ignores this signal, as nohup does for SIGHUP."""
-    return number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+    return number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN

@@ -1,6 +1,6 @@
 """How each location is reached, and the clients that reach it.
 
-A stream carries only its location, so the rest is kept here by prefix. Forked workers inherit the table.
+A stream carries only its location, so the rest is kept here by prefix. Workers inherit the table.
 """
 
 import inspect
@@ -13,6 +13,7 @@ from typing import Any
 
 from kinoloom.core.errors import InputError
 from kinoloom.core.settings import is_url
+from kinoloom.core.workers import hand_to_workers
 from kinoloom.io.storage.redaction import Secrets, redact, split_secrets
 
 S3, GCS, HTTP = ("s3", "s3a"), ("gs", "gcs"), ("http", "https")
@@ -38,6 +39,13 @@ table: Table = {}
 # Clients are kept by process id. A child cannot use its parent's, and must not let them close the parent's sockets.
 _clients: dict[tuple[Any, ...], Any] = {}
 _locks: dict[int, threading.Lock] = {}
+
+
+def _adopt(parents: Table) -> None:
+    table.update(parents)
+
+
+hand_to_workers(lambda: table, _adopt)
 
 
 def register(location: str, access: Access) -> str:

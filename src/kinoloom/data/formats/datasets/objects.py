@@ -1,10 +1,12 @@
 """Finding the data set that a source names, and reading its items repeatably. Only this runs the user's code."""
 
+import pickle
 import random
 import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from operator import attrgetter
@@ -16,6 +18,7 @@ import numpy as np
 from kinoloom.core import rng
 from kinoloom.core.errors import InputError, UnusableError
 from kinoloom.core.settings import is_url
+from kinoloom.core.workers import hand_to_workers
 
 _NAME = re.compile(r"([^\W\d][\w.]*?)(?:\.py)?:([^\W\d][\w.]*)")
 _PASSED = "kinoloom_datasets"
@@ -33,6 +36,38 @@ def as_source(dataset: Any) -> str:
     return f"{_PASSED}:{name}"
 
 
+@dataclass(frozen=True)
+class _Packed:
+    """A passed data set on its way to a spawned worker, which unpickles it only if it reads from it."""
+
+    data: bytes = b""
+    fault: str = ""
+
+    @classmethod
+    def of(cls, dataset: Any) -> "_Packed":
+        import cloudpickle  # unlike pickle, it carries the classes of a script or a notebook
+
+        try:
+            return cls(cloudpickle.dumps(dataset))
+        except Exception as error:
+            return cls(fault=str(error))
+
+    def unpack(self) -> Any:
+        if self.fault:
+            raise InputError(
+                f"The data set given to as_source cannot be copied to a worker process ({self.fault}); open its files "
+                "and connections in __getitem__, or name it as module:object."
+            )
+        return pickle.loads(self.data)
+
+
+def _adopt(packed: dict[str, _Packed]) -> None:
+    _passed.update(packed)
+
+
+hand_to_workers(lambda: {name: _Packed.of(dataset) for name, dataset in _passed.items()}, _adopt)
+
+
 def names_object(source: str) -> bool:
     """Whether a source is `module:object`. It comes with the recipe's folder before it, as a path does."""
     return not is_url(source) and bool(_NAME.fullmatch(Path(source).name)) and not Path(source).exists()
@@ -45,6 +80,8 @@ def open_dataset(source: str) -> Any:
     module, name = _NAME.findall(path.name)[0][0], path.name.partition(":")[2]
     if module == _PASSED and name not in _passed:
         raise InputError(f"The source {path.name} was passed from Python in another process; name it as module:object.")
+    if module == _PASSED and isinstance(_passed[name], _Packed):
+        _passed[name] = _passed[name].unpack()
     if module != _PASSED and str(path.parent) not in sys.path:
         sys.path.insert(0, str(path.parent))
     try:

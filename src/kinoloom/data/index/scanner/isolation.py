@@ -1,17 +1,24 @@
 """Running work in separate processes, so that a decoder that hangs or crashes costs only one file."""
 
-import signal
+import math
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from ctypes import c_double
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from kinoloom.core.workers import PROCESSES, Item, Result, cores, ignore_stop_signals, interrupt_deferred
+from kinoloom.core.errors import KinoloomError
+from kinoloom.core.workers import MOST_WORKERS, PROCESSES, Item, Result, cores, follow_parent, interrupt_deferred
 
-_ALARM = getattr(signal, "SIGALRM", None)
-_timer = threading.Lock()  # a process has only one
+_POLL_SECONDS = 0.25
+_STARTING = math.nan
+
+_deadline = c_double(math.inf)
+"""In a worker, the time by the monotonic clock at which its parent ends it. The two share this memory."""
+_timer = threading.Lock()  # a worker has only one deadline
 
 
 @dataclass(frozen=True)
@@ -19,24 +26,18 @@ class Lost:
     """The result of an item whose worker process died."""
 
     exit_code: int
-
-    @property
-    def timed_out(self) -> bool:
-        return -self.exit_code == _ALARM
+    timed_out: bool = False
 
 
 @contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    """End this worker if the block takes longer. The kernel does it, so it works inside a decoder's own loop."""
-    if not _ALARM:
-        yield
-        return
+    """End this worker if the block takes longer. Its parent does it, so it works inside a decoder's own loop."""
     with _timer:
-        signal.setitimer(signal.ITIMER_REAL, seconds)
+        _deadline.value = time.monotonic() + seconds
         try:
             yield
         finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
+            _deadline.value = math.inf
 
 
 def isolated_map(
@@ -48,7 +49,7 @@ def isolated_map(
     """
     results: list[Any] = [None] * len(items)
     waiting = iter(range(len(items)))
-    busy: dict[Connection, _Worker] = {}
+    busy: dict[Any, _Worker] = {}
 
     def begin(worker: _Worker | None) -> None:
         if (place := next(waiting, None)) is not None:
@@ -60,10 +61,12 @@ def isolated_map(
             worker.end()
 
     try:
-        for _ in range(cores()):
+        for _ in range(min(cores(), MOST_WORKERS)):
             begin(None)
         while busy:
-            ready = wait(list(busy))
+            ready = wait(list(busy), _POLL_SECONDS)
+            for worker in busy.values():
+                worker.end_if_overdue()
             for worker in [busy[pipe] for pipe in busy if pipe in ready]:
                 place = worker.place
                 result = results[place] = worker.result()
@@ -80,7 +83,8 @@ def isolated_map(
 class _Worker:
     def __init__(self, function: Callable[[Any], Any], items: Sequence[Any]) -> None:
         self.pipe, theirs = PROCESSES.Pipe()
-        self._process = PROCESSES.Process(target=_serve, args=(function, items, theirs, self.pipe), daemon=True)
+        self._deadline, self._timed_out = PROCESSES.RawValue(c_double, _STARTING), False
+        self._process = PROCESSES.Process(target=_serve, args=(function, items, theirs, self._deadline), daemon=True)
         self._process.start()
         theirs.close()
         self.place = 0
@@ -90,16 +94,30 @@ class _Worker:
         with suppress(OSError):  # it has ended, which `result` reports
             self.pipe.send(place)
 
+    def end_if_overdue(self) -> None:
+        if self._deadline.value < time.monotonic():
+            self._timed_out = True
+            self._process.kill()
+
     def result(self) -> Any:
         try:
             result, error = self.pipe.recv()
         except (EOFError, OSError):
             self._process.join(1)
             self.end()
-            return Lost(self._process.exitcode)
+            return self._lost()
+        if self._timed_out:  # it answered just as it was ended, and must be given no other item
+            self.end()
+            return self._lost()
         if error:
             raise error
         return result
+
+    def _lost(self) -> Lost:
+        code = self._process.exitcode
+        if math.isnan(self._deadline.value) and code > 0:  # no fault of the item's, which must not be rejected for it
+            raise KinoloomError(f"A worker process could not start (exit code {code}); see its own error above.")
+        return Lost(code, self._timed_out)
 
     def end(self) -> None:
         self._process.kill()
@@ -107,11 +125,10 @@ class _Worker:
         self.pipe.close()
 
 
-def _serve(function: Callable[[Any], Any], items: Sequence[Any], pipe: Connection, parents: Connection) -> None:
-    parents.close()  # so that the pipe ends when the parent does
-    ignore_stop_signals()
-    if _ALARM:
-        signal.signal(_ALARM, signal.SIG_DFL)
+def _serve(function: Callable[[Any], Any], items: Sequence[Any], pipe: Connection, deadline: c_double) -> None:
+    global _deadline
+    follow_parent()
+    _deadline, deadline.value = deadline, math.inf
     with suppress(EOFError, OSError):
         while True:
             item = items[pipe.recv()]
