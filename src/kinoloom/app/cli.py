@@ -32,8 +32,7 @@ _PYTHON_ONLY = ("full", "callbacks")
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command. An error that the user can fix becomes a message and an exit status, with no traceback."""
     arguments = sys.argv[1:] if arguments is None else list(arguments)
-    if isinstance(sys.stdout, TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does, for a locale that lacks a character
+    _print_any_character()
     try:
         with _interruptible(), naming_exhaustion("other"):
             _app(arguments)(arguments, exit_on_error=False, print_error=False)
@@ -49,6 +48,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
         )
     except KeyboardInterrupt:
         _fail(130, "Interrupted. What was stored is intact, and the same command carries on.")
+
+
+def _print_any_character() -> None:
+    """Escape what the locale lacks. Windows' console takes any character, but its pipes and files need to be UTF-8."""
+    encoding = "utf-8" if sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ else None
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, TextIOWrapper):
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
 
 
 @contextmanager

@@ -1,18 +1,27 @@
-"""Atomic writes, and the stamps and hashes that tell when a file or a value has changed."""
+"""Atomic writes, names that every system accepts, and the stamps and hashes that tell when something has changed."""
 
 import hashlib
 import json
 import os
+import re
 import secrets
-from collections.abc import Iterator
+import sys
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from fractions import Fraction
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, TypeVar
 
 from kinoloom.core.errors import InputError
 
+Result = TypeVar("Result")
+
 PARTIAL_SUFFIX = ".partial"
+
+_WAITS_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 2, 3, 4) if sys.platform == "win32" else ()
+_ILLEGAL = re.compile(r'[\0-\x1f<>:"/\\|?*]|[. ]$')
+_DEVICE = re.compile(r"(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[0-9¹²³]) *(\.|$)", re.IGNORECASE)
 
 
 @contextmanager
@@ -27,12 +36,24 @@ def atomic(path: Path, *, durable: bool = True) -> Iterator[Path]:
         with writing(path):
             yield partial
             if durable:
-                with partial.open("rb+") as file:
+                with patiently(lambda: partial.open("rb+")) as file:
                     os.fsync(file.fileno())
-            partial.replace(path)
+            patiently(lambda: partial.replace(path))
     finally:
         with suppress(OSError):  # on a read-only disk, even removing what is not there fails
             partial.unlink()
+
+
+def patiently(work: Callable[[], Result]) -> Result:
+    """Open, move or remove a file, waiting up to ten seconds for another program to let go of it.
+
+    Windows denies these while a virus scanner, a browser or a sync client has the file open. Other systems never wait.
+    """
+    for seconds in _WAITS_SECONDS:
+        with suppress(PermissionError):
+            return work()
+        time.sleep(seconds)
+    return work()
 
 
 @contextmanager
@@ -48,7 +69,23 @@ def writing(path: str | Path) -> Iterator[None]:
 
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_text(text, encoding="utf-8", newline="\n")
+
+
+def legal_name(name: str) -> str:
+    """A file name from a user's text, changed only as far as Windows needs: `a:b` to `a_b`, and `aux` to `_aux`."""
+    name = _ILLEGAL.sub("_", name)
+    return f"_{name}" if _DEVICE.match(name) else name
+
+
+def with_slashes(location: str) -> str:
+    """A path with `/` between its parts on every system, so that it splits and sorts as a URL does."""
+    return location.replace(os.sep, "/")
+
+
+def entries_of(folder: Path) -> list[Path]:
+    """A folder's entries in the same order on every system. Sorting the paths themselves ignores case on Windows."""
+    return sorted(folder.iterdir(), key=lambda entry: entry.name)
 
 
 def stamp(path: str | Path) -> str:
@@ -68,7 +105,7 @@ def digest_file(path: str | Path) -> str:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    return sorted(file for file in folder.iterdir() if file.is_file() and not file.name.startswith("."))
+    return [file for file in entries_of(folder) if file.is_file() and not file.name.startswith(".")]
 
 
 def digest(*parts: Any) -> str:

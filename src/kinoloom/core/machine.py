@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -66,6 +67,8 @@ class Machine:
 def process_bytes() -> int:
     """This process's resident memory now, without the pages of mapped files, which the system may drop."""
     memory = psutil.Process().memory_info()
+    if sys.platform == "win32":
+        return min(memory.rss, memory.private)
     return memory.rss - getattr(memory, "shared", 0)
 
 

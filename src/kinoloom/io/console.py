@@ -5,6 +5,8 @@ Messages go to the `kinoloom` logger. While no handler would receive them, they 
 
 import logging
 import os
+import re
+import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -26,6 +28,16 @@ def is_first_rank() -> bool:
 def printable(text: str) -> str:
     """Escape the control characters in a file name or caption, so that it cannot control the terminal."""
     return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text)
+
+
+def quoted(argument: object) -> str:
+    """An argument of a command in a message, as it can be pasted into this system's shell: PowerShell, or else sh."""
+    text = str(argument)
+    if sys.platform != "win32":
+        return shlex.quote(text)
+    if re.fullmatch(r"[\w.:=+/\\-]+", text):
+        return text
+    return "'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", text) + "'"  # curly quotes end a string too
 
 
 def say(text: str, *, any_rank: bool = False) -> None:

@@ -2,8 +2,9 @@
 
 import json
 import shutil
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -46,6 +47,17 @@ _SHARED = ("index", "hashes")
 _SAMPLING_STEPS = 2
 
 
+def _share(folder: Path, link: Path) -> None:
+    """Link to a folder. On a disk that has no links, such as exFAT, the check scans and hashes for itself."""
+    with suppress(OSError):
+        if sys.platform == "win32":  # a symbolic link would need an administrator
+            from _winapi import CreateJunction
+
+            CreateJunction(str(folder), str(link))
+        else:
+            link.symlink_to(folder)
+
+
 class Checkup:
     """Runs the checks on a copy of a recipe that is changed to train one step into `folder`."""
 
@@ -76,7 +88,7 @@ class Checkup:
         with TemporaryDirectory(PARTIAL_SUFFIX, ".check-", cache) as folder:
             Path(folder, "cache").mkdir()
             for name in _SHARED:
-                Path(folder, "cache", name).symlink_to(cache / name)
+                _share(cache / name, Path(folder, "cache", name))
             if (cache / "choices").is_dir():  # a copy, so that checking on one machine does not choose for another
                 shutil.copytree(cache / "choices", Path(folder, "cache", "choices"))
             yield cls(original, overrides, Path(folder))

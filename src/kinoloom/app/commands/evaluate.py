@@ -9,7 +9,7 @@ from kinoloom.app.commands.common import ranks_of
 from kinoloom.app.results import EvalResult
 from kinoloom.app.runs.trained import Trained
 from kinoloom.core.errors import InputError
-from kinoloom.core.files import digest
+from kinoloom.core.files import digest, legal_name
 from kinoloom.data.index.scanner import Scanner
 from kinoloom.engine.sampling.settings import checked
 from kinoloom.io.storage.redaction import split_secrets
@@ -105,7 +105,7 @@ def evaluate(
 def _name(name: str | None, items: str | Path | None) -> str:
     if name is None:
         stem = PurePath(split_secrets(str(items))[0]).stem if items else "held-out"
-        return re.sub(r"[^\w.-]+", "-", stem).strip(".-")[:60] or "items"
+        return legal_name(re.sub(r"[^\w.-]+", "-", stem).strip(".-")[:60]) or "items"
     if not re.fullmatch(r"\w[\w.-]{0,59}", name):
         raise InputError(f"--name {name} is not a plain folder name; use letters, digits, dots and dashes.")
     return name

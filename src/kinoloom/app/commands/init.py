@@ -1,6 +1,5 @@
 """`kinoloom init`"""
 
-import shlex
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -25,7 +24,7 @@ from kinoloom.data.plan.draws import Draws
 from kinoloom.families import FAMILIES, open_family
 from kinoloom.families.base import Family
 from kinoloom.families.common.hub import HubError, is_hub_id
-from kinoloom.io.console import say, warn
+from kinoloom.io.console import quoted, say, warn
 from kinoloom.tools.compat.omniweaving_flags import Translation, translate
 
 
@@ -96,10 +95,9 @@ def init(
         say(summary(each))
     for note in notes:
         warn(note)
-    quoted = shlex.quote(str(out))
     launch = f"torchrun --nproc-per-node {translation.ranks} -m " if translation.ranks > 1 else ""
-    say(f"Next:\n  kinoloom scan {quoted} --report scan.html   # see what will be trained")
-    say(f"  {launch}kinoloom train {quoted}")
+    say(f"Next:\n  kinoloom scan {quoted(out)} --report scan.html   # see what will be trained")
+    say(f"  {launch}kinoloom train {quoted(out)}")
     return out
 
 

@@ -14,6 +14,7 @@ from kinoloom.app.results import MemoryPlan, PhaseMemory, PlannedSample, StepPla
 from kinoloom.app.runs.choices import settle
 from kinoloom.app.runs.fingerprint import trained_alike
 from kinoloom.core.errors import InputError
+from kinoloom.core.files import legal_name
 from kinoloom.core.machine import GIB, Machine
 from kinoloom.core.workers import Ranks
 from kinoloom.data.decode import decode
@@ -217,4 +218,4 @@ def _write(draw: Draw, folder: Path, stem: str) -> None:
     spec = draw.example.spec
     inputs = {f"{stem}-{condition.name}-{condition.at}": condition.slices for condition in spec.conditions}
     for name, slices in {stem: draw.example.targets, **inputs}.items():
-        write_video(folder / f"{name.replace('/', '_')}.mp4", np.concatenate(decode(slices), axis=2), spec.fps)
+        write_video(folder / legal_name(f"{name}.mp4"), np.concatenate(decode(slices), axis=2), spec.fps)

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from fractions import Fraction
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any, Self, cast
 
 from pydantic import (
@@ -137,8 +137,11 @@ def is_url(location: str) -> bool:
 
 
 def is_name(location: str) -> bool:
-    """Whether the value of a `LocationOrName` key is a name. Parsing has made each path that it found absolute."""
-    return not (is_url(location) or Path(location).is_absolute() or location.startswith(("./", "../", "~")))
+    """Whether the value of a `LocationOrName` key is a name. Parsing has made each path that it found absolute.
+
+    A path of either system is no name, as a run's folder may have been copied from the other.
+    """
+    return not (is_url(location) or PureWindowsPath(location).root or location.startswith(("./", "../", "~")))
 
 
 def locate(location: str, folder: Path | None = None) -> str:
@@ -151,6 +154,8 @@ def locate(location: str, folder: Path | None = None) -> str:
 def _locate(location: str, info: ValidationInfo) -> str:
     if "\0" in location:
         raise ValueError("a path cannot hold a null character")
+    if re.match(r"[A-Za-z]:[\b\t\n\f\r]", location):  # TOML reads "D:\train" as D:, a tab and "rain"
+        raise ValueError("its backslashes were read as escapes, so write / for each, or use 'single quotes'")
     return locate(location, info.context)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kinoloom.core.errors import InputError, UnusableError
+from kinoloom.core.files import entries_of
 from kinoloom.data.formats.base import FileFormat
 from kinoloom.data.formats.cosmos import captions, members
 from kinoloom.data.index.captions import read_caption
@@ -51,7 +52,7 @@ class CosmosFolderFormat(FileFormat):
         Folders that no built-in rig names could be anything, so they must be in Cosmos's layout and hold like clips.
         """
         try:
-            entries = sorted(path for path in Path(source, "videos").iterdir() if not path.name.startswith("."))
+            entries = [path for path in entries_of(Path(source, "videos")) if not path.name.startswith(".")]
         except (OSError, ValueError):
             return {}
         readable = (path for path in entries if path.is_dir() and os.access(path, os.R_OK))

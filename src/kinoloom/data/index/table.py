@@ -1,6 +1,7 @@
 """The index: an immutable Arrow table of clips and rejections, mapped from disk so that processes share it."""
 
 import os
+import sys
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import fields
@@ -59,7 +60,9 @@ class Index:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+        # Windows cannot replace a file that is mapped, as a later scan must.
+        source = pa.py_buffer(path.read_bytes()) if sys.platform == "win32" else pa.memory_map(str(path))
+        self.table = pa.ipc.open_file(source).read_all()
         check_format(path, int(self.table.schema.metadata[b"format"]), FORMAT)
 
     @classmethod

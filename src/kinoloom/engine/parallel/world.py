@@ -1,4 +1,4 @@
-"""The ranks that torchrun started: NCCL on GPUs and gloo on CPUs. With no torchrun, a world of one."""
+"""The ranks that torchrun started: NCCL on GPUs where torch has it, and else gloo. With no torchrun, a world of one."""
 
 import os
 import re
@@ -118,7 +118,7 @@ def join(settings: ParallelSettings, ranks: Ranks | None = None) -> Iterator[Wor
     timeout = timedelta(minutes=settings.timeout_minutes)
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     store = _fresh_store(store, rank, size)
-    backend = "nccl" if device.type == "cuda" else "gloo"
+    backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     world = World(device, settings)
     monitor = _FailureMonitor(store, rank)

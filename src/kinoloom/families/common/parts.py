@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from kinoloom.core.errors import InputError
+from kinoloom.core.files import entries_of
 from kinoloom.core.settings import LocationOrName
 from kinoloom.core.settings.marks import ChangesStep
 from kinoloom.families.base import ModelSettings
@@ -70,7 +71,7 @@ class Pretrained:
         Other weights beside the processor are unused, and would take minutes to hash.
         """
         config = [self.config] if isinstance(self.config, Path) else []
-        beside = [] if self.alone else sorted(self.processor.iterdir())
+        beside = [] if self.alone else entries_of(self.processor)
         return self.weights, *config, *(file for file in beside if file.suffix in SMALL_FILES)
 
 

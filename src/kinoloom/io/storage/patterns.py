@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from kinoloom.core.errors import InputError
+from kinoloom.core.files import with_slashes
 from kinoloom.core.settings import is_url
 from kinoloom.io.storage.access import Access, filesystem, register
 from kinoloom.io.storage.redaction import redact, split_secrets
@@ -34,7 +35,7 @@ def expand(pattern: str, access: Access) -> list[str]:
             found += _glob_store(base + each, folder)
         else:
             names = glob.glob(each, root_dir=base, recursive=True)  # noqa: PTH207 (pathlib's matches hidden files)
-            found += sorted(base + name for name in names)
+            found += sorted(base + with_slashes(name) for name in names)
     return [register(secrets.added_to(location), access) for location in found]
 
 
@@ -44,9 +45,9 @@ def _fixed_part(pattern: str) -> tuple[str, str]:
         return "", pattern
     path = Path(pattern).absolute()
     if os.path.lexists(path):
-        return str(path), ""
+        return path.as_posix(), ""
     base = next(folder for folder in path.parents if os.path.isdir(folder))  # noqa: PTH112 (it never raises)
-    return str(base).rstrip("/") + "/", str(path.relative_to(base))
+    return base.as_posix().rstrip("/") + "/", path.relative_to(base).as_posix()
 
 
 def _braces(pattern: str, item: str) -> list[str]:

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from kinoloom.core.errors import InputError, KinoloomError, OutageError
+from kinoloom.core.files import patiently
+from kinoloom.core.settings import is_url
 from kinoloom.io.storage.access import lookup
 from kinoloom.io.storage.redaction import redact
 
@@ -44,7 +46,7 @@ def retry(work: Callable[[], Result], item: str | Path) -> Result:
     attempt = 0
     while True:
         try:
-            return work()
+            return work() if is_url(str(item)) else patiently(work)
         except KinoloomError:
             raise
         except Exception as error:

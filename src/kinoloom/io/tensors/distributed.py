@@ -7,10 +7,10 @@ import warnings
 import zlib
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from pathlib import Path
-from tempfile import NamedTemporaryFile
+from pathlib import Path, PurePath
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -167,12 +167,12 @@ class _MetadataUnpickler(Bounded):
             ("torch.serialization", "_get_layout"),
             ("torch", "Size"),
             ("collections", "OrderedDict"),
-            ("pathlib", "PosixPath"),
-            ("pathlib._local", "PosixPath"),
         }
     )
 
     def find_class(self, module: str, name: str) -> Any:
+        if module in ("pathlib", "pathlib._local") and name in ("PosixPath", "WindowsPath"):
+            return PurePath  # where it was written, which nothing reads; only its own system can make that class
         if (module, name) in self._RECORDS or (module == "torch" and isinstance(vars(torch).get(name), torch.dtype)):
             return super().find_class(module, name)
         raise Refused(f"{module}.{name}"[:200])
@@ -194,16 +194,18 @@ class _Files(FileSystem):
                 yield file
             return
         # A stream to a store cannot be taken up again after a fault, but the upload of a file can be repeated.
-        with Path(path).open("wb") if self._local else NamedTemporaryFile() as file:
-            try:
-                yield (measured := _Measured(file))
-            except RuntimeError as error:  # torch's zip writer reports a failed write as an unexpected position
-                raise measured.fault or error from None
-            file.flush()
-            if self._local:
-                os.fsync(file.fileno())
-            else:
-                self._retry(lambda: self.store.put_file(file.name, path))
+        with nullcontext("") if self._local else TemporaryDirectory() as folder:
+            local = Path(path) if self._local else Path(folder, "upload")
+            with local.open("wb") as file:
+                try:
+                    yield (measured := _Measured(file))
+                except RuntimeError as error:  # torch's zip writer reports a failed write as an unexpected position
+                    raise measured.fault or error from None
+                if self._local:
+                    file.flush()
+                    os.fsync(file.fileno())
+            if not self._local:
+                self._retry(lambda: self.store.put_file(str(local), path))
         self.written[path.rpartition("/")[2].removesuffix(".tmp")] = [measured.size, measured.crc]
 
     def concat_path(self, path: Any, suffix: str) -> str:

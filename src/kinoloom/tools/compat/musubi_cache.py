@@ -1,16 +1,17 @@
 """musubi-tuner's cache files: one for each window of a clip, and one for its caption."""
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path, PurePath
+from pathlib import Path, PurePath, PurePosixPath
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from kinoloom.core.errors import InputError, UnusableError
-from kinoloom.core.files import atomic
+from kinoloom.core.files import atomic, legal_name
 from kinoloom.data.corpus.source import Source
 from kinoloom.data.index.clip import Stream
 from kinoloom.data.plan.examples import every_example
@@ -56,7 +57,7 @@ def files_of(source: Source, model: Model) -> list[File]:
     files: dict[str, File] = {}
     for window, examples in windows.items():
         for file in _files(window, examples, model):
-            other = files.setdefault(file.name, file).example
+            other = files.setdefault(os.path.normcase(file.name), file).example
             if other.clip != file.example.clip:
                 raise InputError(f"{other.clip} and {file.example.clip} would share musubi's {file.name}; rename one.")
     return list(files.values())
@@ -78,7 +79,7 @@ def _files(window: Window, examples: Examples, model: Model) -> Iterator[File]:
 def _stem(stream: Stream, example: Example) -> str:
     """The start of a clip's file names: its own stem or, for a member of a tar and the like, its id."""
     whole = stream.length is None and PurePath(stream.location).is_absolute()
-    return PurePath(stream.location).stem if whole else PurePath(example.clip).name
+    return PurePath(stream.location).stem if whole else legal_name(PurePosixPath(example.clip).name)
 
 
 def write_files(

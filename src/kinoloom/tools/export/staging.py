@@ -3,12 +3,13 @@
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from safetensors import SafetensorError
 
 from kinoloom.core.errors import InputError
-from kinoloom.core.files import PARTIAL_SUFFIX, writing
+from kinoloom.core.files import PARTIAL_SUFFIX, patiently, writing
 from kinoloom.tools.export.metadata import VERSION, read_header
 
 
@@ -34,8 +35,8 @@ def staged(folder: Path, names: Collection[str], inputs: Collection[Path]) -> It
         folder.mkdir(parents=True, exist_ok=True)
         for index, name in enumerate(names):
             if (folder / name).is_dir():
-                (folder / name).rename(Path(hidden, str(index)))
-            (new / name).replace(folder / name)
+                patiently(partial((folder / name).rename, Path(hidden, str(index))))
+            patiently(partial((new / name).replace, folder / name))
 
 
 def _is_export(path: Path) -> bool:

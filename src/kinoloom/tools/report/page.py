@@ -9,7 +9,7 @@ from urllib.parse import quote
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from kinoloom.core.errors import InputError
-from kinoloom.core.files import atomic
+from kinoloom.core.files import atomic, with_slashes
 from kinoloom.io.console import count
 
 
@@ -26,8 +26,11 @@ def write_page(template: str, path: Path, **values: Any) -> None:
 
 
 def link(file: Path, page: Path) -> str:
-    """A relative URL, so that a folder can be moved with its page."""
-    return quote(os.fsencode(os.path.relpath(file, page.parent)))
+    """A relative URL, so that a folder can be moved with its page. A file on another drive has none."""
+    try:
+        return quote(os.fsencode(with_slashes(os.path.relpath(file, page.parent))))
+    except ValueError:
+        return file.absolute().as_uri()
 
 
 def figure(value: object) -> str:

@@ -70,7 +70,8 @@ def _names(runs: Sequence[Run]) -> list[str]:
     names = [folder.name for folder in folders]
     if len(set(names)) == len(set(folders)):
         return names
-    return [str(folder.relative_to(os.path.commonpath(folders))) for folder in folders]
+    shared = len(os.path.commonprefix([folder.parts for folder in folders]))  # noqa: RUF071 (drives may differ)
+    return [str(Path(*folder.parts[shared:])) for folder in folders]
 
 
 def _headlines(run: Records) -> dict[str, tuple[str, str]]:

@@ -1,7 +1,6 @@
 """Turning a manifest's rows into clips."""
 
 import os
-import posixpath
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -71,7 +70,7 @@ def control_streams(locations: Iterable[str]) -> list[Stream]:
 
 def _clip(row: Row, location: str, columns: Columns, folders: Sequence[str]) -> Clip:
     """A row's clip. A rejected one keeps as much of its id and path as was read."""
-    name, streams = f"{posixpath.basename(location)} {row.place}", [Stream(location)]
+    name, streams = f"{os.path.basename(location)} {row.place}", [Stream(location)]  # noqa: PTH119 (it may be a URL)
     try:
         if row.fault:
             raise UnusableError("malformed row", row.fault)
@@ -109,7 +108,7 @@ def _span(values: Mapping[str, Any]) -> tuple[Fraction, Fraction | None]:
 def _captions(values: Mapping[str, Any], target: str) -> tuple[Caption, ...]:
     if "caption" in values:
         return captions_in(values["caption"], values.get("caption_weights"))
-    beside = posixpath.splitext(target)[0] + ".txt"
+    beside = os.path.splitext(target)[0] + ".txt"  # noqa: PTH122 (it may be a URL)
     try:
         return read_caption(beside) if os.path.isfile(beside) else ()  # noqa: PTH113 (it never raises)
     except UnusableError as error:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 from kinoloom.core.errors import InputError
+from kinoloom.core.files import with_slashes
 from kinoloom.core.settings import is_url
 from kinoloom.data.formats.cosmos.members import MEDIA
 from kinoloom.data.formats.folder import Folder, walk
@@ -42,7 +43,7 @@ def list_shards(settings: DataSettings) -> tuple[list[Shard], list[Clip]]:
     if settings.catalogue_entry:
         catalogue = storage.register(settings.source, settings.access)
         entry = read_entry(catalogue, settings.catalogue_entry)
-        folder = storage.register_like(posixpath.dirname(catalogue), catalogue)
+        folder = storage.register_like(posixpath.dirname(with_slashes(catalogue)), catalogue)
         files, chosen = _expand(_from(folder, entry.wdinfo), settings), chosen or entry.shard_keys
     elif settings.shards:
         files = _expand(_from(storage.register(settings.source, settings.access), settings.shards), settings)
@@ -96,13 +97,13 @@ def _files_below(root: str, *, whole: bool = True) -> Iterator[str]:
         return
     for folder in walk(Path(root)):
         if isinstance(folder, Folder):
-            yield from (folder.at(name) for name in folder.files if not name.startswith("."))
+            yield from (with_slashes(folder.at(name)) for name in folder.files if not name.startswith("."))
         elif whole:
             raise InputError(folder.reason)
 
 
 def _names_files(location: str) -> bool:
-    return bool(_TAR.search(location) or _WDINFO.search(location))
+    return bool(_TAR.search(location) or _WDINFO.search(with_slashes(location)))
 
 
 def _is_file(location: str) -> bool:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, ConfigDict, Field
 
 from kinoloom.core.errors import InputError
+from kinoloom.core.files import with_slashes
 from kinoloom.core.settings import Settings, is_url
 from kinoloom.data.formats.cosmos.keys import keys_of
 from kinoloom.data.formats.shards.shard import Shard
@@ -98,7 +99,7 @@ def _keys(settings: DataSettings, chosen: KeyNames | None) -> dict[str, str]:
 def _find_root(location: str, root: str, first_tar: str, settings: DataSettings) -> str:
     """The folder that a wdinfo's `root` is now in. Sets get copied, so the bucket written in it is not trusted."""
     if settings.shard_base:
-        return storage.register(posixpath.join(settings.shard_base, root).rstrip("/"), settings.access)
+        return storage.register(posixpath.join(with_slashes(settings.shard_base), root).rstrip("/"), settings.access)
     places = list(dict.fromkeys(_candidates(location, root)))
     for place in places:
         try:
