@@ -27,7 +27,14 @@ from kinoloom.families.common.parts import FIRST_PARTS, Layout, PartSettings, Pr
 from kinoloom.families.formats import Formats
 from kinoloom.families.hunyuan15 import files, variants
 from kinoloom.families.hunyuan15.checkpoints import read_trained, trained_transformer
-from kinoloom.families.hunyuan15.configs import DERIVATIONS, Config, meanflow_error, transformer_config, vae_config
+from kinoloom.families.hunyuan15.configs import (
+    DERIVATIONS,
+    Config,
+    latent_scaling,
+    meanflow_error,
+    transformer_config,
+    vae_config,
+)
 from kinoloom.families.hunyuan15.costs import vae_cost
 from kinoloom.families.hunyuan15.files import WITH_EVERY_PART
 from kinoloom.families.hunyuan15.formats import hunyuan_formats
@@ -63,6 +70,8 @@ class HunyuanSettings(HunyuanParts):
 
     family: ChangesStep[Literal["hunyuan15"]]
     """The kind of model."""
+    scale_first_frame: ChangesStep[bool] = True
+    """Scale the first frame's latents like all others. Without it `i2v` trains on them unscaled, as in musubi-tuner."""
 
 
 def system_message() -> str:
@@ -95,7 +104,9 @@ class Hunyuan(ReleasedFamily):
     }
     lora_defaults: ClassVar[Mapping[str, Any]] = {"learning_rate": 1e-4, "warmup_steps": 100}
     first_defaults: ClassVar[Tables] = {
-        "model": FIRST_PARTS | dict.fromkeys(("text_encoder_2", "image_encoder", "variant")),
+        "model": FIRST_PARTS
+        | dict.fromkeys(("text_encoder_2", "image_encoder", "variant"))
+        | {"scale_first_frame": True},
         "train": {"warmup_steps": 500},
         "validation": {"shift": 5.0},
     }
@@ -234,7 +245,10 @@ class Hunyuan(ReleasedFamily):
     def network(self) -> "HunyuanNetwork":
         from kinoloom.families.hunyuan15.network import HunyuanNetwork
 
-        return HunyuanNetwork(self.transformer_config.values)
+        network = HunyuanNetwork(self.transformer_config.values)
+        if not self.settings.scale_first_frame:
+            network.undone_scaling = latent_scaling(self.vae_config)
+        return network
 
     def probe(self, network: Any, latents: "torch.Tensor", noise: Noise) -> "Conditioning":
         from kinoloom.families.hunyuan15.network import random_conditioning

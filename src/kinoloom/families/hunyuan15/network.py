@@ -19,6 +19,9 @@ from kinoloom.families.rotary import Rotation, rotate
 class HunyuanNetwork(Network):
     """The network, which reads the embeddings `text`, and where present `glyph` and `vision`, each [tokens, width]."""
 
+    undone_scaling = (0.0, 1.0)
+    """A shift and a scale of the latents, which training takes off the conditions again."""
+
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
         self.transformer: Any = HunyuanVideo15Transformer3DModel.from_config(config)
@@ -66,11 +69,12 @@ class HunyuanNetwork(Network):
     def condition_channels(self, noisy: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
         """Condition latents and a mask channel. Where conditions overlap they add, and so does the mask."""
         channels = noisy.new_zeros(*noisy.shape[:2], noisy.shape[2] + 1, *noisy.shape[3:])
+        shift, scale = self.undone_scaling if self.training else (0.0, 1.0)
         for sample, conditioning in zip(channels, conditionings, strict=True):
             for condition in conditioning.conditions:
                 start = condition.at + (condition.kind == "reference")  # references follow the first frame
                 span = sample[:, :, start : start + condition.latents.shape[2]]
-                span[:, :-1] += condition.weight * condition.latents
+                span[:, :-1] += condition.weight * (condition.latents / scale + shift)
                 span[:, -1] += condition.weight
         return channels
 

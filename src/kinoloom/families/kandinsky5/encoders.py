@@ -9,9 +9,8 @@ from kinoloom.families.common import qwen
 from kinoloom.families.common.encoders import load_model, load_tokenizer
 from kinoloom.families.common.parts import Pretrained
 from kinoloom.families.common.prompts import tidy
-from kinoloom.families.kandinsky5.family import templates
+from kinoloom.families.kandinsky5.family import TEXT_TOKENS, templates
 
-TEXT_TOKENS = 512
 CLIP_TOKENS = 77
 
 

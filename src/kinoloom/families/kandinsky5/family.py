@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 
 from kinoloom.core.errors import InputError
 from kinoloom.core.flow import Solver
@@ -31,7 +31,10 @@ if TYPE_CHECKING:
 
 NABLA_SIDE = 128
 """The pixels along the side of a block of 8×8 tokens."""
+TEXT_TOKENS = 512
+"""The most tokens of a prompt that are encoded. Qwen is causal, so the first n serve for any lower limit n."""
 
+_VIDEO_TEXT_TOKENS = 256
 _NABLA = {"attention_P": 0.9, "attention_wT": 11, "attention_wH": 3, "attention_wW": 3}
 """NABLA's settings in the released 10-second models, for a checkpoint that does not say."""
 _POSITIONS = 128
@@ -58,6 +61,14 @@ class KandinskySettings(PartSettings):
     """The share of the estimated attention that NABLA keeps. By default the checkpoint's, or 0.9."""
     nabla_sides: ChangesStep[Literal["bucket", "stretch"]] = "bucket"
     """How NABLA's sides become multiples of 128: by choosing such buckets, or by stretching clips as musubi does."""
+    text_tokens: ChangesStep[Annotated[int, Field(gt=0, le=TEXT_TOKENS)] | None] = None
+    """How many of a prompt's tokens the network reads. By default Kandinsky's own 256, or 512 in the image model."""
+    repeat_prompt: ChangesStep[bool] = False
+    """In training, repeat the prompt once for each latent frame, as musubi-tuner does."""
+    rope_scale: ChangesStep[PositiveFloat | None] = None
+    """What spatial positions are divided by. By default 2 at about 480p, 3.16 at other sizes, and 1 for images."""
+    frame_input: ChangesStep[Literal["sample", "channels"]] = "sample"
+    """Whether conditioning frames replace the noisy sample's, or go in the channels beside it, as in musubi-tuner."""
 
 
 def templates() -> dict[str, str]:
@@ -96,8 +107,8 @@ class Kandinsky(ReleasedFamily):
     lora_defaults: ClassVar[Mapping[str, Any]] = {"learning_rate": 1e-4}
     first_defaults: ClassVar[Tables] = {
         "model": FIRST_PARTS
-        | dict.fromkeys(("text_encoder_2", "tokenizer_2", "attention", "nabla_keep"))
-        | {"nabla_sides": "bucket"},
+        | dict.fromkeys(("text_encoder_2", "tokenizer_2", "attention", "nabla_keep", "rope_scale"))
+        | {"nabla_sides": "bucket", "text_tokens": 512, "repeat_prompt": False, "frame_input": "sample"},
         "train": {"optimizer": "adamw", "warmup_steps": 100, "shift": 5.0},
     }
     first_lora_defaults: ClassVar[Mapping[str, Any]] = {"learning_rate": 1e-4}
@@ -115,6 +126,8 @@ class Kandinsky(ReleasedFamily):
             )
         if not self.config["visual_cond"]:
             self.tasks = ("t2v",)
+            if settings.frame_input == "channels":
+                raise InputError("This Kandinsky model has no channels for frames; leave out model.frame_input.")
         if self.still:
             self.geometry = replace(self.geometry, resolution=(1024, 1024), frames=1)
 
@@ -198,7 +211,14 @@ class Kandinsky(ReleasedFamily):
     def network(self) -> "KandinskyNetwork":
         from kinoloom.families.kandinsky5.network import KandinskyNetwork
 
-        return KandinskyNetwork(self.config, still=self.still)
+        settings = self.settings
+        return KandinskyNetwork(
+            self.config,
+            text_tokens=settings.text_tokens or (TEXT_TOKENS if self.still else _VIDEO_TEXT_TOKENS),
+            rope_scale=settings.rope_scale or (1.0 if self.still else None),
+            repeats_prompt=settings.repeat_prompt,
+            injects_frames=settings.frame_input == "sample",
+        )
 
     def probe(self, network: Any, latents: "torch.Tensor", noise: Noise) -> "Conditioning":
         from kinoloom.families.batch import Conditioning

@@ -22,9 +22,18 @@ _OPENING, _LATER = 4, 5
 class KandinskyNetwork(Network):
     """Kandinsky's network, which reads the embeddings `text` [tokens, width] and `pooled` [width]."""
 
-    def __init__(self, config: dict[str, Any], *, still: bool) -> None:
+    def __init__(
+        self,
+        config: dict[str, Any],
+        *,
+        text_tokens: int,
+        rope_scale: float | None,
+        repeats_prompt: bool,
+        injects_frames: bool,
+    ) -> None:
         super().__init__()
-        self.still = still
+        self.text_tokens, self.rope_scale = text_tokens, rope_scale
+        self.repeats_prompt, self.injects_frames = repeats_prompt, injects_frames
         self.transformer: Any = Kandinsky5Transformer3DModel.from_config(config)
         clock = self.transformer.time_embeddings  # its table is a plain attribute, copied to the device in each pass
         clock.register_buffer("freqs", vars(clock).pop("freqs"), persistent=False)
@@ -39,7 +48,7 @@ class KandinskyNetwork(Network):
     def inject_clean_frames(
         self, latents: Tensor, conditionings: Sequence[Conditioning]
     ) -> tuple[Tensor, Tensor | None]:
-        return inject_frames(latents, conditionings)
+        return inject_frames(latents, conditionings) if self.injects_frames else (latents, None)
 
     def finish(self, latents: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
         samples = zip(self.inject_clean_frames(latents, conditionings)[0], conditionings, strict=True)
@@ -51,7 +60,9 @@ class KandinskyNetwork(Network):
         with torch.autocast(sigma.device.type, enabled=False):
             pooled = model.pooled_text_embeddings(torch.stack([each["pooled"] for each in embeddings]).float())
             time = model.time_embeddings(1000 * sigma) + pooled
-        text, lengths = self._embed_text([each["text"].float() for each in embeddings], time)
+        copies = noisy.shape[3] if self.repeats_prompt and self.training else 1
+        prompts = [each["text"][: self.text_tokens].float().repeat(copies, 1) for each in embeddings]
+        text, lengths = self._embed_text(prompts, time)
 
         grid = self._embed_video(noisy, conditionings)
         shape = grid.shape[1:4]
@@ -72,23 +83,28 @@ class KandinskyNetwork(Network):
         """The text tokens and their counts. Captions are short, so every rank of a sequence group runs them whole."""
         model, lengths = self.transformer, tuple(map(len, texts))
         text = model.text_embeddings(pad_sequence(texts, batch_first=True))
-        angles = model.text_rope_embeddings.args[: text.shape[1]]
+        frequencies = model.text_rope_embeddings.args[1]  # the table itself is too short for a repeated prompt
+        angles = torch.arange(text.shape[1], device=text.device)[:, None] * frequencies
         carried = partial(attend, valid=lengths), (angles.cos(), angles.sin())
         for block in model.text_transformer_blocks:
             text = block(text, time, carried)
         return text, lengths
 
     def _embed_video(self, noisy: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
-        """Tokens [B, F, H, W, width]. Conditioning frames sit in the sample; beside it only their mask is set."""
-        x, free = self.inject_clean_frames(noisy, conditionings)
+        """Tokens [B, F, H, W, width]. Conditioning frames sit in the sample or beside it, and then comes their mask."""
+        x, beside = noisy, torch.zeros_like(noisy)
+        if self.injects_frames:
+            x, free = inject_frames(x, conditionings)
+        else:
+            beside, free = inject_frames(beside, conditionings)
         if self.transformer.config.visual_cond:
-            empty = torch.zeros_like(x)
-            x = torch.cat([x, empty, empty[:, :, :1] + (0 if free is None else 1 - free)], dim=2)
+            mask = torch.zeros_like(x[:, :, :1]) + (0 if free is None else 1 - free)
+            x = torch.cat([x, beside, mask], dim=2)
         return self.transformer.visual_embeddings(x[:, 0].permute(0, 2, 3, 4, 1).contiguous())
 
     def _rotation(self, shape: torch.Size, device: torch.device) -> tuple[Tensor, Tensor]:
         """Cosines and sines, [1, F, H, W, pairs]. Video models squeeze space, by less at about 480p."""
-        squeeze = 1.0 if self.still else 2.0 if all(480 <= 16 * side <= 854 for side in shape[1:]) else 3.16
+        squeeze = self.rope_scale or (2.0 if all(480 <= 16 * side <= 854 for side in shape[1:]) else 3.16)
         places = [torch.arange(length, device=device) for length in shape]
         matrices = self.transformer.visual_rope_embeddings((1, *shape), places, (1.0, squeeze, squeeze))
         return matrices[..., 0, :, 0, 0], matrices[..., 0, :, 1, 0]
