@@ -27,7 +27,7 @@ def load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
-def plain(caption: str) -> str:
+def escape_control_tokens(caption: str) -> str:
     """A caption in which nothing reads as a control token, such as `<|image_pad|>`."""
     return caption.replace("<|", "< |")
 

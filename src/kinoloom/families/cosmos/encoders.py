@@ -20,7 +20,7 @@ class TextEncoder:
         self.model = qwen.load_text_model(files, device, dtype)
 
     def __call__(self, request: EncodeRequest, pixels: list[Pixels]) -> Tensors:
-        ids = self.tokenizer(TEMPLATE.format(qwen.plain(request.text)))["input_ids"][:TEXT_TOKENS]
+        ids = self.tokenizer(TEMPLATE.format(qwen.escape_control_tokens(request.text)))["input_ids"][:TEXT_TOKENS]
         ids += [self.tokenizer.pad_token_id] * (TEXT_TOKENS - len(ids))
         tokens = torch.tensor([ids], device=self.model.device)
         layers = self.model(input_ids=tokens, output_hidden_states=True, use_cache=False).hidden_states[1:]

@@ -60,7 +60,8 @@ class TextEncoder:
 
     def many(self, requests: Sequence[EncodeRequest], pixels: Sequence[list[Pixels]]) -> list[Tensors]:
         """Encode several prompts at once. Padding goes last, where a causal model's earlier tokens cannot see it."""
-        chats = [qwen.chat(self.tokenizer, self.system, qwen.plain(request.text) or " ") for request in requests]
+        prompts = [qwen.escape_control_tokens(request.text) or " " for request in requests]
+        chats = [qwen.chat(self.tokenizer, self.system, prompt) for prompt in prompts]
         rows = [torch.tensor(ids[: start + TEXT_TOKENS]) for ids, start in chats]
         tokens = pad_sequence(rows, batch_first=True).to(self.model.device)
         states = self.model(input_ids=tokens, output_hidden_states=True, use_cache=False).hidden_states[TEXT_LAYER]

@@ -23,7 +23,7 @@ class TextEncoder:
         self.clip = load_model(CLIPTextModel, clip.weights, device, dtype, clip.config)
 
     def __call__(self, request: EncodeRequest, pixels: list[Pixels]) -> Tensors:
-        prompt, device = qwen.plain(tidy(request.text)), self.model.device
+        prompt, device = qwen.escape_control_tokens(tidy(request.text)), self.model.device
         opening, _, closing = templates()[request.options["template"]].partition("{}")
         ids, head = self.tokenizer([opening + prompt + closing, opening])["input_ids"]
         states = self.model(input_ids=torch.tensor([ids[: len(head) + TEXT_TOKENS]], device=device), use_cache=False)

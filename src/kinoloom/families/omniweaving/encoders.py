@@ -91,7 +91,8 @@ class MultimodalEncoder:
             room += _LABEL_TOKENS
 
         system = getattr(self.templates, request.options["mode"])
-        ids, start = qwen.chat(self.tokenizer, system, shown_images + shown_video + (qwen.plain(request.text) or " "))
+        prompt = qwen.escape_control_tokens(request.text) or " "
+        ids, start = qwen.chat(self.tokenizer, system, shown_images + shown_video + prompt)
         tokens, config = torch.tensor([ids[: start + room]]), self.model.config
         inputs |= {
             "input_ids": tokens,
