@@ -51,6 +51,10 @@ class ScanResult(TypedDict):
     clips: NotRequired[list[ScannedClip]]
     captions_without_clip: NotRequired[list[str]]
     """The paths of caption files that belong to no clip."""
+    passed_over: NotRequired[dict[str, str]]
+    """By path, why each other file or folder was not read."""
+    not_unicode: NotRequired[dict[str, str]]
+    """By path, the code page of each text that was not Unicode, and a part of it as read."""
     summary: str
     """The text that the command prints."""
 

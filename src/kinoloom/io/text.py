@@ -2,9 +2,15 @@
 
 import codecs
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from kinoloom.core.errors import UnusableError
+from kinoloom.io.console import warn
 
 _MARKS = (  # byte-order marks; UTF-32 first, as one of its marks begins like UTF-16's
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -12,12 +18,44 @@ _MARKS = (  # byte-order marks; UTF-32 first, as one of its marks begins like UT
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-# Western text has its accents one or two at a time. Longer runs are another script, and the second form is UTF-8.
-_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]|[\xc2\xc3][\xa0-\xbf]|\xe2\x80[\x80-\xbf]")
+_WESTERN = "cp1252"
+_LIKELY = (_WESTERN, "gb18030", "cp932", "cp949", "big5hkscs", "utf-16-le", "utf-16-be")
+"""What chardet chooses among. With another one-byte code page here, short Western text such as "déjà vu" is misread."""
+_LETTERS_SHOWN = 60
+
+
+@dataclass(frozen=True)
+class CodePageText:
+    """A file that was not Unicode, and how it was read."""
+
+    name: str
+    encoding: str
+    excerpt: str
+    """Its text around the first character that is not ASCII."""
+
+    def __str__(self) -> str:
+        return f'{self.name} as {self.encoding}: "{self.excerpt}"'
+
+
+_DECODING = ContextVar[tuple[str | None, list[CodePageText]] | None]("decoding", default=None)
+
+
+@contextmanager
+def decoding(encoding: str | None) -> Iterator[list[CodePageText]]:
+    """Within the block, text that is not Unicode is in `encoding`, if that is given. Yields a list of all such text.
+
+    It holds for whatever calls `read_text` in this thread, so a format need not pass an encoding down.
+    """
+    found: list[CodePageText] = []
+    token = _DECODING.set((encoding, found))
+    try:
+        yield found
+    finally:
+        _DECODING.reset(token)
 
 
 def read_text(source: str | Path | bytes, name: str = "", *, most_bytes: int | None = None) -> str:
-    """Text in UTF-8, UTF-16, UTF-32 or Windows-1252, with no byte-order mark and with lines that end in `\\n`.
+    """Text in Unicode or a code page, with no byte-order mark and with lines that end in `\\n`.
 
     `name` is what messages call bytes. Raises `UnusableError`, which is an `InputError`.
     """
@@ -26,9 +64,9 @@ def read_text(source: str | Path | bytes, name: str = "", *, most_bytes: int | N
     if most_bytes is not None and len(data) > most_bytes:
         raise UnusableError("text too long", f"{name} is over the limit of {most_bytes:,} bytes; shorten it.")
     text = _decode(data, name)
-    if "\0" in text:  # a few are padding, which databases leave
-        if text.count("\0") > len(text) / 8 or re.search("[\1-\10]", text):
-            raise UnusableError("not text", f"{name} holds binary data, not text; save it as plain UTF-8 text.")
+    if "\0" in text:
+        if not _is_padded(text.encode()):
+            raise _not_text(name)
         text = text.replace("\0", "")
     # Files that were joined keep a mark where each began, and old DOS tools end a file with Ctrl-Z.
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n").lstrip("\ufeff").rstrip("\x1a")
@@ -51,31 +89,71 @@ def legible(text: str) -> str:
 
 
 def _decode(data: bytes, name: str) -> str:
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data:  # UTF-16 with no mark has a zero beside each ASCII character
-        even, odd = data[::2].count(0), data[1::2].count(0)
-        if max(even, odd) > 4 * min(even, odd) + len(data) // 8:
-            encoding = "utf-16-be" if even > odd else "utf-16-le"
-    try:
-        return data.decode(encoding or "utf-8")
-    except UnicodeDecodeError:
-        if encoding:
+    if marked := next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None):
+        try:
+            return data.decode(marked)
+        except UnicodeDecodeError:
             raise UnusableError(
-                "unknown encoding",
-                f"{name} starts as {encoding.upper()} but is cut or damaged; save it again as UTF-8.",
+                "unknown encoding", f"{name} starts as {marked.upper()} but is cut or damaged; save it again as UTF-8."
             ) from None
-    # Line by line, since rows added by another editor may differ from the rest.
-    lines = data.removeprefix(codecs.BOM_UTF8).splitlines(keepends=True)
-    return "".join(_decode_line(line, f"{name} line {number}") for number, line in enumerate(lines, 1))
+    data = data.removeprefix(codecs.BOM_UTF8)
+    if b"\0" in data and _is_padded(data):
+        data = data.replace(b"\0", b"")
+    return data.decode() if _is_utf8(data) else _decode_other(data, name)
 
 
-def _decode_line(line: bytes, place: str) -> str:
+def _decode_other(data: bytes, name: str) -> str:
+    """Text that is not UTF-8 and has no byte-order mark, in the encoding that the user or else chardet names."""
+    chosen, found = _DECODING.get() or (None, None)
+    remedy = "save it as UTF-8" if found is None else "save it as UTF-8, or name its code page in `encoding`"
+    if not (encoding := chosen or _detect(data)):
+        if b"\0" in data:
+            raise _not_text(name)
+        raise UnusableError("unknown encoding", f"{name} is not Unicode, and its code page cannot be told; {remedy}.")
+    # Rows that another editor added to a Western file may be UTF-8. In other code pages a line can be so by chance.
+    parts = data.splitlines(keepends=True) if encoding == _WESTERN else [data]
     try:
-        return line.decode()
-    except UnicodeDecodeError:
-        if _NOT_WESTERN.search(line):
-            raise UnusableError(
-                "unknown encoding",
-                f"{place} is not UTF-8, UTF-16 or Windows-1252, and its encoding cannot be told; save it as UTF-8.",
-            ) from None
-        return line.decode("cp1252")
+        text = "".join(each.decode("utf-8" if len(parts) > 1 and _is_utf8(each) else encoding) for each in parts)
+    except UnicodeDecodeError as error:
+        line = data[: data.find(error.object) + error.start].count(b"\n") + 1
+        fault = f"{name} line {line} is neither Unicode nor {encoding}"
+        raise UnusableError("unknown encoding", f"{fault}; {remedy}.") from None
+    if not encoding.startswith("utf"):
+        (_warn_once if found is None else found.append)(CodePageText(name, encoding, _excerpt(text)))
+    return text
+
+
+def _detect(data: bytes) -> str | None:
+    import chardet  # slow to import, and seldom needed
+
+    # chardet reads only the start of what it is given, and a long manifest may have one line that is not Unicode.
+    unread = b"".join(line for line in data.splitlines(keepends=True) if not _is_utf8(line))
+    sample = data if b"\0" in data else unread
+    return chardet.detect(sample, include_encodings=_LIKELY, no_match_encoding=None, compat_names=False)["encoding"]
+
+
+def _is_utf8(data: bytes) -> bool:
+    """Whether some bytes are text in UTF-8. UTF-16 can pass for it, but has a zero beside each Latin letter."""
+    with suppress(UnicodeDecodeError):
+        return "\0" not in data.decode()
+    return False
+
+
+def _is_padded(data: bytes) -> bool:
+    """Whether the zero bytes in some text are only the few that databases leave as padding."""
+    return data.count(0) <= len(data) / 8 and not re.search(b"[\1-\10]", data)
+
+
+def _excerpt(text: str) -> str:
+    first = re.search(r"[^\0-\x7f]|$", text)
+    start = max((first.start() if first else 0) - _LETTERS_SHOWN // 2, 0)
+    return " ".join(text[start : start + _LETTERS_SHOWN].split())
+
+
+@cache
+def _warn_once(text: CodePageText) -> None:
+    warn(f"Not Unicode: read {text}. If that is wrong, save it as UTF-8.")
+
+
+def _not_text(name: str) -> UnusableError:
+    return UnusableError("not text", f"{name} holds binary data, not text; save it as plain UTF-8 text.")

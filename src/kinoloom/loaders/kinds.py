@@ -73,7 +73,7 @@ def _loader(
         suited = (source.index.column("frames") == 1) == (build is samples.image)
         chosen = source.held_out if options.validation and source.settings.held_out else ~source.held_out
         pools += _pools(number, source, task, suited & chosen)
-        for row in np.flatnonzero(~(source.used & suited)).tolist():
+        for row in np.flatnonzero(source.listed & ~(source.used & suited)).tolist():
             refusal = source.refusal(row, source.index[row], task)
             rejected[refusal.fault if refusal else "not an image" if build is samples.image else "not a video"] += 1
             reason = refusal.reason if refusal else reason

@@ -13,6 +13,7 @@ from kinoloom.data.decode import decode
 from kinoloom.data.formats.manifest.rows import list_manifest
 from kinoloom.data.index.captions import with_trigger
 from kinoloom.data.plan.draws import Draws, DrawSettings
+from kinoloom.data.settings import DataSettings
 from tests.data.formats.files import entries, image, jsonl, outcomes, video, write
 from tests.io.media.clips import numbers
 
@@ -86,7 +87,7 @@ def test_other_column_names_can_be_mapped(capsys):
         ("m.csv", "video,text,prompt\na.mp4,x,y", "both 'text' and 'prompt'"),
         ("m.csv", "video,caption,caption\na.mp4,x,y", "two columns called 'caption'"),
         ("m.csv", "a.mp4,a dog", "no header"),
-        ("m.csv", "video,caption\na.mp4,犬が公園を走る".encode("shift_jis"), "line 2 is not UTF-8"),
+        ("m.csv", b"video,caption\na.mp4,\x81 \x8d \x90", "code page cannot be told"),
         ("m.jsonl", '{"shot": "a.mp4"}', "no column of files"),
         ("m.json", '{"train": [{"video": "a"}], "test": [{"video": "b"}]}', "several lists"),
         ("m.json", '[{"video": "a.mp4"}', "not valid JSON"),
@@ -187,7 +188,8 @@ def test_captions_are_drawn_by_weight_with_the_trigger_and_the_default(root, cor
 
 
 def test_a_trigger_inside_another_word_does_not_count():
-    assert [with_trigger(text, "cat") for text in ("a location", "a cat's", "一只cat在")] == [
+    settings = DataSettings.parse({"source": "clips", "trigger": "cat"})
+    assert [with_trigger(text, settings) for text in ("a location", "a cat's", "一只cat在")] == [
         "cat, a location",
         "a cat's",
         "一只cat在",

@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Literal
 
 from kinoloom.app.recipe import Recipe, RecipeLike, load_recipe
+from kinoloom.app.recipe.idle_keys import idle_key_notes
+from kinoloom.app.runs.kept_index import as_trained
 from kinoloom.app.runs.opening import open_model
-from kinoloom.app.runs.resuming import as_trained
 from kinoloom.core.errors import InputError
 from kinoloom.core.geometry import Geometry
 from kinoloom.core.settings import locate
 from kinoloom.core.workers import Ranks, world_size
 from kinoloom.data.corpus.corpus import Corpus
-from kinoloom.data.formats.registry import implied_keys, is_config, report_unread_keys
+from kinoloom.data.formats.registry import implied_keys, is_config
 from kinoloom.data.index.scanner import Scanner
 from kinoloom.data.plan.draws import Draws
 from kinoloom.data.settings import DataSettings
@@ -55,8 +56,10 @@ def family_of(recipe: Recipe) -> Family:
 
 
 def scan_recipe(recipe: Recipe, family: Family, ranks: Ranks, *, deep: bool = False) -> Corpus:
-    report_unread_keys(recipe.data)
-    return Corpus.scan(recipe.data, family.geometry, Scanner(Path(recipe.cache.path, "index"), ranks, deep))
+    corpus = Corpus.scan(recipe.data, family.geometry, Scanner(Path(recipe.cache.path, "index"), ranks, deep))
+    for note in idle_key_notes(recipe, corpus):
+        warn(note)
+    return corpus
 
 
 def draws_of(recipe: Recipe, family: Family, ranks: Ranks) -> Draws:
@@ -67,8 +70,8 @@ def draws_of(recipe: Recipe, family: Family, ranks: Ranks) -> Draws:
 
 
 def note_unknown_exclusions(draws: Draws) -> None:
-    for name in draws.unknown_exclusions():
-        warn(f"train.exclude names {name}, but no clip has that id; `kinoloom scan --json` lists them.")
+    for note in draws.exclusion_notes():
+        warn(note)
 
 
 def open_corpus(

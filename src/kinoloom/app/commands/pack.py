@@ -15,6 +15,7 @@ from kinoloom.core.files import writing
 from kinoloom.core.settings import is_url, locate
 from kinoloom.data.formats.shards.writer import ShardWriter
 from kinoloom.data.index.clip import Clip
+from kinoloom.data.index.remarks import REMARKS
 from kinoloom.io import storage
 from kinoloom.io.console import count, progress, say, warn
 
@@ -59,7 +60,7 @@ def pack(
     _check_free(dest, access)
     indexes = [each.index for each in open_corpus(source).sources]
     left_out = _LeftOut()
-    clips = _usable((clip for index in indexes for clip in index), left_out)
+    clips = _usable((clip for index in indexes for clip in index if clip.fault not in REMARKS), left_out)
     total = sum(int(index.column("usable").sum()) for index in indexes)
 
     packed = shards = 0

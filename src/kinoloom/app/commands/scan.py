@@ -7,8 +7,9 @@ from kinoloom.app.commands.common import is_recipe, open_corpus, ranks_of
 from kinoloom.app.recipe import RecipeLike
 from kinoloom.app.results import ScannedClip, ScanResult
 from kinoloom.core.errors import InputError
-from kinoloom.data.corpus.accounts import accounts, orphan_captions, summary
+from kinoloom.data.corpus.accounts import accounts, orphan_captions, remarked, summary
 from kinoloom.data.formats.registry import is_config
+from kinoloom.data.index.remarks import NOT_UNICODE, PASSED_OVER
 from kinoloom.io.console import say, warn
 from kinoloom.tools.report.page import check_page
 from kinoloom.tools.report.preview_files import PreviewFiles, check_folder
@@ -80,6 +81,8 @@ def scan(
     return {
         "clips": [cast(ScannedClip, entry) for each in corpus.sources for entry in accounts(each, windows=windows)],
         "captions_without_clip": [path for each in corpus.sources for path in orphan_captions(each)],
+        "passed_over": {path: why for each in corpus.sources for path, why in remarked(each, PASSED_OVER).items()},
+        "not_unicode": {path: text for each in corpus.sources for path, text in remarked(each, NOT_UNICODE).items()},
         "summary": summaries,
     }
 

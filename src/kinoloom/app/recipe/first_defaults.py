@@ -94,6 +94,7 @@ RELEASED: dict[str, Any] = {
 """Those of the first release. A family's own, in `Family.first_defaults`, lie over them."""
 
 ADDED: dict[str, dict[str, Any]] = {
+    "data": {"encoding": None, "edition": 1},
     "train": {
         "betas": [0.9, 0.999],
         "epsilon": 1e-8,

@@ -6,15 +6,15 @@ Which settings those are follows from their marks. A checkpoint stores the finge
 import json
 from collections.abc import Mapping, Sequence
 from itertools import chain, repeat
-from typing import Any, get_args
+from typing import Any
 
 from kinoloom.app.recipe import Recipe, load_recipe
 from kinoloom.app.recipe.defaults import Defaults, begun_run, defaults_of
 from kinoloom.app.recipe.first_defaults import RELEASED
+from kinoloom.app.recipe.idle_keys import never_dropped
 from kinoloom.app.runs.changes import changed_settings, flatten
 from kinoloom.core.settings import Settings
 from kinoloom.core.settings.marks import Mark
-from kinoloom.core.tasks import Kind
 from kinoloom.data.corpus.corpus import Corpus
 from kinoloom.data.formats.registry import unread_keys
 from kinoloom.data.settings import DataSettings
@@ -95,7 +95,7 @@ def _step_values(recipe: Recipe, sources: Sequence[DataSettings], defaults: Defa
             values[name] = table.marked(Mark.STEP, among=table.non_default(default))
     values["model"].pop("path", None)  # even as a Hub id it may change, since the weights under it are hashed
     exclusions = (each for each in recipe.train.exclude if each.from_step <= step)
-    values["train"]["exclude"] = sorted([each.clip, each.from_step] for each in exclusions)
+    values["train"]["exclude"] = sorted(list(each.to_dict().values()) for each in exclusions)
     for place, table in enumerate(sources):
         values[f"data[{place}]"] = table.marked(Mark.STEP, among=table.non_default(defaults["data"]))
     return flatten(values)
@@ -116,14 +116,10 @@ def _by_source(recipe: Recipe, corpus: Corpus) -> list[DataSettings]:
 def _idle_keys(recipe: Recipe, corpus: Corpus) -> dict[str, set[str]]:
     """By table, the keys that the schedule, tasks, formats and window modes do not read, or that change no step."""
     sources = [source.settings for source in corpus.sources]
-    kinds = {condition.kind for source in sources for condition in source.conditions}
-    if any(source.control.image_context for source in sources):
-        kinds.add("reference")
-    never_dropped = {f"condition_dropout.{kind}" for kind in get_args(Kind) if kind not in kinds}
-    idle = {"model": _free_keys(recipe.model), "train": recipe.train.unread_keys() | never_dropped}
+    idle = {"model": _free_keys(recipe.model), "train": recipe.train.unread_keys() | never_dropped(corpus)}
     for place, (table, source) in enumerate(zip(_by_source(recipe, corpus), sources, strict=True)):
         idle[f"data[{place}]"] = (
-            _free_keys(table) | unread_keys(table) | source.unread_window_keys() | source.unread_keys()
+            _free_keys(table) | unread_keys(table) | source.unread_window_keys() | source.unread_keys().keys()
         )
     return idle
 

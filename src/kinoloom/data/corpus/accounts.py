@@ -5,23 +5,26 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
+
 from kinoloom.core.rng import Ints
 from kinoloom.data.corpus.alignment import early_end
 from kinoloom.data.corpus.source import Source
 from kinoloom.data.corpus.statistics import Footage, Statistics, duplicates, statistics
-from kinoloom.data.formats.folder import ORPHAN
-from kinoloom.data.index.captions import with_trigger
+from kinoloom.data.index.captions import PLACEHOLDER, with_trigger
 from kinoloom.data.index.clip import TARGET
+from kinoloom.data.index.remarks import NOT_UNICODE, ORPHAN, PASSED_OVER, REMARKS, STOCK_CAPTION
 from kinoloom.data.settings.rigs import views
 from kinoloom.data.windows.numbering import Window
 from kinoloom.io.console import count, printable
 from kinoloom.io.storage import redact
 from kinoloom.io.text import legible
 
-__all__ = ["Statistics", "accounts", "orphan_captions", "statistics", "summary"]
+__all__ = ["Statistics", "accounts", "orphan_captions", "remarked", "statistics", "summary"]
 
 _BUCKETS_SHOWN = 6
 _NAMES_SHOWN = 3
+_TEXTS_SHOWN = 10
 _NOTICEABLE_CROP = 0.005
 
 
@@ -34,7 +37,7 @@ def accounts(source: Source, *, windows: bool) -> Iterator[dict[str, Any]]:
                 by_row.setdefault(found[0].row, {}).update(dict.fromkeys(found))
     repeats = duplicates(source)
     for row, clip in enumerate(source.index):
-        if clip.fault == ORPHAN:
+        if clip.fault in REMARKS:
             continue
         refusals = {task: refusal for task in source.tasks if (refusal := source.refusal(row, clip, task))}
         entry: dict[str, Any] = {"id": clip.id, "path": legible(clip.streams[0].location) if clip.streams else ""}
@@ -51,7 +54,7 @@ def accounts(source: Source, *, windows: bool) -> Iterator[dict[str, Any]]:
         entry |= {
             "status": "used",
             "reason": None,
-            "caption": with_trigger(caption, settings.trigger),
+            "caption": with_trigger(caption, settings),
             "width": target.width,
             "height": target.height,
             "frames": target.frames if clip.duration == target.duration else math.ceil(clip.duration * target.fps),
@@ -71,7 +74,13 @@ def accounts(source: Source, *, windows: bool) -> Iterator[dict[str, Any]]:
 
 def orphan_captions(source: Source) -> list[str]:
     """The paths of the caption files that belong to no clip."""
-    return [legible(source.index[row].target.location) for row in statistics(source, windows=False).orphans.tolist()]
+    return list(remarked(source, ORPHAN))
+
+
+def remarked(source: Source, kind: str) -> dict[str, str]:
+    """What the remarks of one kind say, by the path that each is about."""
+    remarks = map(source.index.__getitem__, np.flatnonzero(~source.listed).tolist())
+    return {legible(each.target.location): each.reason for each in remarks if each.fault == kind}
 
 
 def summary(source: Source, reasons: int = 5, *, windows: bool = True) -> str:
@@ -88,6 +97,7 @@ def summary(source: Source, reasons: int = 5, *, windows: bool = True) -> str:
         *_contents(found),
         *_tasks(source, found, reasons),
         *(_windows(source, found, found.footage) if found.footage and len(found.used) else ()),
+        *_captions(source, found),
         *_strays(source, found),
     ]
     return printable("\n  ".join(line.replace("\n", "\\n") for line in [head, *lines]))
@@ -145,6 +155,36 @@ def _windows(source: Source, found: Statistics, footage: Footage) -> Iterator[st
         yield f'Unused: {_duration(footage.unused_seconds)} ({share:.0%}) is in no window; windows = "random" uses all'
 
 
+def _captions(source: Source, found: Statistics) -> Iterator[str]:
+    """The lines on captions that may not be what their owner meant."""
+    index, settings = source.index, source.settings
+    bare, text = found.used[~index.column("captioned")[found.used]], settings.default_caption
+    if len(stock := found.remarks[STOCK_CAPTION]):
+        text = index[int(stock[0])].reason
+        paths = remarked(source, STOCK_CAPTION)
+        bare = np.array(
+            [row for row in _holding(source, text).tolist() if legible(index[row].target.location) in paths]
+        )
+    if len(bare) and (prompt := with_trigger(text, settings)):
+        yield f'Default caption: {count(len(bare), "clip")} with none, given "{prompt}": {_names(source, bare)}'
+    if not settings.trigger and len(rows := _holding(source, PLACEHOLDER)):
+        yield f"{PLACEHOLDER} is left in {count(len(rows), 'clip')}, as no `trigger` is set: {_names(source, rows)}"
+    if len(rows := found.remarks[NOT_UNICODE]):
+        advice = "" if settings.encoding else "; if any is misread, set `encoding`"
+        yield f"Not Unicode: {count(len(rows), 'file')}{advice}"
+        yield from (f"  {each.id} as {each.reason}" for each in map(index.__getitem__, rows[:_TEXTS_SHOWN].tolist()))
+        if len(rows) > _TEXTS_SHOWN:
+            yield f"  and {len(rows) - _TEXTS_SHOWN:,} more; `kinoloom scan --json` lists them all."
+
+
+def _holding(source: Source, text: str) -> Ints:
+    """The rows of the used clips that have some text in a caption."""
+    import pyarrow.compute as pc
+
+    rows, captions = source.captions()
+    return np.unique(rows[pc.match_substring(captions["text"], text).to_numpy()])
+
+
 def _strays(source: Source, found: Statistics) -> Iterator[str]:
     index = source.index
     if pairs := list(found.duplicates.items()):
@@ -153,9 +193,13 @@ def _strays(source: Source, found: Statistics) -> Iterator[str]:
     if len(short := found.used[source.checks.alignment.ends_early[found.used]]):
         shown = [f"{index[row].id} ({early_end(index[row])})" for row in short[:_NAMES_SHOWN].tolist()]
         yield f"Cut to their shortest view: {_some(shown, len(short))}"
-    if len(found.orphans):
-        shown = [index[row].id for row in found.orphans[:_NAMES_SHOWN].tolist()]
-        yield f"Captions with no clip: {_some(shown, len(found.orphans))}"
+    for kind, label in ((ORPHAN, "Captions with no clip"), (PASSED_OVER, "Passed over")):
+        if len(rows := found.remarks[kind]):
+            yield f"{label}: {_names(source, rows)}"
+
+
+def _names(source: Source, rows: Ints) -> str:
+    return _some([source.index[row].id for row in rows[:_NAMES_SHOWN].tolist()], len(rows))
 
 
 def _some(shown: list[str], total: int) -> str:

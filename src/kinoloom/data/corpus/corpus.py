@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from kinoloom.core.errors import InputError
 from kinoloom.core.geometry import Geometry
 from kinoloom.data.corpus.source import Source
@@ -74,12 +76,13 @@ class Corpus:
 
 
 def _nothing_serves(source: Source, task: str) -> str:
-    where, total = source.settings.source, len(source.index)
+    where, rows = source.settings.source, np.flatnonzero(source.listed)
+    total = len(rows)
     if total == 0:
         return f"The source {where} has no usable clip: it holds no video or image; check the path."
     if source.serves[task].any():
         return f"Every clip of {where} that serves {task} is held out; lower held_out or add clips."
-    refusals = (source.refusal(row, source.index[row], task) for row in range(min(total, _REASONS_SHOWN)))
+    refusals = (source.refusal(row, source.index[row], task) for row in rows[:_REASONS_SHOWN].tolist())
     lines = [f"  {refusal.reason}" for refusal in refusals if refusal]
     rest = [f"  and {total - len(lines):,} more; `kinoloom scan` lists them all."] if total > len(lines) else []
     return "\n".join([f"The source {where} has no usable clip for {task}:", *lines, *rest])

@@ -1,13 +1,16 @@
 """One source, scanned: which of its clips serve which task, and in what windows."""
 
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
+import pyarrow as pa
 
 from kinoloom.core.geometry import Geometry
+from kinoloom.core.rng import Ints
 from kinoloom.data.corpus.checks import Checks
 from kinoloom.data.index.clip import Clip
 from kinoloom.data.index.refusals import Check, Mask, Refusal
+from kinoloom.data.index.remarks import REMARKS
 from kinoloom.data.index.table import Index
 from kinoloom.data.settings import DataSettings
 from kinoloom.data.windows.numbering import Windows
@@ -32,6 +35,14 @@ class Source:
         """The clips that serve some task, held-out ones included."""
         self.held_out: Mask = self.used & (index.column("lot") < settings.held_out)
 
+    @cached_property
+    def listed(self) -> Mask:
+        """The rows that are clips, used or rejected, and not remarks."""
+        faults = self.index.table["fault"].combine_chunks().dictionary_encode()
+        return np.array([each not in REMARKS for each in faults.dictionary.to_pylist()], bool)[
+            faults.indices.to_numpy()
+        ]
+
     def __reduce__(self) -> tuple[object, ...]:
         return Source, (self.settings, self.index, self.geometry)
 
@@ -42,8 +53,19 @@ class Source:
         available, shortest = self.checks.available()[rows], self.shortest(task)[rows]
         return Windows(self.settings, self.geometry, rows, available, shortest, sizes)
 
+    def captions(self) -> tuple[Ints, pa.Table]:
+        """Every caption of the used clips as a flat table, and the row of the clip that each belongs to."""
+        import pyarrow.compute as pc
+
+        lists = self.index.table["captions"]
+        rows, table = pc.list_parent_indices(lists).to_numpy(), pa.Table.from_struct_array(pc.list_flatten(lists))
+        used = self.used[rows]
+        return rows[used], table if used.all() else table.filter(used)
+
     def refusal(self, row: int, clip: Clip, task: str) -> Refusal | None:
-        """Why a clip cannot serve a task, if it cannot."""
+        """Why a clip cannot serve a task, if it cannot. A remark is no clip, and has none."""
+        if clip.fault in REMARKS:
+            return None
         if clip.fault:
             return Refusal(clip.fault, clip.reason)
         failed = (Refusal(check.fault, check.explain(clip)) for check in self._checks[task] if check.failed[row])

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from kinoloom.core.geometry import Size
 from kinoloom.core.rng import Ints
 from kinoloom.data.corpus.source import Source
-from kinoloom.data.formats.folder import ORPHAN
 from kinoloom.data.index.clip import TARGET
 from kinoloom.data.index.refusals import Mask
+from kinoloom.data.index.remarks import REMARKS
 from kinoloom.data.windows.mode import WindowMode
 from kinoloom.data.windows.numbering import Windows
 
@@ -59,8 +59,8 @@ class Statistics:
     """The clips that are used, but not for a task, by task and fault."""
     duplicates: dict[int, int]
     """For each used clip that repeats the content and time range of an earlier one, the first of them."""
-    orphans: Ints
-    """Captions with no clip."""
+    remarks: dict[str, Ints]
+    """The entries that are not clips, under each of `REMARKS`."""
     footage: Footage | None
     """The figures that depend on windows, or None if those were not asked for."""
 
@@ -71,7 +71,7 @@ def statistics(source: Source, *, windows: bool = True) -> Statistics:
     faults = source.index.table["fault"].combine_chunks().dictionary_encode()
     codes = faults.indices.to_numpy()
     unreadable = {fault: codes == code for code, fault in enumerate(faults.dictionary.to_pylist()) if fault}
-    orphans = np.flatnonzero(unreadable.pop(ORPHAN, []))
+    remarks = {kind: np.flatnonzero(unreadable.pop(kind, [])) for kind in REMARKS}
     refused = {task: _refused(source, task) for task in source.tasks}
     first = {fault: failed & ~source.used for fault, failed in next(iter(refused.values())).items()}
     seconds = np.where(still, 0, column("duration.n")[used] / column("duration.d")[used])
@@ -87,7 +87,7 @@ def statistics(source: Source, *, windows: bool = True) -> Statistics:
             for task, found in refused.items()
         },
         duplicates=duplicates(source),
-        orphans=orphans,
+        remarks=remarks,
         footage=_footage(source, used, seconds) if windows else None,
     )
 

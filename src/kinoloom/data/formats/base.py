@@ -1,7 +1,7 @@
 """`Format`: one way of keeping data, such as a folder, a manifest or tar shards."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -12,6 +12,7 @@ from kinoloom.core.errors import InputError
 from kinoloom.core.geometry import Geometry, Size
 from kinoloom.data.formats.remote import reachable
 from kinoloom.data.index.clip import Clip, Stream
+from kinoloom.data.index.remarks import not_unicode
 from kinoloom.data.index.scanner import Scanner
 from kinoloom.data.index.streams import open_stream
 from kinoloom.data.index.table import Index
@@ -20,6 +21,7 @@ from kinoloom.data.specs import FrameSlice, Pixels
 from kinoloom.io.media import Fit, read_frames
 from kinoloom.io.media.timeline import Timeline
 from kinoloom.io.storage.redaction import redact, split_secrets
+from kinoloom.io.text import decoding
 
 Part = tuple[DataSettings, Index]
 """One data set of a source: its index, and the settings to train on it with."""
@@ -118,8 +120,18 @@ class FileFormat(Format):
         return [getattr(settings, key) for key in self.keys]
 
     def index(self, settings: DataSettings, scanner: Scanner, geometry: Geometry) -> list[Part]:
-        path = scanner.path(split_secrets(settings.source)[0], *self.identity(settings))
-        return [(settings, scanner.index(path, reachable(self.clips(settings), settings)))]
+        identity = split_secrets(settings.source)[0], *self.identity(settings)
+        return [(settings, index_files(lambda: self.clips(settings), settings, scanner, identity))]
+
+
+def index_files(
+    clips: Callable[[], Iterable[Clip]], settings: DataSettings, scanner: Scanner, identity: Sequence[Any]
+) -> Index:
+    """List some clips, with their text read in the source's `encoding`, and index them under `identity`."""
+    with decoding(settings.encoding) as texts:
+        listed = list(reachable(clips(), settings))
+    path = scanner.path(*identity, *filter(None, [settings.encoding]))
+    return scanner.index(path, [*listed, *not_unicode(texts)])
 
 
 def shown_frames(frame_slice: FrameSlice, frames: Sequence[int]) -> list[int]:

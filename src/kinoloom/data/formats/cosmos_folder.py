@@ -10,15 +10,18 @@ from kinoloom.core.errors import InputError, UnusableError
 from kinoloom.core.files import entries_of
 from kinoloom.data.formats.base import FileFormat
 from kinoloom.data.formats.cosmos import captions, members
-from kinoloom.data.index.captions import read_caption
-from kinoloom.data.index.clip import CONTROL, Caption, Clip, Stream
+from kinoloom.data.formats.folder.listing import remarks_last
+from kinoloom.data.formats.folder.tree import Folder, walk
+from kinoloom.data.index.captions import SIDECARS, json_captions, read_caption
+from kinoloom.data.index.clip import CONTROL, Caption, Clip, Stream, rejection
+from kinoloom.data.index.remarks import PASSED_OVER, REMARKS, STOCK_CAPTION
 from kinoloom.data.settings import DataSettings
 from kinoloom.data.settings.controls import COSMOS_NAMES
 from kinoloom.data.settings.rigs import RIGS, Camera
 from kinoloom.io.media import VIDEO_SUFFIXES
 
 _USUAL_CONTROLS = ("depth", "seg", "hdmap")
-_UNCAPTIONED = "a video"
+UNCAPTIONED = "a video"
 _ALIKE = 0.8
 """The share of the clips that every folder must hold, to be taken for a camera."""
 
@@ -34,13 +37,24 @@ class CosmosFolderFormat(FileFormat):
         root = Path(settings.source)
         if not os.path.isdir(root / "videos"):  # noqa: PTH112 (pathlib raises for a folder that may not be read)
             return False
-        beside = any((root / name).is_dir() for name in ("captions", "metas"))
-        return beside or bool(settings.rig or _control_folders(root, settings))
+        if settings.rig:
+            return True
+        beside = [*filter(Path.is_dir, (root / "captions", root / "metas")), *_control_folders(root, settings).values()]
+        if not beside or any(map(_holds_files, beside)):
+            return bool(beside)
+        # Empty folders say little, so the layout is taken for Cosmos's only where it leaves nothing out.
+        return all(each.fault in REMARKS for each in _others(root, set(map(str, (root / "videos").iterdir())), beside))
 
     def clips(self, settings: DataSettings) -> Iterable[Clip]:
         root = Path(settings.source)
         controls = _control_folders(root, settings)
-        return _multiview(root, controls, settings) if settings.rig else _single(root, controls, settings)
+        clips = list(_multiview(root, controls, settings) if settings.rig else _single(root, controls, settings))
+        named = {stream.location for clip in clips for stream in clip.streams}
+        spare = set(settings.whole_rig) - set(settings.selected)
+        unused = (
+            folder / _folder_of(each, folder) for folder in (root / "videos", *controls.values()) for each in spare
+        )
+        return remarks_last([*clips, *_others(root, named, list(unused))])
 
     def identity(self, settings: DataSettings) -> list[Any]:
         others = set(self.keys) - {"caption_type", "cameras"}  # `members.identity` covers those two
@@ -79,6 +93,31 @@ def _control_folders(root: Path, settings: DataSettings) -> dict[str, Path]:
     }
 
 
+def _holds_files(folder: Path) -> bool:
+    return any(name[0] != "." for _, _, names in os.walk(folder) for name in names)
+
+
+def _others(root: Path, named: set[str], unused: list[Path]) -> Iterator[Clip]:
+    """An entry for each file that the layout has no place for, and one for each of the `unused` folders."""
+    for folder in walk(root):
+        if isinstance(folder, Clip):
+            yield folder
+        elif Path(folder.path) in unused:
+            yield rejection(folder.prefix, folder.path, PASSED_OVER, f"{folder.path} is not used by this recipe.")
+        else:
+            for name in (name for name in folder.files if folder.at(name) not in named):
+                if not name.lower().endswith(SIDECARS):
+                    yield folder.refusal(name) or _stray(folder, name)
+
+
+def _stray(folder: Folder, name: str) -> Clip:
+    top = folder.prefix.partition("/")[0]
+    if top.startswith("control_input_") or top in _USUAL_CONTROLS:
+        return folder.passed_over(name, "is a control that no clip or recipe asks for.")
+    rest = "has no place in a Cosmos folder, whose clips are the videos in videos/; move it, or give it its own source."
+    return folder.rejected(name, "outside the layout", rest)
+
+
 def _videos(folder: Path) -> list[str]:
     names = (path.name for path in folder.iterdir() if path.suffix.lower() in VIDEO_SUFFIXES)
     return sorted(name for name in names if not name.startswith("."))
@@ -96,11 +135,14 @@ def _single(root: Path, controls: dict[str, Path], settings: DataSettings) -> It
     for name in names:
         streams = (Stream(str(root / "videos" / name)), *_controls(controls, name, ""))
         try:
-            found = next(filter(None, (_captions(folder / name, settings) for folder in folders)), ())
+            found = _captions([folder / name for folder in folders], settings)
         except UnusableError as error:
             yield Clip(name, streams, fault=error.kind, reason=error.message)
         else:
-            yield Clip(name, streams, found or (() if settings.default_caption else (Caption(_UNCAPTIONED),)))
+            if not found and not settings.default_caption:
+                found = (Caption(UNCAPTIONED),)
+                yield rejection(name, streams[0].location, STOCK_CAPTION, UNCAPTIONED)
+            yield Clip(name, streams, found)
 
 
 def _multiview(root: Path, controls: dict[str, Path], settings: DataSettings) -> Iterator[Clip]:
@@ -121,7 +163,7 @@ def _multiview(root: Path, controls: dict[str, Path], settings: DataSettings) ->
             found = [
                 replace(caption, view=view)
                 for view, folder in captioned.items()
-                for caption in _captions(root / "captions" / folder / name, settings)
+                for caption in _captions([root / "captions" / folder / name], settings)
             ]
         except UnusableError as error:
             yield Clip(name, tuple(streams), fault=error.kind, reason=error.message)
@@ -139,12 +181,27 @@ def _controls(folders: dict[str, Path], name: str, view: str) -> Iterator[Stream
             yield Stream(str(folder / name), CONTROL, control, view)
 
 
-def _captions(video: Path, settings: DataSettings) -> tuple[Caption, ...]:
-    """The captions in the `.json`, or else the `.txt`, of a video's name."""
-    if (path := video.with_suffix(".json")).is_file():
-        document = captions.parse(path, str(path))
-        if captions.has_windows(document) and not settings.rig:
-            return captions.of_video(document, settings.caption_type, str(path))
-        if found := captions.plain(document):
+def _captions(places: list[Path], settings: DataSettings) -> tuple[Caption, ...]:
+    """A video's captions, from the first of some places that has any in a `.json`, `.txt` or `.caption` of its name."""
+    documents = {}
+    for video in places:
+        if (path := video.with_suffix(".json")).is_file():
+            documents[path] = document = captions.parse(path, str(path))
+            if captions.has_windows(document) and not settings.rig:
+                return captions.of_video(document, settings.caption_type, str(path))
+            if found := captions.of_whole_clip(document):
+                return found
+        for path in filter(Path.is_file, (video.with_suffix(".txt"), video.with_suffix(".caption"))):
+            if found := read_caption(path):
+                return found
+    for path, document in documents.items():
+        if found := json_captions(document, any_style=path.parent.name not in ("metas", "videos")):
             return found
-    return read_caption(path) if (path := video.with_suffix(".txt")).is_file() else ()
+    if unread := [path for path, document in documents.items() if not _is_blank(document)]:
+        forms = '{"caption": text} or {captioner: {style: text}}'
+        raise UnusableError("unreadable captions", f"{unread[0]} holds no caption that is understood; write {forms}.")
+    return ()
+
+
+def _is_blank(document: Any) -> bool:
+    return not any(document.values() if isinstance(document, dict) else [document])

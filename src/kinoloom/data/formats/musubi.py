@@ -3,25 +3,28 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path, PurePath
 
 import numpy as np
 
 from kinoloom.core.errors import InputError
 from kinoloom.core.geometry import Geometry
-from kinoloom.data.formats.base import Format, Part
-from kinoloom.data.formats.folder import Folder, orphans_last
+from kinoloom.data.formats.base import Format, Part, index_files
+from kinoloom.data.formats.folder.listing import clips_in, remarks_last
+from kinoloom.data.formats.folder.tree import Folder
 from kinoloom.data.formats.manifest.cells import resolve
 from kinoloom.data.formats.manifest.rows import control_streams, list_manifest
 from kinoloom.data.formats.musubi_config import DataSet, is_config, read_config
-from kinoloom.data.formats.remote import reachable
 from kinoloom.data.index.clip import Clip, Stream
 from kinoloom.data.index.scanner import Scanner
 from kinoloom.data.index.table import Index
 from kinoloom.data.settings import DataSettings
 from kinoloom.io.console import count, warn
 from kinoloom.io.media import FOLDER_FPS, IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from kinoloom.io.text import decoding
 
 _CONTROL_ORDER = (".mp4", ".webm", ".avi", ".mkv", ".mov", ".flv", ".wmv", ".m4v", ".mpg", ".mpeg")
 
@@ -40,7 +43,8 @@ class MusubiFormat(Format):
 
     def index(self, settings: DataSettings, scanner: Scanner, geometry: Geometry) -> list[Part]:
         config = Path(settings.source)
-        data_sets = [each for each in read_config(config) if each.num_repeats]
+        with decoding(settings.encoding) if settings.encoding else nullcontext():
+            data_sets = [each for each in read_config(config) if each.num_repeats]
         if not data_sets:
             raise InputError(f"Every data set in {config} has num_repeats = 0; raise one.")
         # musubi-tuner resolves paths from where it is started, which is usually the config's folder or one above it.
@@ -48,21 +52,24 @@ class MusubiFormat(Format):
         places = [_find(config, each, each.key, folders) for each in data_sets]
         if "hold_last_frame" not in settings.control.model_fields_set:
             settings = settings.replace(control=settings.control.replace(hold_last_frame=True))
+
+        def clips(data_set: DataSet, place: str) -> list[Clip]:
+            if not data_set.key.endswith("directory"):
+                return list_manifest(place, settings.columns, [*folders, str(Path(place).parent)])
+            mixed = len({each.video for each, other in zip(data_sets, places, strict=True) if other == place}) > 1
+            written = PurePath(getattr(data_set, data_set.key).replace("\\", "/")).as_posix()
+            folder = Folder.read(place, f"{written}/" if len(set(places)) > 1 else "")
+            found = remarks_last(list(_of_its_kind(folder, data_set, mixed=mixed)))
+            if not data_set.control_directory:
+                return found
+            controls = Folder.read(_find(config, data_set, "control_directory", folders))
+            return _with_controls(found, controls, video=data_set.video)
+
         parts = []
         for data_set, place in zip(data_sets, places, strict=True):
-            if data_set.key.endswith("directory"):
-                mixed = len({each.video for each, other in zip(data_sets, places, strict=True) if other == place}) > 1
-                written = PurePath(getattr(data_set, data_set.key).replace("\\", "/")).as_posix()
-                folder = Folder.read(place, f"{written}/" if len(set(places)) > 1 else "")
-                clips = orphans_last(list(_of_its_kind(folder, data_set, mixed=mixed)))
-                if data_set.control_directory:
-                    controls = Folder.read(_find(config, data_set, "control_directory", folders))
-                    clips = _with_controls(clips, controls, video=data_set.video)
-            else:
-                clips = list_manifest(place, settings.columns, [*folders, str(Path(place).parent)])
             listing = data_set.model_dump(include={data_set.key, "caption_extension", "control_directory"})
-            path = scanner.path(config, place, listing, *(getattr(settings, key) for key in self.keys))
-            index = scanner.index(path, reachable(clips, settings))
+            identity = config, place, listing, *(getattr(settings, key) for key in self.keys)
+            index = index_files(partial(clips, data_set, place), settings, scanner, identity)
             keys = data_set.recipe_keys(geometry)
             part = settings.replace(**{key: keys[key] for key in keys.keys() - settings.model_fields_set}, source=place)
             for note in _notes(data_set, part, index, geometry):
@@ -89,7 +96,9 @@ def _of_its_kind(folder: Folder, data_set: DataSet, *, mixed: bool) -> Iterator[
     Files of the other kind are rejected, unless the folder is `mixed`: another data set then lists them.
     """
     other, suffixes = ("image", IMAGE_SUFFIXES) if data_set.video else ("video", VIDEO_SUFFIXES)
-    for clip in folder.clips(data_set.caption_extension or ".txt"):
+    for each in folder.subfolders:
+        yield folder.passed_over(f"{each.name}/", "is below a data set's folder; give it a data set of its own.")
+    for clip in clips_in(folder, [data_set.caption_extension or ".txt"]):
         path = PurePath(clip.target.location)
         if path.suffix.lower() not in suffixes:
             yield clip

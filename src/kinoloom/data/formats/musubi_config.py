@@ -4,19 +4,26 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 
 from kinoloom.core.errors import InputError
 from kinoloom.core.geometry import Geometry
 from kinoloom.core.settings import Count, Settings
 from kinoloom.io.console import warn
 from kinoloom.io.documents import read_json, read_toml
-from kinoloom.io.text import read_text
+from kinoloom.io.text import decoding, read_text
 
 _PLACES = ("video_directory", "image_directory", "video_jsonl_file", "image_jsonl_file")  # a directory wins
 _OTHER_MODELS = re.compile(r"(fp|flux|qwen)_.*|multiple_target|no_resize_control|control_resolution")
 
-_Text = Annotated[str, Field(pattern=r"^[^\x00-\x1f]*$")]
+
+def _printable(text: str) -> str:
+    if re.search("[\0-\x1f]", text):  # as in "D:\train\new", which holds a tab and a line break
+        raise ValueError("a path has no control characters, so write / or \\\\ for each backslash")
+    return text
+
+
+_Text = Annotated[str, AfterValidator(_printable)]
 
 
 class DataSet(Settings):
@@ -74,7 +81,8 @@ def is_config(path: Path) -> bool:
     """Whether a file is a dataset config. It is not parsed, so that one with a mistake is still reported as one."""
     suffix = path.suffix.lower()
     try:
-        text = read_text(path) if suffix in (".toml", ".json") and path.is_file() else ""
+        with decoding("latin-1"):  # any code page will do to find its keys
+            text = read_text(path) if suffix in (".toml", ".json") and path.is_file() else ""
     except (InputError, OSError):
         return False
     if suffix == ".toml":

@@ -1,6 +1,5 @@
 """The list of formats, and which of them reads a source or a stream. Nothing else tests what kind a source is."""
 
-from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,6 @@ from kinoloom.data.formats.folder import FolderFormat
 from kinoloom.data.formats.manifest.tables import TABLE_SUFFIXES
 from kinoloom.data.index.clip import Stream
 from kinoloom.data.settings import DataSettings
-from kinoloom.io.console import warn
 from kinoloom.io.storage import redact
 
 FORMAT_KEYS = {
@@ -69,14 +67,3 @@ def implied_keys(source: str) -> dict[str, Any]:
 def unread_keys(settings: DataSettings) -> set[str]:
     """The `[[data]]` keys that have no effect on a source, as its format does not read them."""
     return FORMAT_KEYS - set(format_of(settings).keys)
-
-
-def report_unread_keys(tables: Iterable[DataSettings]) -> None:
-    """Warn of each key that is not at its default, and that the format of its source does not read."""
-    for place, table in enumerate(tables):
-        for key in table.model_dump(include=FORMAT_KEYS, exclude_defaults=True):
-            if key in unread_keys(table):
-                warn(
-                    f"data[{place}].{key} has no effect, as {table.source} is in the {format_of(table).name} format, "
-                    "which does not read it; remove the key."
-                )

@@ -110,6 +110,15 @@ class Clip:
         return max(min(shortest, shortest if self.end is None else self.end) - self.start, Fraction(0))
 
 
+@dataclass(frozen=True)
+class ClipInFrames(Clip):
+    """A clip as it is listed when its `start` and `end` count frames, which only a scan can turn into seconds."""
+
+    def in_seconds(self) -> Clip:
+        rate = self.target.fps
+        return Clip(self.id, self.streams, self.captions, self.start / rate, self.end and self.end / rate)
+
+
 def rejection(name: str, location: str, fault: str, reason: str) -> Clip:
     """The index entry of something that cannot be used. `fault` is a few words, and `reason` a full message."""
     return Clip(name, (Stream(location),), fault=fault, reason=reason)

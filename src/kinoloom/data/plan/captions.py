@@ -30,7 +30,7 @@ def draw_prompts(
     for view, own in options.items():
         weights = _weights(own, settings.caption_styles)
         alike = [each for each in own if each.style == drawn.style] or [own[weights.index(max(weights))]]
-        text = with_trigger(alike[turn % len(alike)].text, settings.trigger)
+        text = with_trigger(alike[turn % len(alike)].text, settings)
         parts = (prefixes.get(view), text if settings.caption_camera in (None, view) else "")
         prompts.append(" ".join(filter(None, parts)))
     return drawn, tuple(prompts)

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from fractions import Fraction
 
 from kinoloom.core.geometry import Geometry
 from kinoloom.core.tasks import TASKS, Aligned, Frames, Reference, given_length
-from kinoloom.data.index.clip import Clip
+from kinoloom.data.index.clip import Clip, Stream
 from kinoloom.data.specs import ConditionInput, FrameSlice
 
 
@@ -16,15 +17,19 @@ def conditions_of(
     geometry: Geometry,
     key_frame_indices: tuple[int, ...] | None = None,
     context_frames: int | None = None,
+    edition: int = 2,
 ) -> Iterator[ConditionInput]:
-    """The inputs of one view. `key_frame_indices` and `context_frames` are as in a `[[data]]` table."""
+    """The inputs of one view. `key_frame_indices`, `context_frames` and `edition` are as in a `[[data]]` table."""
     for condition in TASKS[task].conditions:
         streams = clip.having(condition.role)
         match condition:
             case Frames():
                 at = key_frame_indices if key_frame_indices and len(condition.at) > 1 else condition.at
                 condition = replace(condition, at=at, length=given_length(condition, context_frames))
-                yield from _from_streams(clip, condition, target, geometry) or _from_target(condition, target, geometry)
+                # A first frame belongs to the clip's start. The first release gave it to every window.
+                opening = clip.start if edition > 1 else target.start + target.frames[0] / target.fps
+                own = _from_streams(streams, opening, condition, target, geometry)
+                yield from own or _from_target(condition, target, geometry)
             case Reference():
                 for place, stream in enumerate(streams):
                     yield ConditionInput(
@@ -49,11 +54,13 @@ def across_views(views: Sequence[Sequence[ConditionInput]]) -> list[ConditionInp
     ]
 
 
-def _from_streams(clip: Clip, condition: Frames, target: FrameSlice, geometry: Geometry) -> list[ConditionInput]:
-    """A condition's inputs from the clip's own images, such as key frames, whose time falls in the window."""
+def _from_streams(
+    streams: Sequence[Stream], opening: Fraction, condition: Frames, target: FrameSlice, geometry: Geometry
+) -> list[ConditionInput]:
+    """A condition's inputs from those of a clip's images that fall in the window. One with no time is at `opening`."""
     conditions = {}
-    for stream in clip.having(condition.role):
-        seconds = target.start + target.frames[0] / target.fps if stream.at_seconds is None else stream.at_seconds
+    for stream in streams:
+        seconds = opening if stream.at_seconds is None else stream.at_seconds
         frame = round((seconds - target.start) * target.fps) - target.frames[0]
         if 0 <= frame < len(target.frames):
             frame_slice = FrameSlice(stream, target.size, range(condition.length), target.fps, fit=target.fit)

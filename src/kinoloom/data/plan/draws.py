@@ -1,12 +1,13 @@
 """All that is random in a step, as a function of the seed, the step and the slot."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import product
 from typing import Annotated, Any
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from kinoloom.core import rng
 from kinoloom.core.errors import InputError
@@ -27,6 +28,11 @@ class Exclusion(Settings):
     """The clip's id, as `scan` and `metrics.jsonl` give it."""
     from_step: ChangesStep[PositiveInt] = 1
     """The first step without it."""
+    source: ChangesStep[NonNegativeInt | None] = None
+    """The `[[data]]` table that it is in, counted from 0. By default a clip of that id is left out of every table."""
+
+    def covers(self, table: int) -> bool:
+        return self.source in (None, table)
 
 
 class DrawSettings(SigmaSettings):
@@ -73,6 +79,7 @@ class Draws:
     ) -> None:
         self.corpus, self.settings, self.seed, self.experts = corpus, settings, seed, experts
         self.sources = corpus.sources
+        self._tables = [table for table, parts in enumerate(corpus.parts) for _ in parts]
         self.plan = Plan(corpus.pools(), settings.batch, seed)
         self._step = lru_cache(1)(self.plan.at)
 
@@ -83,7 +90,8 @@ class Draws:
         """The draw in one slot of a step. Each later `attempt` gives another substitute. Excluded clips are skipped."""
         settings, chance = self.settings, partial(rng.generator, self.seed, step, slot)
         pool, windows = self._step(step)
-        excluded = {each.clip for each in settings.exclude if step >= each.from_step}
+        table = self._tables[pool.source]
+        excluded = {each.clip for each in settings.exclude if step >= each.from_step and each.covers(table)}
         for number in range(attempt, MOST_ATTEMPTS):
             window = self.plan.substitute(step, slot, number) if number else windows[slot]
             example = draw_example(self.sources[pool.source], window, pool.task, chance)
@@ -100,13 +108,23 @@ class Draws:
             "nor damaged; shorten train.exclude, or put the files back."
         )
 
-    def unknown_exclusions(self) -> set[str]:
-        """The excluded ids that name no clip."""
-        unknown = {each.clip for each in self.settings.exclude}
-        if unknown:
-            for source in self.sources:
-                unknown.difference_update(source.index.column("id"))
-        return unknown
+    def exclusion_notes(self) -> Iterator[str]:
+        """A warning for each exclusion that names no clip, or one in each of several `[[data]]` tables."""
+        names = {each.clip for each in self.settings.exclude}
+        if not names:
+            return
+        holding = defaultdict[str, set[int]](set)
+        for table, source in zip(self._tables, self.sources, strict=True):
+            for name in names.intersection(source.index.column("id")[source.listed]):
+                holding[name].add(table)
+        for each in self.settings.exclude:
+            tables = sorted(filter(each.covers, holding[each.clip]))
+            if not tables:
+                clips = "no clip" if each.source is None else f"no clip of data[{each.source}]"
+                yield f"train.exclude names {each.clip}, but {clips} has that id; `kinoloom scan --json` lists them."
+            elif len(tables) > 1:
+                where = " and ".join(f"data[{table}]" for table in tables)
+                yield f"train.exclude leaves {each.clip} out of {where}; to mean one, add `source` with its number."
 
     def _expert(self, step: int, latent_size: tuple[int, int]) -> tuple[float, float]:
         """The sigma range of a step's expert. A drawn sigma picks it, so that sigma keeps its distribution overall."""

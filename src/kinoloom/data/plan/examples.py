@@ -37,11 +37,10 @@ def _example(source: Source, clip: Clip, window: Window, task: str, choices: Cho
         FrameSlice(view.target, window.size, placed.frames, placed.fps, placed.start, settings.fit) for view in views
     )
 
+    keys = settings.key_frame_indices, settings.context_frames, settings.edition
     conditions = across_views(
         [
-            list(
-                conditions_of(view, task, target, source.geometry, settings.key_frame_indices, settings.context_frames)
-            )
+            list(conditions_of(view, task, target, source.geometry, *keys))
             for view, target in zip(views, targets, strict=True)
         ]
     )

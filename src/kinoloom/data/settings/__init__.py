@@ -69,11 +69,13 @@ class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
     caption_styles: ChangesStep[dict[str, NonNegativeFloat] | None] = None
     """The weight of each style of caption, such as `{ long = 7, short = 1 }`. By default the source's own."""
     trigger: ChangesStep[str] = ""
-    """A word put before every caption that lacks it."""
+    """A word that takes the place of `[trigger]` in captions, and is put before every caption that lacks it."""
     default_caption: ChangesStep[str] = ""
     """The caption of clips that have none."""
     held_out: ChangesStep[Annotated[float, Field(ge=0, lt=1)]] = 0.0
     """The share of clips kept out of training, for evaluation."""
+    edition: ChangesStep[Literal[1, 2]] = 2
+    """The rules by which clips become samples. Runs that the first release began keep 1, and so their draws."""
 
     def unread_window_keys(self) -> frozenset[str]:
         """The keys that have no effect under this table's window mode, such as `window_stride` under `chunk`."""
@@ -88,29 +90,25 @@ class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
         """The conditions of every task that has a share of the steps."""
         return [each for task, share in self.tasks.items() if share for each in TASKS[task].conditions]
 
-    def unread_keys(self) -> set[str]:
-        """The keys, dotted in a nested table, that training does not read with these tasks, sizes and cameras.
+    def unread_keys(self) -> dict[str, str]:
+        """The keys, dotted in a nested table, that training does not read with these tasks, sizes and cameras, and why.
 
         The source's format and window mode each name their own.
         """
         frames = [each for each in self.conditions if isinstance(each, Frames)]
-        controlled = Aligned("control") in self.conditions
-        read = {
-            "context_frames": any(each.length > 1 for each in frames),
-            "key_frame_indices": any(len(each.at) > 1 for each in frames),
-            "controls": controlled,
-            "control": controlled,
-            "control.edge": "edge" in self.controls,
-            "control.blur": "blur" in self.controls,
-            "control.seg": "seg" in self.controls,
-            "resolution": not self.size_table,
-            "buckets": not self.size_table,
-            "upscale": self.buckets and not self.size_table,
-            "view_keys": self.rig,
-            "max_skew_seconds": self.rig,
-            "embeddings": False,
-        }
-        return {key for key, is_read in read.items() if not is_read}
+        needs = [
+            ("context_frames", any(each.length > 1 for each in frames), "without the task extend"),
+            ("key_frame_indices", any(len(each.at) > 1 for each in frames), "without the task key_frames_to_v"),
+            ("controls control", Aligned("control") in self.conditions, "without the task control"),
+            ("control.edge", "edge" in self.controls, 'without "edge" in `controls`'),
+            ("control.blur", "blur" in self.controls, 'without "blur" in `controls`'),
+            ("control.seg", "seg" in self.controls, 'without "seg" in `controls`'),
+            ("upscale", self.buckets, "with buckets = false"),
+            ("resolution buckets upscale", not self.size_table, "beside `size_table`"),
+            ("view_keys max_skew_seconds", self.rig, "without a `rig`"),
+            ("embeddings", False, "in training, which encodes its own"),
+        ]
+        return {key: cause for keys, is_read, cause in needs if not is_read for key in keys.split()}
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:

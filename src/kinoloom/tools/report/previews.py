@@ -108,7 +108,7 @@ def _as_stored(source: Source, count: int) -> Iterator[Preview]:
         opening = partial(_opening, start=clip.start, seconds=min(clip.duration, _STORED_SECONDS))
         for target in clip.having(TARGET):
             texts = (each.text for each in clip.captions if each.text and each.view in ("", target.view))
-            caption = with_trigger(next(texts, settings.default_caption), settings.trigger)
+            caption = with_trigger(next(texts, settings.default_caption), settings)
             others = (each for each in clip.seen_from(target.view).streams if each.role not in (TARGET, EMBEDDING, RLE))
             inputs = [(each.name or each.role, opening(each)) for each in others if each.frames and not each.fault]
             views.append(View(target.view, caption, opening(target), inputs))

@@ -14,7 +14,6 @@ from kinoloom.core.rng import Ints
 from kinoloom.data.corpus.alignment import early_end
 from kinoloom.data.corpus.corpus import Corpus
 from kinoloom.data.corpus.source import Source
-from kinoloom.data.formats.folder import ORPHAN
 from kinoloom.data.index.captions import with_trigger
 from kinoloom.io.storage import redact
 from kinoloom.tools.report.data import describe
@@ -77,10 +76,10 @@ def _name(source: str) -> str:
 
 def _listed(source: Source, most: int, letters: int) -> Iterator[Listed]:
     """Up to `most` of a source's clips. Rejected ones come first, so they are the last to be dropped."""
-    task, rejected = next(iter(source.tasks)), np.flatnonzero(~source.used)[:most]
+    task, rejected = next(iter(source.tasks)), np.flatnonzero(source.listed & ~source.used)[:most]
     for row in rejected.tolist():
         clip = source.index[row]
-        if clip.fault != ORPHAN and (refusal := source.refusal(row, clip, task)):
+        if refusal := source.refusal(row, clip, task):
             yield Listed(redact(clip.id), refusal.fault, redact(refusal.reason), "")
     yield from _used(source, np.flatnonzero(source.used)[: most - len(rejected)], letters)
 
@@ -95,7 +94,7 @@ def _used(source: Source, rows: Ints, letters: int) -> Iterator[Listed]:
     )
     for entry, row, length, width, height, frames in zip(table.to_pylist(), *numbers, strict=True):
         texts = dict.fromkeys(caption["text"] for caption in entry["captions"] if caption["text"])
-        text = "\n".join(with_trigger(text, settings.trigger) for text in texts or [settings.default_caption])
+        text = "\n".join(with_trigger(text, settings) for text in texts or [settings.default_caption])
         facts = [f"{width}×{height}", "image" if frames == 1 else f"{length:.1f} s"]
         facts += [early_end(source.index[row])] if source.checks.alignment.ends_early[row] else []
         facts += ["held out"] if source.held_out[row] else []

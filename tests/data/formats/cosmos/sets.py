@@ -119,5 +119,6 @@ def source_frames(frame_slice):
 
 def faults(source):
     task = next(iter(source.tasks))
-    refusals = {clip.id: source.refusal(row, clip, task) for row, clip in enumerate(source.index)}
+    clips = ((row, clip) for row, clip in enumerate(source.index) if source.listed[row])
+    refusals = {clip.id: source.refusal(row, clip, task) for row, clip in clips}
     return {name: refusal and refusal.fault for name, refusal in refusals.items()}

@@ -26,7 +26,7 @@ def parse(data: Path | bytes, item: str) -> Any:
     return read_json(data, item, "unreadable captions")
 
 
-def plain(document: Any) -> tuple[Caption, ...]:
+def of_whole_clip(document: Any) -> tuple[Caption, ...]:
     """The caption of a whole clip, under any of its usual keys."""
     texts = [document.get(key) for key in ("caption", "text", "prompt")] if isinstance(document, dict) else [document]
     return tuple(Caption(tidy(text)) for text in texts if isinstance(text, str) and tidy(text))[:1]

@@ -14,6 +14,7 @@ from kinoloom.data.formats.cosmos.keys import CAPTIONS, SKIP, Use, key_of, keys_
 from kinoloom.data.formats.cosmos.packed import unpack
 from kinoloom.data.index.captions import read_caption
 from kinoloom.data.index.clip import TARGET, Caption, Clip, Stream
+from kinoloom.data.settings import DataSettings
 from kinoloom.data.settings.cosmos import LayoutSettings
 from kinoloom.io.media import MEDIA_SUFFIXES
 
@@ -28,12 +29,13 @@ MEMBER_KEYS = ("caption_type", "embeddings", "rig", "cameras", "view_keys", "cap
 _VERSION = 1
 
 
-def identity(settings: LayoutSettings) -> list[Any]:
-    """The effect of `MEMBER_KEYS` on `to_clip`, in the form that names index files."""
+def identity(settings: DataSettings) -> list[Any]:
+    """The effect of `MEMBER_KEYS` and `encoding` on `to_clip`, in the form that names index files."""
     keys = keys_of(settings)
     uses = {key: list(vars(use).values()) for key, use in keys.uses.items()}
     cameras = [[camera.name, camera.number] for camera in settings.selected]
-    return [_VERSION, settings.caption_type, settings.caption_camera, cameras, list(keys.needed.values()), uses]
+    usual = [_VERSION, settings.caption_type, settings.caption_camera, cameras, list(keys.needed.values()), uses]
+    return [*usual, settings.encoding] if settings.encoding else usual
 
 
 def to_clip(sample_id: str, members: dict[str, Stream], read: Read, settings: LayoutSettings) -> Clip:
@@ -88,7 +90,7 @@ def _assemble(item: str, members: dict[str, Stream], document: Any, read: Read, 
     if documents or (captions.has_windows(document) and not settings.rig):
         return Clip(item, streams, _cosmos_captions(item, documents or {"": document}, settings))
     written = read_caption(read(members["txt"]), f"{item}.txt") if "txt" in members else ()
-    return Clip(item, streams, written or captions.plain(document))
+    return Clip(item, streams, written or captions.of_whole_clip(document))
 
 
 def _cosmos_captions(item: str, documents: dict[str, Any], settings: LayoutSettings) -> tuple[Caption, ...]:

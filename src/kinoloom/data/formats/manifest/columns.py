@@ -19,6 +19,9 @@ _NAMES = {
     "id": "id | clip_id",
     "start": "start | start_time start_seconds start_sec",
     "end": "end | end_time end_seconds end_sec",
+    "timestamps": "timestamps timestamp",
+    "start_frame": "start_frame | frame_start",
+    "end_frame": "end_frame | frame_end",
     "source_video": "source_video | source_video_path source_video_file_name",
     "references": "references | reference reference_images reference_image ref_images reference_file_names",
     "first_frame": "first_frame | first_frame_path first_frame_file_name",
@@ -52,7 +55,7 @@ class Columns:
         # Once the user names the target's column, no other may stand in for it.
         taken = {*mapping, *(("video", "image", "file") if {"video", "image"} & {*mapping} else ())}
         self._meanings = {name: each for name, each in _MEANINGS.items() if each[0] not in taken}
-        self._meanings |= {_bare(name): (meaning, 0) for meaning, name in mapping.items()}
+        self._meanings |= {_bare(name): (meaning, 0) for meaning, name in mapping.items() if name}
         self._chosen: dict[tuple[str, ...], dict[str, list[str]]] = {}
 
     def known(self, name: str) -> bool:
@@ -78,7 +81,7 @@ class Columns:
 
     def unmatched(self) -> list[str]:
         """Names in the user's mapping that no row has had."""
-        return [name for meaning, name in self._mapping.items() if not self.found(meaning)]
+        return [name for meaning, name in self._mapping.items() if name and not self.found(meaning)]
 
     def _choose(self, names: tuple[str, ...]) -> dict[str, list[str]]:
         ranked: dict[str, dict[int, list[str]]] = {}

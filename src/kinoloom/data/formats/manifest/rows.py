@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from fractions import Fraction
 from typing import Any
 
 from kinoloom.core.errors import InputError, UnusableError
@@ -17,9 +16,10 @@ from kinoloom.data.formats.manifest.cells import (
     unpacked,
 )
 from kinoloom.data.formats.manifest.columns import Columns, blank
+from kinoloom.data.formats.manifest.spans import spans_in
 from kinoloom.data.formats.manifest.tables import Row, read_table
-from kinoloom.data.index.captions import read_caption
-from kinoloom.data.index.clip import Caption, Clip, Stream, rejection
+from kinoloom.data.index.captions import SIDECARS, read_sidecar
+from kinoloom.data.index.clip import Caption, Clip, ClipInFrames, Stream, rejection
 from kinoloom.data.settings.source import Column
 from kinoloom.io.console import warn
 from kinoloom.io.storage.redaction import split_secrets
@@ -31,11 +31,11 @@ _ROLES = {"source_video": "source", "first_frame": "first_frame", "mask": "mask"
 def list_manifest(
     location: str, mapping: Mapping[Column, str], folders: Sequence[str] = (), data: bytes | None = None
 ) -> list[Clip]:
-    """A clip for each row. Paths resolve from `folders`, or else from the manifest's own. `data` is its content."""
+    """The clips of each row. Paths resolve from `folders`, or else from the manifest's own. `data` is its content."""
     columns = Columns(mapping)
     folders = folders or [os.path.dirname(location)]  # noqa: PTH120 (it may be a URL)
     rows = read_table(location if data is None else data, columns.known, location)
-    clips = [_clip(row, location, columns, folders) for row in rows]
+    clips = [clip for row in rows for clip in _clips(row, location, columns, folders)]
     if not columns.seen:
         return unique(clips)
     seen = f"its columns are {', '.join(map(repr, columns.seen[:20]))}"
@@ -68,8 +68,8 @@ def control_streams(locations: Iterable[str]) -> list[Stream]:
     return [Stream(each, "control", f"control_{n}" if n else "") for n, each in enumerate(locations)]
 
 
-def _clip(row: Row, location: str, columns: Columns, folders: Sequence[str]) -> Clip:
-    """A row's clip. A rejected one keeps as much of its id and path as was read."""
+def _clips(row: Row, location: str, columns: Columns, folders: Sequence[str]) -> list[Clip]:
+    """A clip for each span of a row. A rejected one keeps as much of its id and path as was read."""
     name, streams = f"{os.path.basename(location)} {row.place}", [Stream(location)]  # noqa: PTH119 (it may be a URL)
     try:
         if row.fault:
@@ -80,14 +80,19 @@ def _clip(row: Row, location: str, columns: Columns, folders: Sequence[str]) -> 
             raise UnusableError("malformed row", "names no video or image; give it one, or remove the row.")
         path = path_in(target, "video or image")
         name, streams = split_secrets(path)[0].replace("\\", "/").removeprefix("./"), [Stream(resolve(path, folders))]
-        start, end = _span(values)
-        if start or end:
-            name += f"@{float(start):.12g}-{f'{float(end):.12g}' if end else ''}"
+        spans = spans_in(values)
+        if len(spans) == 1:
+            name += str(spans[0])
         name = _id(values.get("id")) or name
         streams += _conditions(values, folders)
-        return Clip(name, tuple(streams), _captions(values, streams[0].location), start, end)
+        names = [name] if len(spans) == 1 else [f"{name}{span}" for span in spans]
+        captions = _captions_by_span(values, streams[0].location, len(spans))
+        return [
+            (ClipInFrames if span.in_frames else Clip)(each, tuple(streams), own, span.start, span.end)
+            for each, own, span in zip(names, captions, spans, strict=True)
+        ]
     except UnusableError as error:
-        return rejection(name, streams[0].location, error.kind, f"{location} {row.place} {error}")
+        return [rejection(name, streams[0].location, error.kind, f"{location} {row.place} {error}")]
 
 
 def _id(value: Any) -> str:
@@ -96,21 +101,23 @@ def _id(value: Any) -> str:
     return "" if value is None else str(value).strip()
 
 
-def _span(values: Mapping[str, Any]) -> tuple[Fraction, Fraction | None]:
-    """A row's start and end, in seconds."""
-    start, end = (None if values.get(key) is None else seconds_in(values[key], key) for key in ("start", "end"))
-    start = start or Fraction(0)
-    if end is not None and end <= start:
-        raise malformed("end", values["end"], f"give a time after its start, {float(start):g} s")
-    return start, end
+def _captions_by_span(values: Mapping[str, Any], target: str, spans: int) -> list[tuple[Caption, ...]]:
+    """The captions of each span. Where a row has several spans, a list has an entry for each, as in Panda-70M."""
+    listed = unpacked(values.get("caption"))
+    if spans == 1 or not isinstance(listed, list):
+        return [_captions(values, target)] * spans
+    if len(listed) != spans:
+        raise malformed("captions", listed, f"give one for each of its {spans} timestamps")
+    return list(map(captions_in, listed))
 
 
 def _captions(values: Mapping[str, Any], target: str) -> tuple[Caption, ...]:
     if "caption" in values:
         return captions_in(values["caption"], values.get("caption_weights"))
-    beside = os.path.splitext(target)[0] + ".txt"  # noqa: PTH122 (it may be a URL)
+    stem = os.path.splitext(target)[0]  # noqa: PTH122 (it may be a URL)
+    beside = filter(os.path.isfile, (stem + ending for ending in SIDECARS))
     try:
-        return read_caption(beside) if os.path.isfile(beside) else ()  # noqa: PTH113 (it never raises)
+        return next(filter(None, map(read_sidecar, beside)), ())
     except UnusableError as error:
         raise UnusableError(error.kind, f"cannot use its caption: {error}") from None
 

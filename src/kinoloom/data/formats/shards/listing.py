@@ -10,10 +10,11 @@ from kinoloom.core.errors import InputError
 from kinoloom.core.files import with_slashes
 from kinoloom.core.settings import is_url
 from kinoloom.data.formats.cosmos.members import MEDIA
-from kinoloom.data.formats.folder import Folder, walk
+from kinoloom.data.formats.folder.tree import Folder, walk
 from kinoloom.data.formats.shards.shard import Shard
 from kinoloom.data.formats.shards.wdinfo import list_set, read_entry
 from kinoloom.data.index.clip import Clip
+from kinoloom.data.index.remarks import REMARKS
 from kinoloom.data.settings import DataSettings
 from kinoloom.io import storage
 from kinoloom.io.storage.redaction import split_secrets
@@ -98,7 +99,7 @@ def _files_below(root: str, *, whole: bool = True) -> Iterator[str]:
     for folder in walk(Path(root)):
         if isinstance(folder, Folder):
             yield from (with_slashes(folder.at(name)) for name in folder.files if not name.startswith("."))
-        elif whole:
+        elif whole and folder.fault not in REMARKS:
             raise InputError(folder.reason)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kinoloom.core.files import digest
 from kinoloom.core.workers import Item, Ranks, Result, cores, ordered_map
-from kinoloom.data.index.clip import TARGET, Clip
+from kinoloom.data.index.clip import TARGET, Clip, ClipInFrames
 from kinoloom.data.index.scanner.cache import ScanCache
 from kinoloom.data.index.scanner.findings import Finding, filled, look, settled
 from kinoloom.data.index.scanner.isolation import Lost, isolated_map
@@ -97,6 +97,8 @@ def _complete(clip: Clip, findings: dict[str, Finding]) -> Clip:
     for target in clip.having(TARGET):
         if target.fault:
             return replace(clip, fault=findings.get(target.location, {}).get("kind", "unreadable"), reason=target.fault)
+        if isinstance(clip, ClipInFrames):
+            clip = clip.in_seconds()
         if clip.start >= target.duration:
             seconds = f"{float(clip.start):g} s, but its file ends at {float(target.duration):.2f} s"
             return replace(clip, fault="starts too late", reason=f"{clip.id} starts at {seconds}; correct its start.")

@@ -1,0 +1,80 @@
+"""The keys that a recipe sets but that cannot apply to it. Each gets a warning, and none is refused."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, get_args
+
+from kinoloom.app.recipe import Recipe
+from kinoloom.app.recipe.defaults import begun_run, defaults_of
+from kinoloom.core.settings.faults import nearest
+from kinoloom.core.tasks import Kind
+from kinoloom.data.corpus.corpus import Corpus
+from kinoloom.data.corpus.source import Source
+from kinoloom.data.formats.registry import format_of, unread_keys
+from kinoloom.data.settings import DataSettings
+
+Causes = dict[str, str]
+"""For each key of a table, dotted in a nested one, why it has no effect, as in "without a `rig`"."""
+
+
+def idle_key_notes(recipe: Recipe, corpus: Corpus) -> Iterator[str]:
+    """A warning for each key that is not at its default and has no effect, and for each style that no caption has."""
+    defaults = defaults_of(recipe, begun_run(recipe))
+    for place, (table, parts) in enumerate(zip(recipe.data, corpus.parts, strict=True)):
+        causes = _of_data(table, parts) | ({"weight": "as there is one source"} if len(recipe.data) == 1 else {})
+        yield from _notes(f"data[{place}]", table.non_default(defaults["data"]), causes)
+        yield from _unknown_styles(f"data[{place}]", table, parts)
+    for name, causes in _of_others(recipe, corpus).items():
+        yield from _notes(name, getattr(recipe, name).non_default(defaults[name]), causes)
+
+
+def never_dropped(corpus: Corpus) -> set[str]:
+    """The keys of `train.condition_dropout` for the kinds of condition that no task gives."""
+    sources = [source.settings for source in corpus.sources]
+    kinds = {condition.kind for source in sources for condition in source.conditions}
+    if any(source.control.image_context for source in sources):
+        kinds.add("reference")
+    return {f"condition_dropout.{kind}" for kind in get_args(Kind) if kind not in kinds}
+
+
+def _notes(table: str, given: Mapping[str, Any], causes: Causes) -> Iterator[str]:
+    for key, value in given.items():
+        if key in causes and value != {}:
+            yield f"{table}.{key} has no effect{',' * causes[key].startswith('as ')} {causes[key]}; remove the key."
+        elif isinstance(value, Mapping):
+            within = {name.removeprefix(f"{key}."): why for name, why in causes.items() if name.startswith(f"{key}.")}
+            yield from _notes(f"{table}.{key}", value, within)
+
+
+def _of_data(table: DataSettings, parts: Sequence[Source]) -> Causes:
+    """The keys of a `[[data]]` table that none of its data sets reads."""
+    first, *others = (
+        dict.fromkeys(part.settings.unread_window_keys(), f'with windows = "{part.settings.windows}"')
+        | part.settings.unread_keys()
+        for part in parts
+    )
+    of_format = f"as {table.source} is in the {format_of(table).name} format, which does not read it"
+    shared = {key: cause for key, cause in first.items() if all(key in each for each in others)}
+    return shared | dict.fromkeys(unread_keys(table), of_format)
+
+
+def _of_others(recipe: Recipe, corpus: Corpus) -> dict[str, Causes]:
+    train = recipe.train
+    of_schedule = train.unread_keys() - train.unread_sigma_keys()  # the sampler reports its own
+    causes = {
+        "train": dict.fromkeys(of_schedule, f'with schedule = "{train.schedule}"')
+        | dict.fromkeys(never_dropped(corpus), "as no task has such a condition")
+    }
+    if not recipe.validation.prompts:
+        causes["validation"] = dict.fromkeys(type(recipe.validation).model_fields, "without validation.prompts")
+    if not any(table.held_out for table in recipe.data):
+        causes["eval"] = dict.fromkeys(("every", "keep_best"), "as no source sets `held_out`")
+    return causes
+
+
+def _unknown_styles(name: str, table: DataSettings, parts: Sequence[Source]) -> Iterator[str]:
+    if not table.caption_styles:
+        return
+    held = sorted({style for part in parts for style in part.captions()[1]["style"].unique().to_pylist() if style})
+    for style in (style for style, weight in table.caption_styles.items() if weight and style not in held):
+        remedy = nearest(style, held) or (f"; choose from {', '.join(held)}." if held else "; remove the key.")
+        yield f"{name}.caption_styles.{style} has no effect, as no caption has that style{remedy}"
