@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kinoloom.families.compiling import can_compile
+
 PARTS = ("mean", "mean_scale", "square", "square_scale")
 _MIN_BLOCK, _MAX_BLOCK = 16, 256
 _MIN_ELEMENTS = 4096
@@ -46,8 +48,9 @@ def update(weight: Tensor, grad: Tensor, count: Tensor, state: Mapping[str, Tens
     rate = torch.tensor(options["lr"])  # a number would be compiled in
     rest = (options[name] for name in ("beta1", "beta2", "weight_decay", "eps"))
     rows, grad = weight.detach().view(-1, block), grad.reshape(-1, block)
+    fused = grad.is_cuda and can_compile("cuda", "adamw8bit takes its steps unfused, which is slower")
     with torch._dynamo.config.patch(recompile_limit=64):
-        _kernel(grad.is_cuda)(rows, grad, count.add_(1), mean, square, None, rate, *rest, True, False)
+        _kernel(fused)(rows, grad, count.add_(1), mean, square, None, rate, *rest, True, False)
 
 
 def _block_size(weight: Tensor) -> int:

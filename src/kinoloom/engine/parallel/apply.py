@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kinoloom.engine.memory.checkpointing import Checkpointer, Level
 from kinoloom.engine.parallel.world import World
+from kinoloom.families.compiling import can_compile
 from kinoloom.families.network import Network
 
 _RECOMPILE_LIMIT = 64
@@ -31,6 +32,7 @@ def parallelize(
 def wrap_blocks(network: Network, checkpointing: Level, device: torch.device, *, compile: bool = False) -> None:
     """Wrap each block's `forward` in activation checkpointing and, if asked, `torch.compile`."""
     checkpointer = Checkpointer(checkpointing, device)
+    compile = compile and can_compile(device.type, "train.compile is ignored")
     for block in network.blocks():
         block.forward = partial(checkpointer, _compiled(block.forward) if compile else block.forward)
 

@@ -12,9 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.utils.checkpoint import checkpoint
+
+from kinoloom.families.compiling import can_compile
 
 SIDE = 8
 BLOCK = SIDE * SIDE
+
+_MASK_ELEMENTS = 1 << 27
+"""The most pairs of tokens in one strip's mask. A whole mask would take 4 GB for each head of a 5-second video."""
 
 
 def neighbours(grid: tuple[int, ...], window: tuple[int, ...], device: torch.device) -> Tensor:
@@ -37,11 +43,12 @@ class Nabla:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         query, key, value = (x.transpose(1, 2).to(value.dtype).contiguous() for x in (query, key, value))
         chosen = self.choose(query, key)
-        if query.is_cuda:
+        if not query.is_cuda:  # flex attention has no backward on a CPU
+            result = masked(query, key, value, chosen)
+        elif can_compile("cuda", "NABLA masks dense attention, which gives the same result more slowly"):
             result = _flex()(query, key, value, block_mask=block_mask(chosen))
-        else:  # flex attention has no backward on a CPU
-            mask = chosen.repeat_interleave(BLOCK, 2).repeat_interleave(BLOCK, 3)
-            result = F.scaled_dot_product_attention(query, key, value, mask)
+        else:
+            result = masked_in_strips(query, key, value, chosen, _MASK_ELEMENTS)
         return result.transpose(1, 2)
 
     @torch.no_grad()
@@ -52,6 +59,19 @@ class Nabla:
             shares, order = (query @ key.mT / query.shape[-1] ** 0.5).softmax(-1).sort(-1)
         kept = shares.cumsum(-1) >= 1 - self.keep
         return torch.zeros_like(kept).scatter(-1, order, kept) | self.near
+
+
+def masked(query: Tensor, key: Tensor, value: Tensor, chosen: Tensor) -> Tensor:
+    """Dense attention, with all but the chosen blocks masked out."""
+    mask = chosen.repeat_interleave(BLOCK, 2).repeat_interleave(BLOCK, 3)
+    return F.scaled_dot_product_attention(query, key, value, mask)
+
+
+def masked_in_strips(query: Tensor, key: Tensor, value: Tensor, chosen: Tensor, mask_elements: int) -> Tensor:
+    """`masked`, for a strip of queries at a time. Each strip's mask is made again for the backward pass."""
+    blocks = max(mask_elements // (chosen[:, :, 0].numel() * BLOCK * BLOCK), 1)
+    strips = zip(query.split(blocks * BLOCK, 2), chosen.split(blocks, 2), strict=True)
+    return torch.cat([checkpoint(masked, part, key, value, rows, use_reentrant=False) for part, rows in strips], 2)
 
 
 def block_mask(chosen: Tensor) -> BlockMask:
