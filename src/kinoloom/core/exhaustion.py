@@ -39,8 +39,8 @@ _ADVICE: dict[Phase, _Advice] = {
     ),
     "step": _Advice(
         "in a training step",
-        'cache.mode="ahead" if encoders share it with the network, train.micro_batch=1, or a higher train.swap_blocks',
-        'a lower cache.workers, train.micro_batch=1, or train.checkpointing="full"',
+        "cache.mode=ahead if encoders share it with the network, train.micro_batch=1, or a higher train.swap_blocks",
+        "a lower cache.workers, train.micro_batch=1, or train.checkpointing=full",
     ),
     "validation": _Advice(
         "in validation",

@@ -12,6 +12,7 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from itertools import islice
 from multiprocessing.context import SpawnContext, SpawnProcess
+from multiprocessing.reduction import ForkingPickler
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -46,6 +47,17 @@ class _SpawnedWorker(SpawnProcess):
             super().start()
         finally:
             sys.modules["__main__"] = main
+
+    def __getstate__(self) -> bytes:
+        return bytes(ForkingPickler.dumps(vars(self)))
+
+    def __setstate__(self, state: bytes) -> None:
+        """Unpickle in a second stage, since its imports take seconds.
+
+        By then the parent is free to start the next worker, and this one is deaf to Ctrl-C.
+        """
+        _ignore_stop_signals()
+        vars(self).update(ForkingPickler.loads(state))
 
     def run(self) -> None:
         for adopt, state in self._handed:
@@ -162,9 +174,13 @@ def interrupt_deferred() -> Iterator[None]:
 
 def follow_parent() -> None:
     """Make this worker ignore stop signals, and end when its parent process does, however that ends."""
+    _ignore_stop_signals()
+    threading.Thread(target=_exit_with, args=(multiprocessing.parent_process(),), daemon=True).start()
+
+
+def _ignore_stop_signals() -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_exit_with, args=(multiprocessing.parent_process(),), daemon=True).start()
 
 
 def _start(function: Callable[[Any], Any]) -> None:

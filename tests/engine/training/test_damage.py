@@ -63,7 +63,7 @@ def test_an_outage_replaces_nothing(recipe, monkeypatch):
 
 
 def test_a_killed_worker_saves_and_stops(recipe, monkeypatch):
-    monkeypatch.setattr("kinoloom.engine.training.feed._Fetcher._slot", lambda *_: os._exit(9))
+    monkeypatch.setattr("kinoloom.engine.training.fetcher.Fetcher._slot", lambda *_: os._exit(9))
     with pytest.raises(kinoloom.KinoloomError, match="worker process was killed"):
         kinoloom.train(recipe, "cache.workers=1")
 

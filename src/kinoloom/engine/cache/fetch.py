@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from kinoloom.core import rng
+from kinoloom.core.errors import UnusableError
 from kinoloom.core.geometry import Geometry
 from kinoloom.data.decode import decode
 from kinoloom.data.formats.base import Latents, shown_frames
@@ -60,6 +61,14 @@ def decode_requests(requests: Mapping[str, EncodeRequest]) -> dict[str, list[Inp
         for request, frame_slice in slices
     )
     return {key: [next(inputs) for _ in request.slices] for key, request in requests.items()}
+
+
+def decoded_or_fault(requests: Mapping[str, EncodeRequest]) -> dict[str, list[Input]] | UnusableError:
+    """`decode_requests` for a worker, which returns a damaged clip's error and goes on to the next."""
+    try:
+        return decode_requests(requests)
+    except UnusableError as error:
+        return error
 
 
 def is_encoded(request: EncodeRequest) -> bool:

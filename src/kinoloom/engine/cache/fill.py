@@ -15,7 +15,7 @@ from kinoloom.data.specs import FrameSlice
 from kinoloom.data.windows.numbering import Window
 from kinoloom.engine.cache.cache import Cache
 from kinoloom.engine.cache.encoding import batch_kind
-from kinoloom.engine.cache.fetch import Input, conditioning_requests, decode_requests, repeats
+from kinoloom.engine.cache.fetch import Input, conditioning_requests, decoded_or_fault, repeats
 from kinoloom.families.base import TEXT, EncodeRequest, Family
 from kinoloom.io.console import progress, warn
 
@@ -83,7 +83,7 @@ def fill(cache: Cache, draws: Draws, ranks: Ranks, kinds: Collection[str] = KIND
         passes = ranks.share(list(_passes({key: n for key, n in missing.items() if n.request.encoder == encoder})))
         workers = cache.workers if any(request.slices for requests in passes for request in requests.values()) else 0
         with (
-            ordered_map(_decode, passes, workers, ahead=workers + 1) as decoded,
+            ordered_map(decoded_or_fault, passes, workers, ahead=workers + 1) as decoded,
             progress(f"Encoding with {encoder}", sum(map(len, passes))) as advance,
             ThreadPoolExecutor(1) as writer,
         ):
@@ -158,10 +158,3 @@ def _passes(missing: dict[str, PlannedEncode]) -> Iterator[dict[str, EncodeReque
             group[key] = request
             size += own
         yield group
-
-
-def _decode(requests: dict[str, EncodeRequest]) -> Inputs | UnusableError:
-    try:
-        return decode_requests(requests)
-    except UnusableError as error:
-        return error

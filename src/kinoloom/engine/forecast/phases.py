@@ -25,7 +25,7 @@ PROCESS_BYTES = 550_000_000
 _CUDA_HOST_BYTES = 1_500_000_000
 """An allowance for the host's side of CUDA and its libraries."""
 _WORKER_BYTES = 100_000_000
-"""The memory that a forked worker does not share with its parent, with its decoder's buffers."""
+"""The memory that a worker does not share with its parent, with its decoder's buffers."""
 _ENCODER_WORKSPACE = 0.012
 """A prompt's activations, as a share of the encoder's weights."""
 _STREAMED_SHARE = 0.01

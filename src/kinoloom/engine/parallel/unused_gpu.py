@@ -36,7 +36,7 @@ def unused_gpu() -> str | None:
     return (
         f"This machine has {gpu}, but torch {torch.__version__} {fault}, so all work is done on the CPU, far more "
         f"slowly. {remedy}: `pip install --force-reinstall torch --index-url URL`, with the URL that "
-        'https://pytorch.org/get-started/locally/ gives for your driver. CUDA_VISIBLE_DEVICES="" silences this.'
+        "https://pytorch.org/get-started/locally/ gives for your driver. CUDA_VISIBLE_DEVICES=-1 silences this."
     )
 
 

@@ -1,22 +1,17 @@
 """The data loader: prefetching each step's samples in worker processes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kinoloom.core.errors import KinoloomError, OutageError, UnusableError
+from kinoloom.core.errors import KinoloomError
 from kinoloom.core.workers import ordered_map
-from kinoloom.data.plan.draws import Draw, Draws, replaced_attempts
+from kinoloom.data.plan.draws import Draws, replaced_attempts
 from kinoloom.engine.cache.cache import Cache, Sample, micro_batches
-from kinoloom.engine.cache.fetch import Fetched, fetch
-from kinoloom.engine.cache.keys import CacheKeys
-from kinoloom.engine.cache.store import Store
 from kinoloom.engine.parallel.world import World
+from kinoloom.engine.training.fetcher import Damage, Fetcher
 from kinoloom.engine.training.trainer import RankBatch
-
-Damage = dict[str, Any]
-"""A line of `damage.jsonl`: the `step`, `slot` and `attempt` of a draw, its `clip` and the `reason`."""
 
 
 @dataclass(frozen=True)
@@ -33,38 +28,6 @@ class StepData:
 
 class HaltError(KinoloomError):
     """A step's data cannot be loaded. Every rank raises this together, so they can still save a checkpoint."""
-
-
-@dataclass(frozen=True)
-class _Fetcher:
-    """Loads some slots of a step in a worker. A draw whose clip is damaged is replaced by its next attempt."""
-
-    draws: Draws
-    keys: CacheKeys
-    store: Store | None
-    attempts: Mapping[tuple[int, int], int]
-    """The attempt to begin at, for draws that were replaced before a restart."""
-
-    def __call__(self, work: tuple[int, Sequence[int]]) -> list[tuple[Draw, Fetched, list[Damage]]] | KinoloomError:
-        step, slots = work
-        try:
-            return [self._slot(step, slot) for slot in slots]
-        except KinoloomError as error:
-            return error
-        except OSError as error:
-            return OutageError(f"A clip of step {step} cannot be read ({error}); check the disk, and run again.")
-
-    def _slot(self, step: int, slot: int) -> tuple[Draw, Fetched, list[Damage]]:
-        damage: list[Damage] = []
-        attempt = self.attempts.get((step, slot), 0)
-        while True:
-            draw = self.draws.at(step, slot, attempt)
-            try:
-                return draw, fetch(draw, self.keys, self.store), damage
-            except UnusableError as error:
-                position = {"step": step, "slot": slot, "attempt": draw.attempt}
-                damage.append(position | {"clip": draw.example.clip, "reason": str(error)})
-                attempt = draw.attempt + 1
 
 
 @dataclass
@@ -87,7 +50,7 @@ def feed(
     # With more ranks than slots, a rank that has none still needs a sample, to run with no weight.
     slots = (own or [world.data_rank % batch])[world.sequence.rank :: world.sequence.size]
     chunks = [slots[start : start + micro_batch] for start in range(0, len(slots), micro_batch)]
-    fetcher = _Fetcher(draws, cache.keys, cache.store, replaced_attempts(damage))
+    fetcher = Fetcher(draws, cache.keys, cache.store, replaced_attempts(damage))
 
     def load(results: Iterator[Any]) -> _Loaded:
         loaded = _Loaded()

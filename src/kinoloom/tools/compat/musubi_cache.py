@@ -1,6 +1,6 @@
 """musubi-tuner's cache files: one for each window of a clip, and one for its caption."""
 
-import os
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -57,7 +57,8 @@ def files_of(source: Source, model: Model) -> list[File]:
     files: dict[str, File] = {}
     for window, examples in windows.items():
         for file in _files(window, examples, model):
-            other = files.setdefault(os.path.normcase(file.name), file).example
+            name = file.name if sys.platform == "linux" else file.name.casefold()  # other systems' disks ignore case
+            other = files.setdefault(name, file).example
             if other.clip != file.example.clip:
                 raise InputError(f"{other.clip} and {file.example.clip} would share musubi's {file.name}; rename one.")
     return list(files.values())
