@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeInt, SerializeAsAny, ValidationError, Val
 from kinoloom.app.recipe.defaults import begun_run, defaults_of
 from kinoloom.app.recipe.overrides import apply_override
 from kinoloom.core.errors import InputError
-from kinoloom.core.settings import Folder, Settings
+from kinoloom.core.settings import Folder, Settings, locate
 from kinoloom.core.settings.faults import nearest, refusal
 from kinoloom.core.settings.marks import ChangesStep, KeepsStep
 from kinoloom.data.settings import DataSettings
@@ -85,6 +85,7 @@ def load_recipe(recipe: RecipeLike, overrides: Sequence[str] = (), run: Run | No
     else:
         path = Path(recipe)
         values, folder, name, item = _read(path), path.absolute().parent, path.stem, str(path)
+        _follow_run(values, path)
     for override in overrides:
         apply_override(values, override)
     return parse_recipe({"output": f"runs/{name}"} | values, folder, item, run)
@@ -96,6 +97,18 @@ def _read(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise InputError(f"The recipe {path} is not a file; correct the path, or write one with `kinoloom init`.")
     return read_toml(path)
+
+
+def _follow_run(values: dict[str, Any], path: Path) -> None:
+    """Point the recipe that a run saved at the folder that holds it now, which may be a copy or have moved."""
+    run = Run(Path(locate(str(path.parent))))
+    if path.name != run.recipe.name or not run.record:
+        return
+    sources = values["data"] if isinstance(values.get("data"), list) else []
+    keys = [(values, "output"), (values.get("train"), "checkpoints"), (values.get("cache"), "path")]
+    for table, key in keys + [(each, "source") for each in sources]:
+        if isinstance(table, dict) and isinstance(table.get(key), str):
+            table[key] = run.relocated(table[key])
 
 
 def _plain_copy(value: Any, depth: int = 0) -> Any:

@@ -41,7 +41,7 @@ def begun_run(recipe: "Recipe") -> Run | None:
     """The recipe's own run, if it has a step to go on from. Checkpoints kept elsewhere are not looked for."""
     run = _of_family(Run(Path(recipe.output)), recipe)
     elsewhere = run and (run.record.get("checkpoints") or recipe.train.checkpoints)
-    return run if run and (elsewhere or run.checkpoints.steps()) else None
+    return run if run and (elsewhere or run.has_saved()) else None
 
 
 def model_origin(recipe: "Recipe") -> Run | None:

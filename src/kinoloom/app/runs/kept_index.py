@@ -38,7 +38,7 @@ def as_trained(corpus: Corpus, recipe: Recipe) -> Corpus:
     def restored(source: Source, table: int) -> Source:
         forgiven = damaged | {each.clip for each in recipe.train.exclude if each.covers(table)}
         path, now, is_old = run.index(places[source]), source.index, source.settings.edition == 1
-        if not (forgiven or is_old) or not path.exists() or not run.checkpoints.steps():
+        if not (forgiven or is_old) or not path.exists() or not run.has_saved():
             return source
         if _usable(then := Index(path)).equals(_usable(now)):
             return source

@@ -8,47 +8,11 @@ from kinoloom.app.recipe import Recipe
 from kinoloom.app.runs.changes import changed_clips, describe_clips
 from kinoloom.app.runs.fingerprint import differences, stored_fingerprint
 from kinoloom.core.errors import InputError
-from kinoloom.core.workers import Ranks
 from kinoloom.data.corpus.corpus import Corpus
-from kinoloom.data.corpus.source import Source
 from kinoloom.data.index.table import Index
 from kinoloom.engine.checkpoint.run import Run
-from kinoloom.engine.checkpoint.store import Checkpoint, CheckpointStore
-
-
-def newest_checkpoint(recipe: Recipe, checkpoints: CheckpointStore, ranks: Ranks) -> Checkpoint | None:
-    """The checkpoint to resume from. One of another run is refused, and so is a start that would forget this one's."""
-    run, found = Run(Path(recipe.output)), checkpoints.newest(ranks)
-    if found and found.manifest["run"] != run.record.get("id"):
-        branch = f"; to carry on from these, also set train.branch_from={found.location}"
-        raise InputError(
-            f"{checkpoints.location} holds checkpoints, but not those of {run.folder}. Give each run its own "
-            f"train.checkpoints{'' if recipe.train.branch_from else branch}."
-        )
-    if not found and run.checkpoints != checkpoints and ranks.on_rank0(run.checkpoints.steps):
-        raise InputError(
-            f"{run.folder} keeps its checkpoints in {run.checkpoints.location}, and {checkpoints.location} has none; "
-            "set train.checkpoints as before, or copy them there first."
-        )
-    return found
-
-
-def as_trained(corpus: Corpus, recipe: Recipe) -> Corpus:
-    """Where the only clips that have changed are damaged or excluded ones, a run keeps the index that it began with."""
-    run = Run(Path(recipe.output))
-    forgiven = {entry["clip"] for entry in run.damage.read()} | {each.clip for each in recipe.train.exclude}
-    if not forgiven or not run.checkpoints.steps():
-        return corpus
-    kept = {source: run.index(place) for place, source in enumerate(corpus.sources)}
-
-    def restored(source: Source) -> Source:
-        changes = changed_clips(Index(kept[source]), source.index) if kept[source].exists() else {}
-        changed = {name for names in changes.values() for name in names}
-        return (
-            Source(source.settings, Index(kept[source]), source.geometry) if changed and changed <= forgiven else source
-        )
-
-    return Corpus([list(map(restored, parts)) for parts in corpus.parts])
+from kinoloom.engine.checkpoint.store import Checkpoint
+from kinoloom.io.console import quoted
 
 
 def check_fingerprint(recipe: Recipe, corpus: Corpus, checkpoint: Checkpoint, now: Mapping[str, Any]) -> None:
@@ -66,14 +30,15 @@ def check_fingerprint(recipe: Recipe, corpus: Corpus, checkpoint: Checkpoint, no
     if not changes:
         return
     train = recipe.train
-    new = f"output={run.folder}-2" + (f" train.checkpoints={train.checkpoints}-2" if train.checkpoints else "")
+    new = [f"output={run.folder}-2", *([f"train.checkpoints={train.checkpoints}-2"] if train.checkpoints else [])]
+    from_weights = [*new, f"model.path={run.folder}", *(["train.branch_from="] if train.branch_from else [])]
     lines = [
         f"{run.folder} has trained {checkpoint.step} steps, and these changes would alter them:",
         *(f"  {change}" for change in changes),
         f"Undo them to resume; a clip that is lost or damaged may go in train.exclude, with from_step = "
         f"{checkpoint.step + 1}. Or start a new run from its weights, by adding",
-        f"  {new} model.path={run.folder}" + (" train.branch_from=" if train.branch_from else ""),
+        "  " + " ".join(map(quoted, from_weights)),
         "or, to keep its optimizer and step as well,",
-        f"  {new} train.branch_from={checkpoint.location}",
+        "  " + " ".join(map(quoted, [*new, f"train.branch_from={checkpoint.location}"])),
     ]
     raise InputError("\n".join(lines))

@@ -15,7 +15,7 @@ from kinoloom.app.runs.cache_users import remember
 from kinoloom.app.runs.choices import kept_values
 from kinoloom.app.runs.fingerprint import VERSION, resume_fingerprint
 from kinoloom.app.runs.lineage import Lineage
-from kinoloom.app.runs.resuming import check_fingerprint, newest_checkpoint
+from kinoloom.app.runs.resuming import check_fingerprint
 from kinoloom.core.errors import InputError, KinoloomError
 from kinoloom.core.exhaustion import naming_exhaustion
 from kinoloom.core.files import atomic, write_text
@@ -25,9 +25,10 @@ from kinoloom.data.specs import VideoSpec
 from kinoloom.engine.cache.cache import Cache
 from kinoloom.engine.cache.fill import fill
 from kinoloom.engine.cache.sizing import choose_mode
+from kinoloom.engine.checkpoint.claim import Claim
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.checkpoint.saver import Saver
-from kinoloom.engine.checkpoint.store import Checkpoint, CheckpointStore
+from kinoloom.engine.checkpoint.store import Checkpoint
 from kinoloom.engine.forecast.flops import FlopCounter
 from kinoloom.engine.forecast.memory_check import check_step_memory
 from kinoloom.engine.forecast.phases import Phase
@@ -61,8 +62,9 @@ from kinoloom.tools.report.run import write_run_report
 class TrainingRun:
     def __init__(self, recipe: Recipe, family: Family, draws: Draws, run: Run, world: World) -> None:
         self.family, self.draws, self.run, self.world = family, draws, run, world
-        self.checkpoints = CheckpointStore(recipe.train.checkpoints or str(run.folder / "checkpoints"))
-        self.resumed = newest_checkpoint(recipe, self.checkpoints, world)
+        self.claim = Claim(run, run.checkpoints_in(recipe.train.checkpoints))
+        world.on_rank0(self.claim.check_free)
+        self.resumed = run.newest_in(self.claim.checkpoints, world)
         self.recipe = recipe = _with_horizon(recipe, self.resumed)
         world.on_rank0(self._refuse_what_cannot_fit)
         self.cache = Cache(family, recipe.cache, world.device)
@@ -104,7 +106,7 @@ class TrainingRun:
             world.on_rank0(lambda: self._write_folder(done))
             self._introduce(trainer, done)
             with open_metrics_logger(run, done, world.rank, settings.wandb_project) as logger:
-                saver = Saver(self.checkpoints, world, settings.keep, partial(callbacks.notify, "on_checkpoint"))
+                saver = Saver(self.claim, world, settings.keep, partial(callbacks.notify, "on_checkpoint"))
                 loop = Loop(trainer, run, saver, logger, callbacks, self._notes, done)
                 meter = Meter(world, settings.profile, run.folder, FlopCounter(workload).of)
                 loop.train(step_data, meter, self._hooks(loop, validation))
@@ -206,7 +208,8 @@ class TrainingRun:
 
     def _write_folder(self, done: int) -> None:
         run, recipe, before = self.run, self.recipe, self.run.record
-        self.checkpoints.set_aside_after(done)
+        self.claim.take(done if self.resumed else 0)
+        self.claim.checkpoints.set_aside_after(done)
         run.write_record(
             {
                 "id": before.get("id") or secrets.token_hex(8),

@@ -3,17 +3,26 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from kinoloom.core.errors import InputError
-from kinoloom.core.files import check_format, write_text, writing
+from kinoloom.core.files import check_format, patiently, write_text, writing
+from kinoloom.core.settings import is_url
 from kinoloom.core.workers import Ranks
-from kinoloom.engine.checkpoint.store import MANIFEST, Checkpoint, CheckpointStore
+from kinoloom.engine.checkpoint.moves import relocated
+from kinoloom.engine.checkpoint.saves import Saves
+from kinoloom.engine.checkpoint.store import MANIFEST, Checkpoint, CheckpointStore, Owner
+from kinoloom.io.console import warn
+from kinoloom.io.documents import read_toml
+from kinoloom.io.storage import redact
 
 FORMAT = 1
+
+_LOCK_SECONDS = 1
+"""How long to wait for the lock, which may outlast a killed process by a moment."""
 
 
 @dataclass(frozen=True)
@@ -97,33 +106,110 @@ class Run:
     def lost_parent(self, path: str | None) -> dict[str, str] | None:
         """The record of the run that this one started from, if that was at `path` and has been moved or deleted."""
         parent = self.record.get("parent")
-        gone = parent and path and not Path(path).exists() and Path(parent["path"]).name == Path(path).name
+        # Either system may have written the record, and a Windows path splits at both kinds of slash.
+        gone = parent and path and not Path(path).exists() and PureWindowsPath(parent["path"]).name == Path(path).name
         return parent if gone else None
 
     @property
+    def saves(self) -> Saves | None:
+        """Where the run has trained, and how far it has saved. The first release kept no such record."""
+        return Saves.read(self.folder) if self.record else None
+
+    @property
+    def homes(self) -> list[str]:
+        """Where the folder was when it last saved, and where it has trained since."""
+        if saves := self.saves:
+            return saves.folders
+        output = self._saved_recipe().get("output")
+        return [output] if isinstance(output, str) else []
+
+    def relocated(self, location: str) -> str:
+        """Where a location that the run stored is now, as its folder may have been moved or copied."""
+        return relocated(location, self.homes, self.folder)
+
+    def encloses(self, location: str) -> bool:
+        """Whether a location lies in this folder, links followed, so that a copy of the folder has its own."""
+        return not is_url(location) and Path(location).resolve().is_relative_to(self.folder.resolve())
+
+    @property
     def checkpoints(self) -> CheckpointStore:
-        return CheckpointStore(self.record.get("checkpoints") or str(self.folder / "checkpoints"))
+        """The run's checkpoints, where it last kept them."""
+        location = self.record.get("checkpoints")
+        return self.checkpoints_in(location and self.relocated(location))
+
+    def checkpoints_in(self, location: str | None) -> CheckpointStore:
+        """The run's checkpoints under a value of `train.checkpoints`."""
+        location, run = location or str(self.folder / "checkpoints"), self.record.get("id")
+        if self.encloses(location):
+            return CheckpointStore(location, Owner(run))
+        saves, last_step = self.saves, None
+        if any(Path(home).resolve() != self.folder.resolve() for home in self.homes[-1:]):
+            last_step = max(saves.step if saves else 0, self.metrics.last_step())
+        return CheckpointStore(location, Owner(run, saves and frozenset(saves.writers), last_step))
+
+    def has_saved(self) -> bool:
+        """Whether the run has ever had a checkpoint, even if none can be found now."""
+        if not self.record:
+            return False
+        if saves := self.saves:
+            return bool(saves.step or self.checkpoints.steps())
+        train = self._saved_recipe().get("train", {})
+        due = [train[key] for key in ("save_every", "steps") if key in train]
+        return bool(self.checkpoints.steps()) or self.report.exists() or self.metrics.last_step() >= min(due, default=1)
+
+    def newest_in(self, checkpoints: CheckpointStore, ranks: Ranks) -> Checkpoint | None:
+        """The run's newest intact checkpoint, or None if it has never saved. It is an error if all have gone."""
+        found, saves, where = checkpoints.newest(ranks), self.saves, redact(checkpoints.location)
+        if found and saves and found.step < saves.step:
+            warn(
+                f"{self.folder} has saved step {saves.step}, but its newest intact checkpoint is of step {found.step}."
+            )
+        if found or not ranks.on_rank0(self.has_saved):
+            return found
+        if self.checkpoints != checkpoints:
+            raise InputError(
+                f"{self.folder} keeps its checkpoints in {redact(self.checkpoints.location)}, and {where} has none; "
+                "set train.checkpoints as before, or copy them there first."
+            )
+        raise InputError(
+            f"{self.folder} has saved checkpoints, but {where} holds none of them. Mount its disk, put them back, or "
+            "set train.checkpoints to where they are now. To train from the start, delete the run folder or set "
+            "another output."
+        )
+
+    def _saved_recipe(self) -> dict[str, Any]:
+        return read_toml(self.recipe) if self.recipe.is_file() else {}
 
     def checkpoint(self, step: int | None, ranks: Ranks) -> Checkpoint:
         """The checkpoint of a step, or else the newest intact one. Its checksums are verified."""
-        found = self.checkpoints.newest(ranks) if step is None else self.checkpoints.at(step)
+        found = self.newest_in(self.checkpoints, ranks) if step is None else self.checkpoints.at(step)
         if found is None:
             raise InputError(f"The run {self.folder} has no checkpoint yet; train it further.")
         if step is not None and (faults := found.faults(ranks)):
             raise InputError(f"The checkpoint of step {step} in {self.folder} is damaged ({faults[0]}); use another.")
         return found
 
+    def is_locked(self) -> bool:
+        """Whether a process is training the run."""
+        try:
+            with self.lock():
+                return False
+        except InputError:
+            return True
+
     @contextmanager
     def lock(self) -> Iterator[None]:
-        """Keep other processes out. The lock ends with this process, however it ends, and workers do not inherit it."""
+        """Keep other processes out. The lock ends with this process, however it ends."""
+        from filelock import FileLock, Timeout  # slow to import
+
         self.folder.mkdir(parents=True, exist_ok=True)
-        with (self.folder / ".lock").open("a") as file:
-            try:
-                os.lockf(file.fileno(), os.F_TLOCK, 0)
-            except (BlockingIOError, PermissionError):
-                raise InputError(
-                    f"Another process is training {self.folder}; let it finish, stop it, or set another output."
-                ) from None
+        try:
+            held = FileLock(self.folder / ".lock").acquire(timeout=_LOCK_SECONDS)
+        except Timeout:
+            raise InputError(
+                f"Another process is training {self.folder}; let it finish, stop it, or set another output."
+            ) from None
+        with held:
             yield
 
 
@@ -134,12 +220,18 @@ class Log:
     path: Path
 
     def read(self) -> list[dict[str, Any]]:
-        lines = self.path.read_bytes().split(b"\n")[:-1] if self.path.exists() else []  # a kill may cut the last short
-        return [json.loads(line) for line in lines if line.startswith(b"{") and line.endswith(b"}")]
+        """The entries. A line that a kill or a full disk cut short is left out."""
+        lines = self.path.read_bytes().splitlines() if self.path.exists() else []
+        return [entry for line in lines if (entry := _entry(line))]
+
+    def last_step(self) -> int:
+        return max((entry["step"] for entry in self.read()), default=0)
 
     def append(self, entry: dict[str, Any]) -> None:
-        with writing(self.path), self.path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(entry) + "\n")
+        with writing(self.path), patiently(lambda: self.path.open("a+b")) as file:
+            file.seek(max(file.tell() - 1, 0))
+            torn = file.read(1) not in (b"", b"\n")
+            file.write(b"\n" * torn + json.dumps(entry).encode() + b"\n")
 
     def rewind(self, step: int, source: "Log | None" = None) -> None:
         """Keep only the entries up to `step`: this log's own, or for a branched run, those of `source`."""
@@ -147,5 +239,14 @@ class Log:
         write_text(self.path, "".join(json.dumps(entry) + "\n" for entry in entries))
 
     def sync(self) -> None:
-        with writing(self.path), self.path.open("a") as file:
+        with writing(self.path), patiently(lambda: self.path.open("ab")) as file:
             os.fsync(file.fileno())
+
+
+def _entry(line: bytes) -> dict[str, Any] | None:
+    """A log line's entry, if it is whole. The first release wrote the next entry straight after a torn one."""
+    for text in (line, line[line.rfind(b'{"step": ') :]):
+        with suppress(ValueError):
+            if isinstance(entry := json.loads(text), dict) and "step" in entry:
+                return entry
+    return None

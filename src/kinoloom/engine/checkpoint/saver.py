@@ -7,9 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from kinoloom.core.errors import KinoloomError, OutageError
-from kinoloom.engine.checkpoint.store import Checkpoint, CheckpointStore
+from kinoloom.engine.checkpoint.claim import Claim
+from kinoloom.engine.checkpoint.store import Checkpoint
 from kinoloom.engine.parallel.world import World
 from kinoloom.io import storage
+from kinoloom.io.console import warn
 from kinoloom.io.tensors.distributed import start_saving, wait_for
 
 
@@ -19,11 +21,10 @@ class Saver:
     A checkpoint is committed once every rank has written its files, and only then are old ones pruned.
     """
 
-    def __init__(
-        self, checkpoints: CheckpointStore, world: World, keep: int, on_saved: Callable[[dict[str, Any]], None]
-    ) -> None:
+    def __init__(self, claim: Claim, world: World, keep: int, on_saved: Callable[[dict[str, Any]], None]) -> None:
         """`wait` calls `on_saved` with each complete checkpoint's `step` and `location`, before it can be pruned."""
-        self.checkpoints, self.world, self.keep, self.on_saved = checkpoints, world, keep, on_saved
+        self.claim, self.world, self.keep, self.on_saved = claim, world, keep, on_saved
+        self.checkpoints = claim.run.checkpoints
         self.spare: set[int] = set()
         """Steps whose checkpoints are never pruned, such as the one with the best held-out loss."""
         self._thread = ThreadPoolExecutor(1)
@@ -32,7 +33,7 @@ class Saver:
     def save(self, step: int, state: dict[str, Tensor], notes: dict[str, Any]) -> None:
         """Start saving `state`, once the last save has ended. `notes` go into the manifest."""
         self.wait()
-        self.world.on_rank0(lambda: self.checkpoints.remove(step))
+        self.world.on_rank0(lambda: self._clear(step))
         saving, files = start_saving(state, self.checkpoints.place(step), self.world.background)
         self._pending = self._thread.submit(self._commit, saving, files, {"step": step, **notes})
 
@@ -56,10 +57,21 @@ class Saver:
             ) from error
         self.on_saved({"step": step, "location": self.checkpoints.place(step)})
 
+    def _clear(self, step: int) -> None:
+        """Remove what a killed save, or a damaged checkpoint, has left at a step's place."""
+        self.claim.check_held(step)
+        self.checkpoints.remove(step)
+
     def _commit(self, saving: Future[Any], own: dict[str, Any], manifest: dict[str, Any]) -> int:
         wait_for(saving)
         files = {name: sums for rank in self.world.gather_in_background(own) for name, sums in rank.items()}
+        step = manifest["step"]
         if self.world.rank == 0:
-            Checkpoint.commit(self.checkpoints.place(manifest["step"]), manifest | {"files": files})
-            self.checkpoints.prune(self.keep, self.spare)
-        return manifest["step"]
+            self.claim.check_held(step)
+            Checkpoint.commit(self.checkpoints.place(step), manifest | {"writer": self.claim.writer, "files": files})
+            self.claim.note_saved(step)
+            try:
+                self.checkpoints.prune(self.keep, self.spare)
+            except KinoloomError as error:
+                warn(f"Step {step} is saved, but older checkpoints stay until the next save: {error}")
+        return step

@@ -3,13 +3,12 @@
 import json
 import re
 import zlib
-from dataclasses import dataclass
-from pathlib import Path
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from kinoloom.core.errors import InputError
-from kinoloom.core.files import check_format, write_text
-from kinoloom.core.settings import is_url
+from kinoloom.core.files import check_format
 from kinoloom.core.workers import Ranks
 from kinoloom.io import storage
 from kinoloom.io.console import warn
@@ -17,7 +16,7 @@ from kinoloom.io.console import warn
 FORMAT = 1
 MANIFEST = "checkpoint.json"
 _SET_ASIDE = "damaged.json"
-_NAME = re.compile(r"step-(\d+)")
+_NAME = re.compile(r"step-(\d{8,})")
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Checkpoint:
         try:
             manifest = json.loads(storage.read_bytes(f"{location}/{MANIFEST}"))
             version, _, _ = manifest["format"], manifest["step"], manifest["files"]
-        except (InputError, OSError, ValueError, KeyError, TypeError) as error:
+        except (storage.MissingError, ValueError, KeyError, TypeError) as error:
             raise _NoCheckpointError(
                 f"{storage.redact(location)} is not a whole checkpoint, as its {MANIFEST} is missing or damaged; "
                 "name another folder of the run's checkpoints."
@@ -45,11 +44,7 @@ class Checkpoint:
     def commit(cls, location: str, manifest: dict[str, Any]) -> "Checkpoint":
         """Write the manifest, which makes the files at `location` a checkpoint."""
         manifest = {"format": FORMAT, **manifest}
-        if is_url(location):
-            files, path = storage.filesystem(location)
-            storage.retry(lambda: files.pipe_file(f"{path}/{MANIFEST}", json.dumps(manifest).encode()), location)
-        else:
-            write_text(Path(location, MANIFEST), json.dumps(manifest, indent=1))
+        storage.put_text(f"{location}/{MANIFEST}", json.dumps(manifest, indent=1))
         return cls(location, manifest)
 
     @property
@@ -68,17 +63,18 @@ class Checkpoint:
     def _fault(self, name: str) -> str | None:
         files, path = storage.filesystem(f"{self.location}/{name}")
 
-        def measure() -> list[int] | None:
-            if not files.exists(path):
-                return None
+        def measure() -> list[int]:
             size = crc = 0
             with files.open(path, "rb") as file:
                 while chunk := file.read(1 << 24):
                     size, crc = size + len(chunk), zlib.crc32(chunk, crc)
             return [size, crc]
 
-        found = storage.retry(measure, self.location)
-        return None if found == self.manifest["files"][name] else f"{name} is {'altered' if found else 'missing'}"
+        try:
+            found = storage.retry(measure, f"{self.location}/{name}")
+        except storage.MissingError:
+            return f"{name} is missing"
+        return None if found == self.manifest["files"][name] else f"{name} is altered"
 
 
 class _NoCheckpointError(InputError):
@@ -86,27 +82,72 @@ class _NoCheckpointError(InputError):
 
 
 @dataclass(frozen=True)
+class Owner:
+    """What tells a run folder's checkpoints from those of another run, or of a copy of the folder."""
+
+    run: str | None
+    """The run's id, which its copies share."""
+    writers: frozenset[str] | None = None
+    """The id of each process that has trained the folder. None admits any."""
+    last_step: int | None = None
+    """No later checkpoint is its own. A folder that is copied during training has the id of its original's writer."""
+
+    def wrote(self, checkpoint: Checkpoint) -> bool:
+        writer = checkpoint.manifest.get("writer")  # the first release stored none
+        return (
+            checkpoint.manifest.get("run") == self.run
+            and (writer is None or self.writers is None or writer in self.writers)
+            and (self.last_step is None or checkpoint.step <= self.last_step)
+        )
+
+
+@dataclass(frozen=True)
 class CheckpointStore:
-    """The folder or URL that holds a run's `step-N` checkpoints."""
+    """The folder or URL that holds a run's `step-N` checkpoints. Those that `owner` did not write are left alone."""
 
     location: str
+    owner: Owner | None = field(default=None, compare=False)
 
     def place(self, step: int) -> str:
         """The location of a step's checkpoint, whether or not it exists."""
         return f"{self.location}/step-{step:08d}"
 
-    def steps(self) -> list[int]:
-        """The steps that have a committed checkpoint, oldest first."""
+    def committed(self) -> list[int]:
+        """The steps that have a committed checkpoint, whoever wrote it, oldest first."""
         return sorted(step for step, names in self._listing().items() if MANIFEST in names)
 
+    def steps(self) -> list[int]:
+        """The steps of the owner's committed checkpoints, oldest first."""
+        steps = self.committed()
+        return [
+            step for step, foreign in zip(steps, storage.at_once(self.is_foreign, steps), strict=True) if not foreign
+        ]
+
+    def writers(self) -> list[str]:
+        """The processes that wrote the owner's checkpoints."""
+        found = []
+        for step in self.steps():
+            with suppress(_NoCheckpointError, KeyError):
+                found.append(Checkpoint.open(self.place(step)).manifest["writer"])
+        return found
+
+    def is_foreign(self, step: int) -> bool:
+        """Whether a step's manifest shows that another than the owner wrote it."""
+        try:
+            return self.owner is not None and not self.owner.wrote(Checkpoint.open(self.place(step)))
+        except _NoCheckpointError:
+            return False
+
     def at(self, step: int) -> Checkpoint:
-        if step not in self.steps():
-            have = ", ".join(map(str, self.steps())) or "none"
-            raise InputError(f"{storage.redact(self.location)} has no checkpoint of step {step}; it has {have}.")
+        if step not in (steps := self.steps()):
+            have = ", ".join(map(str, steps)) or "none"
+            raise InputError(
+                f"{storage.redact(self.location)} has no checkpoint of step {step} of this run; it has {have}."
+            )
         return Checkpoint.open(self.place(step))
 
     def newest(self, ranks: Ranks) -> Checkpoint | None:
-        """The newest intact checkpoint. Damaged ones are reported and skipped."""
+        """The owner's newest intact checkpoint. Damaged ones are reported and skipped."""
         steps = ranks.on_rank0(self.steps)
         for step in reversed(steps):
             try:
@@ -126,28 +167,25 @@ class CheckpointStore:
     def set_aside_after(self, step: int) -> None:
         """Mark the checkpoints after `step` as damaged, so that pruning does not keep them in place of good ones."""
         for later in (later for later in self.steps() if later > step):
-            files, path = storage.filesystem(self.place(later))
-            files.mv(f"{path}/{MANIFEST}", f"{path}/{_SET_ASIDE}")
+            manifest = f"{self.place(later)}/{MANIFEST}"
+            storage.put_text(f"{self.place(later)}/{_SET_ASIDE}", storage.read_bytes(manifest).decode(errors="replace"))
+            storage.remove(manifest)
 
     def prune(self, keep: int, spare: set[int]) -> None:
         """Keep the newest checkpoints and some `spare` ones. Remove the rest, and what killed saves left behind."""
         listing = self._listing()
-        kept = {*[step for step in sorted(listing) if MANIFEST in listing[step]][-keep:], *spare}
+        if sum(MANIFEST in names for names in listing.values()) > keep:  # else no manifest need be read
+            for step in set(self.steps()[:-keep]) - spare:
+                self.remove(step)
         for step, names in listing.items():
-            if step not in kept and _SET_ASIDE not in names:
+            if names.isdisjoint((MANIFEST, _SET_ASIDE)):
                 self.remove(step)
 
     def remove(self, step: int) -> None:
-        files, path = storage.filesystem(self.place(step))
-        for each in (f"{path}/{MANIFEST}", path):  # the manifest first, so that a half-removed one does not count
-            storage.retry(lambda each=each: files.exists(each) and files.rm(each, recursive=True), self.location)  # type: ignore[misc]
+        storage.remove(f"{self.place(step)}/{MANIFEST}")  # first, so that a half-removed checkpoint does not count
+        storage.remove(self.place(step))
 
     def _listing(self) -> dict[int, set[str]]:
-        files, path = storage.filesystem(self.location)
-        files.invalidate_cache()
-        listing: dict[int, set[str]] = {}
-        for found in storage.retry(lambda: files.find(path, maxdepth=2), self.location):
-            folder, name = found.split("/")[-2:]
-            if match := _NAME.fullmatch(folder):
-                listing.setdefault(int(match[1]), set()).add(name)
-        return listing
+        """The names of each step's files."""
+        steps = [int(match[1]) for name in storage.names_in(self.location) if (match := _NAME.fullmatch(name))]
+        return dict(zip(steps, storage.at_once(storage.names_in, map(self.place, steps)), strict=True))

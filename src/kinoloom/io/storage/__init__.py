@@ -2,6 +2,7 @@
 
 from kinoloom.io.storage.access import Access, filesystem, register, register_like
 from kinoloom.io.storage.cache import cached
+from kinoloom.io.storage.folders import names_in, put_text, remove
 from kinoloom.io.storage.objects import ChangedError, Version, at_once, read_bytes, version
 from kinoloom.io.storage.pages import Pages
 from kinoloom.io.storage.patterns import expand
@@ -19,10 +20,13 @@ __all__ = [
     "cached",
     "expand",
     "filesystem",
+    "names_in",
+    "put_text",
     "read_bytes",
     "redact",
     "register",
     "register_like",
+    "remove",
     "retry",
     "version",
 ]

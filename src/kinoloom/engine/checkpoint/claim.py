@@ -1,0 +1,107 @@
+"""Keeping a checkpoint store to one run folder, and to one process at a time.
+
+The lock of a run folder guards the checkpoints inside it. A store elsewhere has an `owner.json`, which names the folder
+and the process that last began to train with it. A store offers no lock, so that file is read again before each save.
+"""
+
+import json
+import secrets
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from kinoloom.core.errors import InputError, KinoloomError
+from kinoloom.core.settings import is_url
+from kinoloom.engine.checkpoint.run import Run
+from kinoloom.engine.checkpoint.saves import Saves
+from kinoloom.engine.checkpoint.store import CheckpointStore
+from kinoloom.io import storage
+from kinoloom.io.console import warn
+
+FORMAT = 1
+
+
+class Claim:
+    """One training process's hold on a run's checkpoint store. Only rank 0 uses it."""
+
+    def __init__(self, run: Run, checkpoints: CheckpointStore) -> None:
+        self.run, self.checkpoints = run, checkpoints
+        self.writer = secrets.token_hex(8)
+        self._file, self._where = f"{checkpoints.location}/owner.json", storage.redact(checkpoints.location)
+        self._shared = not run.encloses(checkpoints.location)
+
+    def check_free(self) -> None:
+        """Refuse a store that another run, or a copy of this one, has saved in last or is using."""
+        folder, committed = self.run.folder, self.checkpoints.committed()
+        if committed and self.checkpoints.is_foreign(committed[-1]):
+            raise InputError(
+                f"{self._where} holds checkpoints, but not those of {folder}: another run, or a copy of this one, "
+                f"saved step {committed[-1]}. Give each run its own train.checkpoints; to carry on from that step in a "
+                f"new output, also set train.branch_from={storage.redact(self.checkpoints.place(committed[-1]))}."
+            )
+        if self._shared and (rival := next(filter(self._is_rival, self._known_users()), None)):
+            copy = rival.record["id"] == self.run.record.get("id")
+            raise InputError(
+                f"{rival.folder} keeps its checkpoints in {self._where}, so {folder} cannot; "
+                + (
+                    "copy them to a new place and set train.checkpoints to that, or delete the other folder."
+                    if copy
+                    else "give each run its own train.checkpoints."
+                )
+            )
+
+    def take(self, saved: int) -> None:
+        """Make this process the store's writer. `saved` is the step that it resumes from, or 0."""
+        self.check_free()  # again, as the model may have taken long to load
+        before, here = self.run.saves, str(self.run.folder)
+        homes = [home for home in self.run.homes if home != here]
+        writers = {*(before.writers if before else ()), *self.checkpoints.writers(), self.writer}
+        Saves(saved, [*homes, here], sorted(writers)).write(self.run.folder)
+        if self._shared:
+            self._write_owner()
+
+    def check_held(self, step: int) -> None:
+        """Refuse to write a step's checkpoint if another process has taken the store, or has saved that far."""
+        holder = self._holder() if self._shared else {"writer": self.writer}
+        if holder.get("writer", self.writer) != self.writer or any(s >= step for s in self.checkpoints.committed()):
+            raise KinoloomError(
+                f"{holder.get('folder', 'Another run')} has begun to keep its checkpoints in {self._where}, so step "
+                f"{step} of {self.run.folder} was not saved; give each run its own train.checkpoints."
+            )
+        if not holder:
+            warn(f"{storage.redact(self._file)} has gone, and is written again; check that its disk is still mounted.")
+            self._write_owner()
+
+    def note_saved(self, step: int) -> None:
+        if saves := self.run.saves:
+            replace(saves, step=step, folders=saves.folders[-1:]).write(self.run.folder)
+
+    def _write_owner(self) -> None:
+        owner = {"format": FORMAT, "folder": str(self.run.folder), "writer": self.writer}
+        storage.put_text(self._file, json.dumps(owner, indent=1))
+
+    def _holder(self) -> dict[str, str]:
+        """What the store's `owner.json` says, or nothing."""
+        try:
+            owner = json.loads(storage.read_bytes(self._file))
+            return {key: str(owner[key]) for key in ("folder", "writer")}
+        except (storage.MissingError, ValueError, KeyError, TypeError):
+            return {}
+
+    def _known_users(self) -> list[Run]:
+        """The folders that may use the store: its holder, the one that this was copied from, and any around it."""
+        holder, location = self._holder(), self.checkpoints.location
+        folders = [Path(each) for each in self.run.homes[-1:] + ([holder["folder"]] if holder else [])]
+        return [Run(folder) for folder in folders + ([] if is_url(location) else [Path(location).parent])]
+
+    def _is_rival(self, other: Run) -> bool:
+        """Whether another run folder needs the store. One that stopped before its first checkpoint does not."""
+        with suppress(OSError):  # another user's folder may be closed to this one
+            if other.record and not other.folder.samefile(self.run.folder):
+                same_store = _resolved(other.checkpoints.location) == _resolved(self.checkpoints.location)
+                return same_store and (other.has_saved() or other.is_locked())
+        return False
+
+
+def _resolved(location: str) -> str:
+    return location.rstrip("/") if is_url(location) else str(Path(location).resolve())
