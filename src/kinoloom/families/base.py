@@ -96,6 +96,15 @@ class EncoderSpec:
     """Whatever else shapes the result, such as a prompt template, as JSON values."""
 
 
+@dataclass(frozen=True)
+class PromptLimit:
+    """How many tokens of a prompt a model reads. The rest is cut off."""
+
+    tokens: int
+    count: Callable[[str], int]
+    """The tokens that a prompt needs. It loads a tokenizer when it is first called."""
+
+
 class Family(ABC):
     """A kind of model, with one user's choice of weights. Making one is quick and loads nothing."""
 
@@ -187,6 +196,10 @@ class Family(ABC):
     @abstractmethod
     def prompt_requests(self, spec: VideoSpec, view: int) -> list[EncodeRequest]:
         """The encode requests for one view's prompt. Their results together become its `Conditioning.embeddings`."""
+
+    def prompt_limit(self) -> PromptLimit | None:
+        """Where prompts are cut, if they are, so that users can be told of long captions."""
+        return None
 
     def amendment(self, request: EncodeRequest) -> str | None:
         """The name of a fix to the encoder that changed this request's result.

@@ -48,6 +48,7 @@ def fill_cache(
         draws = draws_of(settings, family, ranks)
 
         from kinoloom.engine.cache.fill import KINDS, fill
+        from kinoloom.engine.cache.long_prompts import warn_of_cut_captions
         from kinoloom.engine.forecast.refusal import refuse_what_cannot_fit
 
         if only != "text":
@@ -55,6 +56,8 @@ def fill_cache(
             settled = settle(settings, family, draws, machine, only=only)
             ranks.on_rank0(lambda: refuse_what_cannot_fit(*settled, draws, machine, ranks.size, ["cache"]))
         cache = settled_cache(settings, family, draws, device, ranks, only)
+        if only != "latents":
+            ranks.on_rank0(lambda: warn_of_cut_captions(draws.corpus, family))
         counts = fill(cache, draws, ranks, [only] if only else KINDS, batch_size)
     if dtype:
         say(f'Only runs that encode in the same precision use these entries; set cache.dtype = "{cache.keys.dtype}".')

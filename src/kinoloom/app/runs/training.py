@@ -24,6 +24,7 @@ from kinoloom.data.plan.draws import Draws
 from kinoloom.data.specs import VideoSpec
 from kinoloom.engine.cache.cache import Cache
 from kinoloom.engine.cache.fill import fill
+from kinoloom.engine.cache.long_prompts import warn_of_cut_captions
 from kinoloom.engine.cache.sizing import choose_mode
 from kinoloom.engine.checkpoint.claim import Claim
 from kinoloom.engine.checkpoint.run import Run
@@ -92,6 +93,7 @@ class TrainingRun:
         inherited = read_deltas(run.inherited)
         network = for_training(self.family, tasks, recipe.lora, world, dtype, settings, inherited)
         world.on_rank0(self.family.check_weights)
+        world.on_rank0(lambda: warn_of_cut_captions(self.draws.corpus, self.family))
         self._fill_cache()
         validation = Validation(self.cache, specs, recipe.validation, recipe.sampling, run.samples, world)
         validation.encode()

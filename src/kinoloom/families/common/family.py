@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 from itertools import starmap
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,7 +13,7 @@ from typing import Any, ClassVar
 from kinoloom.core.errors import InputError
 from kinoloom.data.specs import VideoSpec
 from kinoloom.families import FAMILIES
-from kinoloom.families.base import CODEC, TEXT, EncoderSpec, Family, Sources
+from kinoloom.families.base import CODEC, TEXT, EncoderSpec, Family, PromptLimit, Sources
 from kinoloom.families.common.files import Shapes, read_config, read_shapes, read_weights
 from kinoloom.families.common.hub import HubError, is_hub_id
 from kinoloom.families.common.names import SAME, Named, Names
@@ -268,6 +269,18 @@ class ReleasedFamily(Family):
             return bool(parts.own_config(self.main_part) or self.derivations["transformer"](shapes))
         except (KeyError, ValueError):
             return False
+
+
+def qwen_limit(files: Pretrained, tokens: int, prepare: Callable[[str], str] = str) -> PromptLimit:
+    """The limit of a model that reads some `tokens` of Qwen's, from a prompt as `prepare` gives it."""
+
+    @cache
+    def tokenizer() -> Any:
+        from kinoloom.families.common.qwen import load_tokenizer
+
+        return load_tokenizer(files.processor)
+
+    return PromptLimit(tokens, lambda prompt: len(tokenizer()(prepare(prompt), verbose=False)["input_ids"]))
 
 
 def in_comfyui(folder: str) -> Callable[[Path], Path | None]:

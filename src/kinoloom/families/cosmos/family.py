@@ -14,8 +14,8 @@ from kinoloom.core.geometry import Geometry
 from kinoloom.core.settings import LocationOrName
 from kinoloom.core.settings.marks import ChangesStep
 from kinoloom.data.specs import VideoSpec
-from kinoloom.families.base import CODEC, TEXT, Encoder, EncodeRequest, EncoderSpec, Noise, Sources, Tables
-from kinoloom.families.common.family import QWEN_PARAMETERS, Derive, ReleasedFamily
+from kinoloom.families.base import CODEC, TEXT, Encoder, EncodeRequest, EncoderSpec, Noise, PromptLimit, Sources, Tables
+from kinoloom.families.common.family import QWEN_PARAMETERS, Derive, ReleasedFamily, qwen_limit
 from kinoloom.families.common.files import Shapes, read_config
 from kinoloom.families.common.hub import is_hub_id
 from kinoloom.families.common.literals import diffusers_constant
@@ -197,6 +197,9 @@ class Cosmos(ReleasedFamily):
             return TextEncoder(reason, device, dtype)
 
         return EncoderSpec(load, reason.files, {"template": TEMPLATE, "tokens": TEXT_TOKENS})
+
+    def prompt_limit(self) -> PromptLimit:
+        return qwen_limit(self.qwen(), TEXT_TOKENS, TEMPLATE.format)
 
     def prompt_requests(self, spec: VideoSpec, view: int) -> list[EncodeRequest]:
         self.check_reach(spec, _POSITIONS)

@@ -11,7 +11,17 @@ from kinoloom.core.geometry import Geometry
 from kinoloom.core.settings import LocationOrName
 from kinoloom.core.settings.marks import ChangesStep
 from kinoloom.data.specs import VideoSpec
-from kinoloom.families.base import CODEC, TEXT, Encoder, EncodeRequest, EncoderSpec, ModelSettings, Noise, Tables
+from kinoloom.families.base import (
+    CODEC,
+    TEXT,
+    Encoder,
+    EncodeRequest,
+    EncoderSpec,
+    ModelSettings,
+    Noise,
+    PromptLimit,
+    Tables,
+)
 from kinoloom.families.common.family import (
     QWEN_PARAMETERS,
     VISION,
@@ -19,6 +29,7 @@ from kinoloom.families.common.family import (
     ReleasedFamily,
     comfyui_qwen_tokenizer,
     needs_no_files,
+    qwen_limit,
 )
 from kinoloom.families.common.files import read_config
 from kinoloom.families.common.literals import diffusers_constant
@@ -221,6 +232,9 @@ class Hunyuan(ReleasedFamily):
         if self.parts.model.find("feature_extractor"):
             return self.parts.pretrained("image_encoder", "feature_extractor")
         return files.image_model(self.parts)
+
+    def prompt_limit(self) -> PromptLimit:
+        return qwen_limit(self._language_model(), TEXT_TOKENS)
 
     def prompt_requests(self, spec: VideoSpec, view: int) -> list[EncodeRequest]:
         return [EncodeRequest(TEXT, text=spec.captions[view]), *self.vision_requests(spec, view)]

@@ -12,11 +12,12 @@ from kinoloom.core.geometry import Geometry
 from kinoloom.core.settings import LocationOrName
 from kinoloom.core.settings.marks import ChangesStep
 from kinoloom.data.specs import VideoSpec
-from kinoloom.families.base import CODEC, TEXT, Encoder, EncodeRequest, EncoderSpec, Noise, Sources, Tables
-from kinoloom.families.common.family import QWEN_PARAMETERS, ReleasedFamily, in_comfyui
+from kinoloom.families.base import CODEC, TEXT, Encoder, EncodeRequest, EncoderSpec, Noise, PromptLimit, Sources, Tables
+from kinoloom.families.common.family import QWEN_PARAMETERS, ReleasedFamily, in_comfyui, qwen_limit
 from kinoloom.families.common.files import Shapes
 from kinoloom.families.common.literals import diffusers_constant
 from kinoloom.families.common.parts import FIRST_PARTS, PartSettings
+from kinoloom.families.common.prompts import tidy
 from kinoloom.families.common.solvers import Scheduled
 from kinoloom.families.formats import Dialect, Formats
 from kinoloom.families.kandinsky5.configs import DERIVATIONS, IMAGE_VAE, VIDEO_VAE
@@ -202,6 +203,14 @@ class Kandinsky(ReleasedFamily):
 
         return EncoderSpec(load, language.files + clip.files, templates())
 
+    @property
+    def text_tokens(self) -> int:
+        """How many of a prompt's tokens the network reads."""
+        return self.settings.text_tokens or (TEXT_TOKENS if self.still else _VIDEO_TEXT_TOKENS)
+
+    def prompt_limit(self) -> PromptLimit:
+        return qwen_limit(self.qwen(), self.text_tokens, tidy)
+
     def prompt_requests(self, spec: VideoSpec, view: int) -> list[EncodeRequest]:
         self.check_reach(spec, _POSITIONS, still=self.still)
         return [
@@ -214,7 +223,7 @@ class Kandinsky(ReleasedFamily):
         settings = self.settings
         return KandinskyNetwork(
             self.config,
-            text_tokens=settings.text_tokens or (TEXT_TOKENS if self.still else _VIDEO_TEXT_TOKENS),
+            text_tokens=self.text_tokens,
             rope_scale=settings.rope_scale or (1.0 if self.still else None),
             repeats_prompt=settings.repeat_prompt,
             injects_frames=settings.frame_input == "sample",

@@ -1,5 +1,6 @@
 """HunyuanVideo-1.5's transformer at a size for a laptop, with encoders that have no weights to download."""
 
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -18,6 +19,7 @@ from kinoloom.families.base import (
     Family,
     ModelSettings,
     Noise,
+    PromptLimit,
     Sources,
     Tables,
 )
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
 CHANNELS = 48
 PLACE_CHANNELS = 16
 TEXT_WIDTH = 96
+MOST_WORDS = 128
 
 
 class NanoSettings(ModelSettings):
@@ -108,6 +111,9 @@ class Nano(Family):
 
         return EncoderSpec(load, identity="nano 1")
 
+    def prompt_limit(self) -> PromptLimit:
+        return PromptLimit(MOST_WORDS, lambda prompt: len(words_of(prompt)))
+
     def prompt_requests(self, spec: VideoSpec, view: int) -> list[EncodeRequest]:
         camera = spec.view_ids[view]
         return [EncodeRequest(TEXT, text=spec.captions[view], options={"view": camera} if camera else {})]
@@ -130,3 +136,8 @@ class Nano(Family):
     def export_formats(self) -> Formats:
         """nano is exported as the architecture that it shrinks."""
         return hunyuan_formats({})
+
+
+def words_of(prompt: str) -> list[str]:
+    """A prompt's tokens: an empty one, and then its words and signs."""
+    return ["", *re.findall(r"\w+|[^\w\s.,]", prompt.casefold())]

@@ -1,7 +1,6 @@
 """A codec and a text encoder that have no weights."""
 
 import math
-import re
 from itertools import product
 
 import numpy as np
@@ -12,10 +11,9 @@ from kinoloom.core import rng
 from kinoloom.data.specs import Pixels
 from kinoloom.families.base import EncodeRequest, Tensors
 from kinoloom.families.common.codec import to_pixels, to_tensor
-from kinoloom.families.nano import CHANNELS, TEXT_WIDTH
+from kinoloom.families.nano import CHANNELS, MOST_WORDS, TEXT_WIDTH, words_of
 
 _SPAN, _SIDE = 4, 8
-_MOST_WORDS = 128
 _PLACE_WIDTH = 16
 
 
@@ -58,7 +56,7 @@ def _wave(frequency: int, length: int) -> Tensor:
 
 def encode_words(request: EncodeRequest, pixels: list[Pixels]) -> Tensors:
     """A token for each word: a random vector that the word's hash picks, and another for its place."""
-    words = ["", *re.findall(r"\w+|[^\w\s.,]", request.text.casefold())][:_MOST_WORDS]
+    words = words_of(request.text)[:MOST_WORDS]
     view = request.options.get("view", 0)
     rows = [
         np.concatenate([_vector(TEXT_WIDTH - _PLACE_WIDTH, word), _vector(_PLACE_WIDTH, place, view)])

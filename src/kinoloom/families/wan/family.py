@@ -12,7 +12,7 @@ from kinoloom.core.errors import InputError
 from kinoloom.core.flow import Solver
 from kinoloom.core.geometry import Geometry
 from kinoloom.data.specs import ConditionInput, VideoSpec
-from kinoloom.families.base import CODEC, TEXT, Encoder, EncodeRequest, EncoderSpec, Noise, Sources, Tables
+from kinoloom.families.base import CODEC, TEXT, Encoder, EncodeRequest, EncoderSpec, Noise, PromptLimit, Sources, Tables
 from kinoloom.families.common.family import VISION, ReleasedFamily, needs_no_files
 from kinoloom.families.common.files import Shapes, read_config, read_shapes
 from kinoloom.families.common.hub import TOP
@@ -290,6 +290,9 @@ class Wan(ReleasedFamily):
             return ImageEncoder(clip, device, dtype)
 
         return EncoderSpec(load, clip.files)
+
+    def prompt_limit(self) -> PromptLimit:
+        return PromptLimit(TEXT_TOKENS, lambda prompt: tokenizer.token_count(self.umt5.processor, tidy(prompt)))
 
     def prompt_requests(self, spec: VideoSpec, view: int) -> list[EncodeRequest]:
         seen = self._ends(spec) if self.config.get("image_dim") else {}

@@ -46,6 +46,11 @@ def token_ids(source: Path, text: str) -> list[int]:
     return load(source)(text, max_length=TEXT_TOKENS, truncation=True)["input_ids"]
 
 
+def token_count(source: Path, text: str) -> int:
+    """The number of tokens in a text before it is cut."""
+    return len(load(source)(text, verbose=False)["input_ids"])
+
+
 def is_misread_by_t5(source: Path, text: str) -> bool:
     """Whether `text` has a character that the vocabulary lacks, and for which `T5Tokenizer` would give another id."""
     if set(text + unicodedata.normalize("NFKC", text)) <= _characters(source):
