@@ -97,6 +97,27 @@ def test_a_path_with_no_adapter_is_refused(miniature, tmp_path):
             read_adapter(tmp_path / name, miniature("nano"))
 
 
+@pytest.mark.parametrize("prefix", ["pipe.dit.", "module.pipe.dit."])
+def test_diffsynths_prefix_is_passed_over(prefix, miniature, tmp_path):
+    family = miniature("wan:2.1-t2v")
+    width = family.heads * family.config["attention_head_dim"]
+    pair = {"lora_A.default.weight": normal(0, 2, width), "lora_B.default.weight": normal(1, width, 2)}
+    save_file({f"{prefix}blocks.0.cross_attn.k.{key}": each for key, each in pair.items()}, tmp_path / "a.safetensors")
+    expected = {"transformer.blocks.0.attn2.to_k": pair["lora_B.default.weight"] @ pair["lora_A.default.weight"]}
+    torch.testing.assert_close(updates(read_adapter(tmp_path / "a.safetensors", family)), expected)
+
+
+@pytest.mark.parametrize("loaded", [True, False])
+def test_an_adapter_for_the_expert_that_does_not_train_is_refused_by_its_name(loaded, miniature, tmp_path):
+    family = miniature("wan:2.2-t2v", trains="low", load_other_expert=loaded)
+    tensors = lora("diffusion_model.blocks.0.self_attn.q", family.heads * family.config["attention_head_dim"])
+    for name in "high", "low":
+        save_file(tensors, tmp_path / f"walk_{name}_noise.safetensors")
+    assert read_adapter(tmp_path / "walk_low_noise.safetensors", family).tensors
+    with pytest.raises(InputError, match="the high_noise expert, which this"):
+        read_adapter(tmp_path / "walk_high_noise.safetensors", family)
+
+
 def test_a_files_name_says_which_expert_it_is_for(miniature, tmp_path):
     family = miniature("wan:2.2-t2v")
     tensors = lora("diffusion_model.blocks.0.self_attn.q", family.heads * family.config["attention_head_dim"])

@@ -1,9 +1,9 @@
-"""Reading a LoRA as diffusers, peft, musubi-tuner, ComfyUI or a model's own program stores it."""
+"""Reading a LoRA as diffusers, peft, musubi-tuner, DiffSynth, ComfyUI or a model's own program stores it."""
 
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,8 @@ from kinoloom.tools.export.pairs import delta_of
 _KEY = re.compile(r"(?P<module>.+?)\.(?:lora[._](?P<half>A|B|down|up)(?:\.\w+)?\.weight|alpha)")
 _HALVES = {"A": "down", "down": "down", "B": "up", "up": "up", None: "alpha"}
 _WRAPPERS = re.compile(
-    r"^(base_model\.model\.|(model\.)?diffusion_model\.|lora_unet_+)*(net\.)?|(_checkpoint_wrapped_module|_orig_mod)\."
+    r"^(base_model\.model\.|(model\.)?diffusion_model\.|pipe\.dit2?\.|module\.|lora_unet_+)*(net\.)?"
+    r"|(_checkpoint_wrapped_module|_orig_mod)\."
 )
 
 
@@ -35,7 +36,21 @@ def read_adapter(path: str | Path, family: Family) -> WeightDelta:
     for name, (down, up) in read_pairs(path, family):
         if (used := up.any(dim=0)).any():
             pairs[name] = down[used], up[:, used]
+    if family.boundary:
+        _check_experts(path, family, pairs)
     return delta_of(pairs)
+
+
+def _check_experts(path: str | Path, family: Family, layers: Iterable[str]) -> None:
+    """Refuse an adapter for an expert that the recipe freezes."""
+    formats, network = family.export_formats(), empty_network(family)
+    frozen = network.frozen_modules(family.tasks)
+    for part in sorted({formats.split(layer)[0] for layer in layers}):
+        if network.get_submodule(part) in frozen:
+            raise InputError(
+                f"{path} adapts the {formats.labels[part]} expert, which this run does not train; "
+                "give only the other expert's file, or change model.trains."
+            )
 
 
 def read_pairs(path: str | Path, family: Family) -> Iterator[tuple[str, Pair]]:
@@ -74,7 +89,8 @@ class _LayerNames:
         labelled = [part for part, label in self.labels.items() if _letters(label) in _letters(file.name)]
         part = header.get(PART) or (labelled[0] if len(labelled) == 1 else None)
         if part not in (None, *self.parts):
-            raise InputError(f"{file} is for {part}, which this {self.family} model lacks; check the [model] table.")
+            named = f"the {self.labels[part]} expert" if part in self.labels else part
+            raise InputError(f"{file} is for {named}, which this {self.family} model lacks; check the [model] table.")
         candidates = {module: self._candidates(module, part) for module in stored}
         if unknown := [module for module, found in candidates.items() if not found]:
             raise InputError(
