@@ -13,12 +13,13 @@ from torch import Tensor
 from kinoloom.core import rng
 from kinoloom.data.plan.draws import Draw
 from kinoloom.engine.cache.encoding import Encoders, assemble
-from kinoloom.engine.cache.fetch import Fetched, repeats
+from kinoloom.engine.cache.fetch import Fetched, is_encoded, repeats
 from kinoloom.engine.cache.keys import CacheKeys
 from kinoloom.engine.cache.settings import CacheSettings
 from kinoloom.engine.cache.store import Store, tensors
 from kinoloom.families.base import CODEC, EncodeRequest, Family, Tensors
 from kinoloom.families.batch import Batch, Conditioning
+from kinoloom.io.console import warn
 from kinoloom.io.storage import redact
 from kinoloom.io.text import legible
 
@@ -49,6 +50,7 @@ class Cache:
         self.writes = True
         """Turned off where the cache would not fit. What it already holds is still used."""
         self.workers = settings.worker_count
+        self._told: set[str] = set()
 
     def keep(self, key: str, request: EncodeRequest, result: Tensors) -> None:
         """Write a result to the store, if writing is on, with a note of what it was made from."""
@@ -66,6 +68,11 @@ class Cache:
                 }
                 about["frames"] = f"{frame_slice.frames[0]}-{frame_slice.frames[-1]}"
             self.store.write(key, result, about)
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._told:
+            self._told.add(topic)
+            warn(message, any_rank=True)
 
     def result(self, request: EncodeRequest) -> Tensors:
         """One encode request's result, from the store or else encoded now. For use outside the training steps."""
@@ -86,6 +93,8 @@ class Cache:
                 results[key] = self.encoders.encode(request, fetched.pixels[key])
                 if repeats(request, example):
                     self.keep(key, request, results[key])
+            elif not is_encoded(request) and (fault := self.encoders.non_finite(request, results[key])):
+                self._warn_once(request.encoder, f"An earlier release cached what cannot be trained on. {fault}")
             return results[key]
 
         posteriors = [result(self.family.latent_request(frame_slice)) for frame_slice in example.targets]

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import PurePath
 from typing import Protocol, cast, runtime_checkable
 
 import torch
@@ -16,6 +17,7 @@ from kinoloom.families.batch import Condition, Conditioning
 from kinoloom.families.common.streaming import streaming
 from kinoloom.families.trials import try_products
 from kinoloom.io.media import Fit, resize
+from kinoloom.io.storage import redact
 
 _WORTH_COLLECTING = 64 << 20
 """Bytes of weights. A collection takes half a second once torch and diffusers are loaded."""
@@ -79,10 +81,28 @@ class Encoders:
             results = (
                 cast(Batching, encoder).many(requests, pixels) if batched else list(map(encoder, requests, pixels))
             )
+            for request, result in zip(requests, results, strict=True):
+                if fault := self.non_finite(request, result):
+                    raise InputError(fault)
         return [
             {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in result.items()}
             for result in results
         ]
+
+    def non_finite(self, request: EncodeRequest, result: Tensors) -> str | None:
+        """A message if a result has a NaN or an infinity. No picture or prompt is to blame for one."""
+        if all(tensor.isfinite().all() for tensor in result.values()):
+            return None
+        name, dtype = request.encoder, self.dtype(request.encoder)
+        item = PurePath(redact(request.slices[0].stream.location)).name if request.slices else repr(request.text[:60])
+        remedy = 'Check its weights, or set cache.dtype = "float32"'
+        if dtype == torch.float16:
+            remedy = 'That type overflows at 65,504; set cache.dtype = "bfloat16" or "float32"'
+        return (
+            f"The {name} encoder{' (the VAE)' if name == CODEC else ''} gave values that are not finite for {item}, "
+            f"computing in {str(dtype).removeprefix('torch.')}. {remedy}"
+            f"{', or cache.vae_dtype for the VAE alone' if name == CODEC else ''}."
+        )
 
     @torch.no_grad()
     def decode(self, latents: torch.Tensor) -> Pixels:
