@@ -72,7 +72,12 @@ class FrameSlice:
         timing = len(self.frames) if self.stream.still else (self.start, self.fps, list(self.frames))
         fit = (self.fit, self.stream.categorical, self.fit == "pad" and (self.picture, self.stream.role == MASK))
         changes = self.effect and self.effect.stored(), self.mask and self.mask.identity()
-        return [self.stream.digest, timing, self.size, *fit, *changes]
+        amendment = [self.stream.amendment] if self.stream.amendment else []
+        return [self.stream.digest, timing, self.size, *fit, *changes, *amendment]
+
+    def unamended(self) -> "FrameSlice":
+        """The frame slice as the first release knew it, which gives the cache key that it had then."""
+        return replace(self, stream=replace(self.stream, amendment=""), mask=self.mask and self.mask.unamended())
 
 
 @dataclass(frozen=True)

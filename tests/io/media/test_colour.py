@@ -6,9 +6,12 @@ import av
 import numpy as np
 import pytest
 from av.video.reformatter import ColorPrimaries, ColorRange, ColorTrc
+from PIL import ExifTags, Image
+from PIL.PngImagePlugin import PngInfo
 
-from kinoloom.io.media import read_frames, read_video, tonemap, verify
+from kinoloom.io.media import probe, read_frames, read_video, tonemap, verify
 from kinoloom.io.media.filters import FilterChain
+from tests.io.media.charts import COLOURS, HLG, PQ, SRGB, chart, patches, write_chart
 from tests.io.media.clips import RED, distance, encode, flat
 
 # FFmpeg's number for each matrix, and its weights of red and blue.
@@ -101,24 +104,61 @@ def test_hdr_is_tone_mapped_without_clipping(tmp_path: Path, transfer: int, leve
     black, grey, white, highlight = (read_video(path).mean() for path in paths)
     assert black < 8
     assert 70 < grey < 140
-    assert 160 < white < highlight - 15
+    assert 200 < white < highlight - 15
 
 
-def pq_clip(tmp_path: Path) -> Path:
-    tags = {"transfer": ColorTrc.SMPTE2084, "primaries": ColorPrimaries.BT2020, "hevc": True}
-    return tagged_clip(tmp_path / "clip.mp4", [0.5] * 3, "2020", **tags)
+@pytest.mark.parametrize(("transfer", "mastering"), [(HLG, None), (PQ, None), (PQ, MASTERING)])
+def test_hdr_keeps_the_levels_that_bt_2408_gives_sdr(tmp_path: Path, transfer: int, mastering: str | None) -> None:
+    path = write_chart(tmp_path / "chart.mov", transfer, frames=2, mastering=mastering)
+    for frame in read_video(path):
+        assert distance(patches(frame)[0], 228) <= 1
+        assert distance(patches(frame)[1:], COLOURS[1:]) <= 2
+    assert probe(path).amendment == "hdr"
 
 
-def test_tone_mapping_is_set_up_once_for_all_sizes(tmp_path: Path) -> None:
-    path = pq_clip(tmp_path)
+@pytest.mark.parametrize("suffix", [".avif", ".heic", ".png"])
+@pytest.mark.parametrize("transfer", [PQ, HLG, SRGB])
+def test_a_tagged_still_is_read_as_a_video_of_the_same_signal(tmp_path: Path, transfer: int, suffix: str) -> None:
+    still, video = (write_chart(tmp_path / f"chart{each}", transfer) for each in (suffix, ".mov"))
+    assert distance(patches(read_video(still)[0]), patches(read_video(video)[0])) <= 2
+    assert distance(patches(read_video(still)[0])[1:], COLOURS[1:]) <= 2
+    assert probe(still).amendment == probe(video).amendment == ("gamut" if transfer == SRGB else "hdr")
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA"])
+def test_an_hdr_still_is_turned_upright_with_or_without_alpha(tmp_path: Path, mode: str) -> None:
+    tags, exif = PngInfo(), Image.Exif()
+    tags.add(b"cICP", bytes([ColorPrimaries.BT2020, HLG, 0, 1]))
+    exif[ExifTags.Base.Orientation] = 6
+    stored = Image.fromarray(np.rot90((chart(HLG) / 257).round().astype(np.uint8)))
+    stored.convert(mode).save(tmp_path / "chart.png", pnginfo=tags, exif=exif)
+    assert distance(patches(read_video(tmp_path / "chart.png")[0])[1:], COLOURS[1:]) <= 3
+
+
+def test_what_was_read_rightly_has_no_amendment(tmp_path: Path) -> None:
+    paths = [wide_clip(tmp_path), encode(tmp_path / "plain.mkv", [flat(RED)] * 2)]
+    for suffix in ".avif", ".png":
+        Image.fromarray(flat(RED)).save(tmp_path / f"plain{suffix}")
+        paths.append(tmp_path / f"plain{suffix}")
+    assert not any(probe(path).amendment for path in paths)
+
+
+def wide_clip(tmp_path: Path) -> Path:
+    return tagged_clip(
+        tmp_path / "clip.mp4", [0.5] * 3, "2020", transfer=ColorTrc.BT709, primaries=ColorPrimaries.BT2020
+    )
+
+
+def test_gamut_mapping_is_set_up_once_for_all_sizes(tmp_path: Path) -> None:
+    path = wide_clip(tmp_path)
     grey, mappers = read_video(path)[0, 0, 0], dict(tonemap._mappers)
     assert distance(read_video(path, size=(333, 101)), grey) <= 1
     assert tonemap._mappers == mappers
 
 
 @pytest.mark.slow
-def test_tone_mapping_by_tiles_gives_what_ffmpeg_gives_for_the_whole_frame(tmp_path: Path) -> None:
-    with av.open(pq_clip(tmp_path)) as container:  # a decoded frame brings the mastering data
+def test_gamut_mapping_by_tiles_gives_what_ffmpeg_gives_for_the_whole_frame(tmp_path: Path) -> None:
+    with av.open(wide_clip(tmp_path)) as container:  # a decoded frame brings the mastering data
         decoded = next(container.decode(video=0))
     frame = FilterChain(decoded, ["scale=w=333:h=101", "format=rgb48le"])(decoded)
     rows = np.frombuffer(frame.planes[0], "<u2").reshape(101, -1)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from kinoloom.io.media import probe, read_frames, read_video
+from tests.io.media.charts import write_cropped
 from tests.io.media.clips import BLUE, HEIGHT, RED, WIDTH, Pixels, distance, encode, flat, numbered, numbers
 
 
@@ -40,6 +41,25 @@ def test_non_square_pixels_are_shown_square(tmp_path: Path, degrees: int) -> Non
     path = encode(tmp_path / "dvd.mp4", [np.rot90(numbered(9), -degrees // 90)[:, ::2]] * 2, prepare=anamorphic)
     assert read_video(path).shape == (2, HEIGHT, WIDTH, 3)
     assert numbers(read_video(path, size=(72, 32))) == [9, 9]
+
+
+@pytest.mark.parametrize("degrees", [0, 90])
+@pytest.mark.parametrize("suffix", [".mov", ".mkv"])
+def test_a_border_that_the_container_hides_is_not_shown(tmp_path: Path, suffix: str, degrees: int) -> None:
+    stored = np.pad(np.rot90(numbered(5), -degrees // 90), ((3, 21), (10, 6), (0, 0)), constant_values=99)
+    path = write_cropped(
+        tmp_path / f"a{suffix}", [stored] * 2, 10, 3, 6, 21, prepare=lambda stream: stream.set_display_rotation(degrees)
+    )
+    info = probe(path)
+    assert (info.width, info.height, info.amendment) == (WIDTH, HEIGHT, "crop")
+    assert distance(read_video(path), numbered(5)) == 0
+    assert distance(read_video(path, size=(64, 64)), numbered(5)[:, 40:104]) == 0
+
+
+@pytest.mark.parametrize(("suffix", "margin"), [(".mov", 0), (".mkv", 0), (".mov", 100)])
+def test_a_crop_that_hides_nothing_or_everything_is_ignored(tmp_path: Path, suffix: str, margin: int) -> None:
+    path = write_cropped(tmp_path / f"a{suffix}", [numbered(5)] * 2, margin, 0, margin, 0)
+    assert distance(read_video(path), numbered(5)) == 0 and not probe(path).amendment
 
 
 def test_odd_sizes_are_kept(tmp_path: Path) -> None:

@@ -40,6 +40,8 @@ class Stream:
     duration: Fraction = Fraction(0)
     gap: float = 0.0
     """The longest time from one frame to the next, in seconds."""
+    amendment: str = ""
+    """What the first release read wrongly in it, in the names of `io.media.amendments`. It goes into cache keys."""
     fault: str = ""
     """Why it cannot be read. A clip still serves the tasks that do not need it."""
 

@@ -31,7 +31,7 @@ _TIMING = [("width", _INT), ("height", _INT), ("frames", _INT), ("fps", _FRACTIO
 _STREAM = pa.struct(
     [
         ("location", pa.binary()),  # a file's name need not be text
-        *((name, _TEXT) for name in ("role", "name", "view", "stamp", "digest", "fault")),
+        *((name, _TEXT) for name in ("role", "name", "view", "stamp", "digest", "amendment", "fault")),
         *[("at_seconds", _REAL), ("offset", _INT), ("length", _INT), *_TIMING, ("gap", _REAL)],
     ]
 )

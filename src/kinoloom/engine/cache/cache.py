@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kinoloom.core import rng
 from kinoloom.data.plan.draws import Draw
+from kinoloom.data.specs import FrameSlice
 from kinoloom.engine.cache.encoding import Encoders, assemble
 from kinoloom.engine.cache.fetch import Fetched, is_encoded, repeats
 from kinoloom.engine.cache.keys import CacheKeys
@@ -20,6 +21,7 @@ from kinoloom.engine.cache.store import Store, tensors
 from kinoloom.families.base import CODEC, EncodeRequest, Family, Tensors
 from kinoloom.families.batch import Batch, Conditioning
 from kinoloom.io.console import warn
+from kinoloom.io.media.amendments import explain
 from kinoloom.io.storage import redact
 from kinoloom.io.text import legible
 
@@ -67,7 +69,21 @@ class Cache:
                     "size": "{}x{}".format(*frame_slice.size),
                 }
                 about["frames"] = f"{frame_slice.frames[0]}-{frame_slice.frames[-1]}"
+            self._note_amendments(key, request, self.store)
             self.store.write(key, result, about)
+
+    def _note_amendments(self, key: str, request: EncodeRequest, store: Store) -> None:
+        """Say why a result is encoded although an earlier release cached it."""
+        for each in filter(None, (*request.slices, *(each.mask for each in request.slices))):
+            amendment = each.stream.amendment
+            if amendment and amendment not in self._told:
+                earlier = self.keys.of(replace(request, slices=tuple(map(FrameSlice.unamended, request.slices))))
+                if earlier != key and earlier in store:
+                    self._warn_once(
+                        amendment,
+                        f"Earlier releases misread some files, such as {Path(redact(each.stream.location)).name}: "
+                        f"{explain(amendment)}. Just their cache entries are encoded again.",
+                    )
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._told:

@@ -35,7 +35,8 @@ class CacheKeys:
     def of(self, request: EncodeRequest) -> str:
         """The key of an encode request's result."""
         dtype = self.codec_dtype if request.encoder == CODEC else self.dtype
-        pixels = [PIXELS_VERSION, *(frame_slice.identity() for frame_slice in request.slices)] if request.slices else []
+        slices = [each.unamended() for each in request.slices] if self.imported else request.slices
+        pixels = [PIXELS_VERSION, *(frame_slice.identity() for frame_slice in slices)] if slices else []
         if not all(reader_of(each.stream).has_pixels(each.stream) for each in request.slices):  # the codec makes them
             pixels.append(self.encoder(CODEC))
             if self.codec_dtype != dtype and not self.imported:

@@ -1,5 +1,6 @@
 """Probing, decoding, resizing and writing videos and images. Nothing else in Kinoloom touches PyAV."""
 
+from kinoloom.io.media.amendments import READERS_VERSION
 from kinoloom.io.media.convert import PIXELS_VERSION, Fit, resize
 from kinoloom.io.media.images import FOLDER_FPS, IMAGE_SUFFIXES, frame_files
 from kinoloom.io.media.read import MediaInfo, probe, read_frames, read_video, verify
@@ -14,6 +15,7 @@ __all__ = [
     "IMAGE_SUFFIXES",
     "MEDIA_SUFFIXES",
     "PIXELS_VERSION",
+    "READERS_VERSION",
     "VIDEO_SUFFIXES",
     "Fit",
     "MediaInfo",

@@ -12,11 +12,12 @@ from av.video.reformatter import ColorPrimaries, ColorTrc
 from numpy.typing import NDArray
 
 from kinoloom.core.geometry import Size
+from kinoloom.io.media.aperture import Aperture
 from kinoloom.io.media.filters import FilterChain
-from kinoloom.io.media.tonemap import needs_tone_map, tone_map
+from kinoloom.io.media.tonemap import ColourTags, tone_map
 
 PIXELS_VERSION = 1
-"""Part of every cache key. Raise it with any change that alters decoded pixels."""
+"""Part of every cache key. Raise it only if all pixels change; a mend for some files goes in `amendments`."""
 
 BACKGROUND = 255
 """The grey level, white, that shows through transparent pixels."""
@@ -49,12 +50,21 @@ class Picture:
     frame: av.VideoFrame
     pixel_aspect: Fraction = Fraction(1)
     trust_mastering: bool = True
-    """Whether the frame's HDR mastering data, or its lack of any, holds for the whole clip."""
+    """Whether the frame's mastering data, or its lack of any, holds for the whole clip."""
+    aperture: Aperture | None = None
+    """The part of the frame to show, if that is not all of it."""
+
+    @property
+    def stored_size(self) -> Size:
+        """The size of the part to show, in the frame's own pixels."""
+        shown = self.aperture or self.frame
+        return shown.width, shown.height
 
     @property
     def size(self) -> Size:
         """The size as displayed. Like players, this keeps the stored height and corrects the width."""
-        width, height = max(round(self.frame.width * self.pixel_aspect), 1), self.frame.height
+        width, height = self.stored_size
+        width = max(round(width * self.pixel_aspect), 1)
         return (height, width) if Orientation.of(self.frame).swap else (width, height)
 
 
@@ -76,11 +86,14 @@ class Converter:
         self._built_for: object = None
 
     def __call__(self, picture: Picture) -> Pixels:
-        frame = picture.frame
+        frame, tags = picture.frame, ColourTags.of(picture.frame)
         if frame.format.has_palette or any(component.is_alpha for component in frame.format.components):
             # Before scaling, or the colour hidden under transparent pixels would bleed into the edges.
             frame = av.VideoFrame.from_ndarray(flatten(_array(frame.reformat(format="rgba", threads=1))), "rgb24")
-        deep = needs_tone_map(frame)
+            if tags.amendment:
+                frame.color_primaries, frame.color_trc = tags
+        tags = ColourTags.of(frame)
+        deep = tags.hdr or tags.wide_gamut
         if not deep:  # Near enough to sRGB as it is, and the scaler refuses the reserved values that some files carry.
             frame.color_trc, frame.color_primaries = ColorTrc.UNSPECIFIED, ColorPrimaries.UNSPECIFIED
 
@@ -95,11 +108,13 @@ class Converter:
         source, orientation = picture.frame, Orientation.of(picture.frame)
         # Turning comes last, when there are fewest pixels, so until then sizes are as stored.
         width, height = self.size[::-1] if orientation.swap else self.size
-        kept_width, kept_height = source.width, source.height
+        kept_width, kept_height = stored_width, stored_height = picture.stored_size
+        if picture.aperture:
+            yield "crop=x={}:y={}:w={}:h={}:exact=1".format(*picture.aperture)
         if self._fit == "crop":
             aspect = Fraction(width, height) / picture.pixel_aspect
-            kept_width = min(source.width, max(round(source.height * aspect), 1))
-            kept_height = min(source.height, max(round(source.width / aspect), 1))
+            kept_width = min(stored_width, max(round(stored_height * aspect), 1))
+            kept_height = min(stored_height, max(round(stored_width / aspect), 1))
         if source.interlaced_frame:
             # One field is one moment in time. Unlike a motion-adaptive filter, it needs no neighbouring frames.
             yield "field=top"

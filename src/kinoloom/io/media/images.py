@@ -16,9 +16,10 @@ from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from kinoloom.core.errors import UnusableError
 from kinoloom.core.geometry import Size
-from kinoloom.io.media import limits
+from kinoloom.io.media import amendments, limits
 from kinoloom.io.media.convert import Picture, Pixels, flatten
 from kinoloom.io.media.source import File, open_source
+from kinoloom.io.media.stills import colour_tags, deep_signal
 from kinoloom.io.media.timeline import Timeline
 from kinoloom.io.media.truncation import truncated
 
@@ -66,6 +67,7 @@ class ImageFile:
         self._data = file.read_at(0, file.size)
         with self._open() as image:
             self.timeline = self._timeline(image)
+            self._tags = colour_tags(image, self._data)
 
     def displayed_size(self) -> Size:
         with self._open() as image:
@@ -76,16 +78,31 @@ class ImageFile:
             on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         return (height, width) if on_its_side else (width, height)
 
+    def amendments(self) -> Iterator[str]:
+        if self._tags:
+            yield self._tags.amendment or amendments.GAMUT
+
     def pictures(self, numbers: Sequence[int]) -> Generator[Picture, None, None]:
         with self._open() as image:
             for number in numbers:
                 if len(self.timeline) > 1:
                     image.seek(number)
-                yield Picture(av.VideoFrame.from_ndarray(_to_rgb(image), format="rgb24"))
+                yield Picture(self._frame(image))
 
     def verify(self) -> None:
         for _ in self.pictures(range(len(self.timeline))):
             pass
+
+    def _frame(self, image: Image.Image) -> av.VideoFrame:
+        if not self._tags:
+            return av.VideoFrame.from_ndarray(_to_rgb(image, image.info.get("icc_profile")), "rgb24")
+        plain = len(self.timeline) == 1 and not image.has_transparency_data
+        if plain and (signal := deep_signal(image, self._data)) is not None:
+            frame = av.VideoFrame.from_ndarray(signal, "rgb48le")
+        else:
+            frame = av.VideoFrame.from_ndarray(_to_rgb(image), "rgb24")
+        frame.color_primaries, frame.color_trc = self._tags
+        return frame
 
     def _timeline(self, image: Image.Image) -> Timeline:
         count = getattr(image, "n_frames", 1) if self._format in _ANIMATED else 1
@@ -146,6 +163,9 @@ class FrameFolder:
     def displayed_size(self) -> Size:
         return self._image(0).displayed_size()
 
+    def amendments(self) -> Iterator[str]:
+        yield from self._image(0).amendments()
+
     def pictures(self, numbers: Sequence[int]) -> Generator[Picture, None, None]:
         for number in numbers:
             yield from self._image(number).pictures([0])
@@ -162,9 +182,8 @@ class FrameFolder:
             return ImageFile(file, format)
 
 
-def _to_rgb(image: Image.Image) -> Pixels:
-    """The current frame as upright, opaque, 8-bit sRGB."""
-    profile = image.info.get("icc_profile")
+def _to_rgb(image: Image.Image, profile: bytes | None = None) -> Pixels:
+    """The current frame as upright, opaque, 8-bit RGB. With an ICC `profile`, it is converted to sRGB."""
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255, not scale them.
         white = 1 if image.mode == "F" else 65535

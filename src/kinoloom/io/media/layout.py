@@ -29,6 +29,8 @@ class Layout:
     """The timestamps of the key frames, which is roughly where decoding can start."""
     stamped: bool
     """Whether a decoded frame is known by its timestamp. If not, frames can only be counted from the start."""
+    with_repeats: Timeline | None = None
+    """The timeline with the frames that only say to repeat the one before, if there are any. Those are not decoded."""
 
 
 _recent: dict[str, Layout] = {}
@@ -83,9 +85,15 @@ def _from_packets(file: File, container: InputContainer, stream: VideoStream) ->
     budget = limits.Budget(file.label)
     shown: list[tuple[int | None, int | None]] = []
     key_ticks: list[int] = []
-    started, ordered, last_dts, packet = False, True, None, None
-    for packet in packets(container, stream):
+    repeats: list[int] = []
+    started, ordered, last_dts, last = False, True, None, None
+    for packet in container.demux(stream):
         budget.check()
+        if not packet.size:
+            if started and packet.pts is not None and stream.codec_context.name == "theora":
+                repeats.append(packet.pts)
+            continue
+        last = packet
         # A broadcast capture may open with frames that refer to ones before the cut.
         started |= packet.is_keyframe
         if packet.is_keyframe and packet.pts is not None:
@@ -95,7 +103,7 @@ def _from_packets(file: File, container: InputContainer, stream: VideoStream) ->
             if packet.dts is not None:
                 ordered &= last_dts is None or packet.dts >= last_dts
                 last_dts = packet.dts
-    if packet is not None and (packet.is_corrupt or not _is_written(bytes(packet), stream)):
+    if last is not None and (last.is_corrupt or not _is_written(bytes(last), stream)):
         raise truncated(file.label, "its last frame is incomplete")
     if not shown:
         raise _no_frames(file.label)
@@ -110,7 +118,8 @@ def _from_packets(file: File, container: InputContainer, stream: VideoStream) ->
         # Frames shown ahead of the first key frame may or may not refer to ones that were cut off.
         origin = _first_decoded_tick(file)
         ticks = array("q", (tick for tick in ticks if tick >= origin)) or ticks
-    return Layout(_timeline(ticks, timed[-1][1], stream), sorted(key_ticks), stamped)
+    with_repeats = _timeline(array("q", sorted({*ticks, *repeats})), timed[-1][1], stream) if repeats else None
+    return Layout(_timeline(ticks, timed[-1][1], stream), sorted(key_ticks), stamped, with_repeats)
 
 
 def _is_written(data: bytes, stream: VideoStream) -> bool:

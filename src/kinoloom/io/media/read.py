@@ -34,6 +34,8 @@ class MediaInfo:
     duration: Fraction
     gap: float = field(default=0.0, compare=False)
     """The longest time from one frame to the next, in seconds."""
+    amendment: str = field(default="", compare=False)
+    """The names in `amendments` that apply to it, with spaces between."""
 
     @property
     def still(self) -> bool:
@@ -50,6 +52,8 @@ class _Reader(Protocol):
 
     def displayed_size(self) -> Size: ...
 
+    def amendments(self) -> Iterable[str]: ...
+
     def pictures(self, numbers: Sequence[int]) -> Generator[Picture, None, None]: ...
 
     def verify(self) -> None: ...
@@ -63,7 +67,8 @@ def probe(source: Source, *, name: str = "") -> MediaInfo:
     name = name or label(source)
     with _open(source, name) as reader:
         frames, duration = len(reader.timeline), reader.timeline.duration
-        return MediaInfo(*_displayed_size(reader, name), frames, frames / duration, duration, reader.timeline.gap)
+        size, amendment = _displayed_size(reader, name), " ".join(reader.amendments())
+        return MediaInfo(*size, frames, frames / duration, duration, reader.timeline.gap, amendment)
 
 
 def verify(source: Source, *, name: str = "") -> None:

@@ -1,27 +1,42 @@
 """Decoding chosen frames of a video, and as few others as possible."""
 
 from bisect import bisect_left, bisect_right
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from fractions import Fraction
-from itertools import chain, dropwhile
+from functools import cached_property
+from itertools import chain, dropwhile, repeat
 
 import av
 from av.container import InputContainer
 from av.video.stream import VideoStream
 
 from kinoloom.core.geometry import Size
+from kinoloom.io.media import amendments
+from kinoloom.io.media.aperture import find_aperture
 from kinoloom.io.media.container import Packet, damaged, decoder_of, open_stream, packets
 from kinoloom.io.media.convert import Picture
 from kinoloom.io.media.layout import find_layout
 from kinoloom.io.media.limits import Budget
 from kinoloom.io.media.source import File
+from kinoloom.io.media.tonemap import ColourTags
 from kinoloom.io.media.truncation import check_complete
 
 VIDEO_SUFFIXES = frozenset(
-    {".3gp", ".avi", ".dv", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf", ".ogv"}
-    | {".ts", ".vob", ".webm", ".wmv", ".y4m"}
+    suffix
+    for container in (
+        ".mp4 .m4v .mov .qt .f4v .3gp .3gpp .3g2 .mj2 .ismv .insv",
+        ".mkv .mk3d .webm",
+        ".avi .divx .xvid",
+        ".ts .mts .m2ts .m2t .tod .trp",
+        ".mpg .mpeg .mpe .m2p .vob .vro .mod",
+        ".ogv .ogm .ogx .ogg",
+        ".wmv .asf",
+        ".flv .mxf .dv .dif .nut .ivf .y4m",
+        ".h264 .264 .avc .hevc .h265 .265 .obu .m1v .m2v .mpv",  # bare streams
+    )
+    for suffix in container.split()
 )
 
 _SEEK_GAIN = 8  # Frames that a seek must pass over to be worth restarting the decoder.
@@ -42,15 +57,38 @@ class Video:
         self._container = container
         self._stream = stream
         self._layout = find_layout(file, container, stream)
-        self.timeline = self._layout.timeline
+        self._aperture = find_aperture(file, container, stream)
+        self._coded = self._layout.timeline
+        self.timeline = self._layout.with_repeats or self._coded
 
     def displayed_size(self) -> Size:
         """The size of the first decoded frame. A header may miss the rotation, or describe a stream that fails."""
+        return self._first.size
+
+    def amendments(self) -> Iterator[str]:
+        if colour := ColourTags.of(self._first.frame).amendment:
+            yield colour
+        if self._first.aperture:
+            yield amendments.CROP
+        if self._layout.with_repeats:
+            yield amendments.REPEATS
+
+    @cached_property
+    def _first(self) -> Picture:
         with closing(self.pictures([0])) as pictures:
-            return next(pictures).size
+            return next(pictures)
 
     def pictures(self, numbers: Sequence[int]) -> Generator[Picture, None, None]:
         """The frames with these numbers, which are in rising order and distinct."""
+        if self._layout.with_repeats:
+            numbers = [bisect_right(self._coded.ticks, self.timeline.ticks[number]) - 1 for number in numbers]
+        uses = Counter(numbers)
+        with closing(self._decoded(list(uses))) as pictures:
+            for count, picture in zip(uses.values(), pictures, strict=True):
+                yield from repeat(picture, count)
+
+    def _decoded(self, numbers: Sequence[int]) -> Generator[Picture, None, None]:
+        """The frames with these numbers among the coded ones."""
         done = 0
         if self._layout.stamped and self._layout.key_ticks:
             for picture in self._by_seeking(numbers):
@@ -62,7 +100,7 @@ class Video:
             yield from self._from_start(numbers[done:])
 
     def verify(self) -> None:
-        for _ in self._from_start(range(len(self.timeline)), strict=True):
+        for _ in self._from_start(range(len(self._coded)), strict=True):
             pass
 
     def _by_seeking(self, numbers: Sequence[int]) -> Iterator[Picture]:
@@ -77,7 +115,7 @@ class Video:
                         return
                     if wanted and frame.pts == wanted[0]:
                         wanted.popleft()
-                        yield _picture(frame, self._stream)
+                        yield self._picture(frame)
                         budget.renew()
                 if wanted:
                     return
@@ -85,13 +123,13 @@ class Video:
     def _seek_before(self, key_tick: int) -> None:
         """Seek to a second before a key frame: some containers seek by decoding time, and some land past it."""
         try:
-            self._container.seek(key_tick - round(1 / self.timeline.time_base), stream=self._stream)
+            self._container.seek(key_tick - round(1 / self._coded.time_base), stream=self._stream)
         except av.FFmpegError:  # AVI and FLV will not go before their first frame.
             self._container.seek(self._layout.key_ticks[0], stream=self._stream)
 
     def _runs(self, numbers: Sequence[int]) -> list[tuple[int, list[int]]]:
         """Group frames into runs with a seek before each: a run's key frame, and the timestamps wanted from it."""
-        ticks, key_ticks = self.timeline.ticks, self._layout.key_ticks
+        ticks, key_ticks = self._coded.ticks, self._layout.key_ticks
         runs: list[tuple[int, list[int]]] = []
         previous = 0
         for number in numbers:
@@ -113,14 +151,14 @@ class Video:
                     if frame.is_corrupt:
                         raise damaged(name, f"frame {number} has errors")
                     if number == numbers[done]:
-                        yield _picture(frame, stream)
+                        yield self._picture(frame)
                         budget.renew()
                         done += 1
                         if done == len(numbers):
                             return
             except av.FFmpegError as error:
                 raise damaged(name, f"decoding fails after {number + 1} frames") from error
-        raise damaged(name, f"only {number + 1} of its {len(self.timeline)} frames decode")
+        raise damaged(name, f"only {number + 1} of its {len(self._coded)} frames decode")
 
     def _numbered(self, frames: Iterator[av.VideoFrame]) -> Iterator[tuple[int, av.VideoFrame]]:
         """Number frames without a gap, for as long as they can be trusted.
@@ -131,7 +169,7 @@ class Video:
         due, previous = 0, None
         for frame in frames:
             by_tick = self._layout.stamped and frame.pts is not None
-            number = bisect_right(self.timeline.ticks, frame.pts or 0) - 1 if by_tick else due
+            number = bisect_right(self._coded.ticks, frame.pts or 0) - 1 if by_tick else due
             if number > due + 1:
                 return
             if number == due + 1:
@@ -142,10 +180,11 @@ class Video:
         if previous:
             yield due, previous
 
-
-def _picture(frame: av.VideoFrame, stream: VideoStream) -> Picture:
-    # H.264's decoder attaches mastering data to key frames only, which would make those flash.
-    return Picture(frame, stream.sample_aspect_ratio or Fraction(1), stream.codec_context.name != "h264")
+    def _picture(self, frame: av.VideoFrame) -> Picture:
+        stream = self._stream
+        aperture = self._aperture if self._aperture and self._aperture.crops(frame.width, frame.height) else None
+        # H.264's decoder attaches mastering data to key frames only, which would make those flash.
+        return Picture(frame, stream.sample_aspect_ratio or Fraction(1), stream.codec_context.name != "h264", aperture)
 
 
 def _decode_all(container: InputContainer, stream: VideoStream, budget: Budget) -> Iterator[av.VideoFrame]:

@@ -20,8 +20,8 @@ from kinoloom.io.media import MEDIA_SUFFIXES
 
 Read = Callable[[Stream], bytes]
 
-MEDIA = {suffix[1:] for suffix in MEDIA_SUFFIXES}
-"""The fields that hold a video or an image."""
+MEDIA = {suffix[1:] for suffix in MEDIA_SUFFIXES - {".ogg"}}
+"""The fields that hold a video or an image. In a shard, `ogg` is the sound that goes with one."""
 
 MEMBER_KEYS = ("caption_type", "embeddings", "rig", "cameras", "view_keys", "caption_camera", "controls", "control")
 """The `[[data]]` keys that decide what each member is for."""

@@ -99,6 +99,8 @@ class _Lister:
             fault = f"stands for {latents}, but pixel_values is {pixels}; make them alike"
             raise malformed(self.source, address.index, "latents", fault)
         stream = Stream(str(address), role, digest=digest_values(values))
+        if isinstance(file := values.get(address.pixels or ""), Path):
+            stream = replace(stream, amendment=probe(file).amendment)
         return replace(stream, width=width, height=height, frames=frames, fps=self.fps, duration=frames / self.fps)
 
     def _measure(self, address: Address, key: str, value: Value) -> tuple[int, int, int]:

@@ -21,6 +21,7 @@ from kinoloom.data.index.table import Index, tabulate
 from kinoloom.data.settings import DataSettings
 from kinoloom.io import storage
 from kinoloom.io.console import progress
+from kinoloom.io.media import READERS_VERSION
 from kinoloom.io.storage import access
 from kinoloom.io.storage.redaction import split_secrets
 
@@ -41,7 +42,7 @@ class _ShardIndex:
 
     @property
     def made_from(self) -> str:
-        return digest([version.stamp for version in self.versions])
+        return digest([version.stamp for version in self.versions], READERS_VERSION)
 
 
 @dataclass(frozen=True)

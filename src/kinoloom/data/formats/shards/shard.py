@@ -15,6 +15,7 @@ from kinoloom.data.index.scanner.findings import Finding, as_finding, filled
 from kinoloom.data.index.streams import digest_bytes, digest_remote
 from kinoloom.data.settings import DataSettings
 from kinoloom.io import storage
+from kinoloom.io.media import READERS_VERSION
 
 _LONGEST_TEXT = 1 << 26
 
@@ -96,11 +97,13 @@ class ShardReader:
         return [clip, *self._strays(clip, sample)]
 
     def _inspect(self, role: str, tar: Tar, member: Member) -> Finding:
-        """A member's size, timing and digest. It is read only if it is local, or if no index gives its measures."""
+        """A member's size, timing and digest. It is read only if it is local, or if no index has today's measures."""
         local, media = not is_url(tar.location), role not in (EMBEDDING, RLE)
         finding: Finding = {}
         if media and member.measures and not self.deep:
-            finding, media = as_finding(Stream("", **dict(member.measures))), False
+            measures = dict(member.measures)
+            if measures.pop("readers") == READERS_VERSION:
+                finding, media = as_finding(Stream("", **measures)), False
         data = tar.read(member.offset, member.size) if local or media else b""
         if media:
             finding = self.look(data, f"{member.name} in {tar.location}")

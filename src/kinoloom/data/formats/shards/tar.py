@@ -45,6 +45,9 @@ class Measures(Settings):
     fps: Annotated[Ratio, AfterValidator(_positive)]
     duration: Annotated[Ratio, AfterValidator(_positive)]
     gap: NonNegativeFloat
+    amendment: str = ""
+    readers: int = 1
+    """The `READERS_VERSION` that measured it."""
 
 
 @dataclass(frozen=True)

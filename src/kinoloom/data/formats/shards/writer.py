@@ -14,7 +14,7 @@ from kinoloom.data.formats.cosmos.packed import record_of
 from kinoloom.data.formats.shards.tar import INDEX, Contents, Measures, Member, padded
 from kinoloom.data.index.clip import EMBEDDING, RLE, TARGET, Clip, Stream
 from kinoloom.data.index.streams import measure, open_stream
-from kinoloom.io.media import read_frames, write_video
+from kinoloom.io.media import READERS_VERSION, read_frames, write_video
 
 # A member of another shard has lost its name, and readers choose a decoder by the extension.
 _SIGNATURES = {
@@ -56,10 +56,7 @@ class ShardWriter:
         self._put(f"{key}.json", text.encode(), text=text)
         self._put(f"{key}.txt", clip.captions[0].text.encode() if clip.captions else b"")
         for field, (stream, content) in fields.items():
-            measures = (
-                Measures(**{name: getattr(stream, name) for name in Measures.model_fields}) if stream.frames else None
-            )
-            self._put(f"{key}.{field}", content, measures=measures)
+            self._put(f"{key}.{field}", content, measures=_measures(stream) if stream.frames else None)
         self.clips += 1
 
     def save(self, path: Path) -> None:
@@ -73,6 +70,11 @@ class ShardWriter:
     def _put(self, name: str, content: Content, text: str | None = None, measures: Measures | None = None) -> None:
         size = _write_member(self.spool, name, content)
         self.members.append(Member(name, self.size - padded(size), size, text, measures))
+
+
+def _measures(stream: Stream) -> Measures:
+    found = {name: value for name, value in vars(stream).items() if name in Measures.model_fields}
+    return Measures(**found, readers=READERS_VERSION)
 
 
 def _write_member(file: IO[bytes], name: str, content: Content) -> int:

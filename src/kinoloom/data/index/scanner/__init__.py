@@ -1,5 +1,6 @@
 """Indexing the clips that a format lists, opening only files that are new or changed."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,7 +14,8 @@ from kinoloom.data.index.scanner.cache import ScanCache
 from kinoloom.data.index.scanner.findings import Finding, filled, look, settled
 from kinoloom.data.index.scanner.isolation import Lost, isolated_map
 from kinoloom.data.index.table import Index
-from kinoloom.io.console import progress
+from kinoloom.io.console import count, progress, warn
+from kinoloom.io.media.amendments import explain
 
 
 @dataclass(frozen=True)
@@ -54,21 +56,40 @@ class Scanner:
         cache = ScanCache(path, locations)
         unknown = self.ranks.on_rank0(lambda: cache.unknown(deep=self.deep))
         new = dict(zip(unknown, self._look(unknown, cache), strict=True))
+        _tell_of_amendments({location: new[location] for location, (_, earlier) in unknown.items() if earlier})
         self.ranks.on_rank0(lambda: _update(path, clips, cache, new))
         return Index(path)
 
-    def _look(self, stamps: dict[str, str], cache: ScanCache) -> list[Finding]:
-        share, seconds = self.ranks.share(list(stamps)), self.seconds_per_file
+    def _look(self, unknown: dict[str, tuple[str, Finding | None]], cache: ScanCache) -> list[Finding]:
+        share, seconds = self.ranks.share(list(unknown)), self.seconds_per_file
+        earlier = {location: finding for location in share if (finding := unknown[location][1])}
         found: dict[str, Finding] = {}
         with progress("Scanning", len(share)) as advance:
 
             def done(location: str, result: Finding | Lost) -> None:
                 found[location] = settled(location, result, seconds)
-                cache.note(location, stamps[location], found[location])
+                cache.note(location, unknown[location][0], found[location])
                 advance()
 
-            isolated_map(partial(look, deep=self.deep, seconds=seconds), share, done)
+            isolated_map(partial(_look_at, earlier, self.deep, seconds), share, done)
         return self.ranks.collect([found[location] for location in share])
+
+
+def _look_at(earlier: dict[str, Finding], deep: bool, seconds: float, location: str) -> Finding:
+    return look(location, deep=deep, seconds=seconds, earlier=earlier.get(location))
+
+
+def _tell_of_amendments(again: dict[str, Finding]) -> None:
+    """Name the files that were scanned before and are now read differently."""
+    amended = defaultdict(list)
+    for location, finding in again.items():
+        if amendment := finding.get("amendment"):
+            amended[amendment].append(location)
+    for amendment, locations in amended.items():
+        warn(
+            f"Earlier releases misread {count(len(locations), 'file')}, such as {locations[0]}: {explain(amendment)}. "
+            "What was cached of such files is encoded again, and nothing else."
+        )
 
 
 def _map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

@@ -3,20 +3,23 @@
 import json
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from kinoloom.core.files import atomic, digest, stamp, writing
 from kinoloom.core.settings import is_url
-from kinoloom.data.index.clip import Stream
 from kinoloom.data.index.scanner.findings import Finding
 from kinoloom.data.index.table import FORMAT
 from kinoloom.io import storage
-from kinoloom.io.media import PIXELS_VERSION
+from kinoloom.io.media import PIXELS_VERSION, READERS_VERSION
 
-_VERSION = [FORMAT, PIXELS_VERSION, *(field.name for field in fields(Stream))]
+_FIRST_FIELDS = (
+    *("location", "role", "name", "view", "at_seconds", "offset", "length", "stamp", "digest"),
+    *("width", "height", "frames", "fps", "duration", "gap", "fault"),
+)
+_VERSION = [FORMAT, PIXELS_VERSION, *_FIRST_FIELDS]
+"""Findings under another value are dropped, and every file is hashed again. `READERS_VERSION` only has them probed."""
 
 
 class ScanCache:
@@ -27,16 +30,22 @@ class ScanCache:
 
     def __init__(self, index: Path, locations: Iterable[str]) -> None:
         self._index, self._path, self._locations = index, index.with_suffix(".json"), locations
-        self._journal = index.with_suffix(f".{digest(_VERSION)[:8]}.jsonl")
+        self._journal = index.with_suffix(f".{digest(_VERSION, READERS_VERSION)[:8]}.jsonl")
 
-    def unknown(self, *, deep: bool) -> dict[str, str]:
-        """The files that are new or changed, with their stamps. Stamps are taken first, so a later change is seen."""
+    def unknown(self, *, deep: bool) -> dict[str, tuple[str, Finding | None]]:
+        """The files to look at, with their stamps. Stamps are taken first, so a later change is seen.
+
+        A file that is unchanged, but was measured by earlier readers, comes with what those found.
+        """
         stamps, known = self._stamps, self._saved["files"]
-        return {
-            location: now
-            for location, now in stamps.items()
-            if deep or location not in known or known[location][0] != now or known[location][1].get("passing")
-        }
+        unknown: dict[str, tuple[str, Finding | None]] = {}
+        for location, now in stamps.items():
+            then, finding = known.get(location, (None, {}))
+            if deep or then != now or finding.get("passing"):
+                unknown[location] = now, None
+            elif "fault" not in finding and location in self._saved["outdated"]:
+                unknown[location] = now, finding
+        return unknown
 
     def note(self, location: str, stamp: str, finding: Finding) -> None:
         """Add a finding to the journal, from any rank. A torn or interleaved line is skipped when it is read."""
@@ -57,9 +66,8 @@ class ScanCache:
     def save(self, listing: str, findings: dict[str, Finding]) -> None:
         files = {location: (self._stamps[location], finding) for location, finding in findings.items()}
         with atomic(self._path, durable=False) as partial:
-            partial.write_text(
-                json.dumps({"version": _VERSION, "index": [listing, stamp(self._index)], "files": files})
-            )
+            versions = {"version": _VERSION, "readers": READERS_VERSION}
+            partial.write_text(json.dumps(versions | {"index": [listing, stamp(self._index)], "files": files}))
 
     def finish(self) -> None:
         if self._journal.exists():  # the folder of an index that is up to date may be read-only
@@ -73,14 +81,17 @@ class ScanCache:
 
     @cached_property
     def _saved(self) -> dict[str, Any]:
-        saved: dict[str, Any] = {"files": {}}
+        saved: dict[str, Any] = {"files": {}, "outdated": set()}
         with suppress(OSError, ValueError, KeyError, TypeError):
             if (stored := json.loads(self._path.read_bytes()))["version"] == _VERSION:
-                saved = stored
+                saved |= stored
+                if stored.get("readers") != READERS_VERSION:
+                    saved |= {"outdated": set(stored["files"]), "index": None}
         with suppress(OSError):
             for line in self._journal.read_bytes().splitlines():
                 with suppress(ValueError, TypeError):
-                    saved["files"].update(json.loads(line))
+                    saved["files"].update(noted := json.loads(line))
+                    saved["outdated"].difference_update(noted)
                     saved.pop("index", None)  # it was made before this finding
         return saved
 

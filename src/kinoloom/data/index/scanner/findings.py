@@ -14,6 +14,7 @@ from kinoloom.data.index.clip import Stream
 from kinoloom.data.index.scanner.isolation import Lost, time_limit
 from kinoloom.data.index.streams import inspect, measure, open_stream
 from kinoloom.io.media import verify
+from kinoloom.io.storage import redact
 
 Finding = dict[str, Any]
 """The fields that a scan adds to a stream, as JSON. A rejection has `fault`, `kind` and `passing` (try again)."""
@@ -28,8 +29,8 @@ _FRACTIONS = [field.name for field in fields(Stream) if field.type is Fraction]
 _AGAIN = "try it again with `kinoloom scan --deep`."
 
 
-def look(location: str, *, deep: bool, seconds: float) -> Finding:
-    """A file's stamp, digest, size and timing, or its rejection."""
+def look(location: str, *, deep: bool, seconds: float, earlier: Finding | None = None) -> Finding:
+    """A file's stamp, digest, size and timing, or its rejection. An `earlier` finding of it saves hashing it."""
     listed, allowed = Stream(location), seconds
     with suppress(OSError):  # inspecting it says what is wrong
         stat = Path(location).stat()
@@ -40,7 +41,10 @@ def look(location: str, *, deep: bool, seconds: float) -> Finding:
     try:
         # A slow network is no fault of the file's.
         with nullcontext() if is_url(location) else time_limit(allowed):
-            found = inspect(listed)
+            if earlier and (is_url(location) or Path(location).is_file()):  # a folder's digest has its frames' order
+                found = measure(filled(listed, earlier), location, redact(location))
+            else:
+                found = inspect(listed)
         if deep:
             _verify(found, open_stream(found), location, allowed)
     except Exception as error:
