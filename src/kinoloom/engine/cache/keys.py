@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kinoloom.core.files import digest
+from kinoloom.core.files import digest, entries_of
 from kinoloom.data.formats.registry import reader_of
 from kinoloom.engine.cache.hashes import file_hash
 from kinoloom.engine.cache.settings import CacheSettings
@@ -57,6 +57,6 @@ class CacheKeys:
 def files_in(paths: Iterable[Path]) -> Iterator[Path]:
     for path in paths:
         if path.is_dir():
-            yield from files_in(entry for entry in sorted(path.iterdir()) if not entry.name.startswith("."))
+            yield from files_in(entry for entry in entries_of(path) if not entry.name.startswith("."))
         else:
             yield path
