@@ -17,9 +17,26 @@ from kinoloom.engine.cache.fetch import fetch
 from kinoloom.engine.parallel.world import World
 from kinoloom.engine.training.objectives.base import Objective, total_loss
 from kinoloom.families.network import Network
-from kinoloom.io.console import warn
+from kinoloom.io.console import say, warn
 from kinoloom.tools.evaluation.examples import identity
 from kinoloom.tools.evaluation.settings import EvalSettings
+
+
+def trained_sigmas(sigmas: Sequence[float], experts: Sequence[tuple[float, float]]) -> list[float]:
+    """The noise levels to measure at, all within the ranges of the `experts` that learn.
+
+    If any lies outside, it would measure a frozen expert, so all are taken as fractions of the range that is trained.
+    With the range 0.875 to 1, (0.1, 0.9) gives [0.8875, 0.9875].
+    """
+    bottom, top = min(low for low, _ in experts), max(high for _, high in experts)
+    levels = sorted(set(sigmas))
+    if not all(bottom <= sigma < top for sigma in levels):
+        levels = [round(bottom + (top - bottom) * sigma, 6) for sigma in levels]
+        say(f"Only noise levels from {bottom:g} to {top:g} are trained, so eval.sigmas are spread over that range")
+    for low, high in experts:
+        if not any(low <= sigma < high for sigma in levels):
+            warn(f"The held-out loss misses the expert for noise levels {low:g} to {high:g}; add one to eval.sigmas.")
+    return levels
 
 
 class FixedLoss:
@@ -29,7 +46,11 @@ class FixedLoss:
         self, examples: Sequence[Example], objective: Objective, settings: EvalSettings, cache: Cache, world: World
     ) -> None:
         """If encoding fails on one rank, all raise `KinoloomError`. A damaged clip is only reported and left out."""
-        self.objective, self.world, self.sigmas = objective, world, sorted(set(settings.sigmas))
+        self.objective, self.world, self.sigmas = (
+            objective,
+            world,
+            trained_sigmas(settings.sigmas, cache.family.experts),
+        )
         indices = range(len(examples))[world.data_rank :: world.data_size] if world.sequence.rank == 0 else ()
         samples, damage, fault, idle = {}, [], "", not cache.encoders.loaded
         for index in indices:

@@ -18,7 +18,7 @@ class EvalSettings(Settings):
     window_count: KeepsStep[PositiveInt] = 32
     """How many windows to measure, shared among the sources and tasks. Each of those gets at least one."""
     sigmas: KeepsStep[Annotated[tuple[Sigma, ...], Field(min_length=1)]] = (0.1, 0.3, 0.5, 0.7, 0.9)
-    """The noise levels at which each window is measured."""
+    """The noise levels at which each window is measured. If one is a frozen expert's, all are fitted to the other."""
     seed: KeepsStep[NonNegativeInt] = 0
     """Chooses the windows, captions and noise. It is apart from the recipe's seed, so that runs can be compared."""
     ema: KeepsStep[bool] = True
