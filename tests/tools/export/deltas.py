@@ -35,8 +35,8 @@ def tuned(family, prefix=""):
     return WeightDelta({name: weight + normal(seed, *weight.shape) / 50 for seed, (name, weight) in enumerate(weights)})
 
 
-def exporter(family, format, dtype=torch.float32, **options):
-    return Exporter(family, format, dtype, origin(family, Settings(), [], 1, ema=False), **options)
+def exporter(family, format, dtype=torch.float32):
+    return Exporter(family, format, dtype, origin(family, Settings(), [], 1, ema=False))
 
 
 def updates(delta):

@@ -10,7 +10,6 @@ from safetensors.torch import load_file
 from kinoloom.app.commands.export import verdict
 from kinoloom.core.errors import InputError
 from kinoloom.core.machine import Machine
-from kinoloom.engine.weights.building import base_fingerprint
 from kinoloom.engine.weights.deltas import stack
 from kinoloom.tools.export import checking, writing
 from kinoloom.tools.export.adapters import read_adapter
@@ -39,17 +38,15 @@ def test_safetensors_reads_files_that_were_written_in_any_order(tmp_path):
 
 def test_a_lora_is_written_and_checked_with_no_weight_of_the_base(miniature, tmp_path, monkeypatch):
     family = miniature("wan:2.2-t2v")
-    delta, base = adapter(family, "blocks"), base_fingerprint(family)
+    delta = adapter(family, "blocks")
 
     def gone():
         raise InputError("The file is gone.")
 
     monkeypatch.setattr(family, "weights", gone)
-    export = exporter(family, "comfyui", torch.bfloat16, base=base).adapter([delta], tmp_path)
+    export = exporter(family, "comfyui", torch.bfloat16).adapter([delta], tmp_path)
     assert export.comparison.of == "updates"
     assert 0 < export.comparison.difference < 1e-2
-    (warning,) = export.warnings
-    assert warning.startswith("The base model was not compared")
 
 
 @pytest.mark.parametrize("format", ["comfyui", "diffusers"])

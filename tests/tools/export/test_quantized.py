@@ -6,7 +6,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from kinoloom.engine.weights.building import base_fingerprint
 from kinoloom.families.wan import Wan
 from kinoloom.families.wan.names import TRANSFORMER
 from kinoloom.tools.export.adapters import read_adapter
@@ -31,7 +30,7 @@ def base(request, tmp_path_factory):
 def test_a_lora_is_as_it_would_be_over_any_base(base, tmp_path):
     family, _ = base
     delta = adapter(family, "blocks")
-    export = exporter(family, "comfyui", base=base_fingerprint(family)).adapter([delta], tmp_path)
+    export = exporter(family, "comfyui").adapter([delta], tmp_path)
     assert not export.warnings
     torch.testing.assert_close(updates(read_adapter(tmp_path, family)), updates(delta))
 

@@ -93,13 +93,6 @@ def test_one_file_cannot_take_what_needs_a_folder(miniature, out):
         exporter(family, "diffusers").weights([], file)
 
 
-def test_a_base_that_changed_since_training_is_refused(miniature, out):
-    with pytest.raises(InputError, match="not those that the run was trained on"):
-        exporter(miniature("wan"), "native", base="another").weights([], out)
-    with pytest.raises(InputError, match="not those that the run was trained on"):
-        exporter(miniature("nano"), "native", base="another").adapter([adapter(miniature("nano"))], out)
-
-
 def test_an_update_where_nothing_was_trained_is_caught(miniature, out, monkeypatch):
     family = miniature("hunyuan15")
     tamper(

@@ -151,7 +151,9 @@ class Checkup:
         """Load the network, with the weights of the earlier run that the recipe starts from, if it names one."""
         self.family.check_weights()
         path, world = self.recipe.model.path, World(self.device, self.recipe.parallel)
-        deltas = Trained.open(path).deltas(world) if path and Run.holding(path) else []
+        deltas = []
+        if path and Run.holding(path):
+            deltas = Trained.open(path).under(self.family, self.recipe.cache.path).deltas(world)
         self.network = for_inference(self.family, deltas, world, self.dtype, self.recipe.train, self.folder)
         return Verdict("passed", "every tensor is there, in its right shape")
 

@@ -5,12 +5,17 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import cast
 
+import numpy as np
+
 from kinoloom.app.commands.common import ranks_of
 from kinoloom.app.results import EvalResult
+from kinoloom.app.runs.dependencies import last_saved
+from kinoloom.app.runs.overriding import GENERATING, KeysRead
 from kinoloom.app.runs.trained import Trained
 from kinoloom.core.errors import InputError
 from kinoloom.core.files import digest, legal_name
 from kinoloom.data.index.scanner import Scanner
+from kinoloom.data.index.table import Index
 from kinoloom.engine.sampling.settings import checked
 from kinoloom.io.storage.redaction import split_secrets
 from kinoloom.tools.evaluation.eval_set import EvalOptions, EvalSet
@@ -75,7 +80,7 @@ def evaluate(
         one_view: Make a single view, from a run that trained mostly on a rig.
         sequence: Under torchrun, how many ranks share each video, by Ulysses sequence parallelism.
     """
-    trained = Trained.open(run, overrides)
+    trained = Trained.open(run, overrides, reads=_keys_read(items=bool(items), guidance=bool(guidance)))
     recipe, folder = trained.recipe, trained.run.folder / "eval" / _name(name, items)
     chosen = {"items": items, "start_index": start_index, "end_index": end_index, "videos": videos, "task": task}
     choice = checked(EvalOptions, **chosen, size=size, frames=frames, length=length, overlap=overlap)
@@ -92,14 +97,37 @@ def evaluate(
         sweep = checked(Sweep, step=steps, **{axis: values or None for axis, values in (axes | steering).items()})
         contexts = {each: _model_digest(trained, each) for each in steps}
         eval_set = EvalSet(choice, recipe.data, trained.family, trained.shape_of(one_view=one_view), trained.tasks)
+        eval_set.trained_lots = _trained_lots(trained)
         eval_set.choose(recipe.eval, Scanner(Path(recipe.cache.path, "index"), ranks), sweep)
         cells = eval_set.cells(sweep, contexts)
 
-        from kinoloom.app.runs.judging import judge
+        from kinoloom.app.runs.evaluation import run_evaluation
         from kinoloom.engine.parallel.world import join
 
         with join(parallel, ranks) as world:
-            return cast(EvalResult, judge(trained, eval_set, sweep, cells, folder, siglip, world))
+            return cast(EvalResult, run_evaluation(trained, eval_set, sweep, cells, folder, siglip, world))
+
+
+def _keys_read(*, items: bool, guidance: bool) -> KeysRead:
+    """The keys that an evaluation reads. One of other `items` measures no loss."""
+    keys, unread = [*GENERATING, "data", "eval.seed", "eval.ema"], ["data.weight"]
+    if items:
+        unread += ["data.source", "data.held_out"]
+    else:
+        keys += ["eval.window_count", "eval.sigmas", "train.objective", "train.micro_batch"]
+        keys += ["cache.mode", "cache.imported"]
+    if guidance:
+        unread.append("sampling.guidance")
+    return KeysRead("eval", keys, unread, {"seed": "--seed, or eval.seed", "lora.alpha": "--strength"})
+
+
+def _trained_lots(trained: Trained) -> np.ndarray:
+    """The `lot` of each clip that the run trained on, by the indexes and the `held_out` shares that it trained with."""
+    checkpoint, lots = last_saved(trained.run), [np.empty(0)]
+    while checkpoint and (path := trained.run.index(place := len(lots) - 1)).exists():
+        index, share = Index(path), checkpoint.manifest["past"].get(f"data[{place}].held_out", 0.0)
+        lots.append(index.column("lot")[index.column("usable") & (index.column("lot") >= share)])
+    return np.concatenate(lots)
 
 
 def _name(name: str | None, items: str | Path | None) -> str:
@@ -116,4 +144,4 @@ def _model_digest(trained: Trained, step: int) -> str:
     run, recipe = trained.run, trained.recipe
     weights = run.record["id"], trained.family.settings.explicit(), step and run.checkpoints.at(step).manifest["files"]
     sampling = recipe.sampling.model_dump(exclude={"guidance"})
-    return digest(weights, trained.judged_by_ema, recipe.train.precision, sampling, *trained.overridden())
+    return digest(weights, trained.evaluates_ema, recipe.train.precision, sampling, *trained.overridden())

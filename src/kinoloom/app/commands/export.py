@@ -2,10 +2,11 @@
 
 import math
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 from kinoloom.app.commands.common import Dtype
 from kinoloom.app.results import ExportResult
+from kinoloom.app.runs.overriding import FINDING_WEIGHTS, KeysRead
 from kinoloom.app.runs.trained import Trained
 from kinoloom.core.errors import InputError
 from kinoloom.core.exhaustion import naming_exhaustion
@@ -13,6 +14,10 @@ from kinoloom.core.settings import is_url
 from kinoloom.core.workers import Ranks, world_size
 from kinoloom.families.formats import FormatName
 from kinoloom.io.console import warn
+
+_KEYS_READ = KeysRead(
+    "export", FINDING_WEIGHTS, ["model.vae_tile"], {"lora.alpha": "--strength", "train.precision": "--dtype"}
+)
 
 
 @naming_exhaustion("export")
@@ -42,7 +47,7 @@ def export_weights(
         step: The checkpoint to use, by default the newest. 0 is the model before this run.
         strength: The LoRA's strength.
     """
-    trained = Trained.open(run, overrides, step)
+    trained = Trained.open(run, overrides, step, _KEYS_READ)
     trained.family.export_formats().dialect(format)
     _check_options(trained, str(out), dtype, strength, merge=merge, alone=alone)
 
@@ -51,14 +56,12 @@ def export_weights(
     from kinoloom.tools.export.exporter import Exporter
     from kinoloom.tools.export.metadata import origin
 
+    checkpoint, recipe = trained.checkpoint(Ranks()), trained.saved
+    step = checkpoint.step if checkpoint else 0
+    warnings = trained.check(Ranks(), encoders=False, needs_base=merge or not recipe.lora)
     deltas = trained.deltas(Ranks(), ema=ema, strength=strength)
-    checkpoint = trained.checkpoint(Ranks())
-    manifest: dict[str, Any] = checkpoint.manifest if checkpoint else {"step": 0, "past": {}}
-    recipe = trained.recipe
-    header = origin(trained.family, recipe, [data.trigger for data in recipe.data], manifest["step"], ema=ema)
-    chose_base = any(override.startswith("model.") for override in overrides)
-    base = None if chose_base else manifest["past"].get("weights")
-    exporter = Exporter(trained.family, format, getattr(torch, dtype), header, base)
+    header = origin(trained.family, recipe, [data.trigger for data in recipe.data], step, ema=ema)
+    exporter = Exporter(trained.family, format, getattr(torch, dtype), header)
 
     is_lora = bool(deltas) and deltas[-1].is_adapter and not merge
     if not is_lora:
@@ -80,12 +83,12 @@ def export_weights(
         "kind": "lora" if is_lora else "weights",
         "format": format,
         "dtype": dtype,
-        "step": manifest["step"],
+        "step": step,
         "checked": comparison is not None,
         "compared": comparison.of if comparison else None,
         "difference": comparison.difference if comparison else None,
         "tolerance": comparison.tolerance if comparison else None,
-        "warnings": export.warnings,
+        "warnings": [*warnings, *export.warnings],
     }
 
 

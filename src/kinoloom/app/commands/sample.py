@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from kinoloom.app.runs.overriding import GENERATING, KeysRead
 from kinoloom.app.runs.trained import Trained
 from kinoloom.core.errors import InputError
 from kinoloom.core.exhaustion import naming_exhaustion
@@ -16,6 +17,16 @@ from kinoloom.engine.sampling.requests import example_of, read_prompts, start_of
 from kinoloom.engine.sampling.settings import SampleRequest, SamplingSettings, checked
 from kinoloom.io.console import warn
 from kinoloom.io.media import IMAGE_SUFFIXES
+
+_FLAGS = {
+    "seed": "--seed",
+    "lora.alpha": "--strength",
+    "train.ema": "--ema",
+    "data.resolution": "--size",
+    "data.frames": "--frames",
+    "data.fps": "--fps",
+}
+"""The flag that does for a sample what a key does for training."""
 
 
 def sample(
@@ -58,7 +69,7 @@ def sample(
 
     Args:
         run: A run folder, or one of its checkpoints.
-        overrides: Changes to the run's recipe, as key=value.
+        overrides: Changes to the run's recipe, as key=value. A key that sampling does not read gets a warning.
         out: The file to write, or with --prompts the folder.
         prompt: What the video shows.
         prompts: A text file with a prompt on each line, for 0000.mp4, 0001.mp4 and so on.
@@ -90,13 +101,14 @@ def sample(
         one_view: Make a single view, from a run that trained mostly on a rig.
         sequence: Under torchrun, how many ranks share each video, by Ulysses sequence parallelism.
     """
-    trained = Trained.open(run, overrides, step)
+    chosen = {"steps": steps, "guidance": guidance, "shift": shift, "negative_prompt": negative_prompt}
+    explicit = {name: value for name, value in chosen.items() if value is not None}
+    keys = (*GENERATING, "data.tasks") if length else GENERATING  # the tasks decide how chunks are joined
+    trained = Trained.open(run, overrides, step, KeysRead("sample", keys, [f"sampling.{x}" for x in explicit], _FLAGS))
     if fps is not None and not fps > 0:
         raise InputError(f"--fps is {fps}; give a rate above 0.")
     shape = trained.shape_of(one_view=one_view)
     shape = shape.but(size=size and tuple(size), frames=frames, fps=fps and exact_rate(fps))
-    chosen = {"steps": steps, "guidance": guidance, "shift": shift, "negative_prompt": negative_prompt}
-    explicit = {name: value for name, value in chosen.items() if value is not None}
     settings = checked(SamplingSettings, **trained.recipe.sampling.to_dict() | explicit)
     chunks = Chunks.plan(shape, length, overlap, trained.family.geometry, trained.tasks)
     trained.check_strength(strength)
@@ -134,6 +146,7 @@ def sample(
     with join(parallel) as world, naming_exhaustion("sample"):
         trained.checkpoint(world)  # a missing one is refused before any encoder loads
         trained.check_memory(shape, world)
+        trained.check(world)
         encoders = trained.encoders(world)
         orders = encode_ahead(encoders, orders, settings, world)
         write_videos(trained.sampler(world, settings, encoders, ema=ema, strength=strength), orders, world)

@@ -1,24 +1,38 @@
 """Opening a trained run, for the commands that use one."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kinoloom.app.recipe import Recipe, load_recipe
 from kinoloom.app.runs.changes import changed_settings, flatten
+from kinoloom.app.runs.dependencies import (
+    Dependencies,
+    Listing,
+    describe,
+    differing,
+    is_base,
+    is_encoder,
+    last_saved,
+    recorded,
+)
 from kinoloom.app.runs.opening import reopen
+from kinoloom.app.runs.overriding import KeysRead
 from kinoloom.core.errors import InputError
-from kinoloom.core.exhaustion import naming_exhaustion
+from kinoloom.core.exhaustion import exhausted, naming_exhaustion
 from kinoloom.core.machine import Machine
 from kinoloom.core.settings.marks import Mark
 from kinoloom.core.workers import Ranks, world_size
 from kinoloom.engine.checkpoint.run import Run
-from kinoloom.engine.checkpoint.store import Checkpoint
+from kinoloom.engine.checkpoint.store import Checkpoint, CheckpointStore
 from kinoloom.engine.parallel.settings import ParallelSettings
 from kinoloom.engine.sampling.settings import SamplingSettings, checked
 from kinoloom.engine.sampling.shape import Shape
-from kinoloom.families.base import Family
+from kinoloom.families import open_family
+from kinoloom.families.base import Family, ModelSettings
+from kinoloom.io.console import warn
 
 if TYPE_CHECKING:
     from kinoloom.engine.cache.encoding import Encoders
@@ -28,6 +42,7 @@ if TYPE_CHECKING:
 
 _PATIENCE_MINUTES = 7 * 24 * 60
 """A rank with nothing to make waits for as long as another's video takes. One that fails stops them all at once."""
+_NOT_COMPARED = "The base model was not compared with the one that the run was trained on"
 
 
 @dataclass(frozen=True)
@@ -38,20 +53,38 @@ class Trained:
     recipe: Recipe
     family: Family
     step: int | None
+    saved: Recipe
+    """The recipe that it was trained with, which `recipe` is but for overrides."""
+    starts_a_run: bool = False
+    """Whether a new run starts from these weights. That one may have other encoders and configs."""
     _verified: dict[int | None, Checkpoint] = field(default_factory=dict)
     """By step. Verifying reads every byte, so it is done once."""
+    _checked: Listing = field(default_factory=dict)
+    """The dependencies that have been checked, as their checkpoint recorded them."""
 
     @classmethod
-    def open(cls, path: str | Path, overrides: Sequence[str] = (), step: int | None = None) -> "Trained":
+    def open(
+        cls, path: str | Path, overrides: Sequence[str] = (), step: int | None = None, reads: KeysRead | None = None
+    ) -> "Trained":
+        """Open a run or one of its checkpoints. With `reads`, an override of any other key only gets a warning."""
         run = Run.open(path)
         if step is None and Path(path).absolute() != run.folder:
             step = Checkpoint.open(str(Path(path).absolute())).step
-        recipe = load_recipe(run.recipe, overrides, run)
-        changed = {key.partition("=")[0].removeprefix("model.") for key in overrides if key.startswith("model.")}
-        model = run.record["model"] | {key: value for key, value in recipe.model.explicit().items() if key in changed}
-        family = reopen(type(recipe.model).parse(model).with_defaults(recipe.model.unset()), run)
+        recipe = saved = load_recipe(run.recipe, (), run)
+        if overrides and reads:
+            overrides = reads.honoured(overrides, saved, load_recipe(run.recipe, overrides, run))
+        if overrides:
+            recipe = load_recipe(run.recipe, overrides, run)
+        if recipe.train.checkpoints != saved.train.checkpoints:
+            run = _Relocated(run.folder, recipe.train.checkpoints)
+        family = reopen(_base_model(run, saved, recipe), run)
         recipe.sampling.check(family.boundary)
-        return cls(run, recipe, family, step)
+        return cls(run, recipe, family, step, saved)
+
+    def under(self, family: Family, cache: str) -> "Trained":
+        """The same weights over the model of a run that starts from them, which remembers hashes in `cache`."""
+        recipe = self.recipe.replace(cache=self.recipe.cache.replace(path=cache))
+        return replace(self, family=family, recipe=recipe, starts_a_run=True, _checked={})
 
     def at(self, step: int) -> "Trained":
         return replace(self, step=step)
@@ -60,7 +93,7 @@ class Trained:
         """The changes that overrides have made to how the network and encoders compute, such as `train.fp8`."""
         saved, now = (
             flatten({"train": each.train.marked(Mark.STEP), "cache": each.cache.marked(Mark.STEP)})
-            for each in (load_recipe(self.run.recipe, (), self.run), self.recipe)
+            for each in (self.saved, self.recipe)
         )
         return list(changed_settings(saved, now))
 
@@ -70,7 +103,7 @@ class Trained:
         return list(dict.fromkeys(weighted))
 
     @property
-    def judged_by_ema(self) -> bool:
+    def evaluates_ema(self) -> bool:
         return self.recipe.eval.ema and self.recipe.train.ema is not None
 
     @property
@@ -104,8 +137,62 @@ class Trained:
             self._verified[self.step] = self._verified[found.step] = found
         return self._verified.get(self.step)
 
+    def check(self, ranks: Ranks, *, encoders: bool = True, needs_base: bool = True) -> list[str]:
+        """Refuse to go on if anything that the checkpoint stands on has changed. Each thing is checked once.
+
+        A difference that the user asked for, through a key of `[model]`, only gets a warning. So does a base model
+        that cannot be read, unless the caller `needs_base`. The warnings are also returned.
+        """
+        checkpoint = self.checkpoint(ranks) or ranks.on_rank0(lambda: last_saved(self.run))
+        if checkpoint is None:
+            return []
+        listed = {key: value for key, value in recorded(checkpoint).items() if encoders or not is_encoder(key)}
+        then = {key: value for key, value in listed.items() if (key, value) not in self._checked.items()}
+        if not then:
+            return []
+        warnings = ranks.on_rank0(lambda: self._compare(checkpoint, then, needs_base=needs_base))
+        self._checked.update(then)
+        for warning in warnings:
+            warn(warning)
+        return warnings
+
+    def _compare(self, checkpoint: Checkpoint, then: Listing, *, needs_base: bool) -> list[str]:
+        own, family = _base_model(self.run, self.saved, self.saved), self.family
+        if family.settings.tile != own.tile:  # a tile suits a machine, and is no other VAE
+            family = open_family(family.settings.replace(vae_tile=own.tile), family.sources)
+        dependencies = Dependencies(family, self.recipe.cache.replace(imported=self.saved.cache.imported))
+        dependencies.check_inherited(self.run, checkpoint)
+        if not needs_base and not _is_here(family):
+            return [f"{_NOT_COMPARED}, as it is not on this machine."]
+        try:
+            now = dependencies.measure(then)
+        except Exception as error:
+            if needs_base:
+                raise
+            return [f"{_NOT_COMPARED}: {'the host ran out of memory.' if exhausted(error) else error}"]
+        if not (changed := differing(then, now)):
+            return []
+        as_saved = now
+        if family.settings.to_dict() != own.to_dict():
+            as_saved = {}
+            with suppress(InputError):  # the run's own files may be gone, which is why others were named
+                if _is_here(original := reopen(own, self.run)):
+                    as_saved = replace(dependencies, family=original).measure(changed)
+        fixed = filter(is_base, changed) if self.starts_a_run else changed
+        if unasked := [key for key in fixed if (key, now[key]) in as_saved.items()]:
+            raise InputError(
+                f"The model's files are not those that {self.run.folder} was trained on. These differ: "
+                f"{describe(unasked, then, now)}. Restore them, or name the right ones with model.path=FOLDER or the "
+                "part's own key."
+            )
+        return [
+            f"This is not the model that {self.run.folder} was trained on. These differ: "
+            f"{describe(changed, then, now)}."
+        ]
+
     def deltas(self, ranks: Ranks, *, ema: bool = False, strength: float = 1.0) -> list["WeightDelta"]:
         """What training added to the base model, lowest first. At step 0 that is only what the run inherited."""
+        self.check(ranks, encoders=False)
         checkpoint = self.checkpoint(ranks)
 
         from kinoloom.engine.weights.deltas import WeightDelta, read_deltas
@@ -133,8 +220,33 @@ class Trained:
         from kinoloom.engine.weights.building import compute_dtype, for_inference
         from kinoloom.families.trials import try_device
 
+        self.check(world)
         deltas, train = self.deltas(world, ema=ema, strength=strength), self.recipe.train
         dtype = compute_dtype(train.precision, world.device)
         try_device(world.device, dtype)
         network = for_inference(self.family, deltas, world, dtype, train, Path(self.recipe.cache.path))
         return Sampler(self.family, network, encoders, settings, dtype)
+
+
+@dataclass(frozen=True)
+class _Relocated(Run):
+    """A run whose checkpoints are not where it recorded, but at `location`, or else in its own folder."""
+
+    location: str | None
+
+    @property
+    def checkpoints(self) -> CheckpointStore:
+        return self.checkpoints_in(self.location)
+
+
+def _base_model(run: Run, saved: Recipe, recipe: Recipe) -> ModelSettings:
+    """The base model that a run recorded, with the keys in which `recipe` differs from the `saved` one."""
+    then, now = saved.model.explicit(), recipe.model.explicit()
+    kept = {key: value for key, value in run.record["model"].items() if key in now or key not in then}
+    changed = {key: value for key, value in now.items() if then.get(key) != value}
+    return type(recipe.model).parse(kept | changed).with_defaults(recipe.model.unset())
+
+
+def _is_here(family: Family) -> bool:
+    """Whether the base weights can be read without a download."""
+    return family.weights_on_disk or not family.usual_weights

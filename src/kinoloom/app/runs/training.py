@@ -13,6 +13,7 @@ import torch
 from kinoloom.app.recipe import Recipe
 from kinoloom.app.runs.cache_users import remember
 from kinoloom.app.runs.choices import kept_values
+from kinoloom.app.runs.dependencies import Listing
 from kinoloom.app.runs.fingerprint import VERSION, resume_fingerprint
 from kinoloom.app.runs.lineage import Lineage
 from kinoloom.app.runs.resuming import check_fingerprint
@@ -30,6 +31,7 @@ from kinoloom.engine.checkpoint.claim import Claim
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.checkpoint.saver import Saver
 from kinoloom.engine.checkpoint.store import Checkpoint
+from kinoloom.engine.forecast.demands import Demands
 from kinoloom.engine.forecast.flops import FlopCounter
 from kinoloom.engine.forecast.memory_check import check_step_memory
 from kinoloom.engine.forecast.phases import Phase
@@ -66,7 +68,10 @@ class TrainingRun:
         self.claim = Claim(run, run.checkpoints_in(recipe.train.checkpoints))
         world.on_rank0(self.claim.check_free)
         self.resumed = run.newest_in(self.claim.checkpoints, world)
-        self.recipe = recipe = _with_horizon(recipe, self.resumed)
+        lineage = Lineage(recipe, family, run)
+        self.start = self.resumed or lineage.branch_point(world)
+        """The checkpoint whose weights, optimizer and step are restored."""
+        self.recipe = recipe = _with_horizon(lineage.as_begun() if self.resumed else recipe, self.start)
         world.on_rank0(self._refuse_what_cannot_fit)
         self.cache = Cache(family, recipe.cache, world.device)
         self.lineage = Lineage(recipe, family, run)
@@ -74,13 +79,14 @@ class TrainingRun:
         self.encoders = world.on_rank0(lambda: {name: self.cache.keys.encoder(name) for name in (CODEC, TEXT)})
         self.weights: str | None = None
         """The fingerprint of the base weights, once they are loaded."""
+        self.dependencies: Listing = {}
+        """What its checkpoints stand on, once that is known."""
 
     @naming_exhaustion("loading")
     def train(self, specs: Sequence[VideoSpec], callbacks: CallbackRunner) -> None:
         recipe, settings, run, world = self.recipe, self.recipe.train, self.run, self.world
         self._check_fingerprint()
-        start, adapter = (self.resumed, None) if self.resumed else self.lineage.begin(world)
-        done = start.step if start else 0
+        done = self.start.step if self.start else 0
         if done >= settings.steps and not (done == settings.steps and self._unjudged(specs)):
             if not self.resumed:
                 raise InputError(f"train.branch_from is at step {done} already; raise train.steps above that.")
@@ -90,10 +96,12 @@ class TrainingRun:
         dtype = compute_dtype(settings.precision, world.device)
         try_device(world.device, dtype)
         tasks = {pool.task for pool in self.draws.plan.pools}
+        adapter = None if self.resumed else self.lineage.begin(self.start, tasks, world)
         inherited = read_deltas(run.inherited)
         network = for_training(self.family, tasks, recipe.lora, world, dtype, settings, inherited)
         world.on_rank0(self.family.check_weights)
         world.on_rank0(lambda: warn_of_cut_captions(self.draws.corpus, self.family))
+        self.dependencies = world.on_rank0(self._checked_dependencies)
         self._fill_cache()
         validation = Validation(self.cache, specs, recipe.validation, recipe.sampling, run.samples, world)
         validation.encode()
@@ -102,7 +110,7 @@ class TrainingRun:
         damage = world.on_rank0(run.damage.read)
         steps = range(done + 1, settings.steps + 1)
         with feed(self.draws, self.cache, world, steps, settings.micro_batch, damage) as step_data:
-            trainer = self._trainer(network, inherited, dtype, start, adapter)
+            trainer = self._trainer(network, inherited, dtype, adapter)
             workload = Workload.of(self.draws, self.family, recipe.lora, open_objective(recipe.train.objective))
             check_step_memory(trainer, workload)
             world.on_rank0(lambda: self._write_folder(done))
@@ -153,10 +161,17 @@ class TrainingRun:
         if self.resumed:
             check_fingerprint(self.recipe, self.draws.corpus, self.resumed, self._resume_fingerprint(self.resumed.step))
 
+    def _checked_dependencies(self) -> Listing:
+        encoders = Demands.of(self.recipe, self.family, self.draws).encoders
+        listing = self.lineage.dependencies.listing(sorted(encoders), self.run)
+        if self.resumed:
+            self.lineage.check_resume(self.resumed, listing)
+        return listing
+
     def _notes(self, step: int) -> dict[str, Any]:
         scale = self.recipe.lora.scale if self.recipe.lora else 1.0
         fingerprint = {"past": self._resume_fingerprint(step), "past_version": VERSION}
-        return {"run": self.run.record["id"], **fingerprint, "adapter_scale": scale}
+        return {"run": self.run.record["id"], **fingerprint, "adapter_scale": scale, "dependencies": self.dependencies}
 
     def _report(self, step: int = 0) -> None:
         try:
@@ -170,17 +185,12 @@ class TrainingRun:
         network: Network,
         inherited: list[WeightDelta],
         dtype: torch.dtype,
-        start: Checkpoint | None,
         adapter: WeightDelta | None,
     ) -> Trainer:
-        recipe, world = self.recipe, self.world
+        recipe, start, world = self.recipe, self.start, self.world
         swap, scratch = recipe.train.swap_blocks, Path(recipe.cache.path)
         self.weights = load(network, self.family, inherited, world.device, swap, scratch)
         self._check_fingerprint()
-        if start and start.manifest["past"]["weights"] != self.weights:
-            raise InputError(
-                f"train.branch_from {start.location} was trained over other weights; use its [model] table."
-            )
         if recipe.lora and not start:
             start_adapter(network, recipe.lora, recipe.seed, adapter)
         objective, plus_ratio = open_objective(recipe.train.objective), recipe.lora.plus_ratio if recipe.lora else 1.0
@@ -244,12 +254,18 @@ class TrainingRun:
         say(f"Steps {done + 1:,} to {settings.steps:,}, batch {settings.batch}, in {dtype} on {where}")
 
 
-def _with_horizon(recipe: Recipe, resumed: Checkpoint | None) -> Recipe:
+def _with_horizon(recipe: Recipe, start: Checkpoint | None) -> Recipe:
     """Fix where a cosine schedule ends, so that raising `train.steps` does not change the rates already used."""
     train = recipe.train
     if train.schedule != "cosine" or train.decay_steps:
         return recipe
-    horizon = resumed.manifest["past"].get("train.decay_steps") if resumed else None
+    past = start.manifest["past"] if start else {}
+    horizon = past.get("train.decay_steps") if past.get("train.schedule") == "cosine" else None
+    if horizon and horizon < train.steps:
+        warn(
+            f"The cosine schedule ends at step {horizon:,}, as it first did, and later steps keep its final rate of "
+            f"{train.learning_rate * train.final_rate_share:g}; a branch can set another train.decay_steps."
+        )
     return recipe.replace(train=train.replace(decay_steps=horizon or train.steps))
 
 

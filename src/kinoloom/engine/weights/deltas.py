@@ -40,12 +40,17 @@ class WeightDelta:
     def read(cls, folder: Path) -> "WeightDelta":
         return cls(dict(read_tensors(folder)), json.loads((folder / "layer.json").read_bytes())["scale"])
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Path, **origin: str | int) -> None:
+        """Store it in a new folder, with a note of its `origin`."""
         folder.mkdir(parents=True)
         tensors = ((name, tensor.contiguous()) for name, tensor in self.tensors.items())
         for index, shard in enumerate(in_shards(tensors, _SHARD_BYTES)):
             save_file(shard, folder / f"{index:05d}.safetensors")
-        write_text(folder / "layer.json", json.dumps({"scale": self.scale}))
+        write_text(folder / "layer.json", json.dumps({"scale": self.scale, **origin}))
+
+    def without(self, names: Container[str]) -> "WeightDelta":
+        """The same delta less some tensors. None is read."""
+        return WeightDelta(_Subset(self.tensors, [name for name in self.tensors if name not in names]), self.scale)
 
     @property
     def is_adapter(self) -> bool:
@@ -66,6 +71,22 @@ class WeightDelta:
             down, up = self.pair(name)
             return tensor.float().addmm(up, down, alpha=self.scale)
         return self.tensors.get(name, tensor)
+
+
+class _Subset(Mapping[str, Tensor]):
+    def __init__(self, tensors: Mapping[str, Tensor], names: Iterable[str]) -> None:
+        self._tensors, self._names = tensors, dict.fromkeys(names)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._tensors[name]
 
 
 def read_deltas(folder: Path) -> list[WeightDelta]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
 from kinoloom.core.errors import InputError
@@ -20,7 +21,7 @@ from kinoloom.engine.sampling.settings import SampleRequest
 from kinoloom.engine.sampling.shape import Shape
 from kinoloom.families.base import Family
 from kinoloom.io import storage
-from kinoloom.io.console import warn
+from kinoloom.io.console import count, warn
 from kinoloom.tools.evaluation.examples import fixed_examples
 from kinoloom.tools.evaluation.item_sets import Item, clip_items, item_of, listed_items
 from kinoloom.tools.evaluation.settings import EvalSettings
@@ -51,6 +52,8 @@ class EvalSet:
     shape: Shape
     tasks: Sequence[str]
     """The tasks that the run trained on."""
+    trained_lots: np.ndarray = field(default_factory=lambda: np.empty(0))
+    """The `lot` of each clip that it trained on, which tells that clip under any name or caption."""
 
     title: str = ""
     held_out: bool | None = None
@@ -60,6 +63,8 @@ class EvalSet:
     items: dict[int, Item] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
     """Why each item that cannot be used is left out, by its name."""
+    _has_split: bool = False
+    """Whether `data.held_out` selects any clip."""
 
     def choose(self, settings: EvalSettings, scanner: Scanner, sweep: Sweep) -> None:
         """Fill in `items` and `examples`, from `options.items` or else from the run's held-out clips."""
@@ -76,7 +81,6 @@ class EvalSet:
             self.title = storage.redact(options.items)
         else:
             found = self._own_clips(task, settings, scanner)
-            self.title = "Held-out clips" if self.held_out else "Training clips (none is held out)"
         if found or options.items:
             indices = index_range(len(found), options.start_index, options.end_index, self.title)
             self.items = {index: found[index] for index in indices}
@@ -124,19 +128,37 @@ class EvalSet:
         if task and task not in self.tasks:
             raise InputError(f"--task is {task}, but the run trained on {', '.join(self.tasks)}; choose one of those.")
         corpus = Corpus.scan(self.tables, self.family.geometry, scanner)
-        self.held_out = bool(corpus.held_out())
-        if not self.held_out:
-            warn("No clip is held out, so training clips stand in, and cannot show overfitting; set data.held_out.")
+        self._has_split = bool(corpus.held_out())
+        self._label(corpus)
         self.examples = fixed_examples(corpus, self._pools(corpus), settings.window_count, settings.seed)
         if (shaped := list(map(self._shaped, self.tables))) != list(self.tables):
             corpus = Corpus.scan(shaped, self.family.geometry, scanner)
-        pools, count = [pool for pool in self._pools(corpus) if task in (None, pool.task)], self.options.videos
-        if count and not pools:
+        pools, videos = [pool for pool in self._pools(corpus) if task in (None, pool.task)], self.options.videos
+        if videos and not pools:
             raise InputError("No held-out clip serves that task at that length; change --task or --frames.")
-        return list(map(item_of, fixed_examples(corpus, pools, count, settings.seed)[:count]))
+        return list(map(item_of, fixed_examples(corpus, pools, videos, settings.seed)[:videos]))
+
+    def _label(self, corpus: Corpus) -> None:
+        """Set `title` and `held_out`. Clips count as held out only if the run trained on none of them."""
+        if not self._has_split:
+            self.title, self.held_out = "Training clips (none is held out)", False
+            warn(
+                "No clip is held out, so training clips stand in, and cannot show overfitting; train with "
+                "data.held_out set."
+            )
+            return
+        lots = np.concatenate([source.index.column("lot")[source.held_out] for source in corpus.sources])
+        seen = int(np.isin(lots, self.trained_lots).sum())
+        self.title, self.held_out = "Held-out clips", not seen
+        if seen:
+            self.title = f"Clips of which {seen:,} in {len(lots):,} were trained on"
+            warn(
+                f"data.held_out selects {count(len(lots), 'clip')}, but the run trained on {seen:,} of them, so they "
+                "cannot show overfitting; use the value that it trained with."
+            )
 
     def _pools(self, corpus: Corpus) -> list[Pool]:
-        return corpus.held_out() if self.held_out else corpus.pools()
+        return corpus.held_out() if self._has_split else corpus.pools()
 
     def _shaped(self, data: DataSettings) -> DataSettings:
         """A source's settings, changed to the size and length that were asked for."""

@@ -14,7 +14,7 @@ from kinoloom.core.errors import InputError, KinoloomError
 from kinoloom.core.exhaustion import exhausted
 from kinoloom.core.machine import Machine
 from kinoloom.core.settings.marks import Mark
-from kinoloom.engine.weights.building import base_fingerprint, stored_schemes
+from kinoloom.engine.weights.building import stored_schemes
 from kinoloom.engine.weights.deltas import WeightDelta
 from kinoloom.engine.weights.loading import empty_network, named_weights
 from kinoloom.families.base import Family
@@ -32,7 +32,6 @@ _QUANTIZED = (
     "The base model is quantized, and these weights keep its rounding; "
     "to merge into a 16-bit file instead, name one with model.transformer=FILE."
 )
-_NO_BASE = "The base model was not compared with the one that the run was trained on"
 
 
 @dataclass
@@ -59,20 +58,10 @@ class Export:
 
 
 class Exporter:
-    """Exports a family's weights in one format.
+    """Exports a family's weights in one format."""
 
-    `base` is the fingerprint that the base weights had in training, if they must still have it.
-    """
-
-    def __init__(
-        self,
-        family: Family,
-        format: FormatName,
-        dtype: torch.dtype,
-        header: Mapping[str, str],
-        base: str | None = None,
-    ) -> None:
-        self.family, self.formats, self.base = family, family.export_formats(), base
+    def __init__(self, family: Family, format: FormatName, dtype: torch.dtype, header: Mapping[str, str]) -> None:
+        self.family, self.formats = family, family.export_formats()
         self.writer = Writer(format, self.formats.dialect(format), dtype, header)
         self.checker = ExportChecker(family, dtype)
 
@@ -86,7 +75,7 @@ class Exporter:
             parts[part][module] = partial(joined, adapters, name, scale)
         usual = self.writer.for_peft and len(parts) == 1 and not self.formats.labels
         folder, names = self._destinations(out, {part: _PEFT_FILE if usual else self._file(part) for part in parts})
-        export = Export([folder / name for name in names.values()], warnings=self._check_base_if_here())
+        export = Export([folder / name for name in names.values()])
         with staged(folder, names.values(), self._inputs()) as stage:
             for part, name in names.items():
                 self.writer.adapter(stage / name, part, parts[part], scale)
@@ -104,7 +93,6 @@ class Exporter:
         pieces = {part: self.formats.pieces(dialect, part) for part in self._parts_to_write(deltas)}
         folder, names = self._destinations(out, {part: part if in_folders else self._file(part) for part in pieces})
         export, trained = Export([folder / name for name in names.values()]), partial(self._trained, deltas)
-        self._check_base(self.base and base_fingerprint(self.family))
         if stored_schemes(self.family):
             export.warnings.append(_QUANTIZED)
         with staged(folder, names.values(), self._inputs()) as stage:
@@ -144,26 +132,6 @@ class Exporter:
                 for delta in deltas:
                     tensor = delta.over(name, tensor)
                 yield name.removeprefix(inside), tensor
-
-    def _check_base_if_here(self) -> list[str]:
-        """A LoRA is exported without its base, so one that cannot be read, or needs a download, only gets a warning."""
-        if self.base is None:
-            return []
-        if self.family.usual_weights and not self.family.weights_on_disk:
-            return [f"{_NO_BASE}, as it is not on this machine."]
-        try:
-            found = base_fingerprint(self.family)
-        except Exception as error:
-            return [f"{_NO_BASE}: {'the host ran out of memory.' if exhausted(error) else error}"]
-        self._check_base(found)
-        return []
-
-    def _check_base(self, fingerprint: str | None) -> None:
-        if fingerprint != self.base:
-            raise InputError(
-                f"The weights of {self.family.settings.path or self.family.settings.family} are not those that the "
-                "run was trained on; restore them, or name the ones to use with model.path=FOLDER."
-            )
 
     def _file(self, part: str) -> str:
         return self.formats.labels.get(part, part) + SUFFIX

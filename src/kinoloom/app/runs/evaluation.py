@@ -24,7 +24,7 @@ from kinoloom.tools.report.run import write_run_report
 
 
 @naming_exhaustion("eval")
-def judge(
+def run_evaluation(
     trained: Trained,
     eval_set: EvalSet,
     sweep: Sweep,
@@ -34,13 +34,14 @@ def judge(
     world: World,
 ) -> dict[str, Any]:
     """Measure each checkpoint's loss, make and score the cells, and write the results and the run's report."""
-    recipe, ema, runner = trained.recipe, trained.judged_by_ema, SweepRunner(folder, cells, world)
+    recipe, ema, runner = trained.recipe, trained.evaluates_ema, SweepRunner(folder, cells, world)
     eval_set.left_out |= runner.left_out
     runner.cells = eval_set.usable(runner.cells)
     faults = [redact(f"{item}: {fault}") for item, fault in eval_set.left_out.items()]
     for fault in faults:
         warn(f"Left out {fault}")
     trained.check_memory(_largest(runner.cells, trained.shape), world)
+    trained.at(max(sweep.step)).check(world)
     agreement = None
     if siglip:
         from kinoloom.tools.evaluation.agreement import Agreement

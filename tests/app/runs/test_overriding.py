@@ -1,0 +1,69 @@
+"""An override given to `sample`, `eval` or `export` is honoured, or gets a warning."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+import kinoloom
+from kinoloom.tools.export.metadata import read_header
+from tests.app.runs.conftest import QUICK
+from tests.support import write_clips, write_recipe
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("overrides")
+    tables = {"model": {"blocks": 1, "heads": 1}, "train": QUICK, "lora": {"rank": 2}, "eval": {"window_count": 2}}
+    return kinoloom.train(write_recipe(folder, write_clips(folder / "clips", 8), data={"held_out": 0.4}, **tables))
+
+
+def ignored(messages):
+    return re.findall(r"The override of (\S+) has no effect", messages)
+
+
+def test_sample_names_each_key_that_it_does_not_read(run, tmp_path, capsys):
+    unread = "seed=42", "lora.alpha=64", "data.0.frames=[5]", "data.trigger=ohwx", "train.steps=9", "sampling.shift=2"
+    kinoloom.sample(
+        run, *unread, "sampling.guidance=3", "train.precision=float32", prompt="a", shift=3, out=tmp_path / "a.mp4"
+    )
+    said = capsys.readouterr().err
+    assert ignored(said) == ["seed", "lora.alpha", "data.frames", "data.trigger", "train.steps", "sampling.shift"]
+    for flag in ("--seed", "--strength", "--frames"):
+        assert f"use {flag}." in said
+
+
+def test_an_export_describes_what_was_trained_whatever_is_overridden(run, tmp_path, capsys):
+    overrides = "lora.rank=64", "data.trigger=ohwx", "train={learning_rate=1.0}"
+    (plain,), (other,) = (
+        kinoloom.export_weights(run, *each, format="kohya", out=tmp_path / f"{len(each)}.safetensors")["paths"]
+        for each in ((), overrides)
+    )
+    assert ignored(capsys.readouterr().err) == ["lora.rank", "data.trigger", "train"]
+    header = read_header(Path(other))
+    assert json.loads(header["kinoloom.recipe"])["lora"]["rank"] == 2
+    assert header["kinoloom.recipe"] == read_header(Path(plain))["kinoloom.recipe"]
+
+
+def test_checkpoints_that_have_moved_are_found_by_every_command(run, tmp_path, capsys):
+    moved = f"train.checkpoints={shutil.move(run / 'checkpoints', tmp_path / 'moved')}"
+    try:
+        assert kinoloom.export_weights(run, moved, format="kohya", out=tmp_path / "a.safetensors")["step"] == 2
+        assert kinoloom.sample(run, moved, prompt="a", step=1, out=tmp_path / "a.mp4")[0].exists()
+        assert [each["step"] for each in kinoloom.evaluate(run, moved, videos=0, all_steps=True)["losses"]] == [1, 2]
+    finally:
+        shutil.move(tmp_path / "moved", run / "checkpoints")
+    assert not ignored(capsys.readouterr().err)
+    with pytest.raises(kinoloom.InputError, match="empty"):
+        kinoloom.export_weights(run, f"train.checkpoints={tmp_path / 'empty'}", format="kohya", out=tmp_path / "b")
+
+
+def test_clips_that_were_trained_on_are_not_called_held_out(run, capsys):
+    assert kinoloom.evaluate(run, "data.held_out=0.3", videos=0)["held_out"] is True
+    result = kinoloom.evaluate(run, "data.held_out=0.9", "train.learning_rate=1", videos=0)
+    assert result["held_out"] is False
+    said = capsys.readouterr().err
+    assert "but the run trained on" in said
+    assert ignored(said) == ["train.learning_rate"]
