@@ -128,3 +128,12 @@ def test_a_project_that_was_copied_from_windows_goes_on(recipe, tmp_path, tmp_pa
     assert kinoloom.train(run / "recipe.toml", "train.steps=3") == run
     assert (len(metrics(run)), exported_step(run)) == (3, 3)
     assert not list(project.rglob("D:*"))
+
+
+def test_a_copy_that_cannot_see_its_original_still_spares_its_checkpoints(recipe, tmp_path, capsys):
+    copy = shutil.copytree(run := kinoloom.train(recipe, SHARED), tmp_path / "copy")
+    original = shutil.move(run, tmp_path / "moved")
+    for steps in (3, 4):
+        kinoloom.train(copy / "recipe.toml", f"train.steps={steps}")
+    assert capsys.readouterr().err.count("will not be pruned") == 1
+    assert (Run(copy).checkpoints.steps(), exported_step(original)) == ([2, 4], 2)

@@ -16,7 +16,7 @@ from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.checkpoint.saves import Saves
 from kinoloom.engine.checkpoint.store import CheckpointStore
 from kinoloom.io import storage
-from kinoloom.io.console import warn
+from kinoloom.io.console import say, warn
 
 FORMAT = 1
 
@@ -28,6 +28,8 @@ class Claim:
         self.run, self.checkpoints = run, checkpoints
         self.writer = secrets.token_hex(8)
         self._file, self._where = f"{checkpoints.location}/owner.json", storage.redact(checkpoints.location)
+        self.spared: list[int] = []
+        """The steps that another folder may need, once the store is taken."""
         self._shared = not run.encloses(checkpoints.location)
 
     def check_free(self) -> None:
@@ -56,7 +58,8 @@ class Claim:
         before, here = self.run.saves, str(self.run.folder)
         homes = [home for home in self.run.homes if home != here]
         writers = {*(before.writers if before else ()), *self.checkpoints.writers(), self.writer}
-        Saves(saved, [*homes, here], sorted(writers)).write(self.run.folder)
+        self.spared = self._steps_to_spare()
+        Saves(saved, [*homes, here], sorted(writers), self.spared).write(self.run.folder)
         if self._shared:
             self._write_owner()
 
@@ -75,6 +78,20 @@ class Claim:
     def note_saved(self, step: int) -> None:
         if saves := self.run.saves:
             replace(saves, step=step, folders=saves.folders[-1:]).write(self.run.folder)
+
+    def _steps_to_spare(self) -> list[int]:
+        """A folder that has moved cannot tell itself from a copy whose original has, and which needs its steps."""
+        run, location = self.run, self.checkpoints.location
+        if not self._shared or location != run.record.get("checkpoints"):
+            return []
+        if not run.has_moved:
+            return saves.spared if (saves := run.saves) else []
+        if steps := self.checkpoints.steps():
+            say(
+                f"{run.folder} was at {run.homes[-1]}. The checkpoints up to step {steps[-1]} in {self._where} will "
+                "not be pruned, as a copy of the run may need them; delete them when none does."
+            )
+        return steps
 
     def _write_owner(self) -> None:
         owner = {"format": FORMAT, "folder": str(self.run.folder), "writer": self.writer}

@@ -123,6 +123,11 @@ class Run:
         output = self._saved_recipe().get("output")
         return [output] if isinstance(output, str) else []
 
+    @property
+    def has_moved(self) -> bool:
+        """Whether the folder has been moved or copied since it last trained."""
+        return any(Path(home).resolve() != self.folder.resolve() for home in self.homes[-1:])
+
     def relocated(self, location: str) -> str:
         """Where a location that the run stored is now, as its folder may have been moved or copied."""
         return relocated(location, self.homes, self.folder)
@@ -143,7 +148,7 @@ class Run:
         if self.encloses(location):
             return CheckpointStore(location, Owner(run))
         saves, last_step = self.saves, None
-        if any(Path(home).resolve() != self.folder.resolve() for home in self.homes[-1:]):
+        if self.has_moved:
             last_step = max(saves.step if saves else 0, self.metrics.last_step())
         return CheckpointStore(location, Owner(run, saves and frozenset(saves.writers), last_step))
 

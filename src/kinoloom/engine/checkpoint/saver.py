@@ -71,7 +71,7 @@ class Saver:
             Checkpoint.commit(self.checkpoints.place(step), manifest | {"writer": self.claim.writer, "files": files})
             self.claim.note_saved(step)
             try:
-                self.checkpoints.prune(self.keep, self.spare)
+                self.checkpoints.prune(self.keep, {*self.spare, *self.claim.spared})
             except KinoloomError as error:
                 warn(f"Step {step} is saved, but older checkpoints stay until the next save: {error}")
         return step

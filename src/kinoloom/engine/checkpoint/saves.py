@@ -21,6 +21,8 @@ class Saves:
     """Where the run folder was when it last saved, and where it has trained since."""
     writers: list[str]
     """A random id for each time that training began. A checkpoint's manifest names its `writer`."""
+    spared: list[int]
+    """Steps that are never pruned: those that a store outside the folder held when the folder was moved or copied."""
 
     @classmethod
     def read(cls, folder: Path) -> "Saves | None":
@@ -28,7 +30,7 @@ class Saves:
         try:
             stored = json.loads(path.read_bytes())
             check_format(path, stored["format"], FORMAT)
-            return cls(int(stored["step"]), list(stored["folders"]), list(stored["writers"]))
+            return cls(int(stored["step"]), list(stored["folders"]), list(stored["writers"]), stored["spared"])
         except FileNotFoundError:
             return None
         except (ValueError, KeyError, TypeError):
