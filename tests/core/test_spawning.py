@@ -39,7 +39,8 @@ class Interrupting:
 
 @pytest.fixture(autouse=True)
 def _spawning(monkeypatch):
-    monkeypatch.setattr(isolation, "PROCESSES", workers.Spawning())
+    for module in (workers, isolation):
+        monkeypatch.setattr(module, "PROCESSES", workers.Spawning())
     monkeypatch.setattr(isolation, "cores", lambda: 1)
 
 

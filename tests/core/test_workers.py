@@ -19,6 +19,13 @@ def test_results_keep_their_order():
         assert [result[0] for result in results] == [0, 1, 2, 3, 4]
 
 
+def test_an_error_is_raised_in_its_turn_with_the_workers_traceback():
+    with ordered_map(int, ["1", "two"], 2) as results:
+        assert next(results) == 1
+        with pytest.raises(ValueError, match=r"(?s)'two'.*In a worker process:.Traceback"):
+            next(results)
+
+
 def test_leaving_early_does_not_wait_for_results_on_their_way():
     began = time.monotonic()
     with ordered_map(large, range(200), 2) as results:

@@ -5,14 +5,17 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor, wait
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
 from itertools import islice
+from multiprocessing.connection import Connection
 from multiprocessing.context import SpawnContext, SpawnProcess
 from multiprocessing.reduction import ForkingPickler
+from multiprocessing.util import Finalize
+from queue import SimpleQueue
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -24,10 +27,6 @@ Result = TypeVar("Result")
 STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP", "SIGBREAK")]
 """Terminals and schedulers send these to a whole process group. Workers ignore them, and their parent decides."""
 
-MOST_WORKERS = 60 if sys.platform == "win32" else sys.maxsize
-"""Windows cannot wait for more processes at once."""
-
-_function: Callable[[Any], Any]
 _handed: list[tuple[Callable[[], Any], Callable[[Any], None]]] = []
 
 
@@ -124,36 +123,70 @@ def ordered_map(
     if workers == 0:
         yield map(function, items)
         return
-    pool = ProcessPoolExecutor(min(workers, MOST_WORKERS), PROCESSES, initializer=_start, initargs=(function,))
     waiting = iter(items)
-    pending: deque[Future[Result]] = deque()
+    first = list(islice(waiting, ahead or 2 * workers))
+    started: list[Worker] = []
+    idle: SimpleQueue[Worker] = SimpleQueue()
 
-    def results() -> Iterator[Result]:
+    def call(item: Item) -> Result:
+        worker = idle.get()
         try:
-            while pending:
-                while not wait([pending[0]], timeout=1).done:
-                    if not all(process.is_alive() for process in pool._processes.values()):
-                        raise BrokenProcessPool  # the pool itself never notices a death in mid-message
-                result = pending.popleft().result()
-                pending.extend(pool.submit(_call, item) for item in islice(waiting, 1))
-                yield result
-        except BrokenProcessPool:
+            worker.send(item)
+            result, error = worker.pipe.recv()
+        except (EOFError, OSError):
             raise KinoloomError(
                 "A worker process was killed, most often for lack of memory; run again, with fewer workers if need be."
             ) from None
+        finally:
+            idle.put(worker)
+        if error:
+            raise error
+        return result
 
+    def results(pending: deque[Future[Result]]) -> Iterator[Result]:
+        while pending:
+            while not wait([pending[0]], timeout=0.25).done:
+                pass  # on Windows, Ctrl-C cannot break a wait that has no timeout
+            result = pending.popleft().result()
+            pending.extend(threads.submit(call, item) for item in islice(waiting, 1))
+            yield result
+
+    threads = ThreadPoolExecutor(workers)  # each waits on a worker's pipe, so results are read while the caller works
     try:
-        first = list(islice(waiting, ahead or 2 * workers))
-        with interrupt_deferred():
-            pending.extend(pool.submit(_call, item) for item in first)
-        yield results()
+        for _ in first[:workers]:
+            with interrupt_deferred():
+                started.append(Worker(function))
+            idle.put(started[-1])
+        yield results(deque(threads.submit(call, item) for item in first))
     finally:
-        # A worker may be deep in a long read, and holds nothing worth waiting for. Once no one is left to write
-        # results, the pool's thread stops waiting for the rest of one.
-        for process in list(pool._processes.values()):
-            process.kill()
-        pool._result_queue._writer.close()  # type: ignore[attr-defined]
-        pool.shutdown(cancel_futures=True)
+        for worker in started:
+            worker.process.kill()  # it may be deep in a long read, and holds nothing worth waiting for
+        threads.shutdown(cancel_futures=True)
+        for worker in started:
+            worker.end()
+
+
+class Worker:
+    """A process that calls `function` on each item sent to it, and answers on `pipe` with (result, error).
+
+    It first calls `prepare`. It ignores stop signals, and ends when its parent does, however that ends.
+    """
+
+    def __init__(self, function: Callable[[Any], Any], prepare: Callable[[], None] | None = None) -> None:
+        self.pipe, theirs = PROCESSES.Pipe()
+        self.process = PROCESSES.Process(target=_serve, args=(function, prepare, theirs))
+        self.process.start()
+        theirs.close()
+        Finalize(self, self.process.kill, exitpriority=0)  # if Ctrl-C skips `end`, Python would wait for it at exit
+
+    def send(self, item: Any) -> None:
+        with suppress(OSError):  # it has ended, which reading its answer will show
+            self.pipe.send(item)
+
+    def end(self) -> None:
+        self.process.kill()
+        self.process.join()
+        self.pipe.close()
 
 
 @contextmanager
@@ -172,10 +205,23 @@ def interrupt_deferred() -> Iterator[None]:
             signal.raise_signal(signal.SIGINT)
 
 
-def follow_parent() -> None:
-    """Make this worker ignore stop signals, and end when its parent process does, however that ends."""
+def _serve(function: Callable[[Any], Any], prepare: Callable[[], None] | None, pipe: Connection) -> None:
     _ignore_stop_signals()
     threading.Thread(target=_exit_with, args=(multiprocessing.parent_process(),), daemon=True).start()
+    if prepare:
+        prepare()
+    with suppress(EOFError, OSError):
+        while True:
+            pipe.send(_answer(function, pipe.recv()))
+
+
+def _answer(function: Callable[[Any], Any], item: Any) -> tuple[Any, Exception | None]:
+    try:
+        return function(item), None
+    except Exception as error:
+        if not isinstance(error, KinoloomError):  # a traceback does not survive pickling
+            error.add_note(f"In a worker process:\n{traceback.format_exc()}")
+        return None, error
 
 
 def _ignore_stop_signals() -> None:
@@ -183,16 +229,6 @@ def _ignore_stop_signals() -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def _start(function: Callable[[Any], Any]) -> None:
-    global _function
-    _function = function
-    follow_parent()
-
-
 def _exit_with(parent: multiprocessing.Process) -> None:
     parent.join()
     os._exit(1)
-
-
-def _call(item: Any) -> Any:
-    return _function(item)

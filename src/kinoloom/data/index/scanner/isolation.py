@@ -1,20 +1,24 @@
 """Running work in separate processes, so that a decoder that hangs or crashes costs only one file."""
 
 import math
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from ctypes import c_double
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
+from functools import partial
+from multiprocessing.connection import wait
 from typing import Any
 
 from kinoloom.core.errors import KinoloomError
-from kinoloom.core.workers import MOST_WORKERS, PROCESSES, Item, Result, cores, follow_parent, interrupt_deferred
+from kinoloom.core.workers import PROCESSES, Item, Result, Worker, cores, interrupt_deferred
 
 _POLL_SECONDS = 0.25
 _STARTING = math.nan
+_MOST_WORKERS = 60 if sys.platform == "win32" else sys.maxsize
+"""Windows cannot wait for more pipes at once."""
 
 _deadline = c_double(math.inf)
 """In a worker, the time by the monotonic clock at which its parent ends it. The two share this memory."""
@@ -49,19 +53,19 @@ def isolated_map(
     """
     results: list[Any] = [None] * len(items)
     waiting = iter(range(len(items)))
-    busy: dict[Any, _Worker] = {}
+    busy: dict[Any, _TimedWorker] = {}
 
-    def begin(worker: _Worker | None) -> None:
+    def begin(worker: _TimedWorker | None) -> None:
         if (place := next(waiting, None)) is not None:
             with nullcontext() if worker else interrupt_deferred():
-                worker = worker or _Worker(function, items)
+                worker = worker or _TimedWorker(function, items)
                 busy[worker.pipe] = worker
             worker.begin(place)
         elif worker:
             worker.end()
 
     try:
-        for _ in range(min(cores(), MOST_WORKERS)):
+        for _ in range(min(cores(), _MOST_WORKERS)):
             begin(None)
         while busy:
             ready = wait(list(busy), _POLL_SECONDS)
@@ -80,30 +84,26 @@ def isolated_map(
     return results
 
 
-class _Worker:
+class _TimedWorker(Worker):
     def __init__(self, function: Callable[[Any], Any], items: Sequence[Any]) -> None:
-        self.pipe, theirs = PROCESSES.Pipe()
         self._deadline, self._timed_out = PROCESSES.RawValue(c_double, _STARTING), False
-        self._process = PROCESSES.Process(target=_serve, args=(function, items, theirs, self._deadline), daemon=True)
-        self._process.start()
-        theirs.close()
+        super().__init__(partial(_call_at, function, items), partial(_adopt_deadline, self._deadline))
         self.place = 0
 
     def begin(self, place: int) -> None:
         self.place = place
-        with suppress(OSError):  # it has ended, which `result` reports
-            self.pipe.send(place)
+        self.send(place)
 
     def end_if_overdue(self) -> None:
         if self._deadline.value < time.monotonic():
             self._timed_out = True
-            self._process.kill()
+            self.process.kill()
 
     def result(self) -> Any:
         try:
             result, error = self.pipe.recv()
         except (EOFError, OSError):
-            self._process.join(1)
+            self.process.join(1)
             self.end()
             return self._lost()
         if self._timed_out:  # it answered just as it was ended, and must be given no other item
@@ -114,26 +114,16 @@ class _Worker:
         return result
 
     def _lost(self) -> Lost:
-        code = self._process.exitcode
+        code = self.process.exitcode
         if math.isnan(self._deadline.value) and code > 0:  # no fault of the item's, which must not be rejected for it
             raise KinoloomError(f"A worker process could not start (exit code {code}); see its own error above.")
         return Lost(code, self._timed_out)
 
-    def end(self) -> None:
-        self._process.kill()
-        self._process.join()
-        self.pipe.close()
+
+def _call_at(function: Callable[[Any], Any], items: Sequence[Any], place: int) -> Any:
+    return function(items[place])
 
 
-def _serve(function: Callable[[Any], Any], items: Sequence[Any], pipe: Connection, deadline: c_double) -> None:
+def _adopt_deadline(deadline: c_double) -> None:
     global _deadline
-    follow_parent()
     _deadline, deadline.value = deadline, math.inf
-    with suppress(EOFError, OSError):
-        while True:
-            item = items[pipe.recv()]
-            try:
-                answer: tuple[Any, Exception | None] = function(item), None
-            except Exception as error:
-                answer = None, error
-            pipe.send(answer)
