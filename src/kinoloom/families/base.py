@@ -171,6 +171,10 @@ class Family(ABC):
     def check_weights(self) -> None:  # noqa: B027 (a family without files has nothing to check)
         """Fetch the files, and refuse any that is missing or misshapen, before time is spent on caching."""
 
+    def unread_keys(self) -> dict[str, str]:
+        """The keys of `[model]` that have no effect on this model, each with a cause such as "with one expert"."""
+        return {}
+
     def check(self, task: str, views: int = 1) -> None:
         """Raise `InputError` unless the model can do `task` with so many views."""
         name = self.name

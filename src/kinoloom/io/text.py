@@ -107,9 +107,7 @@ def _decode_other(data: bytes, name: str) -> str:
     chosen, found = _DECODING.get() or (None, None)
     remedy = "save it as UTF-8" if found is None else "save it as UTF-8, or name its code page in `encoding`"
     if not (encoding := chosen or _detect(data)):
-        if b"\0" in data:
-            raise _not_text(name)
-        raise UnusableError("unknown encoding", f"{name} is not Unicode, and its code page cannot be told; {remedy}.")
+        raise _not_text(name)
     # Rows that another editor added to a Western file may be UTF-8. In other code pages a line can be so by chance.
     parts = data.splitlines(keepends=True) if encoding == _WESTERN else [data]
     try:
@@ -124,12 +122,13 @@ def _decode_other(data: bytes, name: str) -> str:
 
 
 def _detect(data: bytes) -> str | None:
+    """The encoding that chardet finds, or None for binary data."""
     import chardet  # slow to import, and seldom needed
 
     # chardet reads only the start of what it is given, and a long manifest may have one line that is not Unicode.
     unread = b"".join(line for line in data.splitlines(keepends=True) if not _is_utf8(line))
-    sample = data if b"\0" in data else unread
-    return chardet.detect(sample, include_encodings=_LIKELY, no_match_encoding=None, compat_names=False)["encoding"]
+    sample = data if b"\0" in data else unread.rstrip(b"\x1a")
+    return chardet.detect(sample, include_encodings=_LIKELY, compat_names=False)["encoding"]
 
 
 def _is_utf8(data: bytes) -> bool:

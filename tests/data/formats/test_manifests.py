@@ -87,7 +87,7 @@ def test_other_column_names_can_be_mapped(capsys):
         ("m.csv", "video,text,prompt\na.mp4,x,y", "both 'text' and 'prompt'"),
         ("m.csv", "video,caption,caption\na.mp4,x,y", "two columns called 'caption'"),
         ("m.csv", "a.mp4,a dog", "no header"),
-        ("m.csv", b"video,caption\na.mp4,\x81 \x8d \x90", "code page cannot be told"),
+        ("m.csv", b"video,caption\na.mp4,\x81 \x8d \x90", "line 2 is neither Unicode nor cp1252"),
         ("m.jsonl", '{"shot": "a.mp4"}', "no column of files"),
         ("m.json", '{"train": [{"video": "a"}], "test": [{"video": "b"}]}', "several lists"),
         ("m.json", '[{"video": "a.mp4"}', "not valid JSON"),

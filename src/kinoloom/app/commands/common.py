@@ -57,7 +57,7 @@ def family_of(recipe: Recipe) -> Family:
 
 def scan_recipe(recipe: Recipe, family: Family, ranks: Ranks, *, deep: bool = False) -> Corpus:
     corpus = Corpus.scan(recipe.data, family.geometry, Scanner(Path(recipe.cache.path, "index"), ranks, deep))
-    for note in idle_key_notes(recipe, corpus):
+    for note in idle_key_notes(recipe, family, corpus):
         warn(note)
     return corpus
 

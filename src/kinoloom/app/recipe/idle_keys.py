@@ -5,25 +5,29 @@ from typing import Any, get_args
 
 from kinoloom.app.recipe import Recipe
 from kinoloom.app.recipe.defaults import begun_run, defaults_of
+from kinoloom.core.settings import is_url
 from kinoloom.core.settings.faults import nearest
 from kinoloom.core.tasks import Kind
 from kinoloom.data.corpus.corpus import Corpus
 from kinoloom.data.corpus.source import Source
 from kinoloom.data.formats.registry import format_of, unread_keys
 from kinoloom.data.settings import DataSettings
+from kinoloom.families.base import Family
 
 Causes = dict[str, str]
 """For each key of a table, dotted in a nested one, why it has no effect, as in "without a `rig`"."""
 
+_OF_STORES = ("credentials", "endpoint", "anonymous", "timeout_seconds", "retries", "disk_cache", "disk_cache_gb")
 
-def idle_key_notes(recipe: Recipe, corpus: Corpus) -> Iterator[str]:
+
+def idle_key_notes(recipe: Recipe, family: Family, corpus: Corpus) -> Iterator[str]:
     """A warning for each key that is not at its default and has no effect, and for each style that no caption has."""
     defaults = defaults_of(recipe, begun_run(recipe))
     for place, (table, parts) in enumerate(zip(recipe.data, corpus.parts, strict=True)):
         causes = _of_data(table, parts) | ({"weight": "as there is one source"} if len(recipe.data) == 1 else {})
         yield from _notes(f"data[{place}]", table.non_default(defaults["data"]), causes)
         yield from _unknown_styles(f"data[{place}]", table, parts)
-    for name, causes in _of_others(recipe, corpus).items():
+    for name, causes in ({"model": family.unread_keys()} | _of_others(recipe, corpus)).items():
         yield from _notes(name, getattr(recipe, name).non_default(defaults[name]), causes)
 
 
@@ -54,7 +58,18 @@ def _of_data(table: DataSettings, parts: Sequence[Source]) -> Causes:
     )
     of_format = f"as {table.source} is in the {format_of(table).name} format, which does not read it"
     shared = {key: cause for key, cause in first.items() if all(key in each for each in others)}
+    if not table.disk_cache:
+        shared["disk_cache_gb"] = "without `disk_cache`"
+    if table.model_fields_set.intersection(_OF_STORES) and _is_local(table, parts):
+        shared |= dict.fromkeys(_OF_STORES, "as no file of the source is at a URL")
     return shared | dict.fromkeys(unread_keys(table), of_format)
+
+
+def _is_local(table: DataSettings, parts: Sequence[Source]) -> bool:
+    import pyarrow.compute as pc
+
+    places = (pc.struct_field(pc.list_flatten(part.index.table["streams"]), "location") for part in parts)
+    return not is_url(table.source) and not any(pc.any(pc.match_substring(each, "://")).as_py() for each in places)
 
 
 def _of_others(recipe: Recipe, corpus: Corpus) -> dict[str, Causes]:
@@ -64,6 +79,10 @@ def _of_others(recipe: Recipe, corpus: Corpus) -> dict[str, Causes]:
         "train": dict.fromkeys(of_schedule, f'with schedule = "{train.schedule}"')
         | dict.fromkeys(never_dropped(corpus), "as no task has such a condition")
     }
+    if (train.profile or 0) > train.steps:
+        causes["train"]["profile"] = f"as the run ends at step {train.steps}"
+    if recipe.cache.mode == "off":
+        causes["cache"] = {"imported": 'with mode = "off"'}
     if not recipe.validation.prompts:
         causes["validation"] = dict.fromkeys(type(recipe.validation).model_fields, "without validation.prompts")
     if not any(table.held_out for table in recipe.data):

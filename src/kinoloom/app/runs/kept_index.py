@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path, PurePath
@@ -11,12 +12,14 @@ import pyarrow as pa
 
 from kinoloom.app.recipe import Recipe
 from kinoloom.app.runs.changes import changed_clips, describe_clips
+from kinoloom.core.errors import UnusableError
 from kinoloom.core.files import digest, digest_file
 from kinoloom.data.corpus.corpus import Corpus
 from kinoloom.data.corpus.source import Source
 from kinoloom.data.formats.cosmos_folder import UNCAPTIONED
 from kinoloom.data.index.clip import Clip, Stream
-from kinoloom.data.index.remarks import NOT_UNICODE
+from kinoloom.data.index.remarks import NOT_UNICODE, REMARKS
+from kinoloom.data.index.streams import inspect
 from kinoloom.data.index.table import Index, tabulate
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.io.console import warn
@@ -85,7 +88,8 @@ def _was_edited(then: Index, now: Index, forgiven: set[str]) -> bool:
         texts = [each.text for each in clip.captions]
         settled = texts not in ([], [UNCAPTIONED]) and (not recoded or all(map(str.isascii, texts)))
         same = by_id.get(clip.id)
-        if settled and same and (same.start, same.end) == (clip.start, clip.end) and same.captions != clip.captions:
+        comparable = same and not same.fault and (same.start, same.end) == (clip.start, clip.end)
+        if settled and same and comparable and same.captions != clip.captions:
             return True
     # A file that was there would have been listed, unless its folder or its extension was passed over.
     seen = {clip.id.partition("@")[0] for clip in then}
@@ -94,10 +98,10 @@ def _was_edited(then: Index, now: Index, forgiven: set[str]) -> bool:
     return any(_kind(clip) in kinds and clip.target.digest not in digests for clip in added)
 
 
-def _kind(clip: Clip) -> tuple[str, str]:
-    """The name of a clip's folder, and its extension."""
+def _kind(clip: Clip) -> tuple[str, ...]:
+    """A clip's folder, by its name and as in the clip's id, and its extension."""
     path = PurePath(clip.target.location)
-    return path.parent.name, path.suffix.lower()
+    return path.parent.name, clip.id.rpartition("/")[0], path.suffix.lower()
 
 
 class _Files:
@@ -105,13 +109,24 @@ class _Files:
 
     def __init__(self, index: Index) -> None:
         self._by_digest: dict[str, dict[str, Stream]] = {}
-        for stream in (each for clip in index for each in clip.streams if each.digest):
+        self._unscanned: dict[str, list[str]] = {}  # by name, the files of clips that were rejected unopened
+        for stream in (each for clip in index if clip.fault not in REMARKS for each in clip.streams):
+            if not stream.digest:
+                self._unscanned.setdefault(PurePath(stream.location).name, []).append(stream.location)
+                continue
             self._by_digest.setdefault(stream.digest, {})[stream.location] = stream
             if os.path.isdir(stream.location):  # noqa: PTH112 (the first release left its frames' order out)
                 self._by_digest.setdefault(digest_file(stream.location), {})[stream.location] = stream
 
     def like(self, stream: Stream) -> Stream | None:
-        alike = self._by_digest.get(stream.digest, {})
+        alike = self._by_digest.setdefault(stream.digest, {})
+        if not alike and stream.length is None:
+            namesakes = self._unscanned.get(PurePath(stream.location).name, [])
+            for location in [stream.location] if stream.location in namesakes else namesakes:
+                with suppress(UnusableError):
+                    if (found := inspect(replace(stream, location=location))).digest == stream.digest:
+                        alike[location] = found
+                        break
         return alike.get(stream.location) or next(iter(alike.values()), None)
 
 

@@ -10,9 +10,9 @@ from kinoloom.core.errors import InputError, UnusableError
 from kinoloom.core.files import entries_of
 from kinoloom.data.formats.base import FileFormat
 from kinoloom.data.formats.cosmos import captions, members
-from kinoloom.data.formats.folder.listing import remarks_last
+from kinoloom.data.formats.folder.listing import remarks_last, unused_files
 from kinoloom.data.formats.folder.tree import Folder, walk
-from kinoloom.data.index.captions import SIDECARS, json_captions, read_caption
+from kinoloom.data.index.captions import json_captions, read_caption
 from kinoloom.data.index.clip import CONTROL, Caption, Clip, Stream, rejection
 from kinoloom.data.index.remarks import PASSED_OVER, REMARKS, STOCK_CAPTION
 from kinoloom.data.settings import DataSettings
@@ -99,15 +99,15 @@ def _holds_files(folder: Path) -> bool:
 
 def _others(root: Path, named: set[str], unused: list[Path]) -> Iterator[Clip]:
     """An entry for each file that the layout has no place for, and one for each of the `unused` folders."""
+    stems = {Path(each).stem for each in named}
     for folder in walk(root):
         if isinstance(folder, Clip):
             yield folder
         elif Path(folder.path) in unused:
             yield rejection(folder.prefix, folder.path, PASSED_OVER, f"{folder.path} is not used by this recipe.")
         else:
-            for name in (name for name in folder.files if folder.at(name) not in named):
-                if not name.lower().endswith(SIDECARS):
-                    yield folder.refusal(name) or _stray(folder, name)
+            for each in unused_files(folder, named, stems):
+                yield _stray(folder, each) if isinstance(each, str) else each
 
 
 def _stray(folder: Folder, name: str) -> Clip:

@@ -291,6 +291,12 @@ class Wan(ReleasedFamily):
 
         return EncoderSpec(load, clip.files)
 
+    def unread_keys(self) -> dict[str, str]:
+        causes = {} if self.config.get("image_dim") else {"image_encoder": "as this model takes no image embeddings"}
+        if self.boundary is None:
+            return causes | {"load_other_expert": "as this model has one expert"}
+        return causes | ({"load_other_expert": 'with trains = "both"'} if self.settings.trains == "both" else {})
+
     def prompt_limit(self) -> PromptLimit:
         return PromptLimit(TEXT_TOKENS, lambda prompt: tokenizer.token_count(self.umt5.processor, tidy(prompt)))
 

@@ -7,7 +7,8 @@ from kinoloom.core.settings import is_url
 from kinoloom.data.formats.base import FileFormat
 from kinoloom.data.formats.folder.captions import folder_captions
 from kinoloom.data.formats.folder.listing import clips_in, list_folder
-from kinoloom.data.formats.folder.tree import Folder, is_media
+from kinoloom.data.formats.folder.tree import Folder
+from kinoloom.data.index.captions import SIDECARS
 from kinoloom.data.index.clip import Clip
 from kinoloom.data.settings import DataSettings
 from kinoloom.io.media import MEDIA_SUFFIXES
@@ -31,5 +32,6 @@ class FolderFormat(FileFormat):
         if path.is_dir():
             return list_folder(path, settings.columns)
         whole = Folder.read(str(path.parent))
-        alone = Folder(whole.path, "", [path.name, *(name for name in whole.files if not is_media(name))], [])
+        texts = [name for name in whole.files if name.lower().endswith(SIDECARS)]
+        alone = Folder(whole.path, "", [path.name, *texts], [])
         return [clip for clip in clips_in(alone, listed=folder_captions(whole)) if clip.id == path.name]

@@ -1,9 +1,10 @@
 """Listing a tree of folders, so that every file in it is a clip, a caption, a rejection or a remark."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from posixpath import splitext
 from typing import TypeVar
 
 from kinoloom.core.errors import InputError, UnusableError
@@ -15,8 +16,10 @@ from kinoloom.data.index.clip import Caption, Clip, Stream, rejection
 from kinoloom.data.index.remarks import ORPHAN, REMARKS
 from kinoloom.data.settings.source import Column
 from kinoloom.io.console import warn
+from kinoloom.io.media import frame_files
 
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+_NO_CLIP = "is a caption with no clip of that name; rename or remove it."
 _T = TypeVar("_T")
 
 
@@ -46,6 +49,8 @@ def list_folder(root: Path, mapping: Mapping[Column, str]) -> list[Clip]:
             clips += _listed_orphans(folder, listed)
             folder = replace(folder, files=[name for name in folder.files if name not in listed.files])
         clips += clips_in(folder, listed=_nearest(lists, folder))
+    if mapping and not tables:
+        warn(f"`columns` has no effect, as {root} holds no {_METADATA[0]} or other such table; remove the key.")
     if tars:
         warn(f"{root} has loose clips, so {tars[0]} and any other tars are not read; make them a source of their own.")
     return remarks_last(clips)
@@ -64,9 +69,10 @@ def clips_in(folder: Folder, endings: Sequence[str] = (), listed: ListedCaptions
 
     def captions(name: str) -> tuple[Caption, ...]:
         for text in (found[name] for found, _ in matches if name in found):
+            left.discard(text)  # if it cannot be read, its clip's rejection names it
             if own := read(regular_file(folder.at(text))):
-                left.discard(text)
                 return own
+            left.add(text)
         return listed.of(folder.at(name)) if listed else ()
 
     for name in media:
@@ -74,12 +80,28 @@ def clips_in(folder: Folder, endings: Sequence[str] = (), listed: ListedCaptions
             yield folder.refusal(name) or Clip(folder.prefix + name, (Stream(folder.at(name)),), captions(name))
         except UnusableError as error:
             yield folder.rejected(name, "unusable caption", f"cannot use its caption: {error}")
-    texts, orphans = matches[0]
-    for name in sorted(left.difference(texts.values())):
+    beside = {text for found, _ in matches for text in found.values()}
+    orphans = {name for _, unmatched in matches for name in unmatched if not name.lower().endswith(".json")}
+    for name in sorted(left):
         if name in orphans:
-            yield folder.rejected(name, ORPHAN, "is a caption with no clip of that name; rename or remove it.")
+            yield folder.rejected(name, ORPHAN, _NO_CLIP)
+        elif name in beside:
+            yield folder.passed_over(name, "is blank, holds no caption that is understood, or gives way to another.")
         elif entry := folder.refusal(name):
             yield entry
+
+
+def unused_files(folder: Folder, used: Container[str], stems: Container[str]) -> Iterator[str | Clip]:
+    """The name of each media file in a folder whose path is not `used`, and an entry for each other such file.
+
+    Captions are left out if they have one of the `stems` of the clips.
+    """
+    for name in (name for name in folder.files if folder.at(name) not in used):
+        stem, suffix = splitext(name)
+        if suffix.lower() not in SIDECARS:
+            yield folder.refusal(name) or name
+        elif stem not in stems:
+            yield folder.passed_over(name, "captions no clip.")
 
 
 def remarks_last(clips: list[Clip]) -> list[Clip]:
@@ -115,9 +137,9 @@ def _rows(folder: Folder, table: str, mapping: Mapping[Column, str]) -> list[Cli
 def _without_rows(folder: Folder, table: str, named: set[str]) -> Iterator[Clip]:
     """An entry for each file that no row of the metadata table names."""
     if folder.path in named:  # a row names it as a folder of frames
-        return
-    for name in (name for name in folder.files if folder.at(name) not in named):
-        if is_media(name):
-            yield folder.rejected(name, "not in the metadata", f"has no row in {table}; add one.")
-        elif not name.lower().endswith(SIDECARS) and (entry := folder.refusal(name)):
-            yield entry
+        named.update(map(str, frame_files(Path(folder.path))))
+    for each in unused_files(folder, named, {splitext(name)[0] for name in folder.files if is_media(name)}):
+        if isinstance(each, str):
+            yield folder.rejected(each, "not in the metadata", f"has no row in {table}; add one.")
+        else:
+            yield each

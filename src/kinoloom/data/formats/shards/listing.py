@@ -17,10 +17,12 @@ from kinoloom.data.index.clip import Clip
 from kinoloom.data.index.remarks import REMARKS
 from kinoloom.data.settings import DataSettings
 from kinoloom.io import storage
+from kinoloom.io.console import warn
 from kinoloom.io.storage.redaction import split_secrets
 
 _TAR = re.compile(r"\.(tar(\.(gz|bz2|xz|zst|lz4))?|tgz)\}*$", re.IGNORECASE)
 _WDINFO = re.compile(r"wdinfo[^/]*\.json\}*$", re.IGNORECASE)
+_OF_SETS = {"resolution_filter", "shard_keys", "shard_base"}
 
 
 def is_shards(settings: DataSettings) -> bool:
@@ -39,7 +41,7 @@ def is_shards(settings: DataSettings) -> bool:
 
 
 def list_shards(settings: DataSettings) -> tuple[list[Shard], list[Clip]]:
-    """The shards, and a rejection for each set that is left out."""
+    """The shards, and an entry for each set that is left out and each other file in a local folder of tars."""
     chosen = settings.shard_keys
     if settings.catalogue_entry:
         catalogue = storage.register(settings.source, settings.access)
@@ -56,7 +58,21 @@ def list_shards(settings: DataSettings) -> tuple[list[Shard], list[Clip]]:
 
     found = storage.at_once(shards_of, files)
     shards = {shard.location: shard for each in found if isinstance(each, list) for shard in each}
-    return list(shards.values()), [each for each in found if isinstance(each, Clip)]
+    left_out = [each for each in found if isinstance(each, Clip)]
+    if not any(file.lower().endswith(".json") for file in files):
+        for key in settings.model_dump(include=_OF_SETS, exclude_defaults=True):
+            warn(f"`{key}` has no effect, as {storage.redact(settings.source)} has no wdinfo set; remove the key.")
+    return list(shards.values()), left_out + ([] if settings.shards else list(_loose_files(settings.source)))
+
+
+def _loose_files(root: str) -> Iterator[Clip]:
+    """An entry for each file in a local folder that is neither a tar nor a wdinfo, and each folder that is not read."""
+    if os.path.isdir(root):  # noqa: PTH112 (it never raises)
+        for folder in walk(Path(root)):
+            if isinstance(folder, Clip):
+                yield folder
+            else:
+                yield from filter(None, (folder.refusal(name) for name in folder.files if not _names_files(name)))
 
 
 def _from(folder: str, patterns: Iterable[str]) -> Iterator[str]:
