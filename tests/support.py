@@ -25,7 +25,7 @@ def write_clip(path, number, caption=None, frames=9, size=(32, 32), fps=24):
     video = frames_of(number, frames, size)
     write_image(path, video[0]) if frames == 1 else write_video(path, video, fps)
     if caption is not None:
-        path.with_suffix(".txt").write_text(caption)
+        path.with_suffix(".txt").write_text(caption, "utf-8")
     return path
 
 
@@ -68,7 +68,7 @@ def write_recipe(folder, source, *, name="recipe", data=None, **tables):
         merge = isinstance(table, dict) and "family" not in table
         recipe[key] = {**recipe.get(key, {}), **table} if merge else table
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / f"{name}.toml").write_text(tomli_w.dumps(recipe))
+    (folder / f"{name}.toml").write_text(tomli_w.dumps(recipe), "utf-8")
     return folder / f"{name}.toml"
 
 

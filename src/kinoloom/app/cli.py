@@ -43,9 +43,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except BrokenPipeError:  # the reader, such as `head`, has closed the pipe
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
-        _fail(
-            1, f"{error.filename or 'A file'}: {error.strerror or error}; check its path, permissions and free space."
-        )
+        remedy = "check its path, permissions and free space"
+        if sys.platform == "win32" and isinstance(error, PermissionError):
+            remedy = "close any program that has it open, or check its permissions"
+        _fail(1, f"{error.filename or 'A file'}: {error.strerror or error}; {remedy}.")
     except KeyboardInterrupt:
         _fail(130, "Interrupted. What was stored is intact, and the same command carries on.")
 

@@ -35,7 +35,7 @@ def quoted(argument: object) -> str:
     text = str(argument)
     if sys.platform != "win32":
         return shlex.quote(text)
-    if re.fullmatch(r"[\w.:=+/\\-]+", text):
+    if re.fullmatch(r"(?!-)[\w.:=+/\\-]+", text):  # PowerShell splits -a.b in two
         return text
     return "'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", text) + "'"  # curly quotes end a string too
 
