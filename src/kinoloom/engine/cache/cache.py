@@ -47,7 +47,7 @@ class Cache:
         self.family, self.settings = family, settings
         self.keys = keys = CacheKeys.under(settings, family, "float32" if device.type == "cpu" else "bfloat16")
         dtypes = defaultdict(partial(getattr, torch, keys.dtype), {CODEC: getattr(torch, keys.codec_dtype)})
-        self.encoders = Encoders(family, device, dtypes, settings.stream_encoders)
+        self.encoders = Encoders(family, device, dtypes, settings.stream_encoders, keys.verify)
         self.store = None if settings.mode == "off" else Store.under(settings.path)
         self.writes = True
         """Turned off where the cache would not fit. What it already holds is still used."""

@@ -1,13 +1,15 @@
 """Running a family's encoders, and putting their results together. Training and sampling share this."""
 
 import gc
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from pathlib import PurePath
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path, PurePath
 from typing import Protocol, cast, runtime_checkable
 
 import torch
 
 from kinoloom.core.errors import InputError
+from kinoloom.core.files import stamp
 from kinoloom.data.formats.base import Latents, shown_frames
 from kinoloom.data.specs import FrameSlice, Pixels, VideoSpec
 from kinoloom.engine.cache.fetch import Input, decode_requests, is_encoded
@@ -21,6 +23,7 @@ from kinoloom.io.storage import redact
 
 _WORTH_COLLECTING = 64 << 20
 """Bytes of weights. A collection takes half a second once torch and diffusers are loaded."""
+_MOST_LOADS = 3
 
 
 @runtime_checkable
@@ -45,9 +48,16 @@ class Encoders:
         device: torch.device,
         dtypes: torch.dtype | Mapping[str, torch.dtype],
         stream: bool | None = None,
+        verify: Callable[[str], None] = lambda name: None,
     ) -> None:
-        """`dtypes` is one for all, or one for each encoder's name. `stream` is as `cache.stream_encoders`."""
+        """`dtypes` is one for all, or one for each encoder's name. `stream` is as `cache.stream_encoders`.
+
+        `verify` is given an encoder's name before it loads, and raises if its files are not the right ones.
+        """
         self.family, self.device, self._dtypes, self._stream = family, device, dtypes, stream
+        self._verify = verify
+        self._stamps: dict[str, dict[Path, str | None]] = {}
+        """By encoder, the stamp that each of its files had before it was verified and loaded."""
         self.loaded: dict[str, Encoder] = {}
         self.remembered: dict[str, Tensors] = {}
         """Results by their request's `repr`, kept so that their encoder need not be loaded beside the network."""
@@ -59,8 +69,11 @@ class Encoders:
         if name not in self.loaded:
             if self.device.type == "cuda":
                 try_products(self.device, self.dtype(name))
+            spec = self.family.encoder(name)
+            self._stamps[name] = _stamps(files_in(spec.files))
+            self._verify(name)
             with streaming(self._stream):
-                self.loaded[name] = self.family.encoder(name).load(self.device, self.dtype(name))
+                self.loaded[name] = spec.load(self.device, self.dtype(name))
         return self.loaded[name]
 
     def encode(self, request: EncodeRequest, pixels: Sequence[Input] | None = None) -> Tensors:
@@ -76,11 +89,7 @@ class Encoders:
         if is_encoded(requests[0]):
             results = [self._stored_result(request.slices[0], cast(Latents, own[0])) for request, own in pairs]
         else:
-            encoder, pixels = self[requests[0].encoder], [self._pixels(request, own) for request, own in pairs]
-            batched = len(requests) > 1 and isinstance(encoder, Batching)
-            results = (
-                cast(Batching, encoder).many(requests, pixels) if batched else list(map(encoder, requests, pixels))
-            )
+            results = self._from_steady_files(partial(self._encoded, requests, inputs))
             for request, result in zip(requests, results, strict=True):
                 if fault := self.non_finite(request, result):
                     raise InputError(fault)
@@ -88,6 +97,26 @@ class Encoders:
             {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in result.items()}
             for result in results
         ]
+
+    def _encoded(self, requests: Sequence[EncodeRequest], inputs: Sequence[Sequence[Input]]) -> list[Tensors]:
+        encoder, pixels = self[requests[0].encoder], list(map(self._pixels, requests, inputs))
+        if len(requests) > 1 and isinstance(encoder, Batching):
+            return encoder.many(requests, pixels)
+        return list(map(encoder, requests, pixels))
+
+    def _from_steady_files(self, encode: Callable[[], list[Tensors]]) -> list[Tensors]:
+        """The results of `encode`, provided that no encoder's file was touched between its check and their making.
+
+        Weights may be mapped, and so change with their file at any time. A touched encoder is verified and loaded anew.
+        """
+        for _ in range(_MOST_LOADS):
+            results = encode()
+            touched = [name for name, then in self._stamps.items() if name in self.loaded and _stamps(then) != then]
+            if not touched:
+                return results
+            for name in touched:
+                del self.loaded[name]
+        raise InputError(f"The files of the {touched[0]} encoder keep changing; run again once they are written.")
 
     def non_finite(self, request: EncodeRequest, result: Tensors) -> str | None:
         """A message if a result has a NaN or an infinity. No picture or prompt is to blame for one."""
@@ -137,6 +166,10 @@ class Encoders:
         if large:
             gc.collect()
         torch.cuda.empty_cache()
+
+
+def _stamps(files: Iterable[Path]) -> dict[Path, str | None]:
+    return {file: stamp(file) if file.exists() else None for file in files}
 
 
 def assemble(family: Family, spec: VideoSpec, result: Callable[[EncodeRequest], Tensors]) -> Conditioning:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kinoloom.core.errors import InputError
 from kinoloom.core.files import digest, entries_of
 from kinoloom.data.formats.registry import reader_of
 from kinoloom.engine.cache.hashes import file_hash
@@ -48,10 +49,22 @@ class CacheKeys:
     def encoder(self, name: str) -> str:
         """The fingerprint of an encoder's weights and templates, wherever they are stored."""
         if name not in self._encoders:
-            spec = self.family.encoder(name)
-            hashes = [file_hash(file, self.folder) for file in files_in(spec.files)]
-            self._encoders[name] = digest(name, spec.identity, hashes, *["imported"] * self.imported)
+            self._encoders[name] = self._measure(name)
         return self._encoders[name]
+
+    def verify(self, name: str) -> None:
+        """Refuse an encoder whose files are no longer those that its keys were made from."""
+        if self.encoder(name) != self._measure(name):
+            files = ", ".join(map(str, self.family.encoder(name).files))
+            raise InputError(
+                f"{'The VAE' if name == CODEC else f'The {name} encoder'} ({files}) has changed since this command "
+                "began. Nothing that the new one gave is kept; put the earlier files back, or run the command again."
+            )
+
+    def _measure(self, name: str) -> str:
+        spec = self.family.encoder(name)
+        hashes = [file_hash(file, self.folder) for file in files_in(spec.files)]
+        return digest(name, spec.identity, hashes, *["imported"] * self.imported)
 
 
 def files_in(paths: Iterable[Path]) -> Iterator[Path]:
