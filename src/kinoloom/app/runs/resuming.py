@@ -9,6 +9,7 @@ from kinoloom.app.runs.changes import changed_clips, describe_clips
 from kinoloom.app.runs.fingerprint import differences, stored_fingerprint
 from kinoloom.core.errors import InputError
 from kinoloom.data.corpus.corpus import Corpus
+from kinoloom.data.index.rewrites import rewritten
 from kinoloom.data.index.table import Index
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.checkpoint.store import Checkpoint
@@ -27,6 +28,10 @@ def check_fingerprint(recipe: Recipe, corpus: Corpus, checkpoint: Checkpoint, no
         if then.get(key) != now[key]:
             found = list(describe_clips(changed_clips(Index(kept), source.index))) if kept.exists() else []
             changes += [f"data[{place}] {change}" for change in found or ["has other clips, or another order"]]
+        elif kept.exists():
+            forgiven = {entry["clip"] for entry in run.damage.read()} | {each.clip for each in recipe.train.exclude}
+            names = [name for name in rewritten(Index(kept), source.index) if name not in forgiven]
+            changes += [f"data[{place}] {change}" for change in describe_clips({"rewritten in their shard": names})]
     if not changes:
         return
     train = recipe.train

@@ -33,6 +33,8 @@ class Stream:
     """The file's size and times, or its ETag, at the scan. A change in it is noticed on reading."""
     digest: str = ""
     """A hash of the content, which goes into cache keys."""
+    checksum: str = ""
+    """A hash of a remote shard member's bytes, if the scan learnt it. Such a member's `digest` comes from an ETag."""
     width: int = 0
     height: int = 0
     frames: int = 0

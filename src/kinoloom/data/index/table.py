@@ -17,7 +17,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from kinoloom.core import rng
-from kinoloom.core.files import atomic, check_format, digest
+from kinoloom.core.errors import KinoloomError
+from kinoloom.core.files import atomic, check_format, digest, stamp
 from kinoloom.core.settings import is_url
 from kinoloom.data.index.clip import TARGET, Caption, Clip, Stream
 from kinoloom.io.storage import access
@@ -31,7 +32,7 @@ _TIMING = [("width", _INT), ("height", _INT), ("frames", _INT), ("fps", _FRACTIO
 _STREAM = pa.struct(
     [
         ("location", pa.binary()),  # a file's name need not be text
-        *((name, _TEXT) for name in ("role", "name", "view", "stamp", "digest", "amendment", "fault")),
+        *((name, _TEXT) for name in ("role", "name", "view", "stamp", "digest", "checksum", "amendment", "fault")),
         *[("at_seconds", _REAL), ("offset", _INT), ("length", _INT), *_TIMING, ("gap", _REAL)],
     ]
 )
@@ -58,11 +59,13 @@ _UNSTORABLE = (UnicodeError, OverflowError, pa.ArrowException)
 class Index:
     """A source's clips and rejections, one to a row. Row order is the source's own, and decides that of training."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        # Windows cannot replace a file that is mapped, as a later scan must.
-        source = pa.py_buffer(path.read_bytes()) if sys.platform == "win32" else pa.memory_map(str(path))
-        self.table = pa.ipc.open_file(source).read_all()
+    def __init__(self, path: Path, content: bytes | None = None) -> None:
+        """Any scan may replace the file at `path`, while this goes on showing what it held, or else `content`."""
+        self.path, self._stamp = path, stamp(path) if content is None else None
+        if content is None and sys.platform == "win32":  # it cannot replace a file that is mapped
+            content = path.read_bytes()
+        self._bytes = pa.memory_map(str(path)).read_buffer() if content is None else pa.py_buffer(content)
+        self.table = pa.ipc.open_file(self._bytes).read_all()
         check_format(path, int(self.table.schema.metadata[b"format"]), FORMAT)
 
     @classmethod
@@ -74,7 +77,7 @@ class Index:
     def join(cls, path: Path, tables: Iterable[pa.Table], made_from: str = "") -> "Index":
         """Write tables of clips one after another, in few batches, as opening the file costs a seek for each."""
         schema = _SCHEMA.with_metadata({"format": str(FORMAT), "made_from": made_from})
-        with atomic(path) as partial, pa.ipc.new_file(str(partial), schema) as file:
+        with atomic(path) as partial, partial.open("wb") as sink, pa.ipc.new_file(sink, schema) as file:
             held, size = [], 0
             for table in filter(len, tables):
                 held.append(table)
@@ -95,9 +98,19 @@ class Index:
             return None
         return index if index.table.schema.metadata.get(b"made_from") == made_from.encode() else None
 
+    def save(self, path: Path) -> None:
+        """Write a copy of this index, whatever has become of its own file."""
+        with atomic(path) as partial:
+            partial.write_bytes(self._bytes)
+
     def __reduce__(self) -> tuple[Any, ...]:
         # A process that was not forked also needs to know how the streams are reached.
-        return _reopen, (self.path, access.table)
+        content = None if self.path.exists() and stamp(self.path) == self._stamp else self._bytes.to_pybytes()
+        return _reopen, (self.path, content, self._digest, access.table)
+
+    @cached_property
+    def _digest(self) -> str:
+        return digest(len(self), self.fingerprint(self.column("usable")))
 
     def __len__(self) -> int:
         return self.table.num_rows
@@ -139,9 +152,11 @@ class Index:
         return sha256(self.column("content")[rows].tobytes()).hexdigest()[:32]
 
 
-def _reopen(path: Path, stores: access.Table) -> Index:
+def _reopen(path: Path, content: bytes | None, expected: str, stores: access.Table) -> Index:
     access.table.update(stores)
-    return Index(path)
+    if (index := Index(path, content))._digest != expected:
+        raise KinoloomError(f"Another scan replaced the index {path} just as a worker opened it; run again.")
+    return index
 
 
 def tabulate(clips: list[Clip]) -> pa.Table:

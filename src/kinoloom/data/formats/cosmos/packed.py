@@ -1,6 +1,7 @@
 """The JSON member that `kinoloom pack` writes for a sample, with its captions and the role of each other member."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from fractions import Fraction
 from typing import Annotated, Any, Literal, Self
@@ -9,6 +10,7 @@ from pydantic import Field, model_validator
 
 from kinoloom.core.errors import InputError, UnusableError
 from kinoloom.core.settings import Ratio, Settings
+from kinoloom.data.index.captions import read_caption
 from kinoloom.data.index.clip import TARGET, Caption, Clip, Stream
 
 
@@ -42,6 +44,37 @@ def record_of(clip: Clip, streams: dict[str, Stream]) -> str:
     }
     record = _Record(kinoloom=1, id=clip.id, captions=clip.captions, start=clip.start, end=clip.end, streams=members)
     return record.model_dump_json()
+
+
+def with_caption(record: bytes, as_packed: str | None, read_txt: Callable[[], bytes], name: str) -> bytes | None:
+    """A sample's record, with the text of its `.txt` member as the first caption if only that one has been edited.
+
+    `as_packed` is the record that the shard's index has. The result is None if the two captions differ, and it cannot
+    be told which is meant. JSON that is not a record comes back as it is.
+    """
+    if (now := _parsed(record)) is None:
+        return record
+    txt, before = read_txt(), _parsed(as_packed or "")
+    if txt in {_first_text(each).encode() for each in (now, before) if each}:
+        return record
+    text = "".join(each.text for each in read_caption(txt, name))
+    if text == _first_text(now):
+        return record
+    if before is None or _first_text(before) != _first_text(now):
+        return None
+    first = replace(now.captions[0], text=text) if now.captions else Caption(text)
+    return now.replace(captions=(*([first] if text else []), *now.captions[1:])).model_dump_json().encode()
+
+
+def _parsed(record: bytes | str) -> _Record | None:
+    try:
+        return _Record.model_validate_json(record)
+    except ValueError:
+        return None
+
+
+def _first_text(record: _Record) -> str:
+    return record.captions[0].text if record.captions else ""
 
 
 def unpack(sample_id: str, document: dict[str, Any], members: dict[str, Stream], cameras: list[str]) -> Clip:

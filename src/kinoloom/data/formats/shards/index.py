@@ -119,7 +119,7 @@ def _write_parts(parts: list[_ShardIndex], settings: DataSettings, scanner: Scan
 def _write_part(
     settings: DataSettings, deep: bool, look: Look, part: _ShardIndex, threads: int = _REQUESTS_PER_SHARD
 ) -> None:
-    reader = ShardReader(part.shard, part.versions, settings, look, deep)
+    reader = ShardReader(part.shard, part.versions, settings, look, deep, replaced=part.path.exists())
     Index.write(part.path, reader.clips(threads), part.made_from)
 
 

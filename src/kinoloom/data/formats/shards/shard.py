@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 
 from kinoloom.core.errors import UnusableError
 from kinoloom.core.settings import is_url
 from kinoloom.data.formats.cosmos.keys import keys_of
 from kinoloom.data.formats.cosmos.members import MEDIA, to_clip
+from kinoloom.data.formats.cosmos.packed import with_caption
 from kinoloom.data.formats.shards.names import is_data, keyed_place, plain_places
 from kinoloom.data.formats.shards.tar import Member, Tar
 from kinoloom.data.index.clip import EMBEDDING, RLE, TARGET, Clip, Stream, rejection
@@ -42,20 +44,33 @@ class ShardReader:
     """Groups the members of a shard's tars into samples, and makes a measured clip or a rejection of each."""
 
     def __init__(
-        self, shard: Shard, versions: list[storage.Version], settings: DataSettings, look: Look, deep: bool
+        self,
+        shard: Shard,
+        versions: list[storage.Version],
+        settings: DataSettings,
+        look: Look,
+        deep: bool,
+        *,
+        replaced: bool = False,
     ) -> None:
+        """`replaced` says that an earlier scan saw another version of the shard."""
         self.shard, self.settings, self.look, self.deep = shard, settings, look, deep
         self.tars = {key: Tar(place, each) for (key, place), each in zip(shard.tars.items(), versions, strict=True)}
         self.known = keys_of(settings).known
+        self.trusts_index = is_url(shard.location) and not deep and not replaced
+        """An edit can leave a packed shard's index behind, so it is believed only where that spares a download."""
+        self._indexed: set[Tar] = set()
 
     def clips(self, requests_at_once: int) -> Iterator[Clip]:
         """Each sample in the order of its first member, and then a rejection for each tar that ends badly."""
         # A store is slow to answer and a disk is not, and there the cores are already busy with other shards.
         threads = ThreadPoolExecutor(requests_at_once if is_url(self.shard.location) else 1)
         try:
-            listings = list(threads.map(Tar.listing, self.tars.values()))
+            listings = list(threads.map(partial(Tar.listing, trust_index=self.trusts_index), self.tars.values()))
             samples: dict[str, SampleMembers] = {}
             for (key, tar), listing in zip(self.tars.items(), listings, strict=True):
+                if listing.indexed:
+                    self._indexed.add(tar)
                 members = [member for member in listing.members if is_data(member.name)]
                 names = [member.name for member in members]
                 places = [keyed_place(name, key) for name in names] if key else plain_places(names, self.known)
@@ -80,7 +95,20 @@ class ShardReader:
             return [rejection(name, where, "duplicate member", reason)]
         streams = {field: _stream(*held[0]) for field, held in sample.items()}
         behind = {(streams[field].location, streams[field].offset): held[0] for field, held in sample.items()}
-        clip = to_clip(name, streams, lambda each: _text(*behind[each.location, each.offset]), self.settings)
+        unused: list[Clip] = []
+
+        def read(stream: Stream) -> bytes:
+            text = self._text(*behind[stream.location, stream.offset])
+            if stream != streams.get("json") or "txt" not in sample or sample["txt"][0][0] in self._indexed:
+                return text
+            tar, member = sample["txt"][0]
+            caption = partial(self._text, tar, member)
+            if (record := with_caption(text, sample["json"][0][1].text, caption, member.name)) is None:
+                reason = f"{member.name} in {where} differs from the caption in {name}.json, which is used; edit both."
+                unused.append(rejection(member.name, where, "unused caption", reason))
+            return record or text
+
+        clip = to_clip(name, streams, read, self.settings)
         if clip.fault:
             return [replace(clip, reason=f"In {where}, {clip.reason}")]
 
@@ -94,20 +122,30 @@ class ShardReader:
         if not clip.duration and not clip.target.still:
             reason = f"{name} in {where} has no frame between its start and its end; correct them, and pack it again."
             return [replace(clip, fault="empty span", reason=reason)]
-        return [clip, *self._strays(clip, sample)]
+        return [clip, *unused, *self._strays(clip, sample)]
+
+    def _text(self, tar: Tar, member: Member) -> bytes:
+        if member.size > _LONGEST_TEXT:
+            raise UnusableError("unreadable captions", f"{member.name} is too large to be captions; correct it.")
+        if member.text is not None and tar in self._indexed:
+            return member.text.encode()
+        return tar.read(member.offset, member.size)
 
     def _inspect(self, role: str, tar: Tar, member: Member) -> Finding:
-        """A member's size, timing and digest. It is read only if it is local, or if no index has today's measures."""
+        """A member's size, timing and hash. A remote one is read only if no trusted index gives today's measures."""
         local, media = not is_url(tar.location), role not in (EMBEDDING, RLE)
+        measures = dict(member.measures or {})
+        measured = measures.pop("readers", None) == READERS_VERSION and not self.deep
+        data, checksum = b"", member.digest if tar in self._indexed else None
+        if local or self.deep or (media and not (measured and checksum)):
+            data = tar.read(member.offset, member.size)
+            checksum = digest_bytes(data)
         finding: Finding = {}
-        if media and member.measures and not self.deep:
-            measures = dict(member.measures)
-            if measures.pop("readers") == READERS_VERSION:
-                finding, media = as_finding(Stream("", **measures)), False
-        data = tar.read(member.offset, member.size) if local or media else b""
-        if media:
+        if media and measured and checksum == member.digest:
+            finding = as_finding(Stream("", **measures))
+        elif media:
             finding = self.look(data, f"{member.name} in {tar.location}")
-        return finding | ({"digest": digest_bytes(data)} if local else {})
+        return finding | {"digest" if local else "checksum": checksum or ""}
 
     def _strays(self, clip: Clip, sample: SampleMembers) -> Iterator[Clip]:
         """A rejection for each unused member like `walk.v2.mp4` beside `walk.mp4`, which may be a clip of its own."""
@@ -126,12 +164,6 @@ class ShardReader:
 def _stream(tar: Tar, member: Member) -> Stream:
     stream = Stream(tar.location, offset=member.offset, length=member.size, stamp=tar.stamp)
     return replace(stream, digest=digest_remote(stream))
-
-
-def _text(tar: Tar, member: Member) -> bytes:
-    if member.size > _LONGEST_TEXT:
-        raise UnusableError("unreadable captions", f"{member.name} is too large to be captions; correct it.")
-    return tar.read(member.offset, member.size) if member.text is None else member.text.encode()
 
 
 def _incomplete(samples: dict[str, SampleMembers]) -> set[str]:

@@ -57,7 +57,8 @@ class Member:
     size: NonNegativeInt
     text: str | None = None
     measures: Measures | None = None
-    """With `text`, what an index says of the content, so that it need not be read."""
+    digest: str | None = None
+    """With `text` and `measures`, what an index says of the content as it was packed, so that it need not be read."""
 
 
 class Contents(Settings):
@@ -74,6 +75,8 @@ class Listing:
     fault: str = ""
     reason: str = ""
     """Why some of the tar is not listed."""
+    indexed: bool = False
+    """Whether the index was taken at its word. If not, a member may have been edited since the index described it."""
 
 
 class Tar(storage.Pages):
@@ -82,20 +85,24 @@ class Tar(storage.Pages):
     def __init__(self, location: str, version: storage.Version) -> None:
         super().__init__(location, version, _PAGE)
 
-    def listing(self) -> Listing:
+    def listing(self, *, trust_index: bool = True) -> Listing:
         """The files in it, in order. Raises `InputError` if it is compressed."""
+        packed: dict[str, Member] = {}
         members: dict[str, Member] = {}
         found: list[Member] = []
         sparse = ""
         try:
             for header in self._headers():
                 name = _normal(header.name)
-                if not found and name == INDEX and (indexed := self._from_index(header)):
-                    return Listing(indexed)
+                if name == INDEX and (contents := self._contents(header)):
+                    if trust_index and not found and (indexed := self._from_index(header, contents)):
+                        return Listing(indexed, indexed=True)
+                    packed = {each.name: each for each in contents.members}
                 if header.issparse():
                     sparse = sparse or name
                 elif header.isreg():
-                    members[name] = Member(name, header.offset_data, header.size)
+                    place = Member(name, header.offset_data, header.size)
+                    members[name] = replace(packed.get(name, place), offset=place.offset, size=place.size)
                     found.append(members[name])
                 elif linked := members.get(_link_target(header)):
                     found.append(replace(linked, name=name))
@@ -143,11 +150,16 @@ class Tar(storage.Pages):
             raise _Broken(offset, True)
         return header, archive.offset
 
-    def _from_index(self, header: tarfile.TarInfo) -> list[Member]:
-        """The members that an index lists, or none if the tar was truncated or edited since it was written."""
+    def _contents(self, header: tarfile.TarInfo) -> Contents | None:
+        try:
+            return Contents.model_validate_json(self.read(header.offset_data, min(header.size, _LONGEST_INDEX)))
+        except ValueError:
+            return None
+
+    def _from_index(self, header: tarfile.TarInfo, contents: Contents) -> list[Member]:
+        """The members that an index lists, or none if the tar's size or last header shows that it has been changed."""
         start = header.offset_data + padded(header.size)
         try:
-            contents = Contents.model_validate_json(self.read(header.offset_data, min(header.size, _LONGEST_INDEX)))
             members = [replace(each, offset=start + each.offset) for each in contents.members]
             if start + contents.size != self.size or any(each.offset + each.size > self.size for each in members):
                 return []

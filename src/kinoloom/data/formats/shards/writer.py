@@ -6,14 +6,14 @@ import tarfile
 from collections import Counter
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import IO
+from typing import IO, Any
 
 from kinoloom.core.errors import InputError
 from kinoloom.data.formats.cosmos.members import MEDIA
 from kinoloom.data.formats.cosmos.packed import record_of
 from kinoloom.data.formats.shards.tar import INDEX, Contents, Measures, Member, padded
 from kinoloom.data.index.clip import EMBEDDING, RLE, TARGET, Clip, Stream
-from kinoloom.data.index.streams import measure, open_stream
+from kinoloom.data.index.streams import digest_bytes, measure, open_stream
 from kinoloom.io.media import READERS_VERSION, read_frames, write_video
 
 # A member of another shard has lost its name, and readers choose a decoder by the extension.
@@ -56,7 +56,8 @@ class ShardWriter:
         self._put(f"{key}.json", text.encode(), text=text)
         self._put(f"{key}.txt", clip.captions[0].text.encode() if clip.captions else b"")
         for field, (stream, content) in fields.items():
-            self._put(f"{key}.{field}", content, measures=_measures(stream) if stream.frames else None)
+            measures = _measures(stream) if stream.frames else None
+            self._put(f"{key}.{field}", content, measures=measures, digest=_digest(stream, content))
         self.clips += 1
 
     def save(self, path: Path) -> None:
@@ -67,9 +68,14 @@ class ShardWriter:
             _write_member(file, INDEX, index.encode())
             shutil.copyfileobj(self.spool, file, 1 << 20)
 
-    def _put(self, name: str, content: Content, text: str | None = None, measures: Measures | None = None) -> None:
+    def _put(self, name: str, content: Content, **about: Any) -> None:
         size = _write_member(self.spool, name, content)
-        self.members.append(Member(name, self.size - padded(size), size, text, measures))
+        self.members.append(Member(name, self.size - padded(size), size, **about))
+
+
+def _digest(stream: Stream, content: Content) -> str:
+    """The scan has hashed a local file already, and `open_stream` has seen that it is unchanged."""
+    return digest_bytes(content) if isinstance(content, bytes) else stream.digest
 
 
 def _measures(stream: Stream) -> Measures:
