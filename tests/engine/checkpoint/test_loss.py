@@ -1,6 +1,7 @@
 """A store that fails or vanishes costs no checkpoint and no line of the log."""
 
 import errno
+import pickle
 import shutil
 
 import pytest
@@ -9,10 +10,12 @@ from fsspec.implementations.local import LocalFileSystem
 from s3fs import S3FileSystem
 
 import kinoloom
+from kinoloom.app.runs.training import TrainingRun
+from kinoloom.data.index.table import Index
 from kinoloom.engine.checkpoint.run import Log, Run
 from kinoloom.engine.training.trainer import Trainer
 from kinoloom.io import storage
-from tests.support import metrics
+from tests.support import metrics, write_clip
 
 
 def test_a_listing_that_fails_is_not_an_empty_one(recipe, s3, monkeypatch, capsys):
@@ -93,3 +96,28 @@ def test_a_torn_line_costs_only_itself(tmp_path):
         assert log.read() == entries
         log.path.write_bytes(line[:cut] + line)  # as the first release went on
         assert log.read() == entries[:1]
+
+
+def test_a_scan_during_start_up_does_not_replace_the_runs_index(recipe, tmp_path, monkeypatch):
+    fill, sent = TrainingRun._fill_cache, []
+
+    def after_a_scan(self):
+        write_clip(tmp_path / "clips/late.mp4", 9, "added meanwhile")
+        assert len(kinoloom.scan(recipe)["clips"]) == 3
+        sent.append(pickle.dumps(self.draws.sources[0].index))  # as to a worker that is not forked
+        fill(self)
+
+    monkeypatch.setattr(TrainingRun, "_fill_cache", after_a_scan)
+    run = Run(kinoloom.train(recipe, "train.steps=1"))
+    for index in (Index(run.index(0)), pickle.loads(sent[0])):
+        assert [clip.id for clip in index] == ["0.mp4", "1.mp4"]
+
+
+def test_commands_work_after_a_torn_line(recipe, tmp_path):
+    run = kinoloom.train(recipe, "train.steps=1")
+    for log in ("damage.jsonl", "metrics.jsonl"):
+        with (run / log).open("a") as file:
+            file.write('{"step": 2, "slot": 0, "cl')
+    kinoloom.fill_cache(recipe)
+    kinoloom.write_report(run)
+    assert metrics(kinoloom.train(recipe), "step") == [[1], [2]]

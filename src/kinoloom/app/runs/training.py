@@ -2,8 +2,8 @@
 
 import json
 import secrets
-import shutil
 from collections.abc import Sequence
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from kinoloom.app.runs.lineage import Lineage
 from kinoloom.app.runs.resuming import check_fingerprint
 from kinoloom.core.errors import InputError, KinoloomError
 from kinoloom.core.exhaustion import naming_exhaustion
-from kinoloom.core.files import atomic, write_text
+from kinoloom.core.files import write_text
 from kinoloom.core.machine import Machine
 from kinoloom.data.plan.draws import Draws
 from kinoloom.data.specs import VideoSpec
@@ -115,8 +115,8 @@ class TrainingRun:
             check_step_memory(trainer, workload)
             world.on_rank0(lambda: self._write_folder(done))
             self._introduce(trainer, done)
-            with open_metrics_logger(run, done, world.rank, settings.wandb_project) as logger:
-                saver = Saver(self.claim, world, settings.keep, partial(callbacks.notify, "on_checkpoint"))
+            saver = Saver(self.claim, world, settings.keep, partial(callbacks.notify, "on_checkpoint"))
+            with open_metrics_logger(run, done, world.rank, settings.wandb_project) as logger, closing(saver):
                 loop = Loop(trainer, run, saver, logger, callbacks, self._notes, done)
                 meter = Meter(world, settings.profile, run.folder, FlopCounter(workload).of)
                 loop.train(step_data, meter, self._hooks(loop, validation))
@@ -237,8 +237,7 @@ class TrainingRun:
         for folder in (run.folder / "checkpoints", run.samples):
             folder.mkdir(exist_ok=True)
         for place, source in enumerate(self.draws.sources):
-            with atomic(run.index(place), durable=False) as copy:
-                _link_or_copy(source.index.path, copy)
+            source.index.save(run.index(place))
 
     def _introduce(self, trainer: Trainer, done: int) -> None:
         settings, world, pools = self.recipe.train, self.world, self.draws.plan.pools
@@ -267,10 +266,3 @@ def _with_horizon(recipe: Recipe, start: Checkpoint | None) -> Recipe:
             f"{train.learning_rate * train.final_rate_share:g}; a branch can set another train.decay_steps."
         )
     return recipe.replace(train=train.replace(decay_steps=horizon or train.steps))
-
-
-def _link_or_copy(source: Path, copy: Path) -> None:
-    try:
-        copy.hardlink_to(source)  # an index is replaced, never changed
-    except OSError:
-        shutil.copyfile(source, copy)

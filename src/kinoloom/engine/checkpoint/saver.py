@@ -57,6 +57,10 @@ class Saver:
             ) from error
         self.on_saved({"step": step, "location": self.checkpoints.place(step)})
 
+    def close(self) -> None:
+        """Let a save in progress end before the run's lock is let go. Among several ranks, one may never end."""
+        self._thread.shutdown(wait=self.world.size == 1)
+
     def _clear(self, step: int) -> None:
         """Remove what a killed save, or a damaged checkpoint, has left at a step's place."""
         self.claim.check_held(step)
