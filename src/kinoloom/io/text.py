@@ -126,8 +126,9 @@ def _detect(data: bytes) -> str | None:
     import chardet  # slow to import, and seldom needed
 
     # chardet reads only the start of what it is given, and a long manifest may have one line that is not Unicode.
-    unread = b"".join(line for line in data.splitlines(keepends=True) if not _is_utf8(line))
-    sample = data if b"\0" in data else unread.rstrip(b"\x1a")
+    # Each line is ended, or its last byte would be forgiven as half of a character.
+    lines = (line + b"\n" for line in data.rstrip(b"\x1a").splitlines() if not _is_utf8(line))
+    sample = data if b"\0" in data else b"".join(lines)
     return chardet.detect(sample, include_encodings=_LIKELY, compat_names=False)["encoding"]
 
 
