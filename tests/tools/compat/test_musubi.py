@@ -91,7 +91,7 @@ def test_imported_entries_are_trained_on_only_when_chosen(tmp_path, hunyuan, loa
         ("hunyuan15", {}, "i2v", {"latents_3x2x2_float32": 4, "latents_image_3x2x2_float32": 5, "siglip_float32": 4}),
         ("kandinsky5", {}, "key_frames_to_v", {"latents_3x4x4_float32": 4, "latents_image_2x4x4_float32": 4}),
         ("wan", {"variant": "2.1-i2v"}, "i2v", {"latents_image_3x4x4_float32": 8, "clip_float32": 5}),
-        ("wan", {"variant": "2.1-flf2v"}, "key_frames_to_v", {"latents_image_3x4x4_float32": 8, "clip_float32": 10}),
+        ("wan", {"variant": "2.1-flf2v"}, "key_frames_to_v", {"latents_image_3x4x4_float32": 8, "clip_float32": 2}),
     ],
 )
 def test_a_round_trip_gives_back_our_entries(tmp_path, family, variant, task, keys):

@@ -155,7 +155,7 @@ class Wan(Model):
         for example, request in self._conditioned(examples)[:1]:
             tensors["latents_image"] = torch.cat([self._mask(request, tensors["latents"]), result(request)["mean"]])
             if seen := [embedding for request in self._vision(example) for embedding in result(request).values()]:
-                tensors["clip"] = torch.cat(seen)
+                tensors["clip"] = torch.stack(seen).squeeze(0)  # [tokens, width], or two such for first and last
         return tensors
 
     def read_window(self, examples: Examples, stored: Tensors) -> Entries:
@@ -167,7 +167,8 @@ class Wan(Model):
             if torch.equal(stored["latents_image"][: len(mask)].float(), mask):
                 yield request, self._posterior(stored["latents_image"][len(mask) :])
                 if "clip" in stored and (requests := self._vision(example)):
-                    for each, embeddings in zip(requests, stored["clip"].chunk(len(requests)), strict=True):
+                    images = stored["clip"].flatten(0, -2)
+                    for each, embeddings in zip(requests, images.chunk(len(requests)), strict=True):
                         yield each, {each.options["state"]: embeddings.clone()}
 
     def _conditioned(self, examples: Examples) -> list[tuple[Example, EncodeRequest]]:
