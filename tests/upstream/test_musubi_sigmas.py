@@ -1,0 +1,36 @@
+"""Noise levels, loss weights and learning rates, against numbers recorded from musubi-tuner."""
+
+import numpy as np
+import pytest
+import torch
+
+from kinoloom.core.flow import loss_weight
+from kinoloom.engine.training.settings import TrainSettings
+from tests.upstream.support import vectors
+
+RECORDED = vectors("musubi_training")
+QUANTILES = RECORDED["quantiles"]
+LATENT_SIZE = (104, 60)
+
+
+@pytest.mark.parametrize("case", RECORDED["samplers"], ids=lambda case: case["flags"])
+def test_a_sampler_has_its_quantiles(case):
+    settings = TrainSettings(**case["train"])
+    sigmas = sorted(settings.draw_sigma(np.random.default_rng(0), LATENT_SIZE, quantile=each) for each in QUANTILES)
+    on_a_grid = "sampling sigma" in case["flags"]  # of 1000 levels, which the shift spreads
+    assert sigmas == pytest.approx(case["sigmas"], abs=1e-3 * settings.shift + 1e-5 if on_a_grid else 1e-4)
+
+
+@pytest.mark.parametrize("case", RECORDED["sampled"], ids=lambda case: case["flags"])
+def test_mixed_and_truncated_samplers_have_its_distribution(case):
+    settings, rng, draws = TrainSettings(**case["train"]), np.random.default_rng(0), 20_000
+    sigmas = np.array([settings.draw_sigma(rng, LATENT_SIZE) for _ in range(draws)])
+    for share, sigma in zip(QUANTILES, case["sigmas"], strict=True):
+        assert (sigmas < sigma).mean() == pytest.approx(share, abs=4 * np.sqrt(share * (1 - share) / draws))
+
+
+@pytest.mark.parametrize("weighting", ["sigma_sqrt", "cosmap"])
+def test_loss_weights_are_its_own(weighting):
+    recorded = RECORDED["loss_weights"]
+    weights = loss_weight(weighting, torch.tensor(recorded["sigmas"]))
+    assert weights.tolist() == pytest.approx(recorded[weighting], rel=1e-4)
