@@ -195,9 +195,27 @@ def test_the_language_model_sees_the_trained_window_at_a_small_size(length, show
         ConditionInput("aligned", "source", (frame_slice,)),
         ConditionInput("reference", "reference", (FrameSlice(Stream("b.png"), frame_slice.size),)),
     )
-    image, video = text_request(VideoSpec("tiv2v", frame_slice.size, length, FPS, ("",), conditions), 0).slices
+    spec = VideoSpec("tiv2v", frame_slice.size, length, FPS, ("",), conditions)
+    assert text_request(spec, 0).slices[1].frames == text_request(spec, 0, whole=False).slices[1].frames
+    image, video = text_request(spec, 0, whole=False).slices
     assert [frame - 200 for frame in video.frames] == (shown or np.linspace(0, 96, 8).astype(int).tolist())
     assert (image.size, video.size, video.start) == ((560, 317), (744, 421), 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "frames", "own", "shown"),
+    [
+        ("reference", 1, (600, 900), (600, 900)),
+        ("key_frame", 1, (600, 900), (600, 900)),
+        ("key_frame", 9, (600, 900), SIZE),
+        ("first_frame", 1, (600, 900), SIZE),
+        ("reference", 1, (4000, 10), SIZE),
+    ],
+)
+def test_the_language_model_sees_references_and_key_frames_uncropped(name, frames, own, shown):
+    image = FrameSlice(Stream("a", width=own[0], height=own[1], frames=frames), SIZE)
+    condition = ConditionInput("reference" if name == "reference" else "frames", name, (image,))
+    assert text_request(VideoSpec("i2v", SIZE, 9, FPS, ("",), (condition,)), 0).slices[0].size == shown
 
 
 def test_references_that_do_not_fit_are_refused(encoders, specs):

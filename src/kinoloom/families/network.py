@@ -17,6 +17,12 @@ class Network(nn.Module, ABC):
     zero.
     """
 
+    fused_layers: Sequence[Sequence[str]] = ()
+    """Groups of linear layers of one shape, by name, that train as the one matrix that their owner stores them in.
+
+    Muon orthogonalizes a group's updates together, and a LoRA gives its layers the same A.
+    """
+
     def __init__(self) -> None:
         super().__init__()
         self.sequence = SequenceGroup()

@@ -86,3 +86,11 @@ def test_muon_and_the_average_equal_those_of_one_process(tmp_path, lora):
     assert_same_on_layouts(
         prepare(tmp_path, "nano"), layouts, "ema/transformer.transformer_blocks.", 1e-3, *overrides, *lora
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [[], ["lora.rank=3", "lora.targets=all"]], ids=["full", "lora"])
+def test_fused_layers_train_as_in_one_process(tmp_path, lora):
+    overrides = "train.optimizer=muon", "train.learning_rate=0.002", "train.steps=2", "train.batch=2"
+    recipe = prepare(tmp_path, "omniweaving")
+    assert_same_on_layouts(recipe, {2: {"sharded": "{}"}}, "model/transformer.", 1e-3, *overrides, *lora)

@@ -91,6 +91,11 @@ def test_a_checkpoint_on_another_machine_is_named_all_the_same():
     whole, adapted = translate(flags), translate([*flags, "--use_lora"])
     assert (whole.values["model.transformer"], whole.values["train.steps"]) == (Path("far/checkpoint-400"), 2400)
     assert adapted.values["lora.path"] == Path("far/checkpoint-400/lora/default")
+    for each in whole, adapted:
+        assert (each.values["train.optimizer_from"], each.values["train.warmup_steps"]) == (
+            Path("far/checkpoint-400"),
+            0,
+        )
     assert any("is not here" in note for note in whole.notes)
 
 

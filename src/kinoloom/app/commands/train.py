@@ -36,8 +36,10 @@ def train(recipe: RecipeLike, *overrides: str, callbacks: Sequence[Callback] = (
     settings.sampling.check(family.boundary)
     settings.validation.over(settings.sampling).check(family.boundary, "validation")
     run = Run(Path(settings.output))
-    if settings.lora and settings.lora.path and not Path(settings.lora.path).exists() and not run.record:
-        raise InputError(f"lora.path {settings.lora.path} does not exist; correct the path.")
+    starts = {"lora.path": settings.lora and settings.lora.path, "train.optimizer_from": settings.train.optimizer_from}
+    for key, path in starts.items():
+        if path and not Path(path).exists() and not run.record:
+            raise InputError(f"{key} {path} does not exist; correct the path.")
     if settings.train.wandb_project and not find_spec("wandb"):
         raise InputError("train.wandb_project needs Weights & Biases; install Kinoloom with its `wandb` extra.")
     if not run.record and run.recipe.exists():

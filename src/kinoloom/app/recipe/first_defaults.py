@@ -98,6 +98,9 @@ ADDED: dict[str, dict[str, Any]] = {
     "train": {
         "betas": [0.9, 0.999],
         "epsilon": 1e-8,
+        "muon_convolutions": False,
+        "muon_early_epsilon": False,
+        "optimizer_from": None,
         "nf4": False,
         "check_memory": True,
         "objective": "flow_matching",

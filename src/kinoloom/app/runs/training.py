@@ -57,6 +57,7 @@ from kinoloom.families.trials import try_device
 from kinoloom.io.console import count, say, warn
 from kinoloom.io.storage import redact
 from kinoloom.io.tensors.distributed import Stored
+from kinoloom.tools.compat.omniweaving_optimizer import carry_over
 from kinoloom.tools.evaluation.held_out import HeldOutLoss
 from kinoloom.tools.report.data import describe
 from kinoloom.tools.report.run import write_run_report
@@ -197,6 +198,8 @@ class TrainingRun:
         trainer = Trainer(network, objective, recipe.train, world, dtype, recipe.seed, plus_ratio)
         if start:
             trainer.restore(Stored(start.location))
+        elif recipe.train.optimizer_from and not self.parent:  # an earlier run has already learnt on from it
+            carry_over(trainer.optimizer, Path(recipe.train.optimizer_from))
         return trainer
 
     def _hooks(self, loop: Loop, validation: Validation) -> list[PeriodicHook]:

@@ -34,7 +34,7 @@ def map_whole(
         return slice(min(rank % shard_count * each, total), min((rank % shard_count + 1) * each, total))
 
     def size(matrix: int, rank: int) -> int:
-        return (rows(matrix, rank).stop - rows(matrix, rank).start) * shapes[matrix][1]
+        return (rows(matrix, rank).stop - rows(matrix, rank).start) * shapes[matrix][1:].numel()
 
     pieces = _exchange(
         [[shards[matrix] for matrix in owned[rank]] if rank in shard_group else [] for rank in range(ranks)],

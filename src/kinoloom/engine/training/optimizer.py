@@ -1,7 +1,8 @@
 """The optimizers, on whole or FSDP weights: AdamW, 8-bit AdamW, or Muon for matrices with AdamW for the rest."""
 
 import math
-from collections.abc import Container, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -16,28 +17,38 @@ from kinoloom.engine.training.settings import TrainSettings
 from kinoloom.engine.weights.deltas import UP
 from kinoloom.engine.weights.loading import local_shard
 
-_MOMENTUM = 0.95
+MOMENTUM = 0.95
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
 _ELEMENTS_AT_ONCE = 1 << 27
 """Bounds the memory that orthogonalising takes on a rank."""
+
+_Matrix = tuple[str, ...]
+"""The names of the weights that Muon takes as one matrix: one, or the parts of a fused layer."""
 
 
 class Optimizer:
     """The optimizer that `train.optimizer` names.
 
     All its state exists from the start and is named after its weight, so a checkpoint loads into it on any layout.
-    A LoRA's B matrices learn at `plus_ratio` times the rate, as in LoRA+.
+    A LoRA's B matrices learn at `plus_ratio` times the rate, as in LoRA+. Muon takes each group of `fused` weights,
+    which have one shape, as one matrix of all their rows.
     """
 
     def __init__(
-        self, weights: Mapping[str, Tensor], settings: TrainSettings, mesh: DeviceMesh | None, plus_ratio: float = 1.0
+        self,
+        weights: Mapping[str, Tensor],
+        settings: TrainSettings,
+        mesh: DeviceMesh | None,
+        plus_ratio: float = 1.0,
+        fused: Sequence[Sequence[str]] = (),
     ) -> None:
         self.weights, self.settings, self.mesh = weights, settings, mesh
         self._by_ratio: dict[float, set[str]] = {}
         for name in weights:
             self._by_ratio.setdefault(plus_ratio if name.endswith(UP) else 1.0, set()).add(name)
-        matrices = [name for name, weight in weights.items() if weight.ndim == 2 and settings.optimizer == "muon"]
+        matrices = [name for name, weight in weights.items() if _suits_muon(weight, settings)]
         self._matrices = sorted(matrices, key=lambda name: sorted(weights[name].shape))
+        self._fused = {name: tuple(names) for names in fused for name in names}
         in_8bit = [name for name in weights if settings.optimizer == "adamw8bit" and adamw8bit.suits(weights[name])]
         self._in_8bit, self._others = in_8bit, sorted(weights.keys() - matrices - set(in_8bit))
         self.state = {f"count/{name}": torch.zeros((), device=weights[name].device) for name in self._others + in_8bit}
@@ -64,9 +75,10 @@ class Optimizer:
             self._step(chosen, ratio * learning_rate)
 
     def _step(self, chosen: Container[str], learning_rate: float) -> None:
-        for names in self._muon_groups(chosen):
-            self._muon(names, learning_rate)
-        self._adamw(self._to_update(self._others, chosen), learning_rate)
+        for epsilon, names in self._by_epsilon(self._to_update(self._others, chosen)).items():
+            self._adamw(names, learning_rate, epsilon)
+        for matrices in self._muon_groups(chosen):
+            self._muon(matrices, learning_rate)
         for name in self._to_update(self._in_8bit, chosen):
             (weight,), (grad,), (count,) = self._parts([name], "count")
             moments = {part: local_shard(self.state[f"{part}/{name}"]) for part in adamw8bit.PARTS}
@@ -89,34 +101,66 @@ class Optimizer:
         for part in parts:
             yield [local_shard(self.state[f"{part}/{name}"]) for name in names]
 
-    def _adamw(self, names: list[str], rate: float) -> None:
+    def _by_epsilon(self, names: list[str]) -> dict[float, list[str]]:
+        """Weights by the epsilon for torch's AdamW, which adds it after the bias correction."""
+        if not (names and self.settings.optimizer == "muon" and self.settings.muon_early_epsilon):
+            return {self.settings.epsilon: names}
+        groups = defaultdict(list)
+        counts = torch.stack([self.state[f"count/{name}"] for name in names]).tolist()
+        for name, count in zip(names, counts, strict=True):
+            groups[self.settings.epsilon / math.sqrt(1 - self._options["beta2"] ** (count + 1))].append(name)
+        return groups
+
+    def _adamw(self, names: list[str], rate: float, epsilon: float) -> None:
         options: dict[str, Any] = {"fused": True, "amsgrad": False, "maximize": False, "lr": rate} | self._options
         weights, grads, means, squares, counts = self._parts(names, "mean", "square", "count")
-        adamw(weights, grads, means, squares, [], counts, **options)
+        adamw(weights, grads, means, squares, [], counts, **options | {"eps": epsilon})
 
-    def _muon_groups(self, chosen: Container[str]) -> Iterator[list[str]]:
+    def _muon_groups(self, chosen: Container[str]) -> Iterator[list[_Matrix]]:
         """The `chosen` matrices that have a gradient, in groups small enough to orthogonalize at once."""
         ranks, replicas = (self.mesh.size(), self.mesh.size(0)) if self.mesh else (1, 1)
         most = _ELEMENTS_AT_ONCE // replicas  # an owner sends each replica a copy of its results
-        names: list[str] = []
-        for name in (name for name in self._matrices if name in chosen and self.weights[name].grad is not None):
-            names.append(name)
-            if len(names) % ranks == 0 and len(names) // ranks * self.weights[name].numel() > most:
-                yield names
-                names = []
-        if names:
-            yield names
+        names = (name for name in self._matrices if name in chosen and self.weights[name].grad is not None)
+        group: list[_Matrix] = []
+        for matrix in dict.fromkeys(self._fused.get(name, (name,)) for name in names):
+            group.append(matrix)
+            if len(group) % ranks == 0 and len(group) // ranks * self._shape(matrix).numel() > most:
+                yield group
+                group = []
+        if group:
+            yield group
 
-    def _muon(self, names: list[str], rate: float) -> None:
+    def _shape(self, matrix: _Matrix) -> torch.Size:
+        """[rows, parts, columns]. Rows come first, as FSDP shards them, and their order is nothing to Muon."""
+        shape = self.weights[matrix[0]].shape
+        return torch.Size([shape[0], len(matrix), shape[1:].numel()])
+
+    def _muon(self, matrices: list[_Matrix], rate: float) -> None:
+        names = [name for matrix in matrices for name in matrix]
         weights, grads, momenta = self._parts(names, "momentum")
-        torch._foreach_lerp_(momenta, grads, 1 - _MOMENTUM)
-        torch._foreach_lerp_(grads, momenta, _MOMENTUM)  # Nesterov
+        torch._foreach_lerp_(momenta, grads, 1 - MOMENTUM)
+        torch._foreach_lerp_(grads, momenta, MOMENTUM)  # Nesterov
         dtype = torch.float32 if grads[0].is_cpu else torch.bfloat16  # most CPUs emulate bfloat16, very slowly
-        shapes = [self.weights[name].shape for name in names]
-        updates = map_whole(orthogonalise, [grad.to(dtype) for grad in grads], shapes, self.mesh)
+        rows = dict(zip(names, (grad.flatten(1) for grad in grads), strict=True))
+        joined = [torch.stack([rows[name] for name in matrix], dim=1).to(dtype) for matrix in matrices]
+        updates = map_whole(_orthogonalise_joined, joined, list(map(self._shape, matrices)), self.mesh)
         torch._foreach_mul_(weights, 1 - rate * self.settings.weight_decay)
-        for weight, update, shape in zip(weights, updates, shapes, strict=True):
-            weight.add_(update, alpha=-rate * 0.2 * math.sqrt(max(shape)))  # the size of an AdamW update
+        for matrix, update in zip(matrices, updates, strict=True):
+            outputs, inputs = self.weights[matrix[0]].shape[:2]
+            size = 0.2 * math.sqrt(max(len(matrix) * outputs, inputs))  # that of an AdamW update
+            for name, part in zip(matrix, update.unbind(1), strict=True):
+                weight = local_shard(self.weights[name])
+                weight.add_(part.reshape(weight.shape), alpha=-rate * size)
+
+
+def _suits_muon(weight: Tensor, settings: TrainSettings) -> bool:
+    return settings.optimizer == "muon" and (weight.ndim == 2 or (weight.ndim > 2 and settings.muon_convolutions))
+
+
+def _orthogonalise_joined(joined: list[Tensor]) -> list[Tensor]:
+    """`orthogonalise` for matrices that are held as [rows, parts, columns]."""
+    results = orthogonalise([each.flatten(0, 1) for each in joined])
+    return [result.unflatten(0, each.shape[:2]) for result, each in zip(results, joined, strict=True)]
 
 
 def orthogonalise(matrices: list[Tensor]) -> list[Tensor]:

@@ -30,6 +30,10 @@ class TrainSettings(DrawSettings):
     """Weigh each sample's loss by its noise level: `sigma_sqrt` favours low noise, and `cosmap` the middle."""
     optimizer: ChangesStep[Literal["muon", "adamw", "adamw8bit"]] = "muon"
     """`muon` trains matrices with Muon and the rest with AdamW. `adamw8bit` needs the `8bit` extra."""
+    muon_convolutions: ChangesStep[bool] = False
+    """Give Muon the weights of over two dimensions too, such as the patch embedding, with a row for each output."""
+    muon_early_epsilon: ChangesStep[bool] = False
+    """The AdamW beside Muon adds `epsilon` before its bias correction, so that it counts for more in early steps."""
     learning_rate: ChangesStep[NonNegativeFloat] = 1e-5
     """The rate after warm-up. Muon's updates are scaled to the size of AdamW's, so one rate serves both."""
     warmup_steps: ChangesStep[NonNegativeInt] = 0
@@ -76,6 +80,8 @@ class TrainSettings(DrawSettings):
     """A folder or object-store URL for checkpoints, in place of the run's own `checkpoints`."""
     branch_from: Location | None = None
     """A checkpoint of another run to carry on from, with its optimizer and step."""
+    optimizer_from: Location | None = None
+    """A `checkpoint-N` of OmniWeaving's trainer, whose optimizer state a new run starts with."""
     damage_limit: KeepsStep[Probability] = 0.05
     """The run stops once a greater share of its draws (counted as at least 200) has met damaged clips."""
     wandb_project: KeepsStep[str | None] = None
@@ -116,6 +122,7 @@ class TrainSettings(DrawSettings):
         )
 
     def unread_keys(self) -> set[str]:
-        """The keys that have no effect under this schedule and timestep sampler."""
+        """The keys that have no effect under this optimizer, schedule and timestep sampler."""
         of_schedule = {"decay_steps", "final_rate_share"} if self.schedule == "constant" else set()
-        return of_schedule | self.unread_sigma_keys()
+        of_optimizer = set() if self.optimizer == "muon" else {"muon_convolutions", "muon_early_epsilon"}
+        return of_schedule | of_optimizer | self.unread_sigma_keys()

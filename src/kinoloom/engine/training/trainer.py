@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ from kinoloom.engine.parallel.world import World
 from kinoloom.engine.training.objectives.base import Objective, total_loss
 from kinoloom.engine.training.optimizer import Optimizer
 from kinoloom.engine.training.settings import TrainSettings
+from kinoloom.engine.weights.adapter import fused_weights
+from kinoloom.engine.weights.deltas import DOWN, UP
 from kinoloom.engine.weights.loading import local_shard, named_weights
 from kinoloom.families.network import Network
 from kinoloom.io.tensors.distributed import Stored
@@ -66,7 +69,8 @@ class Trainer:
         self.objective = objective
         self.network, self.settings, self.world, self.dtype, self.seed = network, settings, world, dtype, seed
         self.weights = {name: weight for name, weight in named_weights(network).items() if weight.requires_grad}
-        self.optimizer = Optimizer(self.weights, settings, world.mesh, plus_ratio)
+        fused = fused_weights(network, self.weights, ".weight", UP)
+        self.optimizer = Optimizer(self.weights, settings, world.mesh, plus_ratio, fused)
         self.average = {name: weight.detach().clone() for name, weight in self.weights.items()} if settings.ema else {}
 
     def state(self) -> dict[str, Tensor]:
@@ -78,8 +82,16 @@ class Trainer:
         return {f"{part}/{name}": tensor.detach() for part in parts for name, tensor in parts[part].items()}
 
     def restore(self, stored: Stored) -> None:
-        """Load a checkpoint's state. If it kept no EMA, this run's begins at its weights."""
+        """Load a checkpoint's state. If it kept no EMA, this run's begins at its weights.
+
+        A convolution that had AdamW beside Muon there, and has Muon here, takes its first moment as the momentum.
+        """
         state = self.state()
+        had_muon = any(name.startswith("optimizer/momentum/") for name in stored)
+        for name, weight in self.weights.items():
+            momentum = f"optimizer/momentum/{name}"
+            if had_muon and weight.ndim > 2 and momentum in state and momentum not in stored:
+                state[f"optimizer/mean/{name}"] = state.pop(momentum)
         stored.load_into({name: state[name] for name in state if name in stored or not name.startswith("ema/")})
         for name in self.average:
             if f"ema/{name}" not in stored:
@@ -89,6 +101,7 @@ class Trainer:
         """Take an optimizer step on a batch. If the loss or the gradient is not finite, nothing changes."""
         slots, named = self.backward(step, rank_batch)
         losses, parts = total_loss(named), named if len(named) > 1 else {}
+        self._pool_tied_gradients()
         grads = [local_shard(weight.grad) for weight in self.weights.values() if weight.grad is not None]
         replicas = self.world.mesh.size(0) if self.world.mesh else 1
         squares = torch.stack(torch._foreach_norm(grads)).square().sum() / replicas
@@ -104,6 +117,7 @@ class Trainer:
             if outcome.grad_norm > self.settings.max_grad_norm > 0:
                 torch._foreach_mul_(grads, self.settings.max_grad_norm / outcome.grad_norm)
             self.optimizer.step(outcome.learning_rate)
+            self._copy_tied_weights()
             self._update_average(step)
         self.network.zero_grad()
         return outcome
@@ -129,6 +143,28 @@ class Trainer:
                 losses.setdefault(name, []).append(each.detach() if real else each.detach()[:0])
         slots = [sample.slot for group in groups for sample in group]
         return slots, {name: torch.cat(each) for name, each in losses.items()}
+
+    @cached_property
+    def _tied(self) -> list[list[Tensor]]:
+        """The groups of A matrices that train as one: those of a fused layer's LoRA, unless they began apart."""
+        groups = [[self.weights[name] for name in names] for names in fused_weights(self.network, self.weights, DOWN)]
+        return [
+            group
+            for group in groups
+            if all(self.world.gather(all(local_shard(each).equal(local_shard(group[0])) for each in group)))
+        ]
+
+    @torch.no_grad()
+    def _pool_tied_gradients(self) -> None:
+        for first, *others in self._tied:
+            for other in others:
+                first.grad, other.grad = first.grad + other.grad, None  # type: ignore[operator]
+
+    @torch.no_grad()
+    def _copy_tied_weights(self) -> None:
+        for first, *others in self._tied:
+            for other in others:
+                local_shard(other).copy_(local_shard(first))
 
     def weights_are_finite(self) -> bool:
         tensors = [local_shard(tensor) for tensor in self.state().values()]

@@ -1,7 +1,7 @@
 """LoRA, through peft. Layer L's adapter is `L.lora_A.weight` [rank, in] and `L.lora_B.weight` [out, rank]."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 
@@ -66,13 +66,25 @@ def _linear_layers(module: nn.Module) -> dict[str, nn.Linear]:
     return {name: layer for name, layer in module.named_modules() if isinstance(layer, nn.Linear)}
 
 
+def fused_weights(network: Network, weights: Container[str], *endings: str) -> list[list[str]]:
+    """The names of the weights with one of `endings` in each of `network.fused_layers` that is wholly in `weights`."""
+    groups = ([layer + ending for layer in layers] for layers in network.fused_layers for ending in endings)
+    return [names for names in groups if all(name in weights for name in names)]
+
+
 def initial_adapter(
-    weights: Mapping[str, Tensor], settings: LoraSettings, seed: int, start: WeightDelta | None
+    weights: Mapping[str, Tensor],
+    settings: LoraSettings,
+    seed: int,
+    start: WeightDelta | None,
+    alike: Sequence[Sequence[str]] = (),
 ) -> Iterator[tuple[str, Tensor]]:
     """Initial values for a LoRA's `weights`, which reproduce the update of `start`, or without it a zero update.
 
     Where the new LoRA has a higher rank than `start`, the extra rows of A are random and the extra columns of B zero.
+    The A matrices in each group of `alike` get the same random values.
     """
+    drawn_as = {name: names[0] for names in alike for name in names}
     inherited, gain = (start.tensors, start.scale / settings.scale) if start else ({}, 1.0)
     item = f"The starting adapter {settings.path}" if settings.path else "The earlier run's adapter"
     for name in (name for name in inherited if name.endswith(UP) and name not in weights and inherited[name].any()):
@@ -83,7 +95,8 @@ def initial_adapter(
         value = torch.zeros(weight.shape)
         if down:
             bound = 1 / math.sqrt(weight.shape[1])
-            value = torch.from_numpy(rng.generator(seed, name).uniform(-bound, bound, value.shape).astype(np.float32))
+            generator = rng.generator(seed, drawn_as.get(name, name))
+            value = torch.from_numpy(generator.uniform(-bound, bound, value.shape).astype(np.float32))
         if name in inherited:
             ours, theirs = (value, inherited[name]) if down else (value.T, inherited[name].T.float() * gain)
             if len(theirs) > len(ours) or theirs.shape[1] != ours.shape[1]:

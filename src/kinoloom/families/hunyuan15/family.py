@@ -51,7 +51,7 @@ from kinoloom.families.hunyuan15.files import WITH_EVERY_PART
 from kinoloom.families.hunyuan15.formats import hunyuan_formats
 from kinoloom.families.hunyuan15.names import TRANSFORMER
 from kinoloom.families.tiling import CodecCost
-from kinoloom.io.console import warn
+from kinoloom.io.console import say
 
 if TYPE_CHECKING:
     import torch
@@ -287,5 +287,5 @@ class Hunyuan(ReleasedFamily):
         """The distributed checkpoint that `model.transformer` names, if it is one."""
         folder = trained_transformer(Path(self.settings.transformer)) if self.settings.transformer else None
         if folder:
-            warn(f"From {folder.parent}, the weights carry over. Its optimizer state and step count do not.")
+            say(f"From {folder.parent}, model.transformer takes the weights; train.optimizer_from takes the optimizer.")
         return folder

@@ -79,7 +79,7 @@ class MultimodalEncoder:
         shown_images = shown_video = ""
         room = TEXT_TOKENS + _PICTURE_TOKENS * len(images)
         if images:
-            inputs |= self.processor([Image.fromarray(frames[0]) for frames in images], return_tensors="pt")
+            inputs |= self.processor([_thumbnail(frames[0]) for frames in images], return_tensors="pt")
             shown_images = self._placeholders("image", inputs["image_grid_thw"])
         if video_size:
             inputs |= self._video_inputs(pixels[-1], video_size)
@@ -122,6 +122,12 @@ class MultimodalEncoder:
     def _placeholders(self, kind: str, grids: Tensor) -> str:
         counts = (grids.prod(1) // self.processor.merge_size**2).tolist()
         return "".join(f"<|vision_start|>{f'<|{kind}_pad|>' * count}<|vision_end|>" for count in counts)
+
+
+def _thumbnail(frame: Pixels) -> Image.Image:
+    image = Image.fromarray(frame)
+    image.thumbnail((SIDE, SIDE))
+    return image
 
 
 def _load_language_model(files: Pretrained, device: torch.device, dtype: torch.dtype) -> Any:

@@ -45,6 +45,10 @@ class OmniWeavingSettings(HunyuanParts):
     """Where deeper prompt states are added: as in the released weights, `aligned` with their tokens, or `off`."""
     deepstack_layers: ChangesStep[Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]] = (8, 16, 24)
     """The language model's hidden states that are added after the first block, the second, and so on."""
+    whole_images: ChangesStep[bool] = True
+    """Show the language model references and key frames uncropped, and shrink all that it sees as upstream does."""
+    fused_refiner: ChangesStep[bool] = True
+    """Train the token refiner's query, key and value as upstream's one matrix, under Muon and as a LoRA."""
     thinking_tokens: KeepsStep[PositiveInt] = 1000
     """The most that thinking mode adds to a prompt."""
 
@@ -58,6 +62,10 @@ class OmniWeaving(Hunyuan):
     tasks = MODES
     language_parameters = 8_292_166_656
     """The parameter count of the whole of Qwen, with its vision tower and its output layer."""
+    defaults: ClassVar[Tables] = {
+        **Hunyuan.defaults,
+        "train": {**Hunyuan.defaults["train"], "muon_convolutions": True, "muon_early_epsilon": True},
+    }
     first_defaults: ClassVar[Tables] = {
         **Hunyuan.first_defaults,
         "model": {
@@ -66,6 +74,8 @@ class OmniWeaving(Hunyuan):
             "setclip": True,
             "deepstack": "reference",
             "deepstack_layers": [8, 16, 24],
+            "whole_images": False,
+            "fused_refiner": False,
             "thinking_tokens": 1000,
         },
     }
@@ -113,7 +123,7 @@ class OmniWeaving(Hunyuan):
         return EncoderSpec(load, language.files + glyph.files + lists, identity)
 
     def prompt_requests(self, spec: VideoSpec, view: int) -> list[EncodeRequest]:
-        return [text_request(spec, view), *self.vision_requests(spec, view)]
+        return [text_request(spec, view, whole=self.settings.whole_images), *self.vision_requests(spec, view)]
 
     def condition_requests(self, spec: VideoSpec) -> list[tuple[ConditionInput, list[EncodeRequest]]]:
         """The VAE's requests for the conditions. Each reference takes a latent frame after the first."""
@@ -126,7 +136,7 @@ class OmniWeaving(Hunyuan):
         return super().condition_requests(spec)
 
     def think(self, spec: VideoSpec, pixels: Callable[[FrameSlice], Pixels], encoder: Encoder) -> str:
-        request = text_request(spec, 0)
+        request = text_request(spec, 0, whole=self.settings.whole_images)
         if (words := self.templates.thinking.get(request.options["mode"])) is None:
             able = ", ".join(self.templates.thinking)
             raise InputError(f"Thinking mode serves {able}, not {spec.task}; sample without it.")
@@ -137,12 +147,18 @@ class OmniWeaving(Hunyuan):
         return f"{request.text} {reply}".strip()
 
     def network(self) -> "HunyuanNetwork":
-        from kinoloom.families.omniweaving.network import DeepstackNetwork
+        from kinoloom.families.hunyuan15.network import HunyuanNetwork
+        from kinoloom.families.omniweaving.network import DeepstackNetwork, refiner_projections
 
         deepstack, layers = self.settings.deepstack, len(self.settings.deepstack_layers)
+        config = self.transformer_config.values
         if deepstack == "off":
-            return super().network()
-        return DeepstackNetwork(self.transformer_config.values, layers, trains_projection=deepstack == "aligned")
+            network = HunyuanNetwork(config)
+        else:
+            network = DeepstackNetwork(config, layers, trains_projection=deepstack == "aligned")
+        if self.settings.fused_refiner:
+            network.fused_layers = refiner_projections(network)
+        return network
 
     @property
     def _deepstack_layers(self) -> list[int]:

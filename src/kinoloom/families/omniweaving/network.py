@@ -36,6 +36,13 @@ class DeepstackNetwork(HunyuanNetwork):
         return torch.stack(placed, dim=1).unbind()
 
 
+def refiner_projections(network: HunyuanNetwork) -> list[list[str]]:
+    """The query, key and value layers of each block of the token refiner, which upstream has as one layer."""
+    blocks = "transformer.context_embedder.token_refiner.refiner_blocks"
+    depth = len(network.get_submodule(blocks))  # type: ignore[arg-type]
+    return [[f"{blocks}.{block}.attn.to_{part}" for part in "qkv"] for block in range(depth)]
+
+
 def silent_projection(config: dict[str, Any]) -> Iterator[Named]:
     """An `mm_in` that adds nothing until it is trained, for weights that have none. Every rank gets the same."""
     inputs, width = _widths(config)

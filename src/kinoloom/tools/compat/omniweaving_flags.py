@@ -95,9 +95,11 @@ def translate(arguments: Sequence[str], ranks: int | None = None) -> Translation
         values["validation.prompts"] = explicit["validation_prompts"]
     if "log_interval" in explicit:
         result.notes.append("--log_interval has no effect: every step is written to metrics.jsonl.")
+    if values["train.warmup_steps"]:
+        result.notes.append("Unlike upstream, the run does warm up. Set train.warmup_steps to 0 to do without.")
     result.notes.append(
-        "Unlike upstream, the run does warm up, and drops a tenth of its captions, which guidance needs. "
-        "Set train.warmup_steps or train.caption_dropout to 0 to do without."
+        "Unlike upstream, the run drops a tenth of its captions, which guidance needs. "
+        "Set train.caption_dropout to 0 to do without."
     )
     return result
 
@@ -198,7 +200,7 @@ def _lora(explicit: dict[str, Any], flags: dict[str, Any], adapter: Path | None,
 
 
 def _resume(folder: Path, flags: dict[str, Any], result: Translation) -> Path | None:
-    """Start from a checkpoint's weights, for the steps that were left. Returns its adapter, if it is a LoRA's."""
+    """Go on from a checkpoint, for the steps that were left. Returns its adapter, if it is a LoRA's."""
     adapter = folder / "lora/default"
     is_lora = adapter.is_dir() if folder.exists() else flags["use_lora"]
     if not folder.exists():  # a recipe may be written on one machine for another
@@ -212,9 +214,13 @@ def _resume(folder: Path, flags: dict[str, Any], result: Translation) -> Path | 
         raise InputError(f"{folder} has already done --max_steps {flags['max_steps']}; raise it.")
     result.values["train.steps"] = flags["max_steps"] - done
     result.notes.append(
-        f"From {folder}, the weights carry over, and its {done} steps are taken off --max_steps. The optimizer starts "
-        "afresh, as it does for Muon upstream, and steps are counted from 1."
+        f"From {folder}, the weights carry over. Its {done} steps are taken off --max_steps, and steps count from 1."
     )
+    if folder.exists() and not (folder / "optimizer").is_dir():
+        result.notes.append(f"{folder} has no optimizer folder, so the optimizer starts afresh.")
+    else:
+        result.values |= {"train.optimizer_from": folder, "train.warmup_steps": 0}
+        result.notes.append("Its optimizer state carries over too, so the rate does not warm up again.")
     if is_lora:
         return adapter
     result.values["model.transformer"] = folder
