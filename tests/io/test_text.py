@@ -6,7 +6,13 @@ from kinoloom.io.text import decoding, read_text
 
 WESTERN = [
     *("café", "déjà vu", "é", "über", "Straße", "señor", "ação", "20°C", "£5", "3×3 grid", "wait…", "“open”"),
-    *("the dog’s ball", "1girl, pokémon", "Ångström", "a café in São Paulo, the dog’s “ball” — déjà vu"),
+    *(
+        "the dog’s ball",
+        "1girl, pokémon",
+        "Ångström",
+        "Ubuntu «Edgy Eft»",
+        "a café in São Paulo, the dog’s “ball” — déjà vu",
+    ),
 ]
 EASTERN = [
     ("1girl\uff0cred dress\uff0cwalking", "gbk"),

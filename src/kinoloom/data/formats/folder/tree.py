@@ -23,12 +23,9 @@ _SYSTEM_FOLDERS = frozenset(
 _REFUSED = {
     suffix: refusal
     for suffixes, refusal in {
-        ".aac .aiff .flac .m4a .mp3 .ogg .opus .wav .wma": ("no video stream", "is a sound file; remove it."),
+        ".aac .aiff .flac .m4a .mp3 .opus .wav .wma": ("no video stream", "is a sound file; remove it."),
         ".m3u .m3u8 .mpd": ("playlist", "is a playlist, and what it names is never opened; join its parts as MP4."),
-        ".3g2 .asf .braw .divx .f4v .m2v .mjpeg .mjpg .qt .r3d .rm .rmvb .swf .wtv": (
-            "unknown format",
-            "is not read; convert it to MP4.",
-        ),
+        ".braw .mjpeg .mjpg .r3d .rm .rmvb .swf .wtv": ("unknown format", "is not read; convert it to MP4."),
         ".arw .cr2 .cr3 .dds .dng .dpx .exr .hdr .ico .j2k .jp2 .jxl .nef .orf .pcx .psd .qoi .raf .rw2 .svg .tga": (
             "unknown format",
             "is not read; convert it to PNG.",

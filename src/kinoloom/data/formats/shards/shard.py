@@ -13,11 +13,13 @@ from kinoloom.data.formats.cosmos.packed import with_caption
 from kinoloom.data.formats.shards.names import is_data, keyed_place, plain_places
 from kinoloom.data.formats.shards.tar import Member, Tar
 from kinoloom.data.index.clip import EMBEDDING, RLE, TARGET, Clip, Stream, rejection
+from kinoloom.data.index.remarks import not_unicode
 from kinoloom.data.index.scanner.findings import Finding, as_finding, filled
 from kinoloom.data.index.streams import digest_bytes, digest_remote
 from kinoloom.data.settings import DataSettings
 from kinoloom.io import storage
 from kinoloom.io.media import READERS_VERSION
+from kinoloom.io.text import decoding
 
 _LONGEST_TEXT = 1 << 26
 
@@ -108,7 +110,8 @@ class ShardReader:
                 unused.append(rejection(member.name, where, "unused caption", reason))
             return record or text
 
-        clip = to_clip(name, streams, read, self.settings)
+        with decoding(self.settings.encoding) as texts:
+            clip = to_clip(name, streams, read, self.settings)
         if clip.fault:
             return [replace(clip, reason=f"In {where}, {clip.reason}")]
 
@@ -122,7 +125,8 @@ class ShardReader:
         if not clip.duration and not clip.target.still:
             reason = f"{name} in {where} has no frame between its start and its end; correct them, and pack it again."
             return [replace(clip, fault="empty span", reason=reason)]
-        return [clip, *unused, *self._strays(clip, sample)]
+        remarks = not_unicode(replace(each, name=f"{where}/{each.name}") for each in texts)
+        return [clip, *unused, *self._strays(clip, sample), *remarks]
 
     def _text(self, tar: Tar, member: Member) -> bytes:
         if member.size > _LONGEST_TEXT:
