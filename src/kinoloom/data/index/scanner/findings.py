@@ -1,6 +1,7 @@
 """Measuring a file or a shard's member, in an isolated worker that is ended if it takes too long."""
 
 import signal
+import sys
 import time
 from contextlib import nullcontext, suppress
 from dataclasses import fields, replace
@@ -34,7 +35,8 @@ def look(location: str, *, deep: bool, seconds: float, earlier: Finding | None =
     listed, allowed = Stream(location), seconds
     with suppress(OSError):  # inspecting it says what is wrong
         stat = Path(location).stat()
-        if (unsettled := _SETTLED_NS - abs(time.time_ns() - stat.st_ctime_ns)) > 0:
+        changed = stat.st_mtime_ns if sys.platform == "win32" else stat.st_ctime_ns  # there ctime is its creation
+        if (unsettled := _SETTLED_NS - abs(time.time_ns() - changed)) > 0:
             time.sleep(unsettled / 1e9)
         sizes = [each.stat().st_size for each in Path(location).iterdir()] if Path(location).is_dir() else []
         allowed += sum(sizes, stat.st_size) / _SLOWEST_BYTES_PER_SECOND
