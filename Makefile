@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: install browser demo lint test test-store test-slow test-real-size test-gpu bench bench-gpu docs
+.PHONY: install browser demo lint test test-store test-windows test-slow test-real-size test-gpu bench bench-gpu docs
 
 install: .venv/installed
 
@@ -30,6 +30,11 @@ test: install browser
 
 test-store: install
 	$(PYTEST) -m store
+
+test-windows: install
+	tests/windows/install build/windows
+	build/windows/python -m pytest -p no:cacheprovider @tests/windows/selection.txt
+	$(PYTEST) -m wine tests/windows
 
 test-slow: install
 	$(PYTEST) -m slow
