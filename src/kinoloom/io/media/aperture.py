@@ -61,6 +61,7 @@ def _clean_aperture(file: File, track_id: int) -> Aperture | None:
                     width, height, across, down = map(Fraction, terms[::2], terms[1::2])
                     left, top = (stored_width - width) / 2 + across, (stored_height - height) / 2 + down
                     return Aperture(int(left), int(top), round(width), round(height))
+        break  # The boxes that follow may be a long way off, in a store.
     return None
 
 
