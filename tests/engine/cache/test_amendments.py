@@ -51,6 +51,7 @@ def test_only_misread_files_are_encoded_again_and_none_is_hashed(clips, tmp_path
     assert (result["encoded"], result["reused"]["latents"]) == ({"latents": 3, "text": 0}, 2)
     said = capsys.readouterr().err
     assert "such as hdr.mov: HDR came out too dark, or was not tone-mapped. Just their cache entries are" in said
+    assert "gives other frames for 1 file, such as" in said
     assert "cropped.mov: the border" in said and "repeats.ogv: Theora's repeated frames" in said
     assert fill_cache(recipe)["encoded"]["latents"] == 0 and "misread" not in capsys.readouterr().err
 

@@ -28,7 +28,7 @@ def recipe(overflowing, tmp_path):
 
 
 def test_latents_that_are_not_finite_are_refused_and_not_cached(recipe):
-    with pytest.raises(InputError, match=r"\(the VAE\) gave values .* for 0\.mp4, computing in float16.*cache\.dtype"):
+    with pytest.raises(InputError, match=r"VAE encoder gave values .* for 0\.mp4, computing in float16.*cache\.dtype"):
         fill_cache(recipe)
     with pytest.raises(InputError, match="not finite"):  # it would pass if the first attempt had cached them
         fill_cache(recipe)

@@ -38,6 +38,12 @@ def test_it_is_listed_and_read(tmp_path, suffix):
     assert numbers(read_video(path, start_seconds=0.2, fps=15)) == [6, 8, 10, 12, 14]
 
 
+def test_a_bare_stream_that_states_no_rate_has_25_fps(tmp_path):
+    path = numbered_clip(tmp_path / "a.obu", 5, fps=30, codec="libsvtav1")
+    assert listed(tmp_path) == [("a.obu", "")]
+    assert (probe(path).fps, numbers(read_video(path))) == (25, [0, 1, 2, 3, 4])
+
+
 def luma(frames):
     return [round(16 + frame.mean() * 219 / 255) for frame in frames]
 

@@ -128,7 +128,7 @@ class Encoders:
         if dtype == torch.float16:
             remedy = 'That type overflows at 65,504; set cache.dtype = "bfloat16" or "float32"'
         return (
-            f"The {name} encoder{' (the VAE)' if name == CODEC else ''} gave values that are not finite for {item}, "
+            f"The {'VAE' if name == CODEC else name} encoder gave values that are not finite for {item}, "
             f"computing in {str(dtype).removeprefix('torch.')}. {remedy}"
             f"{', or cache.vae_dtype for the VAE alone' if name == CODEC else ''}."
         )

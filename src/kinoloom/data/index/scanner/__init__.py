@@ -16,6 +16,7 @@ from kinoloom.data.index.scanner.isolation import Lost, isolated_map
 from kinoloom.data.index.table import Index
 from kinoloom.io.console import count, progress, warn
 from kinoloom.io.media.amendments import explain
+from kinoloom.io.storage import redact
 
 
 @dataclass(frozen=True)
@@ -86,10 +87,8 @@ def _tell_of_amendments(again: dict[str, Finding]) -> None:
         if amendment := finding.get("amendment"):
             amended[amendment].append(location)
     for amendment, locations in amended.items():
-        warn(
-            f"Earlier releases misread {count(len(locations), 'file')}, such as {locations[0]}: {explain(amendment)}. "
-            "What was cached of such files is encoded again, and nothing else."
-        )
+        files = f"{count(len(locations), 'file')}, such as {redact(locations[0])}"
+        warn(f"This release gives other frames for {files}. Before, {explain(amendment)}.")
 
 
 def _map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
