@@ -22,6 +22,7 @@ def weights(run):
     return dict(stack(trained.family.weights(), trained.deltas(Ranks())))
 
 
+@pytest.mark.slow
 def test_a_branch_sits_on_the_step_of_the_base_run_that_its_trunk_did(recipe):
     base = kinoloom.train(recipe, "output=runs/base", "train.keep=9")
     over = "model.path=runs/base", "lora.rank=2"
@@ -49,7 +50,8 @@ def test_a_branch_with_fewer_lora_targets_keeps_the_others_as_trained(recipe):
         kinoloom.train(recipe, *branching, "lora.targets=all", "output=runs/more")
 
 
-@pytest.mark.parametrize("lora", [["lora.rank=2"], pytest.param([], marks=pytest.mark.slow)], ids=["lora", "full"])
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [["lora.rank=2"], []], ids=["lora", "full"])
 def test_a_branch_that_trains_one_expert_keeps_the_other_as_trained(lora, tmp_path):
     model = wan.make(tmp_path / "model", "2.2-t2v") | {"expert_boundary": 0.95}
     recipe = write_recipe(tmp_path, write_clips(tmp_path / "clips", 2), data={"fps": 24}, model=model, train=QUICK)
@@ -70,6 +72,7 @@ def test_a_branch_of_a_cosine_run_keeps_its_schedule(recipe, capsys):
     assert metrics(longer, "learning_rate")[3] > metrics(trunk, "learning_rate")[3]
 
 
+@pytest.mark.slow
 def test_a_starting_point_that_comes_too_late_gets_a_warning(recipe, capsys):
     kinoloom.train(recipe, "output=runs/other")
     branching = "output=runs/branch", "train.branch_from=runs/other"

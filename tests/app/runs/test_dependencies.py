@@ -127,6 +127,7 @@ def test_an_edited_config_is_refused(command, run, model):
         COMMANDS[command](run)
 
 
+@pytest.mark.slow
 def test_an_edited_boundary_ratio_is_refused(tmp_path):
     run = train_wan(tmp_path, "2.2-t2v")
     with edited(tmp_path / "model/model_index.json", with_values(boundary_ratio=0.5)):
@@ -159,12 +160,15 @@ def test_a_lora_is_exported_without_its_base_and_says_so(run, model):
     assert read_header(Path(result["paths"][0]))["kinoloom.step"] == "2"
 
 
+@pytest.mark.slow
 def test_a_large_base_is_hashed_once_until_it_changes(run, model, monkeypatch):
     calls, compute = [], checksums.checksums
     monkeypatch.setattr(hashes, "_WORTH_REMEMBERING", 1)
     monkeypatch.setattr(checksums, "checksums", lambda tensors: calls.append(1) or compute(tensors))
-    for command in ("export", "merge", "export"):
-        COMMANDS[command](run)
+    later = COMMANDS["continue"](run)
+    for each, command in ((later, "export"), (run, "merge"), (run, "sample")):
+        COMMANDS[command](each)
+    shutil.rmtree(later)
     assert len(calls) == 1
     with edited(model / "transformer" / WEIGHTS, last_value_changed), pytest.raises(kinoloom.InputError):
         COMMANDS["export"](run)

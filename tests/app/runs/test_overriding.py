@@ -67,3 +67,11 @@ def test_clips_that_were_trained_on_are_not_called_held_out(run, capsys):
     said = capsys.readouterr().err
     assert "but the run trained on" in said
     assert ignored(said) == ["train.learning_rate"]
+
+
+@pytest.mark.slow
+def test_nor_are_those_that_an_earlier_run_was_trained_on(run, tmp_path, capsys):
+    more = f"model.path={run}", "data.held_out=0.9", "train.steps=1"
+    later = kinoloom.train(run / "recipe.toml", f"output={tmp_path / 'later'}", *more)
+    assert "the run that this one starts from trained on" in capsys.readouterr().err
+    assert kinoloom.evaluate(later, videos=0)["held_out"] is False

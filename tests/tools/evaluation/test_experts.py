@@ -30,6 +30,7 @@ def test_an_expert_that_no_noise_level_reaches_is_named(capsys):
     assert "misses the expert for noise levels 0.875 to 1" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_every_noise_level_of_a_run_on_one_expert_shows_its_training(tmp_path):
     model = wan.make(tmp_path / "model", "2.2-t2v") | {"trains": "high"}
     train = {"steps": 2, "save_every": 1, "warmup_steps": 0, "optimizer": "adamw", "learning_rate": 0.02}

@@ -5,17 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import cast
 
-import numpy as np
-
 from kinoloom.app.commands.common import ranks_of
 from kinoloom.app.results import EvalResult
-from kinoloom.app.runs.dependencies import last_saved
 from kinoloom.app.runs.overriding import GENERATING, KeysRead
 from kinoloom.app.runs.trained import Trained
+from kinoloom.app.runs.trained_clips import trained_lots
 from kinoloom.core.errors import InputError
 from kinoloom.core.files import digest, legal_name
 from kinoloom.data.index.scanner import Scanner
-from kinoloom.data.index.table import Index
 from kinoloom.engine.sampling.settings import checked
 from kinoloom.io.storage.redaction import split_secrets
 from kinoloom.tools.evaluation.eval_set import EvalOptions, EvalSet
@@ -97,7 +94,7 @@ def evaluate(
         sweep = checked(Sweep, step=steps, **{axis: values or None for axis, values in (axes | steering).items()})
         contexts = {each: _model_digest(trained, each) for each in steps}
         eval_set = EvalSet(choice, recipe.data, trained.family, trained.shape_of(one_view=one_view), trained.tasks)
-        eval_set.trained_lots = _trained_lots(trained)
+        eval_set.trained_lots = trained_lots(trained.run)
         eval_set.choose(recipe.eval, Scanner(Path(recipe.cache.path, "index"), ranks), sweep)
         cells = eval_set.cells(sweep, contexts)
 
@@ -119,15 +116,6 @@ def _keys_read(*, items: bool, guidance: bool) -> KeysRead:
     if guidance:
         unread.append("sampling.guidance")
     return KeysRead("eval", keys, unread, {"seed": "--seed, or eval.seed", "lora.alpha": "--strength"})
-
-
-def _trained_lots(trained: Trained) -> np.ndarray:
-    """The `lot` of each clip that the run trained on, by the indexes and the `held_out` shares that it trained with."""
-    checkpoint, lots = last_saved(trained.run), [np.empty(0)]
-    while checkpoint and (path := trained.run.index(place := len(lots) - 1)).exists():
-        index, share = Index(path), checkpoint.manifest["past"].get(f"data[{place}].held_out", 0.0)
-        lots.append(index.column("lot")[index.column("usable") & (index.column("lot") >= share)])
-    return np.concatenate(lots)
 
 
 def _name(name: str | None, items: str | Path | None) -> str:

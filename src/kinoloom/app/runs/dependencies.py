@@ -67,6 +67,13 @@ def describe(keys: Iterable[str], then: Mapping[str, Any], now: Mapping[str, Any
     return "; ".join(map(words, keys))
 
 
+def refusal(run: Run, changes: str, remedy: str) -> InputError:
+    return InputError(
+        f"The model's files are not those that {run.folder} was trained on. These differ: {changes}. Restore them, or "
+        f"{remedy}."
+    )
+
+
 @dataclass(frozen=True)
 class Dependencies:
     """A model's files as they are now. Large ones are read once, and their hashes are remembered in the cache."""

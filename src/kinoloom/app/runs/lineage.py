@@ -10,7 +10,16 @@ from typing import Any
 import torch
 
 from kinoloom.app.recipe import Recipe, load_recipe
-from kinoloom.app.runs.dependencies import INHERITED, Dependencies, Listing, describe, differing, is_base, recorded
+from kinoloom.app.runs.dependencies import (
+    INHERITED,
+    Dependencies,
+    Listing,
+    describe,
+    differing,
+    is_base,
+    recorded,
+    refusal,
+)
 from kinoloom.app.runs.trained import Trained
 from kinoloom.core.errors import InputError
 from kinoloom.core.settings import is_url
@@ -65,10 +74,7 @@ class Lineage:
         self.dependencies.check_inherited(self.run, checkpoint)
         then = recorded(checkpoint)
         if changed := differing(then, now):
-            raise InputError(
-                f"The model's files are not those that {self.run.folder} was trained on. These differ: "
-                f"{describe(changed, then, now)}. Restore them to resume, or set another output."
-            )
+            raise refusal(self.run, describe(changed, then, now), "set another output")
 
     def branch_point(self, ranks: Ranks) -> Checkpoint | None:
         """The checkpoint that `train.branch_from` names, once it is found to be intact and to suit the recipe."""

@@ -17,6 +17,7 @@ from kinoloom.app.runs.dependencies import (
     is_encoder,
     last_saved,
     recorded,
+    refusal,
 )
 from kinoloom.app.runs.opening import reopen
 from kinoloom.app.runs.overriding import KeysRead
@@ -180,11 +181,8 @@ class Trained:
                     as_saved = replace(dependencies, family=original).measure(changed)
         fixed = filter(is_base, changed) if self.starts_a_run else changed
         if unasked := [key for key in fixed if (key, now[key]) in as_saved.items()]:
-            raise InputError(
-                f"The model's files are not those that {self.run.folder} was trained on. These differ: "
-                f"{describe(unasked, then, now)}. Restore them, or name the right ones with model.path=FOLDER or the "
-                "part's own key."
-            )
+            remedy = "name the right ones with model.path=FOLDER or the part's own key"
+            raise refusal(self.run, describe(unasked, then, now), remedy)
         return [
             f"This is not the model that {self.run.folder} was trained on. These differ: "
             f"{describe(changed, then, now)}."

@@ -17,6 +17,7 @@ from kinoloom.app.runs.dependencies import Listing
 from kinoloom.app.runs.fingerprint import VERSION, resume_fingerprint
 from kinoloom.app.runs.lineage import Lineage
 from kinoloom.app.runs.resuming import check_fingerprint
+from kinoloom.app.runs.trained_clips import warn_of_trained_held_out
 from kinoloom.core.errors import InputError, KinoloomError
 from kinoloom.core.exhaustion import naming_exhaustion
 from kinoloom.core.files import write_text
@@ -97,7 +98,10 @@ class TrainingRun:
         dtype = compute_dtype(settings.precision, world.device)
         try_device(world.device, dtype)
         tasks = {pool.task for pool in self.draws.plan.pools}
-        adapter = None if self.resumed else self.lineage.begin(self.start, tasks, world)
+        adapter = None
+        if not self.resumed:
+            adapter = self.lineage.begin(self.start, tasks, world)
+            world.on_rank0(lambda: warn_of_trained_held_out(recipe, self.draws.corpus))
         inherited = read_deltas(run.inherited)
         network = for_training(self.family, tasks, recipe.lora, world, dtype, settings, inherited)
         world.on_rank0(self.family.check_weights)

@@ -22,7 +22,7 @@ from kinoloom.engine.sampling.shape import Shape
 from kinoloom.families.base import Family
 from kinoloom.io import storage
 from kinoloom.io.console import count, warn
-from kinoloom.tools.evaluation.examples import fixed_examples
+from kinoloom.tools.evaluation.examples import fixed_examples, held_out_lots
 from kinoloom.tools.evaluation.item_sets import Item, clip_items, item_of, listed_items
 from kinoloom.tools.evaluation.settings import EvalSettings
 from kinoloom.tools.evaluation.sweep import Sweep, SweepCell
@@ -147,7 +147,7 @@ class EvalSet:
                 "data.held_out set."
             )
             return
-        lots = np.concatenate([source.index.column("lot")[source.held_out] for source in corpus.sources])
+        lots = held_out_lots(corpus)
         seen = int(np.isin(lots, self.trained_lots).sum())
         self.title, self.held_out = "Held-out clips", not seen
         if seen:

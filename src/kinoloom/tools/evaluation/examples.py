@@ -54,3 +54,8 @@ def _shuffled(pool: Pool, count: int, seed: int, offset: float) -> list[Window]:
     clips = deque(by_clip.values())
     clips.rotate(-int(offset * len(clips)))
     return [window for turn in zip_longest(*clips) for window in turn if window]
+
+
+def held_out_lots(corpus: Corpus) -> np.ndarray:
+    """The `lot` of each held-out clip. It comes from a file's content, and so tells it under any name or caption."""
+    return np.concatenate([source.index.column("lot")[source.held_out] for source in corpus.sources])
