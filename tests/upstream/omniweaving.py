@@ -97,6 +97,17 @@ def listing(checkpoint):
     return hashlib.sha256(json.dumps(shapes).encode()).hexdigest()[:16]
 
 
+def contents(export):
+    """A digest of what upstream reads in an export, but for values: files, tensors' names and shapes, and configs."""
+    found = {
+        file.relative_to(export).as_posix(): json.loads(file.read_bytes())
+        if file.suffix == ".json"
+        else {name: list(tensor.shape) for name, tensor in load_file(file).items()}
+        for file in export.rglob("*.*")
+    }
+    return hashlib.sha256(json.dumps(found, sort_keys=True).encode()).hexdigest()[:16]
+
+
 def noise(step):
     return seeded(f"noise/{step}", 1, 4, 3, HEIGHT // 16, WIDTH // 16)
 

@@ -240,3 +240,15 @@ def test_a_checkpoint_goes_on_with_its_optimizer_state(folder, kind):
 def test_optimizer_state_that_does_not_fit_is_refused(folder, kind, change, remedy):
     with pytest.raises(kinoloom.InputError, match=remedy):
         run(folder, MIXED, *checkpoint(folder, kind), change)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["full", "lora"])
+def test_a_native_export_is_the_one_that_upstream_loaded(folder, kind):
+    adapter = lora(["v2v"]) if kind == "lora" else ()
+    run(folder, ["v2v"] * 3, *adapter)
+    kinoloom.export_weights("run", format="native", out="export")
+    assert given.contents(Path("export")) == RECORDED["exports"][kind]["contents"]
+    keys = (*adapter, "lora.path=export") if adapter else ("model.transformer=export/transformer",)
+    (line,) = run(folder, ["v2v"], "output=exported", *keys).log
+    assert line["loss"] == pytest.approx(RECORDED["exports"][kind]["loss"], rel=1e-5)
