@@ -51,8 +51,9 @@ def test_a_video_batch_has_cosmoss_keys_and_each_caption_its_own_embedding(tmp_p
         "t5_text_embeddings": ("float32", 16, 512, 8),
         "t5_text_mask": ("int64", 16, 512),
         "fps": ("float64", 16),
+        "frame_indices": ("int64", 16, 4),
         **dict.fromkeys(numbered, ("int64", 16)),
-        **dict.fromkeys(("ai_caption", "__key__", "__url__"), list),
+        **dict.fromkeys(("ai_caption", "sampled_caption_style", "__key__", "__url__"), list),
     }
     assert batch["image_size"][0].tolist() == [96, 144, 64, 144] and batch["fps"][0] == 10 / 11
     assert batch["padding_mask"][0, 0, :, 0].tolist() == [1] * 16 + [0] * 64 + [1] * 16 and batch["t5_text_mask"].all()

@@ -19,6 +19,7 @@ from kinoloom.data.settings import DataSettings
 from kinoloom.loaders import samples
 from kinoloom.loaders.loader import Builder, Loader
 from kinoloom.loaders.options import Options
+from kinoloom.loaders.urls import Urls
 
 _GEOMETRY = Geometry(temporal=1, fps=30)
 """Any number of frames will do, and an image counts as 30 fps."""
@@ -81,7 +82,7 @@ def _loader(
         counts = ", ".join(f"{number} {fault}" for fault, number in rejected.most_common())
         remedy = reason or "Check the path, the kind of loader and held_out."
         raise InputError(f"{settings.source} has no usable sample{f' ({counts})' if counts else ''}. {remedy}")
-    return Loader(sources, pools, build, options, rejected)
+    return Loader(sources, pools, build, options, rejected, Urls.of(settings))
 
 
 def _parse(table: dict[str, Any]) -> DataSettings:

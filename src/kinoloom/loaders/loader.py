@@ -20,6 +20,7 @@ from kinoloom.data.specs import Example
 from kinoloom.io.console import warn
 from kinoloom.loaders.options import CosmosSample, Options
 from kinoloom.loaders.schedule import Candidate, Entry, Load, Training, Validation, substitutes
+from kinoloom.loaders.urls import Urls
 
 Builder = Callable[[Source, int, Clip, Example], CosmosSample]
 """A function that decodes the example that was drawn from a row of a source."""
@@ -32,7 +33,13 @@ class Loader:
     """An iterable of batches. Each iteration starts again from `start_step`."""
 
     def __init__(
-        self, sources: Sequence[Source], pools: Sequence[Pool], build: Builder, options: Options, rejected: Counter[str]
+        self,
+        sources: Sequence[Source],
+        pools: Sequence[Pool],
+        build: Builder,
+        options: Options,
+        rejected: Counter[str],
+        urls: Urls,
     ) -> None:
         self.options = options
         self.rejected = rejected
@@ -40,7 +47,7 @@ class Loader:
         self.dropped: Counter[str] = Counter()
         """The samples that this rank has dropped while loading, by reason."""
         self._schedule = (Validation if options.validation else Training)(pools, options)
-        self._loads = _Loads(sources, self._schedule, build, options)
+        self._loads = _Loads(sources, self._schedule, build, options, urls)
 
     def __len__(self) -> int:
         if isinstance(self._schedule, Training):
@@ -145,6 +152,7 @@ class _Loads(Dataset[tuple[Any, list[_Drop]]]):
     schedule: Training | Validation
     build: Builder
     options: Options
+    urls: Urls
 
     def __getitem__(self, load: Load) -> tuple[Any, list[_Drop]]:
         drops: list[_Drop] = []
@@ -189,7 +197,8 @@ class _Loads(Dataset[tuple[Any, list[_Drop]]]):
         example = draw_example(source, candidate.window, candidate.pool.task, partial(rng.generator, candidate.key))
         clip = source.index[row]
         sample = self.build(source, row, clip, example)
-        sample |= {"__key__": clip.id, "__url__": clip.target.location, "__seed__": rng.key(candidate.key, "user")}
+        url = self.urls(clip.target.location)
+        sample |= {"__key__": clip.id, "__url__": url, "__seed__": rng.key(candidate.key, "user")}
         for transform in self.options.transforms:
             if (changed := transform(sample)) is None:
                 name = getattr(transform, "__name__", type(transform).__name__)

@@ -23,8 +23,10 @@ def video(source: Source, row: int, clip: Clip, example: Example) -> CosmosSampl
         **_framing(example.targets[0]),
         **stored_embedding(source.settings, clip, example),
         "ai_caption": spec.captions[0],
+        "sampled_caption_style": (example.caption and example.caption.style) or "long",
         "fps": float(spec.fps),
         "num_frames": spec.frames,
+        "frame_indices": torch.tensor(numbers),
         "chunk_index": example.part,
         "frame_start": numbers[0],
         "frame_end": numbers[-1] + 1,
@@ -49,11 +51,15 @@ def multiview(source: Source, row: int, clip: Clip, example: Example) -> CosmosS
     settings, spec = source.settings, example.spec
     cameras = [camera.name for camera in settings.selected]
     captioned = cameras.index(settings.caption_camera) if settings.caption_camera else None
-    alone = captioned is not None and not settings.view_prefixes
+    captions = list(spec.captions)
+    if captioned is not None and settings.view_prefixes:  # Cosmos puts a space after a prefix, even with no caption
+        captions = [text if view == captioned else f"{text} " for view, text in enumerate(captions)]
+    elif captioned is not None:
+        captions = [captions[captioned]]
     return {
         **_videos(source, example, masks=settings.needs_objects or settings.control.active is not None),
         "padding_mask": _framing(example.targets[0])["padding_mask"],
-        "ai_caption": [spec.captions[captioned or 0]] if alone else list(spec.captions),
+        "ai_caption": captions,
         "camera_keys_selection": cameras,
         "fps": torch.tensor(float(spec.fps), dtype=torch.float64),
         "view_indices": torch.tensor(spec.view_ids).repeat_interleave(spec.frames),

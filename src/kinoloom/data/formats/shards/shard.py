@@ -32,6 +32,8 @@ class Shard:
     """A plain tar under the key "", or the tars of a wdinfo set that hold the same samples, each under its key."""
 
     tars: dict[str, str]
+    listed_as: tuple[str, str] | None = None
+    """The `root` of its wdinfo without any bucket, and its entry in `data_list`."""
 
     @property
     def location(self) -> str:

@@ -63,7 +63,11 @@ def list_set(location: str, settings: DataSettings, chosen: KeyNames | None) -> 
         return []
     keys = _keys(settings, chosen)
     folder = _find_root(location, root, f"{next(iter(keys.values()))}/{wdinfo.data_list[0]}", settings)
-    return [Shard({key: f"{folder}/{stored}/{tar}" for key, stored in keys.items()}) for tar in wdinfo.data_list]
+    stated = re.sub(r"^\w+://[^/]*/?", "", wdinfo.root)
+    return [
+        Shard({key: f"{folder}/{stored}/{tar}" for key, stored in keys.items()}, (stated, tar))
+        for tar in wdinfo.data_list
+    ]
 
 
 def _read_object(location: str) -> dict[str, Any]:
