@@ -107,6 +107,10 @@ class VideoSpec:
     conditions: tuple[ConditionInput, ...] = ()
     """The task's inputs. Dropout removes some, so a family must accept any subset of them."""
     view_ids: tuple[int, ...] = (0,)
+    dropped: tuple[Kind, ...] = ()
+    """The kinds of condition that dropout has removed."""
+    pictures: tuple[Size, ...] = ()
+    """Each view's size within its padding, where the model is to learn the padding too."""
 
     def of_kind(self, kind: Kind) -> tuple[ConditionInput, ...]:
         return tuple(condition for condition in self.conditions if condition.kind == kind)

@@ -11,6 +11,7 @@ from kinoloom.core.flow import Euler, Solver
 from kinoloom.core.geometry import Geometry
 from kinoloom.core.settings import LocationOrName, Settings
 from kinoloom.core.settings.marks import ChangesStep
+from kinoloom.core.tasks import Kind
 from kinoloom.data.specs import ConditionInput, FrameSlice, Pixels, VideoSpec
 from kinoloom.families.formats import Formats
 from kinoloom.families.tiling import CodecCost
@@ -131,6 +132,8 @@ class Family(ABC):
     """Values of `[train]` that replace those in `first_defaults` when a LoRA trains."""
     most_views: int = 1
     """The most cameras in one sample."""
+    guided_kinds: ClassVar[tuple[Kind, ...]] = ()
+    """The kinds of condition that guidance strengthens with the prompt, as the negative prediction goes without."""
     prompt_bytes: int = 1_000_000
     """The rough size of one prompt's embeddings, for the forecasts of the cache and of memory."""
     experts: tuple[tuple[float, float], ...] = ((0.0, 1.0),)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from kinoloom.core.geometry import Size
 from kinoloom.core.tasks import Kind
 
 
@@ -31,6 +32,8 @@ class Conditioning:
     conditions: tuple[Condition, ...] = ()
     view_ids: tuple[int, ...] = (0,)
     fps: float = 24.0
+    pictures: tuple[Size, ...] = ()
+    """As in `VideoSpec`: each view's size in pixels within its padding, or none."""
 
     def to(self, device: torch.device) -> "Conditioning":
         return replace(
@@ -54,6 +57,8 @@ class Batch:
     """Each latent's weight in the loss, [B, V, 1, F, H, W], from 0 to 1. None counts everything."""
     timestep_offset: float = 0.0
     """How far the timestep that the network is told lies above 1000·sigma."""
+    averages_all: bool = False
+    """Whether a sample's loss is divided by all its latents, and not only by those that it counts."""
 
     @property
     def told_sigma(self) -> Tensor:
@@ -73,6 +78,7 @@ class Batch:
             [conditioning.to(device) for conditioning in self.conditionings],
             None if self.loss_mask is None else move(self.loss_mask, device),
             self.timestep_offset,
+            self.averages_all,
         )
 
 

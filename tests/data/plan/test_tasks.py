@@ -69,3 +69,16 @@ def test_a_task_that_no_row_can_serve_is_an_error(tmp_path, command):
     write_clip(tmp_path / "clips/a.mp4", 0, "a")
     with pytest.raises(kinoloom.InputError, match=r"no usable clip for v2v:\n  a.mp4 has no source"):
         command(write_recipe(tmp_path, "clips", data={"tasks": {"t2v": 1, "v2v": 1}}))
+
+
+@pytest.mark.parametrize(("frames", "shares"), [(9, [0.4, 0.4, 0.2]), (5, [0.4, 0.6, 0])])
+def test_a_control_sample_opens_with_a_drawn_number_of_its_own_frames(tmp_path, frames, shares):
+    write_clip(tmp_path / "clips/a.mp4", 0, "a", frames=18)
+    data = {"source": str(tmp_path / "clips"), "frames": [frames], "tasks": {"control": 1}, "controls": ["edge"]}
+    draws = draws_of(tmp_path, data, batch=1, clean_frames=[2, 2, 1])
+    given = []
+    for example in (draws.at(step, 0).example for step in range(1, 401)):
+        opening = [frame for each in example.spec.of_kind("frames") for frame in each.slices[0].frames]
+        assert opening == list(example.targets[0].frames[: len(opening)])
+        given.append(len(opening))
+    assert [given.count(length) / len(given) for length in (0, 1, 5)] == pytest.approx(shares, abs=0.07)

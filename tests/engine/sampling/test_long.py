@@ -1,5 +1,6 @@
 """Long videos, made by networks that are always right: frame k of each is a flat grey that tells k."""
 
+from dataclasses import replace
 from fractions import Fraction
 from itertools import islice
 
@@ -114,3 +115,14 @@ def test_frames_come_as_their_chunks_are_made(tmp_path):
     )
     assert len(list(islice(long_video(sampler, order, WORLD), 17))) == 17
     assert len(sampler.network.conditionings) == 2
+
+
+@pytest.mark.parametrize("opens", [False, True])
+def test_a_controlled_chunk_is_given_its_opening_if_training_gave_one(tmp_path, opens):
+    write_video(tmp_path / "depth.mp4", counting(0, 13), 24)
+    request = SampleRequest(controls={"depth": str(tmp_path / "depth.mp4")})
+    sampler, order = make(count_on, request, 13, 5, ["control"], tmp_path / "out.mp4")
+    chunks = Chunks.plan(SHAPE, 13, 5, FAMILY.geometry, ["control"], opens_controls=opens)
+    assert numbers(long_video(sampler, replace(order, chunks=chunks), WORLD)) == list(range(13))
+    first, second = ([each.name for each in seen.conditions] for seen in sampler.network.conditionings)
+    assert (first, second) == (["depth"], ["depth", "opening"] if opens else ["depth"])

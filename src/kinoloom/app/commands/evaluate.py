@@ -94,6 +94,7 @@ def evaluate(
         sweep = checked(Sweep, step=steps, **{axis: values or None for axis, values in (axes | steering).items()})
         contexts = {each: _model_digest(trained, each) for each in steps}
         eval_set = EvalSet(choice, recipe.data, trained.family, trained.shape_of(one_view=one_view), trained.tasks)
+        eval_set.opens_controls = recipe.train.opens_controls
         eval_set.trained_lots = trained_lots(trained.run)
         eval_set.choose(recipe.eval, Scanner(Path(recipe.cache.path, "index"), ranks), sweep)
         cells = eval_set.cells(sweep, contexts)

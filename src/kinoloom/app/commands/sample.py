@@ -77,7 +77,7 @@ def sample(
         image: The first frame.
         key_frame: A frame that the video must contain. Repeat it for each.
         key_time: Each key frame's time in seconds. By default they are spread evenly.
-        reference: A picture of the subject. Repeat it for each.
+        reference: A picture of the subject, or with --control, of the look. Repeat it for each.
         source_video: A video to edit.
         extend: A video to continue.
         video: A video to compute controls from, or to start from with --sigma-max.
@@ -103,14 +103,15 @@ def sample(
     """
     chosen = {"steps": steps, "guidance": guidance, "shift": shift, "negative_prompt": negative_prompt}
     explicit = {name: value for name, value in chosen.items() if value is not None}
-    keys = (*GENERATING, "data.tasks") if length else GENERATING  # the tasks decide how chunks are joined
+    keys = (*GENERATING, "data.tasks", "train.clean_frames") if length else GENERATING  # these decide how chunks join
     trained = Trained.open(run, overrides, step, KeysRead("sample", keys, [f"sampling.{x}" for x in explicit], _FLAGS))
     if fps is not None and not fps > 0:
         raise InputError(f"--fps is {fps}; give a rate above 0.")
     shape = trained.shape_of(one_view=one_view)
     shape = shape.but(size=size and tuple(size), frames=frames, fps=fps and exact_rate(fps))
     settings = checked(SamplingSettings, **trained.recipe.sampling.to_dict() | explicit)
-    chunks = Chunks.plan(shape, length, overlap, trained.family.geometry, trained.tasks)
+    opens = trained.recipe.train.opens_controls
+    chunks = Chunks.plan(shape, length, overlap, trained.family.geometry, trained.tasks, opens_controls=opens)
     trained.check_strength(strength)
     parallel = trained.layout(sequence)
     texts = _prompts(prompt, prompts, Path(out), length or shape.frames)

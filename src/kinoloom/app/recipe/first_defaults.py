@@ -94,7 +94,7 @@ RELEASED: dict[str, Any] = {
 """Those of the first release. A family's own, in `Family.first_defaults`, lie over them."""
 
 ADDED: dict[str, dict[str, Any]] = {
-    "data": {"encoding": None, "edition": 1},
+    "data": {"encoding": None, "edition": 1, "learn_padding": False},
     "train": {
         "betas": [0.9, 0.999],
         "epsilon": 1e-8,
@@ -115,8 +115,11 @@ ADDED: dict[str, dict[str, Any]] = {
         "timestep_buckets": 1,
         "timestep_offset": 0.0,
         "loss_weighting": "none",
+        "loss_divisor": "counted",
+        "clean_frames": [1.0],
+        "warmup_from_zero": False,
     },
     "lora": {"plus_ratio": 1.0},
-    "cache": {"vae_dtype": "auto", "stream_encoders": None},
+    "cache": {"vae_dtype": "auto", "stream_encoders": None, "latents": "sample"},
 }
 """Each key that has been added since, with the value that runs from before it had in effect."""

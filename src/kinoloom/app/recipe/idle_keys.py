@@ -11,6 +11,7 @@ from kinoloom.core.tasks import Kind
 from kinoloom.data.corpus.corpus import Corpus
 from kinoloom.data.corpus.source import Source
 from kinoloom.data.formats.registry import format_of, unread_keys
+from kinoloom.data.plan.draws import DrawSettings
 from kinoloom.data.settings import DataSettings
 from kinoloom.families.base import Family
 
@@ -31,12 +32,19 @@ def idle_key_notes(recipe: Recipe, family: Family, corpus: Corpus) -> Iterator[s
         yield from _notes(name, getattr(recipe, name).non_default(defaults[name]), causes)
 
 
-def never_dropped(corpus: Corpus) -> set[str]:
+def has_controls(corpus: Corpus) -> bool:
+    """Whether any source gives the control task a share of the steps."""
+    return any(source.settings.tasks.get("control") for source in corpus.sources)
+
+
+def never_dropped(corpus: Corpus, train: DrawSettings) -> set[str]:
     """The keys of `train.condition_dropout` for the kinds of condition that no task gives."""
     sources = [source.settings for source in corpus.sources]
     kinds = {condition.kind for source in sources for condition in source.conditions}
     if any(source.control.image_context for source in sources):
         kinds.add("reference")
+    if train.opens_controls and has_controls(corpus):
+        kinds.add("frames")
     return {f"condition_dropout.{kind}" for kind in get_args(Kind) if kind not in kinds}
 
 
@@ -77,8 +85,10 @@ def _of_others(recipe: Recipe, corpus: Corpus) -> dict[str, Causes]:
     of_schedule = train.unread_keys() - train.unread_sigma_keys()  # the sampler reports its own
     causes = {
         "train": dict.fromkeys(of_schedule, f'with schedule = "{train.schedule}"')
-        | dict.fromkeys(never_dropped(corpus), "as no task has such a condition")
+        | dict.fromkeys(never_dropped(corpus, train), "as no task has such a condition")
     }
+    if not has_controls(corpus):
+        causes["train"]["clean_frames"] = "without the task control"
     if (train.profile or 0) > train.steps:
         causes["train"]["profile"] = f"as the run ends at step {train.steps}"
     if recipe.cache.mode == "off":

@@ -116,7 +116,10 @@ def _by_source(recipe: Recipe, corpus: Corpus) -> list[DataSettings]:
 def _idle_keys(recipe: Recipe, corpus: Corpus) -> dict[str, set[str]]:
     """By table, the keys that the schedule, tasks, formats and window modes do not read, or that change no step."""
     sources = [source.settings for source in corpus.sources]
-    idle = {"model": _free_keys(recipe.model), "train": recipe.train.unread_keys() | never_dropped(corpus)}
+    idle = {
+        "model": _free_keys(recipe.model),
+        "train": recipe.train.unread_keys() | never_dropped(corpus, recipe.train),
+    }
     for place, (table, source) in enumerate(zip(_by_source(recipe, corpus), sources, strict=True)):
         idle[f"data[{place}]"] = (
             _free_keys(table) | unread_keys(table) | source.unread_window_keys() | source.unread_keys().keys()

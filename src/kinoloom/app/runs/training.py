@@ -261,15 +261,15 @@ class TrainingRun:
 
 
 def _with_horizon(recipe: Recipe, start: Checkpoint | None) -> Recipe:
-    """Fix where a cosine schedule ends, so that raising `train.steps` does not change the rates already used."""
+    """Fix where a decaying schedule ends, so that raising `train.steps` does not change the rates already used."""
     train = recipe.train
-    if train.schedule != "cosine" or train.decay_steps:
+    if train.schedule == "constant" or train.decay_steps:
         return recipe
     past = start.manifest["past"] if start else {}
-    horizon = past.get("train.decay_steps") if past.get("train.schedule") == "cosine" else None
+    horizon = past.get("train.decay_steps") if past.get("train.schedule") == train.schedule else None
     if horizon and horizon < train.steps:
         warn(
-            f"The cosine schedule ends at step {horizon:,}, as it first did, and later steps keep its final rate of "
-            f"{train.learning_rate * train.final_rate_share:g}; a branch can set another train.decay_steps."
+            f"The {train.schedule} schedule ends at step {horizon:,}, as it first did, and later steps keep its final "
+            f"rate of {train.learning_rate * train.final_rate_share:g}; a branch can set another train.decay_steps."
         )
     return recipe.replace(train=train.replace(decay_steps=horizon or train.steps))

@@ -7,18 +7,20 @@ from functools import lru_cache, partial
 from itertools import product
 from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from kinoloom.core import rng
 from kinoloom.core.errors import InputError
+from kinoloom.core.geometry import Geometry
 from kinoloom.core.settings import Probability, Settings
 from kinoloom.core.settings.marks import ChangesStep, Mark
 from kinoloom.core.tasks import Kind
+from kinoloom.data.choices import Choices, every_outcome
 from kinoloom.data.corpus.corpus import Corpus
 from kinoloom.data.plan.examples import draw_example
 from kinoloom.data.plan.order import Plan
 from kinoloom.data.plan.sigmas import SigmaSettings
-from kinoloom.data.specs import Example, VideoSpec
+from kinoloom.data.specs import ConditionInput, Example, VideoSpec
 
 MOST_ATTEMPTS = 64
 
@@ -44,6 +46,8 @@ class DrawSettings(SigmaSettings):
     """How often the caption is left out, which guidance needs."""
     condition_dropout: ChangesStep[dict[Kind, Probability]] = Field(default_factory=dict)
     """How often each kind of condition (`frames`, `reference`, `aligned`) is left out."""
+    clean_frames: ChangesStep[Annotated[tuple[NonNegativeFloat, ...], Field(min_length=1)]] = (1.0,)
+    """The weights of opening a `control` sample with 0, 1, 2… clean latent frames, which teaches it to continue."""
     exclude: ChangesStep[tuple[Exclusion, ...]] = ()
     """Clips to replace from a given step on, as `{ clip = "a.mp4", from_step = 501 }`. No other draw changes."""
 
@@ -52,11 +56,28 @@ class DrawSettings(SigmaSettings):
         rates = [("caption", self.caption_dropout), *self.condition_dropout.items()]
         return {part: rate for part, rate in rates if rate > 0}
 
-    def variants(self, spec: VideoSpec) -> Iterator[VideoSpec]:
-        """The video spec as it is, and then all that dropout can make of it."""
-        parts = [part for part in self.dropout if part == "caption" or any(c.kind == part for c in spec.conditions)]
-        for choice in product(*([(), (part,)] for part in parts)):
-            yield _without(spec, [part for chosen in choice for part in chosen])
+    @property
+    def opens_controls(self) -> bool:
+        """Whether a `control` sample may begin with clean frames."""
+        return any(self.clean_frames[1:])
+
+    def opened(self, example: Example, geometry: Geometry, choices: Choices) -> VideoSpec:
+        """An example's video spec with a drawn number of clean frames. One latent frame is always left to predict."""
+        spec = example.spec
+        if spec.task != "control" or not self.opens_controls:
+            return spec
+        drawn = choices.pick("clean frames", range(len(self.clean_frames)), self.clean_frames)
+        if not (count := min(drawn, geometry.latent_frames(spec.frames) - 1)):
+            return spec
+        slices = tuple(target.pick(*range(1 + (count - 1) * geometry.temporal)) for target in example.targets)
+        return replace(spec, conditions=(*spec.conditions, ConditionInput("frames", "opening", slices)))
+
+    def variants(self, example: Example, geometry: Geometry) -> Iterator[VideoSpec]:
+        """Every video spec that clean frames and dropout can make of an example. The first has nothing dropped."""
+        for spec in every_outcome(partial(self.opened, example, geometry)):
+            parts = [part for part in self.dropout if part == "caption" or any(c.kind == part for c in spec.conditions)]
+            for choice in product(*([(), (part,)] for part in parts)):
+                yield _without(spec, [part for chosen in choice for part in chosen])
 
 
 @dataclass(frozen=True)
@@ -101,8 +122,8 @@ class Draws:
                 expert = self._expert(step, geometry.latent_size(windows[0].size))
                 size, quantile = geometry.latent_size(window.size), self._quantile(step, slot)
                 sigma = settings.draw_sigma(chance("sigma"), size, expert, quantile)
-                example = replace(example, spec=_without(example.spec, dropped))
-                return Draw(example, sigma, rng.key(self.seed, step, slot), number)
+                spec = _without(settings.opened(example, geometry, Choices(chance)), dropped)
+                return Draw(replace(example, spec=spec), sigma, rng.key(self.seed, step, slot), number)
         raise InputError(
             f"Step {step} finds no clip in {self.sources[pool.source].settings.source} that is neither excluded "
             "nor damaged; shorten train.exclude, or put the files back."
@@ -154,4 +175,5 @@ def _without(spec: VideoSpec, parts: Sequence[str]) -> VideoSpec:
         spec,
         captions=captions,
         conditions=tuple(condition for condition in spec.conditions if condition.kind not in parts),
+        dropped=tuple(dict.fromkeys(condition.kind for condition in spec.conditions if condition.kind in parts)),
     )

@@ -53,6 +53,9 @@ def _example(source: Source, clip: Clip, window: Window, task: str, choices: Cho
 
     view_ids = tuple(camera.id for camera in settings.selected) or (0,)
     spec = VideoSpec(task, window.size, len(placed.frames), placed.fps, prompts, tuple(conditions), view_ids)
-    masked = clip.having(MASK) or any(target.picture != target.size for target in targets)
+    padded = any(target.picture != target.size for target in targets)
+    if padded and settings.learn_padding:
+        spec = replace(spec, pictures=tuple(target.picture for target in targets))
+    masked = clip.having(MASK) or (padded and not settings.learn_padding)
     masks = tuple(target.of((*view.having(MASK), WHITE)[0]) for view, target in zip(views, targets, strict=True))
     return Example(clip.id, spec, targets, masks if masked else (), choices.repeatable, caption, placed.span.number)

@@ -38,6 +38,8 @@ class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
     """The column of `size_table`. By default the one that the source's path names, or else the nearest to a clip."""
     fit: ChangesStep[Fit] = "crop"
     """How a clip takes its bucket's shape. Padding mirrors the picture, and the loss ignores it."""
+    learn_padding: ChangesStep[bool] = False
+    """Count the padding in the loss, and mark it for a model that takes a padding mask."""
 
     frames: ChangesStep[Annotated[tuple[Count, ...], Field(min_length=1)] | None] = None
     """Window lengths: a clip gives windows of each that fits, and an image one frame. By default the family's."""
@@ -103,6 +105,7 @@ class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
             ("control.edge", "edge" in self.controls, 'without "edge" in `controls`'),
             ("control.blur", "blur" in self.controls, 'without "blur" in `controls`'),
             ("control.seg", "seg" in self.controls, 'without "seg" in `controls`'),
+            ("learn_padding", self.fit == "pad", 'without fit = "pad"'),
             ("upscale", self.buckets, "with buckets = false"),
             ("resolution buckets upscale", not self.size_table, "beside `size_table`"),
             ("view_keys max_skew_seconds", self.rig, "without a `rig`"),

@@ -115,7 +115,8 @@ class Cache:
 
         posteriors = [result(self.family.latent_request(frame_slice)) for frame_slice in example.targets]
         mean, std = (torch.stack([view[part] for view in posteriors]).float() for part in ("mean", "std"))
-        latents = mean + std * torch.from_numpy(rng.normal(mean.shape, draw.key, "latent")) if std.any() else mean
+        varies = self.settings.latents == "sample" and std.any()
+        latents = mean + std * torch.from_numpy(rng.normal(mean.shape, draw.key, "latent")) if varies else mean
         mask = None if fetched.loss_mask is None else torch.from_numpy(fetched.loss_mask)
         conditioning = assemble(self.family, example.spec, result)
         return Sample(example.clip, latents, torch.from_numpy(fetched.noise), draw.sigma, conditioning, mask)

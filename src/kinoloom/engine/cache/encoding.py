@@ -192,4 +192,4 @@ def assemble(family: Family, spec: VideoSpec, result: Callable[[EncodeRequest], 
         )
         for condition, requests in family.condition_requests(spec)
     )
-    return Conditioning(spec.task, embeddings, conditions, spec.view_ids, float(spec.fps))
+    return Conditioning(spec.task, embeddings, conditions, spec.view_ids, float(spec.fps), spec.pictures)

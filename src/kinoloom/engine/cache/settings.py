@@ -13,7 +13,7 @@ Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
 
 class CacheSettings(Settings):
-    """Where indexes and encoded clips are kept. No choice here but the precisions and `imported` changes a step."""
+    """Where indexes and encoded clips are kept. Only the precisions, `latents` and `imported` change a step."""
 
     path: Folder = Field(".kinoloom", validate_default=True)
     """The folder. Any number of recipes and runs may share one."""
@@ -23,6 +23,8 @@ class CacheSettings(Settings):
     """What encoders compute in. By default it is chosen when a run begins: bfloat16 on a GPU, and float32 on a CPU."""
     vae_dtype: ChangesStep[Dtype] = "auto"
     """What the VAE computes in. By default `dtype` if that is set, and else on a GPU what the model's owner uses."""
+    latents: ChangesStep[Literal["sample", "mean"]] = "sample"
+    """A target's latents: a new `sample` of the VAE's posterior at each draw, or its `mean`. One cache serves both."""
     imported: ChangesStep[bool] = False
     """Use the entries that `kinoloom cache import` has read, though nothing proves what encoded them."""
     stream_encoders: KeepsStep[bool | None] = None

@@ -20,10 +20,19 @@ class Chunks:
     geometry: Geometry
     task: str | None = None
     """The task that conditions the model on a chunk's opening frames, if it was trained on one."""
+    opens_controls: bool = False
+    """Whether the control task was trained with clean opening frames, and so is given a chunk's."""
 
     @classmethod
     def plan(
-        cls, shape: Shape, length: int | None, overlap: int | None, geometry: Geometry, tasks: Collection[str]
+        cls,
+        shape: Shape,
+        length: int | None,
+        overlap: int | None,
+        geometry: Geometry,
+        tasks: Collection[str],
+        *,
+        opens_controls: bool = False,
     ) -> "Chunks | None":
         """The chunks in which a model trained on `tasks` makes `length` frames. None if one video of `shape` does."""
         frames = shape.frames
@@ -39,7 +48,7 @@ class Chunks:
         if overlap >= frames:
             raise InputError(f"An overlap of {overlap} leaves nothing new in chunks of {frames} frames; lower it.")
         able = ("i2v", "extend") if overlap == 1 else ("extend",)
-        return cls(frames, overlap, geometry, next((task for task in able if task in tasks), None))
+        return cls(frames, overlap, geometry, next((task for task in able if task in tasks), None), opens_controls)
 
     def starts(self, length: int) -> range:
         """The frame at which each chunk begins: 0, 12 and 24 for 41 frames in chunks of 17 that overlap by 5."""
@@ -62,9 +71,10 @@ class Chunks:
                 conditions.append(condition)
             elif taken <= condition.at - offset < count:
                 conditions.append(replace(condition, at=condition.at - offset))
-        # No task has an opening beside other inputs, so a model is told of one only when it comes alone.
         task = whole.task if conditions else "t2v"
-        if opening and self.task and not conditions:
+        if opening and self.opens_controls and task == "control":
+            conditions.append(ConditionInput("frames", "opening", tuple(opening)))
+        elif opening and self.task and not conditions:  # no other task has an opening beside its own inputs
             task = self.task
             conditions = [ConditionInput("frames", TASKS[task].conditions[0].role, tuple(opening))]
         return replace(whole, task=task, frames=self.frames, conditions=tuple(conditions))

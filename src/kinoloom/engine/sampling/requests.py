@@ -19,6 +19,8 @@ from kinoloom.io import storage
 from kinoloom.io.text import read_text
 
 _VIEW = "{view}"
+_BESIDE_CONTROLS = {"first_frame": "i2v", "opening": "extend", "reference": "multi_imgs_to_v"}
+"""The inputs that the control task may also be given, each with the task that takes it alone."""
 
 
 def read_prompts(location: str) -> list[str]:
@@ -44,21 +46,30 @@ def example_of(request: SampleRequest, shape: Shape, family: Family, length: int
     geometry.check_frames(shape.frames, "The sample")
     geometry.check_size(shape.size, "The sample")
     clips = [Clip("", tuple(_streams(each, shape, frames))) for each in _by_view(request, shape)]
-    task = _task(request, {stream.role for stream in clips[0].streams} - {TARGET})
+    roles = {stream.role for stream in clips[0].streams} - {TARGET}
+    beside = sorted(roles & _BESIDE_CONTROLS.keys()) if request.controls or request.computed else []
+    if request.image and request.extend and beside:
+        raise InputError("An image and a video to extend both give the first frame; leave one out.")
+    task = _task(request, roles.difference(beside))
     family.check(task, len(clips))
-    if len(request.references) > (most := min(Reference.most, geometry.latent_frames(shape.frames) - 1)):
+    most = min(Reference.most, geometry.latent_frames(shape.frames) - 1)
+    if task != CONTROL and len(request.references) > most:
         raise InputError(f"{shape.frames} frames take at most {most} reference(s); give fewer, or ask for more frames.")
 
     wholes = [
         FrameSlice(clip.target if request.video else Stream(""), shape.size, range(frames), shape.fps) for clip in clips
     ]
-    if request.extend:
-        views = [[_opening(clip.having("opening")[0], shape)] for clip in clips]
-    else:
-        views = [
-            list(conditions_of(clip, task, whole, geometry, context_frames=shape.opening))
-            for clip, whole in zip(clips, wholes, strict=True)
-        ]
+
+    def inputs(clip: Clip, name: str, whole: FrameSlice) -> list[ConditionInput]:
+        if request.extend and name == "extend":
+            return [_opening(clip.having("opening")[0], shape)]
+        return list(conditions_of(clip, name, whole, geometry, context_frames=shape.opening))
+
+    names = [task, *map(_BESIDE_CONTROLS.__getitem__, beside)]
+    views = [
+        [condition for name in names for condition in inputs(clip, name, whole)]
+        for clip, whole in zip(clips, wholes, strict=True)
+    ]
     conditions = tuple(across_views(views))
     for frame_slice in (frame_slice for condition in conditions for frame_slice in condition.slices):
         _check_length(frame_slice)

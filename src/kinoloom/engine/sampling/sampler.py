@@ -80,7 +80,8 @@ class Sampler:
             )
 
         noise = torch.from_numpy(rng.normal(self.family.latent_shape(spec), seed, "sample"))
-        conditionings = [assemble(self.family, each, encode) for each in guiding_specs(spec, self.settings)]
+        specs = guiding_specs(self.family, spec, self.settings)
+        conditionings = [assemble(self.family, each, encode) for each in specs]
         return EncodedSpec(conditionings[0], conditionings[-1], noise, latents(start), latents(held))
 
     @torch.no_grad()
@@ -112,9 +113,10 @@ class Sampler:
         return [codec.decode(view.to(self.encoders.device)) for view in latents]
 
 
-def guiding_specs(spec: VideoSpec, settings: SamplingSettings) -> list[VideoSpec]:
+def guiding_specs(family: Family, spec: VideoSpec, settings: SamplingSettings) -> list[VideoSpec]:
     """A video spec, and for classifier-free guidance, the same one under the negative prompt."""
-    negative = replace(spec, captions=(settings.negative_prompt,) * len(spec.captions))
+    kept = tuple(condition for condition in spec.conditions if condition.kind not in family.guided_kinds)
+    negative = replace(spec, captions=(settings.negative_prompt,) * len(spec.captions), conditions=kept)
     return [spec, negative] if settings.guided else [spec]
 
 

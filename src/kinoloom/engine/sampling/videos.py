@@ -82,7 +82,7 @@ def encode_ahead(
         requests: dict[str, EncodeRequest] = {}
         for at in own:
             generation = done[at] = _expand_prompt(encoders, generations[at])
-            for spec in guiding_specs(generation.first_spec, settings):
+            for spec in guiding_specs(family, generation.first_spec, settings):
                 requests |= {repr(each): each for each in conditioning_requests(family, spec) if each.encoder != CODEC}
         held = sum(tensor.nbytes for each in encoders.remembered.values() for tensor in each.values())
         for name in sorted({request.encoder for request in requests.values()}):

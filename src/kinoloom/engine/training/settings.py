@@ -14,6 +14,8 @@ from kinoloom.data.plan.draws import DrawSettings
 from kinoloom.engine.training.objectives import open_objective
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
+_EMA_EXPONENT = 6.937204
+"""The exponent of EDM2's power-function EMA whose standard deviation is a tenth of the steps so far."""
 
 
 class TrainSettings(DrawSettings):
@@ -28,6 +30,8 @@ class TrainSettings(DrawSettings):
     """The loss. A plugin can add others. With several named losses, their sum is trained and each is logged."""
     loss_weighting: ChangesStep[LossWeighting] = "none"
     """Weigh each sample's loss by its noise level: `sigma_sqrt` favours low noise, and `cosmap` the middle."""
+    loss_divisor: ChangesStep[Literal["counted", "all"]] = "counted"
+    """Average a sample's error over the latents that are `counted`, or over `all`, with clean and masked ones as 0."""
     optimizer: ChangesStep[Literal["muon", "adamw", "adamw8bit"]] = "muon"
     """`muon` trains matrices with Muon and the rest with AdamW. `adamw8bit` needs the `8bit` extra."""
     muon_convolutions: ChangesStep[bool] = False
@@ -38,12 +42,14 @@ class TrainSettings(DrawSettings):
     """The rate after warm-up. Muon's updates are scaled to the size of AdamW's, so one rate serves both."""
     warmup_steps: ChangesStep[NonNegativeInt] = 0
     """Steps over which the rate rises from zero."""
-    schedule: ChangesStep[Literal["constant", "cosine"]] = "constant"
+    warmup_from_zero: ChangesStep[bool] = False
+    """Run the schedule one step late, as PyTorch's schedulers do, so that a warm-up's first step has a rate of 0."""
+    schedule: ChangesStep[Literal["constant", "cosine", "linear"]] = "constant"
     """The rate after warm-up."""
     decay_steps: ChangesStep[PositiveInt | None] = None
-    """The step at which a cosine schedule ends. By default, `steps` as it was when the run began."""
+    """The step at which a decaying schedule ends. By default, `steps` as it was when the run began."""
     final_rate_share: ChangesStep[Probability] = 0.1
-    """Where a cosine schedule ends, as a share of `learning_rate`."""
+    """Where a decaying schedule ends, as a share of `learning_rate`."""
     weight_decay: ChangesStep[NonNegativeFloat] = 0.01
     """Decoupled weight decay."""
     betas: ChangesStep[tuple[_Beta, _Beta] | None] = None
@@ -52,8 +58,8 @@ class TrainSettings(DrawSettings):
     """What AdamW adds to the root of its second moment."""
     max_grad_norm: ChangesStep[NonNegativeFloat] = 1.0
     """The gradient is clipped to this norm; 0 turns clipping off."""
-    ema: ChangesStep[Annotated[float, Field(gt=0, lt=1)] | None] = None
-    """Keep a moving average of the weights with this decay, such as 0.999."""
+    ema: ChangesStep[Annotated[float, Field(gt=0, lt=1)] | Literal["power"] | None] = None
+    """Keep a moving average of the weights with this decay, such as 0.999, or over a tenth of the run with `power`."""
 
     precision: KeepsStep[Literal["auto", "float32", "bfloat16"]] = "auto"
     """What the network computes in: by default bfloat16 on a GPU. Trainable weights are always float32."""
@@ -112,14 +118,20 @@ class TrainSettings(DrawSettings):
         return min(share, self.micro_batch), math.ceil(share / self.micro_batch)
 
     def learning_rate_at(self, step: int) -> float:
-        if step <= self.warmup_steps:
+        step -= self.warmup_from_zero
+        if self.warmup_steps and step <= self.warmup_steps:
             return self.learning_rate * step / self.warmup_steps
         if self.schedule == "constant":
             return self.learning_rate
         done = min((step - self.warmup_steps) / max((self.decay_steps or self.steps) - self.warmup_steps, 1), 1)
-        return self.learning_rate * (
-            self.final_rate_share + (1 - self.final_rate_share) * (1 + math.cos(math.pi * done)) / 2
-        )
+        left = 1 - done if self.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+        return self.learning_rate * (self.final_rate_share + (1 - self.final_rate_share) * left)
+
+    def ema_decay_at(self, step: int) -> float:
+        """The share of the moving average that a step keeps. It starts low, to forget the starting weights soon."""
+        if self.ema == "power":
+            return (1 - 1 / step) ** (_EMA_EXPONENT + 1)
+        return min(self.ema or 0.0, step / (step + 9))
 
     def unread_keys(self) -> set[str]:
         """The keys that have no effect under this optimizer, schedule and timestep sampler."""

@@ -134,7 +134,8 @@ class Trainer:
                 self.network.set_requires_all_reduce(place == rank_batch.micro_batches - 1)  # type: ignore[operator]
             torch.manual_seed(rng.key(self.seed, step, world.data_rank, place))  # for dropout inside the network
             batch = collate(groups[place] if real else [rank_batch.filler]).to(world.device)
-            batch = replace(batch, timestep_offset=self.settings.timestep_offset)
+            averages_all = self.settings.loss_divisor == "all"
+            batch = replace(batch, timestep_offset=self.settings.timestep_offset, averages_all=averages_all)
             weight = flow.loss_weight(self.settings.loss_weighting, batch.told_sigma)
             named = {name: weight * each for name, each in self.objective(self.network, batch, self.dtype).items()}
             # FSDP averages over all ranks, and a sequence group counts its samples once for each member.
@@ -194,6 +195,5 @@ class Trainer:
     @torch.no_grad()
     def _update_average(self, step: int) -> None:
         if self.settings.ema:
-            decay = min(self.settings.ema, step / (step + 9))  # so that the starting weights are soon forgotten
             averages, weights = ([local_shard(x) for x in group.values()] for group in (self.average, self.weights))
-            torch._foreach_lerp_(averages, weights, 1 - decay)
+            torch._foreach_lerp_(averages, weights, 1 - self.settings.ema_decay_at(step))

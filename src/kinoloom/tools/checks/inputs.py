@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from kinoloom.data.decode import decode
-from kinoloom.data.plan.examples import IMAGE_CONTEXT
 from kinoloom.data.specs import VideoSpec
 from kinoloom.engine.sampling.shape import Shape
 from kinoloom.io.media import write_image, write_video
@@ -17,7 +16,7 @@ _REPEATED = {"frames": "key_frame", "reference": "reference", "aligned": "contro
 def sample_arguments(spec: VideoSpec, shape: Shape, folder: Path) -> dict[str, Any]:
     """Write a video spec's conditions to `folder`, and return the arguments of `kinoloom.sample` that name them."""
     arguments: dict[str, Any] = defaultdict(list)
-    for index, condition in enumerate(each for each in spec.conditions if each.name != IMAGE_CONTEXT):
+    for index, condition in enumerate(spec.conditions):
         still = len(condition.slices[0].frames) == 1
         path = str(folder / f"{index}-{{view}}.{'png' if still else 'mp4'}")
         for view, pixels in zip(shape.views, decode(condition.slices), strict=False):

@@ -54,6 +54,8 @@ class EvalSet:
     """The tasks that the run trained on."""
     trained_lots: np.ndarray = field(default_factory=lambda: np.empty(0))
     """The `lot` of each clip that it trained on, which tells that clip under any name or caption."""
+    opens_controls: bool = False
+    """Whether it trained the control task with clean opening frames."""
 
     title: str = ""
     held_out: bool | None = None
@@ -181,4 +183,5 @@ class EvalSet:
 
     def _chunks(self, frames: int) -> Chunks | None:
         options, shape = self.options, self.shape.but(frames=frames)
-        return Chunks.plan(shape, options.length, options.overlap, self.family.geometry, self.tasks)
+        geometry, opens = self.family.geometry, self.opens_controls
+        return Chunks.plan(shape, options.length, options.overlap, geometry, self.tasks, opens_controls=opens)

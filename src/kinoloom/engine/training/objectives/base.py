@@ -58,6 +58,8 @@ class Objective(ABC):
         if not masks:
             return errors.flatten(1).mean(1)
         mask = (masks[0] * masks[1] if len(masks) == 2 else masks[0]).expand_as(errors)
+        if batch.averages_all:
+            return (errors * mask).flatten(1).mean(1)
         return (errors * mask).flatten(1).sum(1) / mask.flatten(1).sum(1).clamp(min=1e-6)
 
 
