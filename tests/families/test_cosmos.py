@@ -21,16 +21,20 @@ from diffusers.models.controlnets import controlnet_cosmos
 from diffusers.models.transformers import transformer_cosmos
 from diffusers.pipelines.cosmos import pipeline_cosmos2_5_transfer
 from PIL import Image
-from transformers import AutoTokenizer, Qwen2_5_VLForConditionalGeneration
+from transformers import AutoTokenizer, Qwen2_5_VLForConditionalGeneration, Siglip2Config, Siglip2Model
 
+from kinoloom.app.recipe import load_recipe
 from kinoloom.core.errors import InputError
-from kinoloom.data.specs import VideoSpec
+from kinoloom.data.index.clip import Stream
+from kinoloom.data.specs import ConditionInput, FrameSlice, VideoSpec
 from kinoloom.engine.cache.encoding import Encoders
+from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.sampling.sampler import Sampler
 from kinoloom.engine.sampling.settings import SamplingSettings
 from kinoloom.engine.weights.building import trainable_network
 from kinoloom.families.base import CODEC, TEXT, EncodeRequest
 from kinoloom.families.batch import Condition, Conditioning
+from kinoloom.families.common.family import VISION
 from kinoloom.families.cosmos import Cosmos
 from tests.families.support import load_network
 from tests.miniatures import cosmos
@@ -38,6 +42,7 @@ from tests.miniatures import cosmos
 CPU = torch.device("cpu")
 PROMPT = "A robot folds a blue cloth."
 SIGMA = torch.tensor([0.7, 0.3])
+AS_DIFFUSERS = {"clean_frame_sigma": "diffusers", "qk_norm_epsilon": 1e-5}
 
 
 def open_model(folder, **settings):
@@ -87,7 +92,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def encoders(folder):
-    return Encoders(open_model(folder), CPU, torch.float32)
+    return Encoders(open_model(folder, **AS_DIFFUSERS), CPU, torch.float32)
 
 
 @pytest.fixture
@@ -168,7 +173,7 @@ def test_samples_equal_the_predict_pipelines(folder, encoders, stock, tmp_path, 
         **inputs, **REQUEST, num_frames=9, guidance_scale=3.0, latents=noise
     )
     conditions = [encoded(encoders, "frames", video)] if given else []
-    ours = sample(open_model(tmp_path), encoders, noise, *conditions)
+    ours = sample(open_model(tmp_path, **AS_DIFFUSERS), encoders, noise, *conditions)
     torch.testing.assert_close(ours, theirs.frames, atol=1e-4, rtol=0)
 
 
@@ -214,7 +219,8 @@ def test_several_controls_add_the_hints_of_their_own_branches(folder, stock, tmp
         for branch, each, scale in zip(branches, both.conditions, scales, strict=True)
     ]
     theirs = stock["transformer"](noisy, block_controlnet_hidden_states=list(map(torch.add, *hints)), **shared).sample
-    torch.testing.assert_close(predict(network_of(folder, controlnets={"depth": str(tmp_path)}), both)[0], theirs)
+    ours = network_of(folder, controlnets={"depth": str(tmp_path)}, **AS_DIFFUSERS)
+    torch.testing.assert_close(predict(ours, both)[0], theirs)
 
 
 def test_samples_with_unlike_conditions_share_a_batch(folder):
@@ -312,3 +318,63 @@ def test_a_new_run_samples_on_nvidias_shifted_levels(folder):
     assert family.sampling_defaults() == {"steps": 35, "shift": 5.0}
     assert family.solver(4, 5.0).sigmas == pytest.approx([5 * t / (1 + 4 * t) for t in (1, 0.75, 0.5, 0.25)], abs=3e-3)
     assert Cosmos(family.settings, {}).solver(4, 5.0).sigmas[-1] == pytest.approx(0.05 / 1.05), "an early run"
+
+
+@pytest.mark.parametrize(("task", "like"), [("i2v", "diffusers"), ("control", "sample")])
+def test_predict_keeps_its_own_clean_sigma_but_under_a_control(tmp_path, task, like):
+    cosmos.transformer(transfer=False).save_pretrained(tmp_path / "transformer")
+    opened = replace(conditioning(Condition("frames", "opening", latents(5, frames=1))), task=task)
+    results = {
+        rule: predict(network_of(tmp_path, clean_frame_sigma=rule), opened) for rule in ("auto", "sample", "diffusers")
+    }
+    assert {rule for rule in results if torch.equal(results[rule], results["auto"])} == {"auto", like}
+
+
+def test_a_run_of_the_first_release_keeps_its_training(folder, tmp_path):
+    recipe = {"model": {"family": "cosmos", "path": str(folder)}, "data": [{"source": str(tmp_path)}]}
+    (tmp_path / "run.json").write_text('{"format": 1, "model": {"family": "cosmos"}}')
+    old = load_recipe(recipe, run=Run(tmp_path))
+    assert old.model.to_dict().items() >= (AS_DIFFUSERS | {"empty_prompt": "encoded"}).items()
+    train = old.train
+    assert (train.caption_dropout, train.max_grad_norm, train.learning_rate_at(10**5)) == (0.1, 1.0, 4e-5)
+    assert (train.opens_controls, train.loss_divisor, old.cache.latents) == (False, "counted", "sample")
+    blank = VideoSpec("t2v", (48, 32), 9, Fraction(16), ("",))
+    assert Cosmos(old.model).prompt_requests(blank, 0) == [EncodeRequest(TEXT, text="")]
+
+
+class TestImageContext:
+    look = ConditionInput("reference", "reference", (FrameSlice(Stream("look.png"), (48, 32)),))
+    spec = VideoSpec("control", (48, 32), 9, Fraction(16), ("",), (look,))
+
+    def test_what_cannot_be_used_is_refused(self, folder, tmp_path):
+        with pytest.raises(InputError, match="takes one image context, not 2"):
+            open_model(folder).prompt_requests(replace(self.spec, conditions=(self.look,) * 2), 0)
+        with pytest.raises(InputError, match='image_context is "off"; give no reference'):
+            open_model(folder, image_context="off").prompt_requests(self.spec, 0)
+        cosmos.transformer(transfer=False).save_pretrained(tmp_path / "transformer")
+        with pytest.raises(InputError, match=r"has no image context; leave model\.image_context out"):
+            open_model(tmp_path, image_context="trained").network()
+
+    def test_a_blank_one_is_the_same_alone_and_beside_an_image(self, folder):
+        network, blank = network_of(folder), conditioning(control(1))
+        seen = replace(blank, embeddings=(blank.embeddings[0] | {"image": normal(3, 256, 8)},))
+        together = predict(network, blank, seen)
+        torch.testing.assert_close(together[0], predict(network, blank)[0])
+        assert not torch.allclose(together[1], predict(network, blank, blank)[1], atol=1e-3)
+
+    def test_trained_layers_all_get_a_gradient_from_a_blank_one(self, folder):
+        network = network_of(folder, image_context="trained")
+        for module in network.frozen_modules(["control"]):
+            module.requires_grad_(False)
+        network(latents(0)[None], SIGMA[:1], [conditioning()]).square().mean().backward()
+        trained = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
+        assert "transformer.transformer_blocks.3.attn2.q_img.weight" in trained
+        assert all(weight.grad is not None for weight in trained.values())
+
+    def test_siglip_loads_from_a_whole_model_as_google_stores_it(self, folder, tmp_path, capsys):
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+        text = sizes | {"vocab_size": 4, "bos_token_id": 2, "eos_token_id": 3}
+        Siglip2Model(Siglip2Config(text_config=text, vision_config=sizes)).save_pretrained(tmp_path)
+        encoders = Encoders(open_model(folder, image_encoder=str(tmp_path)), CPU, torch.float32)
+        assert encoders.encode(EncodeRequest(VISION), [random_video(1, 0)])["image"].shape == (256, 8)
+        assert "does not use" not in capsys.readouterr().err

@@ -6,32 +6,35 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from kinoloom.core.errors import InputError
-from kinoloom.core.flow import Solver
+from kinoloom.core.flow import Solver, shifted
 from kinoloom.core.geometry import Geometry
 from kinoloom.core.settings import LocationOrName
 from kinoloom.core.settings.marks import ChangesStep
-from kinoloom.data.specs import VideoSpec
+from kinoloom.data.specs import ConditionInput, VideoSpec
 from kinoloom.families.base import CODEC, TEXT, Encoder, EncodeRequest, EncoderSpec, Noise, PromptLimit, Sources, Tables
-from kinoloom.families.common.family import QWEN_PARAMETERS, Derive, ReleasedFamily, qwen_limit
+from kinoloom.families.common.family import QWEN_PARAMETERS, VISION, Derive, ReleasedFamily, qwen_limit
 from kinoloom.families.common.files import Shapes, read_config
 from kinoloom.families.common.hub import is_hub_id
 from kinoloom.families.common.literals import diffusers_constant
 from kinoloom.families.common.names import Named
-from kinoloom.families.common.parts import FIRST_PARTS, PartSettings, check_part
+from kinoloom.families.common.parts import FIRST_PARTS, PartSettings, Pretrained, check_part
 from kinoloom.families.common.shapes import qwen_config
 from kinoloom.families.common.solvers import unipc
-from kinoloom.families.cosmos.formats import cosmos_formats
-from kinoloom.families.cosmos.stored import (
+from kinoloom.families.cosmos.checkpoints import (
     CAMERAS,
+    DRIVING_ROPE_SCALE,
+    HINT_BLOCK,
     VIEW_CHANNELS,
-    Stored,
+    StoredWeights,
     branch_config,
     transformer_config,
     view_channels,
 )
+from kinoloom.families.cosmos.formats import cosmos_formats
+from kinoloom.families.cosmos.names import reads_images
 from kinoloom.families.formats import Formats
 from kinoloom.families.tiling import CodecCost
 from kinoloom.families.wan.configs import WAN_VAE, vae_config
@@ -48,10 +51,13 @@ TEMPLATE = (
     "<|im_start|>system\nYou are a helpful assistant who will provide prompts to an image generator.<|im_end|>\n"
     "<|im_start|>user\n{}<|im_end|>\n"
 )
-TEXT_TOKENS = 512
+TEXT_TOKENS, IMAGE_TOKENS = 512, 256
+SIGLIP = "google/siglip2-so400m-patch16-naflex"
 TOP_NOISE, BOTTOM_NOISE = 200.0, 0.01
-"""The ends of the pipeline's schedule, as σ / (1 − σ)."""
+"""The ends of diffusers' schedule, as σ / (1 − σ)."""
 
+_TOP_LEVEL = 0.999
+"""Where NVIDIA's schedule starts, before its shift."""
 _POSITIONS = 128
 """The number of tokens along each axis that the rotary tables hold."""
 
@@ -71,13 +77,25 @@ class CosmosSettings(PartSettings):
     """What learns. `auto` is `controlnet` in a run that has the `control` task, and else `base`."""
     camera_count: ChangesStep[NonNegativeInt] = 0
     """For multiview, how many cameras the whole rig has, such as 7. Each gets a learned embedding."""
+    rope_scale: ChangesStep[tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None] = None
+    """The stretch of the rotary tables in time, height and width. By default the model's own."""
+    qk_norm_epsilon: ChangesStep[PositiveFloat] = 1e-6
+    """The epsilon of attention's query and key norms. This is NVIDIA's, and diffusers has 1e-5."""
+    clean_frame_sigma: ChangesStep[Literal["auto", "sample", "diffusers"]] = "auto"
+    """The noise level told for clean frames: the `sample`'s own, or `diffusers`' fixed one. `auto` follows NVIDIA."""
+    empty_prompt: ChangesStep[Literal["zeros", "encoded"]] = "zeros"
+    """The embedding of a dropped or empty caption: `zeros`, as NVIDIA trains, or the empty string `encoded`."""
+    image_context: ChangesStep[Literal["frozen", "trained", "off"]] = "frozen"
+    """The layers that attend to an image context: `frozen`, `trained` in the base as in the branch, or left `off`."""
+    image_encoder: LocationOrName | None = None
+    """The image context's SigLIP 2: a file, a folder or a Hub id. By default that under `path`, or else Google's."""
 
 
 class Cosmos(ReleasedFamily):
     name = "cosmos"
     settings_type = CosmosSettings
     usual_weights = "nvidia/Cosmos-Transfer2.5-2B@diffusers/general"
-    part_names = (*ReleasedFamily.part_names, "controlnet")
+    part_names = (*ReleasedFamily.part_names, "controlnet", "image_encoder")
     classes = ("CosmosTransformer3DModel",)
     telltale_modules = ("patch_embed", "net", "t_embedding_norm")
     derivations: ClassVar[Mapping[str, Derive]] = {
@@ -87,10 +105,19 @@ class Cosmos(ReleasedFamily):
     }
     tasks = ("t2v", "i2v", "control", "extend")
     geometry = Geometry(spatial=8, patch=2, fps=16, resolution=(1280, 704), frames=93)
+    guided_kinds = ("reference",)
     prompt_bytes = TEXT_TOKENS * 28 * 3584 * 2
     defaults: ClassVar[Tables] = {
+        "cache": {"latents": "mean"},
         "train": {
-            "learning_rate": 4e-5,
+            "learning_rate": 4.315e-5,
+            "schedule": "linear",
+            "final_rate_share": 0.4,
+            "max_grad_norm": 0.1,
+            "loss_divisor": "all",
+            "clean_frames": [0.4, 0.4, 0.2],
+            "caption_dropout": 0.2,
+            "condition_dropout": {"reference": 0.5},
             "optimizer": "adamw",
             "weight_decay": 0.001,
             "warmup_steps": 100,
@@ -107,7 +134,9 @@ class Cosmos(ReleasedFamily):
     lora_defaults: ClassVar[Mapping[str, Any]] = {"learning_rate": 1e-4}
     first_defaults: ClassVar[Tables] = {
         "model": FIRST_PARTS
-        | {"controlnet": None, "controlnets": {}, "fresh_controlnet": False, "trains": "auto", "camera_count": 0},
+        | {"controlnet": None, "controlnets": {}, "fresh_controlnet": False, "trains": "auto", "camera_count": 0}
+        | {"rope_scale": None, "clean_frame_sigma": "diffusers", "empty_prompt": "encoded"}
+        | {"image_context": "frozen", "image_encoder": None, "qk_norm_epsilon": 1e-5},
         "train": {
             "optimizer": "adamw",
             "warmup_steps": 100,
@@ -149,11 +178,14 @@ class Cosmos(ReleasedFamily):
         super().check(task, views)
 
     @cached_property
-    def base(self) -> Stored:
-        return Stored(self.parts.weights("transformer"))
+    def base(self) -> StoredWeights:
+        return self._stored(self.parts.weights("transformer"))
+
+    def _stored(self, path: Path, *, branch: bool = False) -> StoredWeights:
+        return StoredWeights(path, branch, images=self.settings.image_context != "off")
 
     @cached_property
-    def branches(self) -> dict[str, Stored | None]:
+    def branches(self) -> dict[str, StoredWeights | None]:
         """Each branch's weights, by its module's name. A fresh branch has none."""
         return {name: self._branch(name) for name in self.branch_locations}
 
@@ -165,11 +197,26 @@ class Cosmos(ReleasedFamily):
             file = self.parts.config_file("transformer")
             raise InputError(f"{file} is of a Cosmos from before 2.5, which reads T5; use Transfer or Predict 2.5.")
         stored, width = cameras, view_channels(config) or (VIEW_CHANNELS if cameras else 0)
+        has_images, rope_scale = self.settings.image_context != "off", self.settings.rope_scale
         if (self.settings.transformer or view_channels(config)) and self.parts.on_disk("transformer"):
             stored, width = self.base.shapes.get(CAMERAS, (stored, width))
+            has_images = any(map(reads_images, self.base.shapes))
+            if CAMERAS in self.base.shapes and self._stored(self.base.path, branch=True).count(HINT_BLOCK):
+                rope_scale = rope_scale or DRIVING_ROPE_SCALE
         if stored != cameras:
             raise InputError(f"{self.base.path} is a model of {stored} cameras; set model.camera_count = {stored}.")
-        return config | {"in_channels": config["out_channels"] + 1 + width}
+        config = config | {"in_channels": config["out_channels"] + 1 + width}
+        if config.get("img_context_dim_in") and not has_images:
+            config["img_context_dim_in"] = None
+        if self.settings.image_context == "trained":
+            self._need_image_layers(config, "leave model.image_context out")
+        return config | ({"rope_scale": list(rope_scale)} if rope_scale else {})
+
+    def _need_image_layers(self, config: Mapping[str, Any], remedy: str) -> None:
+        if not config.get("img_context_dim_in"):
+            off = self.settings.image_context == "off"
+            cause = 'model.image_context is "off"' if off else f"{self.settings.base_model} has no image context"
+            raise InputError(f"{cause}; {remedy}, or use the layers of one of NVIDIA's general Transfer models.")
 
     @property
     def heads(self) -> int:
@@ -180,7 +227,8 @@ class Cosmos(ReleasedFamily):
         return self.config["out_channels"]
 
     def encoder_parts(self) -> dict[str, dict[str, int]]:
-        return {CODEC: {"vae": WAN_VAE_PARAMETERS}, TEXT: {"text_encoder": QWEN_PARAMETERS}}
+        vision = {VISION: {"image_encoder": 427_888_064}} if self.config.get("img_context_dim_in") else {}
+        return {CODEC: {"vae": WAN_VAE_PARAMETERS}, TEXT: {"text_encoder": QWEN_PARAMETERS}} | vision
 
     def codec(self) -> EncoderSpec:
         return wan_codec(self.parts, self.part_config("vae", WAN_VAE))
@@ -198,6 +246,19 @@ class Cosmos(ReleasedFamily):
 
         return EncoderSpec(load, reason.files, {"template": TEMPLATE, "tokens": TEXT_TOKENS})
 
+    def image_encoder(self) -> EncoderSpec:
+        name, parts = "image_encoder", self.parts
+        location = parts.location(name) or (parts.path if parts.model.on_disk(f"{name}/config.json") else SIGLIP)
+        weights = parts.at(location, name)
+        config = parts.config_at(location, name) or parts.repository(SIGLIP).need("config.json")
+
+        def load(device: "torch.device", dtype: "torch.dtype") -> Encoder:
+            from kinoloom.families.cosmos.encoders import ImageEncoder
+
+            return ImageEncoder(Pretrained(weights, config, weights), device, dtype)
+
+        return EncoderSpec(load, (weights, config))
+
     def prompt_limit(self) -> PromptLimit:
         return qwen_limit(self.qwen(), TEXT_TOKENS, TEMPLATE.format)
 
@@ -205,9 +266,25 @@ class Cosmos(ReleasedFamily):
         self.check_reach(spec, _POSITIONS)
         if 0 < self.settings.camera_count <= (camera := spec.view_ids[view]):
             raise InputError(f"Camera {camera} has no embedding; set model.camera_count to {camera + 1} or more.")
-        if spec.of_kind("reference"):
-            raise InputError("The cosmos family has no encoder of an image context; turn control.image_context off.")
-        return [EncodeRequest(TEXT, text=spec.captions[view])]
+        zeroed = self.settings.empty_prompt == "zeros" and not any(spec.captions)
+        text = [] if zeroed else [EncodeRequest(TEXT, text=spec.captions[view])]
+        return text + self._image_requests(spec, view)
+
+    def _image_requests(self, spec: VideoSpec, view: int) -> list[EncodeRequest]:
+        """The image context. NVIDIA drops one in training by making it grey, and samples without one on zeros."""
+        references = spec.of_kind("reference")
+        if not references and "reference" not in spec.dropped:
+            return []
+        self._need_image_layers(self.config, "give no reference and turn control.image_context off")
+        if len(references) > 1:
+            raise InputError(f"Cosmos takes one image context, not {len(references)}; give one reference.")
+        if references:
+            return [EncodeRequest(VISION, (references[0].slices[view],))]
+        return [EncodeRequest(VISION, options={"grey": spec.size})]
+
+    def condition_requests(self, spec: VideoSpec) -> list[tuple[ConditionInput, list[EncodeRequest]]]:
+        """Every input but the image context, which the VAE does not see."""
+        return [pair for pair in super().condition_requests(spec) if pair[0].kind != "reference"]
 
     def network(self) -> "CosmosNetwork":
         from kinoloom.families.cosmos.network import CosmosNetwork
@@ -218,9 +295,12 @@ class Cosmos(ReleasedFamily):
     def probe(self, network: Any, latents: "torch.Tensor", noise: Noise) -> "Conditioning":
         from kinoloom.families.batch import Condition, Conditioning
 
-        text = noise(4, network.transformer.config.crossattn_proj_in_channels)
+        config = network.transformer.config
+        embeddings = {"text": noise(4, config.crossattn_proj_in_channels)}
+        if self.settings.image_context == "trained":
+            embeddings["image"] = noise(IMAGE_TOKENS, config.img_context_dim_in)
         controls = tuple(Condition("aligned", name, noise(*latents.shape)) for name in self._controls.values())
-        return Conditioning("control", ({"text": text},), controls)
+        return Conditioning("control", (embeddings,), controls)
 
     def export_formats(self) -> Formats:
         multiview = bool(self.settings.camera_count)
@@ -251,7 +331,11 @@ class Cosmos(ReleasedFamily):
         An early run has Karras's at any shift, which multiplies their σ / (1 − σ).
         """
         if shift != 1 and not self.early_run:
-            return unipc(steps, shift, start)
+            solver, top = unipc(steps, shift), min(shifted(start, 1 / shift), _TOP_LEVEL)
+            levels = [shifted(top * (1 - index / steps), shift) for index in range(steps + 1)]
+            solver.scheduler.sigmas = solver.scheduler.sigmas.new_tensor(levels)
+            solver.sigmas = [int(1000 * level) / 1000 for level in levels[:-1]] if start == 1 else levels[:-1]
+            return solver
         top = TOP_NOISE * shift if start == 1 else min(TOP_NOISE * shift, start / (1 - start))
         solver = unipc(steps, 1.0, use_karras_sigmas=True, sigma_max=top, sigma_min=min(BOTTOM_NOISE * shift, top / 2))
         solver.sigmas = solver.scheduler.sigmas[:-1].tolist()  # this pipeline does not round them
@@ -263,17 +347,17 @@ class Cosmos(ReleasedFamily):
         named = {f"controlnet_{name}": location for name, location in sorted(self.settings.controlnets.items())}
         return {"controlnet": self.settings.controlnet, **named}
 
-    def _branch(self, name: str) -> Stored | None:
+    def _branch(self, name: str) -> StoredWeights | None:
         location = self.branch_locations[name]
         path = self.parts.at(location, "controlnet") if location else self._in_base() or self._under_path("controlnet")
-        return Stored(path, branch=True) if path else None
+        return self._stored(path, branch=True) if path else None
 
     def _in_base(self) -> Path | None:
         """The transformer's own file, if it also holds the branch."""
         if self.settings.fresh_controlnet or not self.settings.transformer:
             return None
         base = self.parts.on_disk("transformer") if self.parts.own_config("transformer") else self.base.path
-        return base if base and Stored(base, branch=True).count("control_blocks") else None
+        return base if base and StoredWeights(base, branch=True).count("control_blocks") else None
 
     def _under_path(self, name: str) -> Path | None:
         return None if self.settings.fresh_controlnet or self.derives else self.parts.model.find(name)

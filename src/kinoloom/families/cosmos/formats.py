@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from kinoloom.families.cosmos.checkpoints import HINT_BLOCK
 from kinoloom.families.cosmos.names import CONTROLNET, PREFIX, SHARED, TRANSFORMER
 from kinoloom.families.formats import Dialect, Formats
 
@@ -31,7 +32,7 @@ def cosmos_formats(
     diffusers = Dialect(
         config=diffusers_config,
         borrowed=dict.fromkeys(controls, copies),
-        lacks=("",) if multiview else (),
+        lacks=("",) if multiview else tuple(f"{branch}.{HINT_BLOCK}" for branch in controls),
         remedy="diffusers has no multiview model, so use --format native",
     )
     native = Dialect(

@@ -4,10 +4,13 @@ from kinoloom.families.common.names import Names, under
 
 PREFIX = "net."
 """The prefix of every name in NVIDIA's checkpoints."""
-BRANCH = ("control_embedder.", "control_blocks.")
+BRANCH = ("control_embedder.", "control_blocks.", "input_hint_block.")
 """The prefixes of the control branch's names, in a native file that holds it together with the base."""
 BOOKKEEPING = r"accum_\w+|pos_embedder(_options)?\..*|.*\._extra_state"
 """Counters, rotary tables and kernel state, which a native file holds beside its weights."""
+IMAGE_MATCHING = ("q_img", "k_img", "q_img_norm", "k_img_norm")
+"""The cross-attention layers that have no effect while the image context is blank."""
+_IMAGE_LAYERS = {"img_context_proj", "v_img", *IMAGE_MATCHING}
 
 SHARED = {
     "patch_embed_base": "patch_embed",
@@ -47,3 +50,8 @@ TRANSFORMER = Names(under("", "", _EMBEDDERS) | under("blocks.#.", "transformer_
 CONTROLNET = Names(
     {"control_embedder.proj.1": ("patch_embed.proj",)} | under("control_blocks.#.", "control_blocks.#.", _BLOCK)
 )
+
+
+def reads_images(name: str) -> bool:
+    """Whether a module or tensor, under either naming, serves only the image context."""
+    return not _IMAGE_LAYERS.isdisjoint(name.split("."))

@@ -1,5 +1,6 @@
 """Cosmos's transformer, and the control branches that add to its blocks."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,16 +13,16 @@ from torch import Tensor, nn
 from kinoloom.core.errors import InputError
 from kinoloom.families.attention import SelfAttention
 from kinoloom.families.batch import Condition, Conditioning, move
-from kinoloom.families.cosmos.family import TOP_NOISE, CosmosSettings
-from kinoloom.families.cosmos.names import SHARED
+from kinoloom.families.cosmos.checkpoints import HINT_BLOCK, view_channels
+from kinoloom.families.cosmos.family import TEXT_TOKENS, TOP_NOISE, Cosmos, CosmosSettings
+from kinoloom.families.cosmos.names import IMAGE_MATCHING, SHARED, reads_images
 from kinoloom.families.cosmos.processors import AcrossViews, Layout, ToOwnCaption
-from kinoloom.families.cosmos.stored import view_channels
 from kinoloom.families.network import Network, all_free, inject_frames
 
-_TRANSFER_GIVEN_SIGMA, _PREDICT_GIVEN_SIGMA = 0.1, 0.0001
-"""The noise level that each model's pipeline says conditioning frames have. Only Transfer has an image context."""
-_IMAGE_MATCHING = ("q_img", "k_img", "q_img_norm", "k_img_norm")
-"""The cross-attention layers that have no effect while the image context is blank."""
+_PREDICT_CLEAN_SIGMA = 0.0001
+"""The noise level that post-trained Predict is told clean frames have."""
+_DIFFUSERS_CLEAN_SIGMA = 0.1
+"""The noise level that diffusers' pipeline tells Transfer they have."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ class _Common:
     layout: Layout
 
     def of(self, samples: Tensor) -> "_Common":
-        return _Common(self.text[samples], self.image, self.time[samples], self.modulation[samples], self.layout)
+        image = self.image if self.image is None or self.image.ndim == 2 else self.image[samples]
+        return _Common(self.text[samples], image, self.time[samples], self.modulation[samples], self.layout)
 
     @property
     def arguments(self) -> tuple[Any, ...]:
@@ -43,7 +45,7 @@ class _Common:
 
 
 class CosmosNetwork(Network):
-    """Cosmos's network, which reads the embeddings `text`.
+    """Cosmos's network, which reads the embeddings `text` and `image`. It takes zeros for one that a view lacks.
 
     A branch such as `controlnet_depth` serves that control, and `controlnet` the rest.
     """
@@ -52,13 +54,15 @@ class CosmosNetwork(Network):
 
     def __init__(self, base: dict[str, Any], branches: Mapping[str, dict[str, Any]], settings: CosmosSettings) -> None:
         super().__init__()
-        self.cameras, self.trains = settings.camera_count, settings.trains
-        self.given_sigma = _TRANSFER_GIVEN_SIGMA if base.get("img_context_dim_in") else _PREDICT_GIVEN_SIGMA
+        self.settings, self.cameras, self.trains = settings, settings.camera_count, settings.trains
         self.transformer: Any = CosmosTransformer3DModel.from_config(base)
         if self.cameras:
             self.transformer.view_embeddings = nn.Embedding(self.cameras, view_channels(base))
         for name, config in branches.items():
-            branch: Any = CosmosControlNetModel.from_config(config)
+            branch: Any = CosmosControlNetModel.from_config({key: config[key] for key in config if key != HINT_BLOCK})
+            width = config["model_channels"]
+            layers = [layer for _ in range(config.get(HINT_BLOCK, 0)) for layer in (nn.Linear(width, width), nn.SiLU())]
+            branch.add_module(HINT_BLOCK, nn.Sequential(*layers))
             for copy in SHARED:
                 setattr(branch, copy, None)
             for block in branch.control_blocks:  # a linear layer gives a view, and sharding warns of such outputs
@@ -67,6 +71,8 @@ class CosmosNetwork(Network):
         for block in self.blocks():
             block.attn1.set_processor(AcrossViews())
             block.attn2.set_processor(ToOwnCaption())
+            for attention in (block.attn1, block.attn2):
+                attention.norm_q.eps = attention.norm_k.eps = settings.qk_norm_epsilon
 
     @property
     def branches(self) -> list[Any]:
@@ -79,14 +85,19 @@ class CosmosNetwork(Network):
     def frozen_modules(self, tasks: Collection[str]) -> list[nn.Module]:
         if self.trains == "controlnet" and "control" not in tasks:
             raise InputError('model.trains is "controlnet", but no source has the control task; add it to one.')
-        frozen = [
-            getattr(block.attn2, name) for block in self.blocks() if block.img_context for name in _IMAGE_MATCHING
-        ]
-        if self.transformer.config.img_context_dim_in:  # its input is all zeros, so its matrix could only decay
+        frozen, base = [], [self.transformer]
+        if self.settings.image_context == "trained":
+            base = [
+                module
+                for name, module in self.transformer.named_modules()
+                if not reads_images(name) and not any(module.children())
+            ]
+        elif self.transformer.config.img_context_dim_in:
+            frozen = [getattr(block.attn2, name) for block in self.blocks() for name in IMAGE_MATCHING]
             frozen.append(self.transformer.img_context_proj)
         if self.trains == "base" or "control" not in tasks:
             return frozen + self.branches
-        return frozen if self.trains == "both" else [*frozen, self.transformer]
+        return frozen if self.trains == "both" else frozen + base
 
     def inject_clean_frames(self, latents: Tensor, conditionings: Sequence[Conditioning]) -> tuple[Tensor, Tensor]:
         injected, free = inject_frames(latents, conditionings)
@@ -95,9 +106,11 @@ class CosmosNetwork(Network):
     def finish(self, latents: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
         """Restore the conditioning frames.
 
-        The pipeline starts just below pure noise, and so leaves a trace of it in them.
+        diffusers' pipeline starts just below pure noise, and so leaves a trace of it in them.
         """
-        return self.inject_clean_frames(latents, conditionings)[0].lerp(latents, 1 / (1 + TOP_NOISE))
+        restored = super().finish(latents, conditionings)
+        as_diffusers = self.settings.clean_frame_sigma == "diffusers"
+        return restored.lerp(latents, 1 / (1 + TOP_NOISE)) if as_diffusers else restored
 
     def forward(self, noisy: Tensor, sigma: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
         model = self.transformer
@@ -117,14 +130,12 @@ class CosmosNetwork(Network):
         return self._unpatch(patches, noisy.shape) * free
 
     def _extra_channels(self, free: Tensor, noisy: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
-        """The channels after the latents: a mask of the conditioning frames, an empty padding mask and the camera."""
-        extra_channels = [1 - free, torch.zeros_like(free)]
+        """The channels after the latents: a mask of the conditioning frames, one of the padding, and the camera."""
+        extra_channels = [1 - free, move(_padding_mask(conditionings, noisy.shape), noisy.device)]
         if self.cameras:
             ids = move(torch.tensor([conditioning.view_ids for conditioning in conditionings]), noisy.device)
-            extra_channels.append(
-                self.transformer.view_embeddings(ids)[..., None, None, None].expand(-1, -1, -1, *free.shape[3:])
-            )
-        return torch.cat(extra_channels, dim=2).expand(-1, -1, -1, -1, *noisy.shape[4:])
+            extra_channels.append(self.transformer.view_embeddings(ids)[..., None, None, None])
+        return torch.cat([each.expand(-1, -1, -1, *noisy.shape[3:]) for each in extra_channels], dim=2)
 
     def _embed(self, embedder: nn.Module, latents: Tensor, extra_channels: Tensor) -> Tensor:
         """This rank's tokens, [B, V·F, P, width], with the views one after another in time."""
@@ -133,17 +144,35 @@ class CosmosNetwork(Network):
 
     def _common(self, noisy: Tensor, sigma: Tensor, free: Tensor, conditionings: Sequence[Conditioning]) -> _Common:
         model, (samples, views, _, frames, *_) = self.transformer, noisy.shape
-        levels = torch.where(free.flatten(1) > 0, sigma[:, None], self.given_sigma).flatten()
+        clean = torch.stack([self._clean_sigma(*each) for each in zip(sigma, conditionings, strict=True)])
+        levels = torch.where(free.flatten(1) > 0, sigma[:, None], clean[:, None]).flatten()
         modulation, time = (x.unflatten(0, (samples, -1, 1)) for x in model.time_embed(levels, levels))
-        texts = torch.stack([view["text"] for conditioning in conditionings for view in conditioning.embeddings])
-        text = model.crossattn_proj(texts.float()).unflatten(0, (samples, views))
-        image_width = model.config.img_context_dim_in
-        image = model.img_context_proj(sigma.new_zeros(1, image_width)) if image_width else None
+        blank = sigma.new_zeros(1, model.config.crossattn_proj_in_channels).expand(TEXT_TOKENS, -1)
+        text = model.crossattn_proj(_stacked(conditionings, "text", blank)).unflatten(0, (samples, views))
+        image = self._image_context(conditionings, sigma.device)
         # The rotary angles start again in each view.
         cos, sin = (x.unflatten(0, (frames, -1)).repeat(views, 1, 1) for x in model.rope(noisy[:, 0]))
         attention = SelfAttention(self.sequence, (cos.shape[1],) * len(cos))
         rotation = self.sequence.take(cos).flatten(0, 1), self.sequence.take(sin).flatten(0, 1)
         return _Common(text, image, time, modulation, Layout(attention, rotation))
+
+    def _clean_sigma(self, sigma: Tensor, conditioning: Conditioning) -> Tensor:
+        """The noise level that a sample's clean frames are said to have. Only Transfer's base has an image context."""
+        rule = self.settings.clean_frame_sigma
+        transfer = self.transformer.config.img_context_dim_in or self.settings.image_context == "off"
+        if rule == "sample" or (rule == "auto" and (transfer or self.cameras or conditioning.task == "control")):
+            return sigma
+        return torch.full_like(sigma, _DIFFUSERS_CLEAN_SIGMA if transfer else _PREDICT_CLEAN_SIGMA)
+
+    def _image_context(self, conditionings: Sequence[Conditioning], device: torch.device) -> Tensor | None:
+        """The image tokens, as `ToOwnCaption` takes them. Layers that train are run even where all are blank."""
+        if not (width := self.transformer.config.img_context_dim_in):
+            return None
+        tokens = torch.zeros(1, width, device=device)
+        given = any("image" in view for conditioning in conditionings for view in conditioning.embeddings)
+        if given or self.settings.image_context == "trained":
+            tokens = _stacked(conditionings, "image", tokens).unflatten(0, (len(conditionings), -1))
+        return self.transformer.img_context_proj(tokens)
 
     def _hints(
         self,
@@ -167,6 +196,7 @@ class CosmosNetwork(Network):
         controls = torch.cat([noisy[:0], *(control.latents[None] for _, control, _ in rows)])
         spare = branch.config.in_channels - controls.shape[2] - extra_channels.shape[2]
         tokens = self._embed(branch.patch_embed, F.pad(controls, (0, 0, 0, 0, 0, 0, 0, spare)), extra_channels[samples])
+        tokens = branch.input_hint_block(tokens)
 
         hints, arguments, base = [], common.of(samples).arguments, video[samples]
         for block in branch.control_blocks:
@@ -180,6 +210,29 @@ class CosmosNetwork(Network):
         whole = self.sequence.join(patches.flatten(0, 1), height // tall * (width // wide))
         grid = whole.reshape(samples, views, frames, height // tall, width // wide, tall, wide, channels)
         return grid.permute(0, 1, 7, 2, 3, 5, 4, 6).reshape(shape)
+
+
+def _stacked(conditionings: Sequence[Conditioning], name: str, blank: Tensor) -> Tensor:
+    """Every view's embedding `name`, [B·V, tokens, width], with zeros where it lacks one, or `blank` where all do."""
+    views = [view for conditioning in conditionings for view in conditioning.embeddings]
+    like = next((view[name] for view in views if name in view), blank)
+    return torch.stack([view.get(name, like.new_zeros(()).expand_as(like)) for view in views]).float()
+
+
+def _padding_mask(conditionings: Sequence[Conditioning], shape: torch.Size) -> Tensor:
+    """A mask, [B, V, 1, 1, H, W], that is 1 on each latent whose first pixel is padding."""
+    samples, views, _, _, height, width = shape
+    mask, step = torch.zeros(samples, views, 1, 1, height, width), Cosmos.geometry.spatial
+
+    def inside(latents: int, pixels: int) -> slice:
+        gap = (latents * step - pixels) // 2
+        return slice(math.ceil(gap / step), math.ceil((gap + pixels) / step))
+
+    for sample, conditioning in enumerate(conditionings):
+        for view, (wide, tall) in enumerate(conditioning.pictures):
+            mask[sample, view] = 1
+            mask[sample, view, :, :, inside(height, tall), inside(width, wide)] = 0
+    return mask
 
 
 def _weighted_controls(conditioning: Conditioning) -> list[tuple[Condition, float]]:

@@ -40,7 +40,10 @@ class AcrossViews:
 
 
 class ToOwnCaption:
-    """Cross-attention of each view to its own text, [B, V, tokens, width], and to the blank image context, [width]."""
+    """Cross-attention of each view to its own text and image context, each [B, V, tokens, width].
+
+    An image context that is blank in every sample may be one token, [1, width].
+    """
 
     def __call__(
         self, attn: Any, video: Tensor, encoder_hidden_states: tuple[Tensor, Tensor | None], attention_mask: None
@@ -48,8 +51,11 @@ class ToOwnCaption:
         text, image = encoder_hidden_states
         tokens = video.unflatten(1, (text.shape[1], -1)).flatten(2, 3).flatten(0, 1)
         mixed = _mix(attend, *_heads(attn, tokens, text.flatten(0, 1))).reshape(video.shape)
-        # A blank image's tokens are all alike, so attending to them gives their one value whatever the query.
-        return attn.to_out[0](mixed if image is None else mixed + attn.v_img(image))
+        if image is not None and image.ndim == 2:  # attention to one token gives its value, whatever the query
+            mixed = mixed + attn.v_img(image)
+        elif image is not None:
+            mixed = mixed + _mix(attend, *_image_heads(attn, tokens, image.flatten(0, 1))).reshape(video.shape)
+        return attn.to_out[0](mixed)
 
 
 def _heads(attn: Any, tokens: Tensor, source: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -57,6 +63,13 @@ def _heads(attn: Any, tokens: Tensor, source: Tensor) -> tuple[Tensor, Tensor, T
         x.unflatten(2, (attn.heads, -1)) for x in (attn.to_q(tokens), attn.to_k(source), attn.to_v(source))
     )
     return attn.norm_q(query), attn.norm_k(key), value
+
+
+def _image_heads(attn: Any, tokens: Tensor, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    query, key, value = (
+        x.unflatten(2, (attn.heads, -1)) for x in (attn.q_img(tokens), attn.k_img(image), attn.v_img(image))
+    )
+    return attn.q_img_norm(query), attn.k_img_norm(key), value
 
 
 def _mix(attention: Callable[[Tensor, Tensor, Tensor], Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:

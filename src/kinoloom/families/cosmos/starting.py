@@ -13,14 +13,14 @@ from torch import Tensor
 from kinoloom.core import rng
 from kinoloom.families.common.modules import matched
 from kinoloom.families.common.names import Named
+from kinoloom.families.cosmos.checkpoints import CAMERAS, PATCHES, StoredWeights
 from kinoloom.families.cosmos.names import SHARED
 from kinoloom.families.cosmos.network import CosmosNetwork
-from kinoloom.families.cosmos.stored import CAMERAS, Stored
-
-_PATCHES = "patch_embed.proj.weight"
 
 
-def starting_weights(network: CosmosNetwork, base: Stored, branches: Mapping[str, Stored | None]) -> Iterator[Named]:
+def starting_weights(
+    network: CosmosNetwork, base: StoredWeights, branches: Mapping[str, StoredWeights | None]
+) -> Iterator[Named]:
     """The network's starting weights. `branches` are by their module's name, and None for a fresh one."""
     transformer = network.transformer
     added = transformer.view_embeddings.embedding_dim if network.cameras else 0
@@ -44,11 +44,11 @@ def _widened(tensors: Iterable[Named], module: Any, channels: int) -> Iterator[N
     embedder = module.patch_embed
     columns = channels * int(np.prod(embedder.patch_size))
     for name, tensor in tensors:
-        narrow = name == _PATCHES and tensor.shape[-1] + columns == embedder.proj.in_features
+        narrow = name == PATCHES and tensor.shape[-1] + columns == embedder.proj.in_features
         yield name, F.pad(tensor, (0, columns)) if narrow else tensor
 
 
-def _own(branch: Stored, base: Stored) -> Iterator[Named]:
+def _own(branch: StoredWeights, base: StoredWeights) -> Iterator[Named]:
     """A branch's tensors without its copies of the base's embedders."""
     originals = {name: tensor for name, tensor in base.tensors() if name.partition(".")[0] in SHARED.values()}
     differing = []
@@ -73,7 +73,7 @@ def _alike(copy: Tensor, original: Tensor | None) -> bool:
     return torch.allclose(copy[:8].float(), original[:8].float(), rtol=0.01, atol=1e-6)
 
 
-def _fresh(branch: Any, base: Stored) -> Iterator[Named]:
+def _fresh(branch: Any, base: StoredWeights) -> Iterator[Named]:
     """A new branch: the base's first blocks between zero projections, reading the control as the base reads its
     latents.
     """
@@ -82,5 +82,5 @@ def _fresh(branch: Any, base: Stored) -> Iterator[Named]:
     for name, tensor in base.tensors():
         own = name.replace("transformer_blocks.", "control_blocks.")
         if shape := needed.pop(own, None):
-            yield own, F.pad(tensor[:, :latent_columns], (0, shape[1] - latent_columns)) if own == _PATCHES else tensor
+            yield own, F.pad(tensor[:, :latent_columns], (0, shape[1] - latent_columns)) if own == PATCHES else tensor
     yield from ((name, torch.zeros(shape)) for name, shape in needed.items())

@@ -11,11 +11,15 @@ from kinoloom.core.errors import InputError
 from kinoloom.families.common.files import Shapes, read_shapes, read_weights
 from kinoloom.families.common.names import Named, Names
 from kinoloom.families.common.shapes import depth, renamed, within
-from kinoloom.families.cosmos.names import BOOKKEEPING, BRANCH, CONTROLNET, PREFIX, TRANSFORMER
+from kinoloom.families.cosmos.names import BOOKKEEPING, BRANCH, CONTROLNET, PREFIX, TRANSFORMER, reads_images
 
 VIEW_CHANNELS = 7
 """The width of a camera's embedding, where the checkpoint has none."""
 CAMERAS = "view_embeddings.weight"
+PATCHES = "patch_embed.proj.weight"
+HINT_BLOCK = "input_hint_block"
+"""The layers between a branch's patch embedding and its first block, which only NVIDIA's driving model has."""
+DRIVING_ROPE_SCALE = (8 / 24, 3.0, 3.0)
 
 _CONTROL_SLOTS = 8
 """The number of latents that a branch's input has room for. The control fills the first."""
@@ -29,14 +33,16 @@ _AS_IN_THE_BASE = (
 
 
 @dataclass(frozen=True)
-class Stored:
-    """Stored weights, in a folder or a file.
+class StoredWeights:
+    """A transformer's or a branch's weights, in a folder or a file.
 
     Of a native file that holds both, this is the base or else the `branch`.
     """
 
     path: Path
     branch: bool = False
+    images: bool = True
+    """Whether to read the layers of the image context."""
 
     @property
     def names(self) -> Names:
@@ -51,6 +57,9 @@ class Stored:
 
     def tensors(self) -> Iterator[Named]:
         """The tensors, under diffusers' names."""
+        return ((name, tensor) for name, tensor in self._renamed() if self.images or not reads_images(name))
+
+    def _renamed(self) -> Iterator[Named]:
         if not self.native:
             return read_weights(self.path)
         bare = ((name.removeprefix(PREFIX), tensor) for name, tensor in read_weights(self.path))
@@ -106,18 +115,21 @@ def view_channels(config: dict[str, Any]) -> int:
     return config["in_channels"] - config["out_channels"] - 1
 
 
-def branch_config(base: dict[str, Any], part: Stored | None) -> dict[str, Any]:
-    """The config for diffusers' `CosmosControlNetModel`.
+def branch_config(base: dict[str, Any], part: StoredWeights | None) -> dict[str, Any]:
+    """The config for diffusers' `CosmosControlNetModel`, with the depth of any `HINT_BLOCK` under that name.
 
-    A branch has its base's architecture, and a depth of its own.
+    A branch has its base's architecture, and a depth of its own. NVIDIA's multiview branch has more spare inputs.
     """
     every = base.get("controlnet_block_every_n") or max(base["num_layers"] // _BRANCH_BLOCKS, 1)
     blocks = len(range(0, base["num_layers"], every)) if part is None else part.count("control_blocks")
     if part and not blocks:
         raise InputError(f"{part.path} holds no Cosmos control branch; check the path, and model.family.")
+    stored_inputs = part.shapes.get(PATCHES, (0,))[-1] // _PATCH_PIXELS if part else 0
+    hint_block = {HINT_BLOCK: layers} if part and (layers := part.count(HINT_BLOCK)) else {}
     return {key: base[key] for key in _AS_IN_THE_BASE if key in base} | {
+        **hint_block,
         "n_controlnet_blocks": blocks,
-        "in_channels": _CONTROL_SLOTS * base["out_channels"] + 2 + view_channels(base),
+        "in_channels": max(_CONTROL_SLOTS * base["out_channels"] + 2 + view_channels(base), stored_inputs),
         "latent_channels": base["in_channels"] + 1,
         "model_channels": base["num_attention_heads"] * base["attention_head_dim"],
     }
