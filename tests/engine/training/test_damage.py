@@ -6,21 +6,21 @@ import pytest
 
 import kinoloom
 from kinoloom.core.errors import OutageError, UnusableError
-from kinoloom.data import decode
+from kinoloom.data.formats import base
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.training.trainer import Trainer
 from tests.support import metrics
 
 
 def failing(monkeypatch, error, *names):
-    read = decode.open_stream
+    read = base.open_stream
 
     def open_stream(stream):
         if stream.location.endswith(names):
             raise error
         return read(stream)
 
-    monkeypatch.setattr(decode, "open_stream", open_stream)
+    monkeypatch.setattr(base, "open_stream", open_stream)
 
 
 def samples(run):
