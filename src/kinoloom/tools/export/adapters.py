@@ -89,7 +89,7 @@ class _LayerNames:
         labelled = [part for part, label in self.labels.items() if _letters(label) in _letters(file.name)]
         part = header.get(PART) or (labelled[0] if len(labelled) == 1 else None)
         if part not in (None, *self.parts):
-            named = f"the {self.labels[part]} expert" if part in self.labels else part
+            named = f"the {self.labels[part]} expert" if part and part in self.labels else part
             raise InputError(f"{file} is for {named}, which this {self.family} model lacks; check the [model] table.")
         candidates = {module: self._candidates(module, part) for module in stored}
         if unknown := [module for module, found in candidates.items() if not found]:
