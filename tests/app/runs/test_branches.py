@@ -10,6 +10,7 @@ from kinoloom.app.runs.trained import Trained
 from kinoloom.core.workers import Ranks
 from kinoloom.engine.weights.deltas import stack
 from tests.app.runs.conftest import QUICK
+from tests.engine.parallel.ranks import on_ranks, run_commands
 from tests.miniatures import wan
 from tests.support import metrics, write_clips, write_recipe
 
@@ -82,3 +83,12 @@ def test_a_starting_point_that_comes_too_late_gets_a_warning(recipe, capsys):
     run = kinoloom.train(recipe, "output=runs/other", "train.branch_from=runs/branch", "train.steps=3")
     assert "runs/branch has no effect" in capsys.readouterr().err.replace("\\", "/")
     assert Trained.open(run).recipe.train.branch_from is None
+
+
+@pytest.mark.slow
+def test_ranks_inherit_and_branch_as_one_process_does(recipe):
+    kinoloom.train(recipe, "output=runs/base")
+    over = "train", recipe, "model.path=runs/base", "lora.rank=2"
+    fewer = 'lora.targets=["transformer_blocks.0.attn.to_q"]', "train.branch_from=store/step-00000002"
+    on_ranks(2, run_commands, (*over, "train.checkpoints=store"), (*over, *fewer, *STILL, "output=runs/branch"))
+    torch.testing.assert_close(weights(recipe.parent / "runs/branch"), weights(recipe.parent / "runs/recipe"))

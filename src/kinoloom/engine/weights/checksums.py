@@ -41,5 +41,5 @@ def _checksum(tensor: Tensor) -> str:
     tensor = tensor if tensor.ndim else tensor[None]
     rows = max(_ELEMENTS_AT_ONCE // max(math.prod(tensor.shape[1:]), 1), 1)
     for start in range(0, len(tensor), rows):
-        found.update(tensor[start : start + rows].flatten().float().contiguous().numpy())
+        found.update(tensor[start : start + rows].flatten().float().contiguous().numpy().data)
     return found.hexdigest()
