@@ -140,7 +140,7 @@ def test_a_table_of_requests_needs_no_targets_and_loses_only_its_bad_rows(run, t
     [
         ({"items": "none.txt"}, "do not exist"),
         ({"end_index": 9}, "has items 0 to 2, not 0 to 8"),
-        ({"step": [3]}, "no checkpoint of step 3; it has 2, 4"),
+        ({"step": [3]}, "no checkpoint of step 3 of this run; it has 2, 4"),
         ({"sigma_max": [2.0]}, "sigma_max is 2.0"),
         ({"sigma_max": [0.5]}, "No item can be used.*starts from a video"),
         ({"control": ["edge"]}, "No item can be used.*computed from a video"),
