@@ -46,7 +46,7 @@ def job(request, tmp_path_factory):
         "cache": [recipe],
         "train": [recipe],
         "sample": [run, "--prompt", "a star", "--out", folder / "sample.mp4"],
-        "export": [run, "--format", "comfyui", "--out", folder / "export/lora.safetensors"],
+        "export": [run, "--format", "comfyui", "--out", folder / "export"],
     }
     for command, arguments in commands.items():
         phases = training_phases if command == "train" else [command].copy
