@@ -113,8 +113,9 @@ class Optimizer:
 
     def _adamw(self, names: list[str], rate: float, epsilon: float) -> None:
         options: dict[str, Any] = {"fused": True, "amsgrad": False, "maximize": False, "lr": rate} | self._options
+        options["eps"] = epsilon
         weights, grads, means, squares, counts = self._parts(names, "mean", "square", "count")
-        adamw(weights, grads, means, squares, [], counts, **options | {"eps": epsilon})
+        adamw(weights, grads, means, squares, [], counts, **options)
 
     def _muon_groups(self, chosen: Container[str]) -> Iterator[list[_Matrix]]:
         """The `chosen` matrices that have a gradient, in groups small enough to orthogonalize at once."""

@@ -146,7 +146,7 @@ class Trainer:
         return slots, {name: torch.cat(each) for name, each in losses.items()}
 
     @cached_property
-    def _tied(self) -> list[list[Tensor]]:
+    def _tied(self) -> list[list[torch.nn.Parameter]]:
         """The groups of A matrices that train as one: those of a fused layer's LoRA, unless they began apart."""
         groups = [[self.weights[name] for name in names] for names in fused_weights(self.network, self.weights, DOWN)]
         return [
