@@ -10,7 +10,8 @@ import pytest
 
 import kinoloom
 from kinoloom.engine.checkpoint.run import Run
-from tests.support import metrics
+from tests.miniatures import wan
+from tests.support import metrics, write_recipe
 
 SHARED = "train.checkpoints=store"
 
@@ -70,7 +71,7 @@ def test_another_runs_checkpoints_are_neither_pruned_nor_exported(recipe, tmp_pa
     assert Run(run).checkpoints.committed() == [1, 3]
 
 
-@pytest.mark.parametrize("first_release", [False, True])
+@pytest.mark.parametrize("first_release", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_copy_leaves_the_originals_store_alone_and_a_moved_run_goes_on(recipe, tmp_path, first_release):
     run = kinoloom.train(recipe, SHARED)
     if first_release:
@@ -112,9 +113,11 @@ def test_an_output_that_the_user_wrote_into_a_saved_recipe_is_used(recipe, tmp_p
     assert kinoloom.train(saved) == tmp_path / "runs/other"
 
 
-@pytest.mark.parametrize("where", [[], [SHARED]], ids=["default", "beside"])
+@pytest.mark.parametrize("where", [[], pytest.param([SHARED], marks=pytest.mark.slow)], ids=["default", "beside"])
 def test_a_project_that_was_copied_from_windows_goes_on(recipe, tmp_path, tmp_path_factory, where):
-    run = kinoloom.train(recipe, *where)
+    if where:
+        recipe = write_recipe(tmp_path, "clips", data={"fps": 24}, model=wan.make(tmp_path / "model", "2.1-t2v"))
+    run = kinoloom.train(recipe, *where, "train.steps=2")
 
     def as_on_windows(found):
         return json.dumps(str(PureWindowsPath("D:/walk", *Path(json.loads(found[0])).relative_to(tmp_path).parts)))

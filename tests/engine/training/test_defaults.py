@@ -12,6 +12,8 @@ from kinoloom.app.recipe import Recipe, load_recipe
 from kinoloom.app.recipe.defaults import merged
 from kinoloom.app.recipe.first_defaults import ADDED, RELEASED
 from kinoloom.app.runs.trained import Trained
+from kinoloom.engine.checkpoint.run import Run
+from kinoloom.engine.training.trainer import Trainer
 from kinoloom.families import FAMILIES
 from kinoloom.families.common import hub
 from kinoloom.families.nano import Nano
@@ -49,7 +51,7 @@ def test_better_defaults_reach_a_new_run_and_not_one_that_has_begun(recipe, monk
     assert kinoloom.plan(recipe, step=2) == drawn
     assert kinoloom.fill_cache(recipe)["encoded"] == {"latents": 0, "text": 0}
     after = Trained.open(shutil.copytree(run, run.with_name("moved")))
-    assert (after.recipe, after.family.config, after.family.geometry) == (
+    assert (after.recipe.replace(output=str(run)), after.family.config, after.family.geometry) == (
         before.recipe,
         before.family.config,
         before.family.geometry,
@@ -80,7 +82,10 @@ def test_a_run_from_the_first_release_keeps_that_releases_defaults(tmp_path, mon
 
 
 def test_a_run_with_no_checkpoint_begins_afresh(recipe, monkeypatch):
-    shutil.rmtree(kinoloom.train(recipe, "train.steps=1") / "checkpoints")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Trainer, "step", lambda *_: 1 / 0)
+        kinoloom.train(recipe)
+    assert Run(Path(load_recipe(recipe).output)).record
     improve(monkeypatch)
     assert load_recipe(recipe).data[0].trigger == "ohwx"
 

@@ -109,6 +109,8 @@ def _follow_run(values: dict[str, Any], path: Path) -> None:
     for table, key in keys + [(each, "source") for each in sources]:
         if isinstance(table, dict) and isinstance(table.get(key), str):
             table[key] = run.relocated(table[key])
+    if isinstance(values.get("model"), dict):
+        values["model"] = run.relocated_table(values["model"])
 
 
 def _plain_copy(value: Any, depth: int = 0) -> Any:

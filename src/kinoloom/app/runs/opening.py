@@ -16,9 +16,9 @@ def base_model(recipe: Recipe) -> ModelSettings:
     model, own = recipe.model, Run(Path(recipe.output))
     earlier = Run.holding(model.path)
     if earlier:
-        base = earlier.record["model"]
+        base = earlier.model
     elif own.lost_parent(model.path):
-        base = own.record["model"]  # the earlier run is gone, but this one has kept its weights
+        base = own.model  # the earlier run is gone, but this one has kept its weights
     else:
         return model
     if base["family"] != model.family:

@@ -240,7 +240,7 @@ class _Relocated(Run):
 def _base_model(run: Run, saved: Recipe, recipe: Recipe) -> ModelSettings:
     """The base model that a run recorded, with the keys in which `recipe` differs from the `saved` one."""
     then, now = saved.model.explicit(), recipe.model.explicit()
-    kept = {key: value for key, value in run.record["model"].items() if key in now or key not in then}
+    kept = {key: value for key, value in run.model.items() if key in now or key not in then}
     changed = {key: value for key, value in now.items() if then.get(key) != value}
     return type(recipe.model).parse(kept | changed).with_defaults(recipe.model.unset())
 

@@ -19,11 +19,17 @@ def relocated(location: str, homes: Sequence[str], folder: Path) -> str:
         return location
     if around := [home for home in (*earlier, _as_stored(str(folder))) if path.is_relative_to(home)]:
         return str(folder.joinpath(*path.relative_to(max(around, key=lambda home: len(home.parts))).parts))
-    for levels, shared in enumerate(earlier[-1].parents, 1):
+    if _exists(location):
+        return location
+    return next(filter(_exists, (_seen_from(folder, path, home) for home in reversed(earlier))), location)
+
+
+def _seen_from(folder: Path, path: PurePath, home: PurePath) -> str:
+    """The place that lies to `folder` as `path` does to `home`. It is `path` itself if those are on two drives."""
+    for levels, shared in enumerate(home.parents, 1):
         if path.is_relative_to(shared):
-            beside = locate(str(folder.joinpath(*[".."] * levels, *path.relative_to(shared).parts)))
-            return beside if _exists(beside) and not _exists(location) else location
-    return location
+            return locate(str(folder.joinpath(*[".."] * levels, *path.relative_to(shared).parts)))
+    return str(path)
 
 
 def _as_stored(location: str) -> PurePath:

@@ -132,6 +132,15 @@ class Run:
         """Where a location that the run stored is now, as its folder may have been moved or copied."""
         return relocated(location, self.homes, self.folder)
 
+    @property
+    def model(self) -> dict[str, Any]:
+        """The `[model]` table of its base, with the files where they are now."""
+        return self.relocated_table(self.record["model"])
+
+    def relocated_table(self, table: dict[str, Any]) -> dict[str, Any]:
+        """A table whose texts are locations or names, with each location `relocated`."""
+        return {key: self.relocated(value) if isinstance(value, str) else value for key, value in table.items()}
+
     def encloses(self, location: str) -> bool:
         """Whether a location lies in this folder, links followed, so that a copy of the folder has its own."""
         return not is_url(location) and Path(location).resolve().is_relative_to(self.folder.resolve())
@@ -150,7 +159,7 @@ class Run:
         saves, last_step = self.saves, None
         if self.has_moved:
             last_step = max(saves.step if saves else 0, self.metrics.last_step())
-        return CheckpointStore(location, Owner(run, saves and frozenset(saves.writers), last_step))
+        return CheckpointStore(location, Owner(run, frozenset(saves.writers) if saves else None, last_step))
 
     def has_saved(self) -> bool:
         """Whether the run has ever had a checkpoint, even if none can be found now."""
