@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from kinoloom.core.errors import InputError
+from kinoloom.core.machine import trim_heap
 from kinoloom.engine.weights.deltas import DOWN, UP, in_shards
 from kinoloom.families.common.names import Named, Pair, some
 from kinoloom.families.formats import Dialect, FormatName
@@ -58,6 +59,7 @@ class Writer:
         for name, modules in fused.items():
             down, up = names.pairs_to_native({module: readers[module]() for module in modules})[name]
             pairs[name] = down.to(self.dtype), (up * gain).to(self.dtype)
+            trim_heap()  # the copies freed between the pairs would come to as much again
         tensors, header = self._peft(part, pairs) if self.for_peft else self._kohya(pairs, scale)
         self._save({file: tensors}, part, tensors.items(), {**self.dialect.metadata, **header})
 
