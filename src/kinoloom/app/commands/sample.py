@@ -192,6 +192,6 @@ def _warn_of_untrained_controls(spec: VideoSpec, tables: Sequence[DataSettings])
     if spec.task != "control" or not named or not all(named):
         return  # a table that names no controls trains on all the stored ones, so any name may be right
     known = sorted({name for names in named for name in names})
-    for condition in spec.conditions:
+    for condition in spec.of_kind("aligned"):
         if condition.name not in known:
             warn(f"The run trained on {', '.join(known)}, and not on the control {condition.name}.")
