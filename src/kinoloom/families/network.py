@@ -22,6 +22,10 @@ class Network(nn.Module, ABC):
 
     Muon orthogonalizes a group's updates together, and a LoRA gives its layers the same A.
     """
+    experts: Sequence[str] = ()
+    """The names of modules of one architecture, of which a forward pass runs one."""
+    shared_layers: Sequence[Sequence[str]] = ()
+    """Groups of the experts' linear layers, by name, that have one LoRA between them. Adding a LoRA sets them."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -119,7 +119,7 @@ ADDED: dict[str, dict[str, Any]] = {
         "clean_frames": [1.0],
         "warmup_from_zero": False,
     },
-    "lora": {"plus_ratio": 1.0},
+    "lora": {"plus_ratio": 1.0, "dropout_on": "input", "shared": False},
     "cache": {"vae_dtype": "auto", "stream_encoders": None, "latents": "sample"},
 }
 """Each key that has been added since, with the value that runs from before it had in effect."""

@@ -15,8 +15,8 @@ from kinoloom.engine.parallel.world import World
 from kinoloom.engine.training.objectives.base import Objective, total_loss
 from kinoloom.engine.training.optimizer import Optimizer
 from kinoloom.engine.training.settings import TrainSettings
-from kinoloom.engine.weights.adapter import fused_weights
-from kinoloom.engine.weights.deltas import DOWN, UP
+from kinoloom.engine.weights.adapter import fused_weights, tied_weights
+from kinoloom.engine.weights.deltas import UP
 from kinoloom.engine.weights.loading import local_shard, named_weights
 from kinoloom.families.network import Network
 from kinoloom.io.tensors.distributed import Stored
@@ -147,8 +147,8 @@ class Trainer:
 
     @cached_property
     def _tied(self) -> list[list[torch.nn.Parameter]]:
-        """The groups of A matrices that train as one: those of a fused layer's LoRA, unless they began apart."""
-        groups = [[self.weights[name] for name in names] for names in fused_weights(self.network, self.weights, DOWN)]
+        """The groups of LoRA matrices that train as one, unless they began apart."""
+        groups = [[self.weights[name] for name in names] for names in tied_weights(self.network, self.weights)]
         return [
             group
             for group in groups
@@ -159,7 +159,8 @@ class Trainer:
     def _pool_tied_gradients(self) -> None:
         for first, *others in self._tied:
             for other in others:
-                first.grad, other.grad = first.grad + other.grad, None  # type: ignore[operator]
+                if other.grad is not None:  # an expert that the step did not use has none
+                    first.grad, other.grad = other.grad if first.grad is None else first.grad + other.grad, None
 
     @torch.no_grad()
     def _copy_tied_weights(self) -> None:

@@ -1,9 +1,11 @@
 """LoRA, through peft. Layer L's adapter is `L.lora_A.weight` [rank, in] and `L.lora_B.weight` [out, rank]."""
 
 import math
+from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
@@ -15,6 +17,7 @@ from kinoloom.core.errors import InputError
 from kinoloom.engine.weights.deltas import DOWN, UP, WeightDelta
 from kinoloom.engine.weights.settings import LoraSettings
 from kinoloom.families.network import Network
+from kinoloom.io.console import warn
 
 
 def add_adapter(network: Network, settings: LoraSettings) -> None:
@@ -27,10 +30,33 @@ def add_adapter(network: Network, settings: LoraSettings) -> None:
     config = LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha or settings.rank,
-        lora_dropout=settings.dropout,
+        lora_dropout=settings.dropout if settings.dropout_on == "input" else 0.0,
         target_modules=targets,
     )
     inject_adapter_in_model(config, network, low_cpu_mem_usage=True)
+    if settings.dropout_on == "hidden":
+        if not settings.dropout:
+            warn("lora.dropout_on has no effect without lora.dropout; set that, or remove the key.")
+        for name in targets:
+            network.get_submodule(f"{name}.lora_A.default").register_forward_hook(partial(_drop, settings.dropout))
+    if settings.shared:
+        network.shared_layers = _across_experts(network, targets)
+
+
+def _drop(share: float, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    return F.dropout(output, share, layer.training)
+
+
+def _across_experts(network: Network, layers: Sequence[str]) -> list[list[str]]:
+    """`layers` in groups that differ only in the expert that they belong to."""
+    alike = defaultdict(list)
+    for layer in layers:
+        expert, _, rest = layer.partition(".")
+        if expert in network.experts:
+            alike[rest].append(layer)
+    if not (groups := [group for group in alike.values() if len(group) > 1]):
+        raise InputError("lora.shared is for several experts that learn, but this run has one network; leave it out.")
+    return groups
 
 
 def run_beside(layer: nn.Linear, down: Tensor, up: Tensor) -> None:
@@ -70,6 +96,26 @@ def fused_weights(network: Network, weights: Container[str], *endings: str) -> l
     """The names of the weights with one of `endings` in each of `network.fused_layers` that is wholly in `weights`."""
     groups = ([layer + ending for layer in layers] for layers in network.fused_layers for ending in endings)
     return [names for names in groups if all(name in weights for name in names)]
+
+
+def tied_weights(network: Network, weights: Container[str]) -> list[list[str]]:
+    """The names of LoRA matrices that train as one: a fused layer's A, and the A and the B that experts share."""
+    shared = [[layer + ending for layer in layers] for layers in network.shared_layers for ending in (DOWN, UP)]
+    return fused_weights(network, weights, DOWN) + shared
+
+
+def for_every_expert(start: WeightDelta, network: Network) -> WeightDelta:
+    """A starting adapter in which the layers that share a LoRA all have the one that it holds for any of them."""
+    tensors = dict(start.tensors)
+    for layers, ending in product(network.shared_layers, (DOWN, UP)):
+        if held := [tensors[layer + ending] for layer in layers if layer + ending in tensors]:
+            if not all(each.equal(held[0]) for each in held):
+                raise InputError(
+                    "lora.shared trains one adapter, but the starting adapter differs between the experts; start "
+                    "from one expert's file, or leave lora.shared out."
+                )
+            tensors |= {layer + ending: held[0] for layer in layers}
+    return WeightDelta(tensors, start.scale)
 
 
 def initial_adapter(

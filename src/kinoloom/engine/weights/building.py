@@ -15,7 +15,7 @@ from kinoloom.engine.memory.quantization import SCHEMES, Quantization, Quantized
 from kinoloom.engine.memory.swapping import Swapper, frozen_layers, swapped
 from kinoloom.engine.parallel.apply import parallelize
 from kinoloom.engine.parallel.world import World
-from kinoloom.engine.weights.adapter import add_adapter, fused_weights, initial_adapter, run_beside
+from kinoloom.engine.weights.adapter import add_adapter, for_every_expert, initial_adapter, run_beside, tied_weights
 from kinoloom.engine.weights.deltas import DOWN, UP, WeightDelta, stack
 from kinoloom.engine.weights.loading import allocate, empty_network, fill, load_into, named_linears, named_weights
 from kinoloom.engine.weights.settings import LoraSettings
@@ -121,7 +121,8 @@ def base_fingerprint(family: Family) -> str:
 def start_adapter(network: Network, lora: LoraSettings, seed: int, start: WeightDelta | None) -> None:
     """Initialize the network's trainable LoRA: from `start`, or else so that its update is zero."""
     adapter = {name: weight for name, weight in named_weights(network).items() if name.endswith((DOWN, UP))}
-    values = initial_adapter(adapter, lora, seed, start, fused_weights(network, adapter, DOWN))
+    start = start and for_every_expert(start, network)
+    values = initial_adapter(adapter, lora, seed, start, tied_weights(network, adapter))
     load_into(adapter, values, "The adapter")
 
 

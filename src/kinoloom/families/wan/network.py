@@ -37,6 +37,7 @@ class WanNetwork(Network):
         super().__init__()
         self.trained, self.boundary, self.injects_frames = trained, boundary, injects_frames
         self.models: dict[str, Any] = {name: WanTransformer3DModel.from_config(each) for name, each in configs.items()}
+        self.experts = tuple(self.models) if boundary else ()
         for name, model in self.models.items():
             self.add_module(name, model)
             for block in model.blocks:
