@@ -34,3 +34,18 @@ def test_loss_weights_are_its_own(weighting):
     recorded = RECORDED["loss_weights"]
     weights = loss_weight(weighting, torch.tensor(recorded["sigmas"]))
     assert weights.tolist() == pytest.approx(recorded[weighting], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "keys"),
+    [
+        ("constant_with_warmup --lr_warmup_steps 3", {"warmup_steps": 3}),
+        ("cosine --lr_warmup_steps 3", {"schedule": "cosine", "warmup_steps": 3, "final_rate_share": 0}),
+        ("linear --lr_warmup_steps 3", {"schedule": "linear", "warmup_steps": 3, "final_rate_share": 0}),
+        ("cosine_with_min_lr --lr_scheduler_min_lr_ratio 0.2", {"schedule": "cosine", "final_rate_share": 0.2}),
+    ],
+)
+def test_rates_follow_its_schedules(flags, keys):
+    settings = TrainSettings(steps=10, learning_rate=1, warmup_from_zero=True, **keys)
+    rates = [settings.learning_rate_at(step) for step in range(1, 11)]
+    assert rates == pytest.approx(RECORDED["rates"][f"--lr_scheduler {flags}"], abs=1e-6)

@@ -47,7 +47,7 @@ def train_as_recorded(monkeypatch, case, model, recipe, overrides):
     """Train with musubi's starting LoRA, noise and timesteps, and compare. Returns the run and that LoRA."""
     layers = {name.partition(".")[0] for name in case["gradients"]}
     start = musubi.starting_adapter(musubi.native_weights(model, case["family"]), layers)
-    save_file(start, recipe.with_name("start.safetensors"))
+    save_file(start, file := recipe.with_name("start_low_noise.safetensors"))  # with experts, a name must say whose
     seen, gradients, sample, backward = Counter(), {}, Cache.sample, Trainer.backward
     offset = 0 if "train.timestep_offset=0" in overrides else 1
 
@@ -60,6 +60,8 @@ def train_as_recorded(monkeypatch, case, model, recipe, overrides):
     def watched_backward(self, step, rank_batch):
         result = backward(self, step, rank_batch)
         for name, weight in self.weights.items() if step == 1 else ():
+            if weight.grad is None:
+                continue
             layer, half, _ = name.partition(".")[2].rsplit(".", 2)
             layer = musubi.kohya_name(musubi.NAMES[case["family"]].native(layer))
             gradients[f"{layer}.{_HALVES[half]}.weight"] = weight.grad.clone()
@@ -69,7 +71,7 @@ def train_as_recorded(monkeypatch, case, model, recipe, overrides):
     monkeypatch.setattr("kinoloom.families.kandinsky5.network._round", lambda x, dtype: x)
     monkeypatch.setattr(Cache, "sample", given_sample)
     monkeypatch.setattr(Trainer, "backward", watched_backward)
-    run = train(recipe, *overrides, f"lora.path={recipe.with_name('start.safetensors')}")
+    run = train(recipe, *overrides, f"lora.path={file}")
     losses, norms = zip(*metrics(run, "loss", "grad_norm"), strict=True)
     assert list(losses) == pytest.approx(case["losses"], rel=1e-5)
     assert list(norms) == pytest.approx(case["grad_norms"], rel=1e-4)
@@ -84,9 +86,11 @@ def test_three_steps_from_its_cache_files_are_its_steps(tmp_path, monkeypatch, m
     assert import_cache(recipe, musubi.CACHES / case["cache"], *overrides) == {"latents": 2, "text": 2, "left_out": []}
     run, start = train_as_recorded(monkeypatch, case, model, recipe, [*overrides, "cache.imported=true"])
 
-    export_weights(run, format="kohya", out=tmp_path / "out/lora.safetensors")
-    (file,) = tmp_path.glob("out/*.safetensors")
-    trained = load_file(file)
+    export_weights(run, format="kohya", out=tmp_path / "out")
+    trained, *of_other_experts = map(load_file, tmp_path.glob("out/*.safetensors"))
+    assert len(of_other_experts) == ("lora.shared=true" in overrides)
+    for other in of_other_experts:
+        torch.testing.assert_close(other, trained, atol=0, rtol=0)
     assert trained.keys() == start.keys()
     assert {trained[key].item() for key in start if key.endswith("alpha")} == {1}
     updates = {key: trained[key] - start[key] for key in start if key.endswith("weight")}
