@@ -17,7 +17,7 @@ from kinoloom.engine.forecast.workload import Workload
 from kinoloom.engine.parallel.settings import ParallelSettings
 from kinoloom.engine.parallel.world import World
 from kinoloom.engine.training.settings import TrainSettings
-from kinoloom.engine.training.trainer import Outcome, RankBatch, Trainer
+from kinoloom.engine.training.trainer import RankBatch, StepOutcome, Trainer
 from kinoloom.engine.weights.building import compute_dtype, for_training, load, start_adapter
 from kinoloom.engine.weights.loading import empty_network
 from kinoloom.families import FAMILIES
@@ -119,7 +119,7 @@ def make_trainer(workload: Workload, device: str = "cpu", **train: Any) -> Train
     return Trainer(network, workload.objective, settings, world, dtype, 0)
 
 
-def stepper(workload: Workload, trainer: Trainer, *, pad: bool = False) -> Callable[[], Outcome]:
+def stepper(workload: Workload, trainer: Trainer, *, pad: bool = False) -> Callable[[], StepOutcome]:
     """A function that takes an optimizer step on one captioned sample.
 
     With `pad`, the stock padding counts as tokens.

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from kinoloom.io.pickles import load
-from kinoloom.io.tensors.distributed import Stored, start_saving, wait_for
+from kinoloom.io.tensors.distributed import CheckpointTensors, start_saving, wait_for
 from tests.fuzz.mutation import NUMBERS, damaged
 from tests.io.storage.test_pickles import bombs, saved
 
@@ -94,17 +94,17 @@ BOMBS = {
 def test_bombs(refusal, tmp_path, data):
     assert "a.pkl" in refusal(load, data, "a.pkl")
     (tmp_path / ".metadata").write_bytes(data)
-    assert str(tmp_path) in refusal(Stored, str(tmp_path))
+    assert str(tmp_path) in refusal(CheckpointTensors, str(tmp_path))
 
 
 def test_checkpoints(fuzz, tmp_path):
     wait_for(start_saving(TENSORS, str(tmp_path), None)[0])
     whole = (tmp_path / ".metadata").read_bytes()
-    assert Stored(str(tmp_path))["a"].equal(TENSORS["a"])
+    assert CheckpointTensors(str(tmp_path))["a"].equal(TENSORS["a"])
 
     def case(chance):
         (tmp_path / ".metadata").write_bytes(variant(whole, chance))
-        for name, tensor in Stored(str(tmp_path)).items():
+        for name, tensor in CheckpointTensors(str(tmp_path)).items():
             if name in TENSORS and tensor.numel():
                 assert tensor.equal(TENSORS[name].to(tensor.dtype))
 
@@ -114,5 +114,5 @@ def test_checkpoints(fuzz, tmp_path):
 def test_a_checkpoint_cannot_alter_the_classes_that_it_names(refusal, tmp_path):
     named = b"\x80\x04ctorch.distributed.checkpoint.metadata\nMetadata\n"
     (tmp_path / ".metadata").write_bytes(named + b"N}Valtered\nK\1s\x86b.")
-    assert refusal(Stored, str(tmp_path))
+    assert refusal(CheckpointTensors, str(tmp_path))
     assert not hasattr(torch.distributed.checkpoint.Metadata, "altered")

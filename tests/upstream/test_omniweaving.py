@@ -19,7 +19,7 @@ from kinoloom.engine.training.optimizer import Optimizer
 from kinoloom.engine.weights.deltas import DOWN
 from kinoloom.families.hunyuan15.names import TRANSFORMER
 from kinoloom.io.documents import read_toml
-from kinoloom.io.tensors.distributed import Stored
+from kinoloom.io.tensors.distributed import CheckpointTensors
 from tests.support import metrics
 from tests.upstream import omniweaving as given
 from tests.upstream.omniweaving import MIXED, TASKS
@@ -161,7 +161,7 @@ def test_a_branch_of_a_run_whose_convolution_had_adamw_keeps_its_first_moment(fo
     run(folder, ["v2v"], "train.muon_convolutions=false")
     run(folder, ["v2v"] * 2, "output=branch", "train.branch_from=run", "train.max_grad_norm=1e-12")
     (before,), (after,) = (
-        [Stored(str(each), "optimizer/") for each in Path(name, "checkpoints").iterdir() if each.is_dir()]
+        [CheckpointTensors(str(each), "optimizer/") for each in Path(name, "checkpoints").iterdir() if each.is_dir()]
         for name in ("run", "branch")
     )
     name = "transformer.x_embedder.proj.weight"

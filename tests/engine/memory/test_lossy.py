@@ -15,7 +15,7 @@ from kinoloom.engine.memory import adamw8bit
 from kinoloom.engine.memory.quantization import QuantizedLinear
 from kinoloom.engine.training import settings
 from kinoloom.engine.training.settings import TrainSettings
-from kinoloom.io.tensors.distributed import Stored
+from kinoloom.io.tensors.distributed import CheckpointTensors
 from tests.engine.memory.networks import LORA, errors, gradients, rank_batch_of, trainer_of, workload_of
 from tests.engine.memory.ranks import CASES
 from tests.support import metrics, write_clips, write_recipe
@@ -116,5 +116,5 @@ def test_two_ranks_take_the_same_steps_and_their_state_loads_on_one(tmp_path):
         assert two == pytest.approx(one, rel=1e-5)
         states = [trainer_of(workload_of(lora=lora), **train).state() for _ in range(2)]
         for state, ranks in zip(states, ("one", "two"), strict=True):
-            Stored(str(tmp_path / ranks / name)).load_into(state)
+            CheckpointTensors(str(tmp_path / ranks / name)).load_into(state)
         assert errors(*([torch.cat([x.flatten().float() for x in state.values()])] for state in states))[0] < 0.01

@@ -13,12 +13,12 @@ import kinoloom
 from kinoloom.engine.cache.cache import Cache
 from kinoloom.engine.training.objectives.flow_matching import FlowMatching
 from kinoloom.families.nano.encoders import CosineCodec
-from kinoloom.io.tensors.distributed import Stored
+from kinoloom.io.tensors.distributed import CheckpointTensors
 from tests.support import metrics, write_clip, write_clips, write_manifest, write_recipe
 
 
 def weights(run, step, part="model/"):
-    return dict(Stored(str(run / f"checkpoints/step-{step:08d}"), part))
+    return dict(CheckpointTensors(str(run / f"checkpoints/step-{step:08d}"), part))
 
 
 def test_a_run_folder_holds_all_that_is_promised(recipe, capsys):

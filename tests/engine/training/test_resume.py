@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import kinoloom
-from kinoloom.io.tensors.distributed import Stored
+from kinoloom.io.tensors.distributed import CheckpointTensors
 from tests.engine.training.test_loop import weights
 from tests.support import command_line, metrics, run_command, write_clip
 
@@ -87,7 +87,7 @@ def test_a_damaged_checkpoint_is_reported_and_the_one_before_is_used(recipe, fil
 def test_a_checkpoint_that_would_run_code_is_refused(tmp_path):
     (tmp_path / ".metadata").write_bytes(pickle.dumps(print))
     with pytest.raises(kinoloom.InputError, match=r"builtins\.print, which is not data"):
-        Stored(str(tmp_path))
+        CheckpointTensors(str(tmp_path))
 
 
 def test_a_full_disk_leaves_the_earlier_checkpoint(recipe, monkeypatch):

@@ -57,7 +57,7 @@ from kinoloom.families.network import Network
 from kinoloom.families.trials import try_device
 from kinoloom.io.console import count, say, warn
 from kinoloom.io.storage import redact
-from kinoloom.io.tensors.distributed import Stored
+from kinoloom.io.tensors.distributed import CheckpointTensors
 from kinoloom.tools.compat.omniweaving_optimizer import carry_over
 from kinoloom.tools.evaluation.held_out import HeldOutLoss
 from kinoloom.tools.report.data import describe
@@ -201,7 +201,7 @@ class TrainingRun:
         objective, plus_ratio = open_objective(recipe.train.objective), recipe.lora.plus_ratio if recipe.lora else 1.0
         trainer = Trainer(network, objective, recipe.train, world, dtype, recipe.seed, plus_ratio)
         if start:
-            trainer.restore(Stored(start.location))
+            trainer.restore(CheckpointTensors(start.location))
         elif recipe.train.optimizer_from and not self.parent:  # an earlier run has already learnt on from it
             carry_over(trainer.optimizer, Path(recipe.train.optimizer_from))
         return trainer

@@ -20,7 +20,7 @@ from kinoloom.engine.training.callbacks import CallbackRunner
 from kinoloom.engine.training.feed import HaltError, StepData
 from kinoloom.engine.training.meter import Meter
 from kinoloom.engine.training.metrics import MetricsLogger
-from kinoloom.engine.training.trainer import Outcome, Trainer
+from kinoloom.engine.training.trainer import StepOutcome, Trainer
 from kinoloom.io.console import count, progress, say, warn
 
 _MAX_SKIPS = 3
@@ -131,7 +131,7 @@ class Loop:
     def _due(self, every: int) -> bool:
         return self.done % every == 0 or self.done == self.trainer.settings.steps
 
-    def _log(self, step_data: StepData, outcome: Outcome, losses: list[float], speed: dict[str, float]) -> None:
+    def _log(self, step_data: StepData, outcome: StepOutcome, losses: list[float], speed: dict[str, float]) -> None:
         entry: dict[str, Any] = {"step": self.done, "task": step_data.task, "samples": step_data.clips}
         entry["sample_losses"] = [float(f"{loss:.4g}") if math.isfinite(loss) else None for loss in losses]
         numbers = {"loss": outcome.loss, "grad_norm": outcome.grad_norm, "learning_rate": outcome.learning_rate}
@@ -157,7 +157,7 @@ class Loop:
             warn(f"Step {entry['step']} draws another clip in place of {entry['clip']}: {entry['reason']}")
             self.run.damage.append(entry)
 
-    def _note_zero_gradient(self, step_data: StepData, outcome: Outcome) -> None:
+    def _note_zero_gradient(self, step_data: StepData, outcome: StepOutcome) -> None:
         if outcome.grad_norm == 0 and step_data.task not in self._zero_gradient_tasks:
             self._zero_gradient_tasks.add(step_data.task)
             warn(
@@ -165,7 +165,7 @@ class Loop:
                 "that task reaches no weight that trains; drop it, or train more of the model."
             )
 
-    def _note_skip(self, step_data: StepData, outcome: Outcome, losses: list[float]) -> None:
+    def _note_skip(self, step_data: StepData, outcome: StepOutcome, losses: list[float]) -> None:
         self._skipped = 0 if outcome.finite else self._skipped + 1
         if outcome.finite:
             return

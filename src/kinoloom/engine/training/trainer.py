@@ -19,7 +19,7 @@ from kinoloom.engine.weights.adapter import fused_weights, tied_weights
 from kinoloom.engine.weights.deltas import UP
 from kinoloom.engine.weights.loading import local_shard, named_weights
 from kinoloom.families.network import Network
-from kinoloom.io.tensors.distributed import Stored
+from kinoloom.io.tensors.distributed import CheckpointTensors
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class RankBatch:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepOutcome:
     """The figures of one step."""
 
     loss: float
@@ -81,7 +81,7 @@ class Trainer:
         parts = {"model": dict[str, Tensor](self.weights), "optimizer": self.optimizer.state, "ema": self.average}
         return {f"{part}/{name}": tensor.detach() for part in parts for name, tensor in parts[part].items()}
 
-    def restore(self, stored: Stored) -> None:
+    def restore(self, stored: CheckpointTensors) -> None:
         """Load a checkpoint's state. If it kept no EMA, this run's begins at its weights.
 
         A convolution that had AdamW beside Muon there, and has Muon here, takes its first moment as the momentum.
@@ -97,7 +97,7 @@ class Trainer:
             if f"ema/{name}" not in stored:
                 state[f"ema/{name}"].copy_(state[f"model/{name}"])
 
-    def step(self, step: int, rank_batch: RankBatch) -> Outcome:
+    def step(self, step: int, rank_batch: RankBatch) -> StepOutcome:
         """Take an optimizer step on a batch. If the loss or the gradient is not finite, nothing changes."""
         slots, named = self.backward(step, rank_batch)
         losses, parts = total_loss(named), named if len(named) > 1 else {}
@@ -112,7 +112,7 @@ class Trainer:
         loss, square, *rest = torch.cat([totals, losses]).tolist()  # the step's one wait for the device
         by_name = dict(zip(parts, rest[: len(parts)], strict=True))
         by_slot = dict(zip(slots, rest[len(parts) :], strict=True))
-        outcome = Outcome(loss, math.sqrt(square), self.settings.learning_rate_at(step), by_slot, by_name)
+        outcome = StepOutcome(loss, math.sqrt(square), self.settings.learning_rate_at(step), by_slot, by_name)
         if outcome.finite:
             if outcome.grad_norm > self.settings.max_grad_norm > 0:
                 torch._foreach_mul_(grads, self.settings.max_grad_norm / outcome.grad_norm)

@@ -13,7 +13,7 @@ from kinoloom.core.files import write_text
 from kinoloom.engine.checkpoint.store import Checkpoint
 from kinoloom.families.common.files import read_tensors
 from kinoloom.families.common.names import Named
-from kinoloom.io.tensors.distributed import Stored
+from kinoloom.io.tensors.distributed import CheckpointTensors
 
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"
 
@@ -31,7 +31,7 @@ class WeightDelta:
     @classmethod
     def of(cls, checkpoint: Checkpoint, *, ema: bool = False, strength: float = 1.0) -> "WeightDelta":
         """The weights of a checkpoint, or their EMA. Tensors are read when they are used."""
-        tensors = Stored(checkpoint.location, "ema/" if ema else "model/")
+        tensors = CheckpointTensors(checkpoint.location, "ema/" if ema else "model/")
         if not tensors:
             raise InputError(f"The checkpoint of step {checkpoint.step} has no EMA weights; train with train.ema set.")
         return cls(tensors, checkpoint.manifest["adapter_scale"] * strength)

@@ -17,9 +17,9 @@ def trained_transformer(path: Path) -> Path | None:
 
 def read_trained(folder: Path) -> Mapping[str, "Tensor"]:
     """A checkpoint's tensors under their native names, each read when asked for, however many ranks wrote them."""
-    from kinoloom.io.tensors.distributed import Stored
+    from kinoloom.io.tensors.distributed import CheckpointTensors
 
-    stored = Stored(str(folder), "model.")
+    stored = CheckpointTensors(str(folder), "model.")
     if any(".lora_A." in name for name in stored):
         raise InputError(
             f"model.transformer {folder.parent} is a checkpoint of a LoRA, whose base weights never changed; "

@@ -44,7 +44,7 @@ def start_saving(
     return future, writer.fs.written
 
 
-class Stored(Mapping[str, Tensor]):
+class CheckpointTensors(Mapping[str, Tensor]):
     """The tensors of a checkpoint whose names begin with `prefix`, each read whole when asked for."""
 
     def __init__(self, location: str, prefix: str = "") -> None:

@@ -13,7 +13,7 @@ from kinoloom.engine.weights.loading import fill
 from kinoloom.families.hunyuan15.names import TRANSFORMER
 from kinoloom.io import pickles
 from kinoloom.io.console import count, say
-from kinoloom.io.tensors.distributed import Stored
+from kinoloom.io.tensors.distributed import CheckpointTensors
 
 _PARTS = {
     "muon": {"momentum_buffer": "momentum", "moment1": "mean", "moment2": "square"},
@@ -27,7 +27,8 @@ def carry_over(optimizer: Optimizer, checkpoint: Path) -> None:
     item = f"train.optimizer_from {checkpoint}"
     if not (checkpoint / "optimizer/.metadata").is_file() or not (checkpoint / "training_state.pt").is_file():
         raise InputError(f"{item} lacks optimizer/ or training_state.pt; name a checkpoint-N, or remove the key.")
-    stored, steps = Stored(str(checkpoint / "optimizer"), "optimizer.state."), _steps(checkpoint / "training_state.pt")
+    stored = CheckpointTensors(str(checkpoint / "optimizer"), "optimizer.state.")
+    steps = _steps(checkpoint / "training_state.pt")
     kind = "muon" if any(name.endswith(".momentum_buffer") for name in stored) else "adamw"
     if kind != optimizer.settings.optimizer:
         raise InputError(f'{item} was trained with {kind}; set train.optimizer = "{kind}", or remove the key.')
