@@ -32,6 +32,7 @@ def test_each_of_panda_70ms_timestamps_is_a_clip_with_its_own_caption(root, corp
         {"timestamps": [[1.5, 3]]},
         {"timestamp": "0:01.5 - 0:03"},
         {"timestamp": "(1.5, 3.0)"},
+        {"timestamp": "[1.5,\xa03]"},
         {"start_frame": 12, "end_frame": "24"},
         {"start": 1.5, "end": 3, "timestamp": "2024-05-01"},
     ],

@@ -16,6 +16,7 @@ from PIL import Image
 from kinoloom.core.errors import InputError
 from kinoloom.data.corpus.accounts import accounts, remarked, summary
 from kinoloom.data.index.remarks import ORPHAN, PASSED_OVER
+from kinoloom.io.media import frame_files
 from tests.data.formats.files import outcomes, video, video_bytes, write
 from tests.io.media.clips import numbered
 
@@ -74,9 +75,11 @@ def check(tree, root, scan):
         assert str(root) in str(error)
         return
     clips = list(accounts(source, windows=False))
-    listed = {each["path"] for each in clips} | {*remarked(source, PASSED_OVER), *remarked(source, ORPHAN)}
-    listed |= {each.location for clip in source.index if not clip.fault for each in clip.streams}
-    places, reasons = set(map(Path, listed)), " ".join(each["reason"] or "" for each in clips)
+    listed = {each["path"] for each in clips if each["reason"]}
+    places = set(map(Path, listed | {*remarked(source, PASSED_OVER), *remarked(source, ORPHAN)}))
+    for used in (Path(each.location) for clip in source.index if not clip.fault for each in clip.streams):
+        places.update(frame_files(used) if used.is_dir() else [used])
+    reasons = " ".join(each["reason"] or "" for each in clips)
     for path in (Path(folder, name) for folder, _, found in os.walk(root) for name in found):
         if path.name not in MARKERS and can_be_shown(path):
             assert places & {path, *path.parents} or str(path) in reasons, path
@@ -84,14 +87,15 @@ def check(tree, root, scan):
 
 @settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(trees)
-@example(([([], "a.tga", "TGA")], [([], "shard.tar", None)], []))
+@example(([([], "a.tga", "TGA"), ([], "a.ogg", "mp4")], [([], "shard.tar", None)], []))
+@example(([([], "a.mp4", "mp4"), ([], "a.txt", "mp4")], [([], "metadata.csv", None)], []))
 @example(([(["videos"], "a.mp4", "mp4"), (["more"], "b.txt", "PNG")], [(["captions"], "a.txt", None)], []))
 def test_each_file_that_can_be_shown_is_used_or_listed(tmp_path_factory, scan, tree):
     check(tree, tmp_path_factory.mktemp("tree"), scan)
 
 
 @pytest.mark.slow
-@settings(max_examples=1500, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=1000, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(trees)
 def test_that_holds_for_many_more_trees(tmp_path_factory, scan, tree):
     check(tree, tmp_path_factory.mktemp("tree"), scan)

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from kinoloom.core.errors import InputError, UnusableError
 from kinoloom.data.formats.folder.captions import ListedCaptions, folder_captions, regular_file, sidecars
-from kinoloom.data.formats.folder.tree import Folder, is_media, walk
+from kinoloom.data.formats.folder.tree import Folder, is_binary, is_media, walk
 from kinoloom.data.formats.manifest.rows import list_manifest, unique
 from kinoloom.data.index.captions import SIDECARS, read_caption, read_sidecar
 from kinoloom.data.index.clip import Caption, Clip, Stream, rejection
@@ -102,6 +102,8 @@ def unused_files(folder: Folder, used: Container[str], stems: Container[str]) ->
             yield folder.refusal(name) or name
         elif stem not in stems:
             yield folder.passed_over(name, "captions no clip.")
+        elif is_binary(folder.at(name)):
+            yield folder.passed_over(name, "is named like a caption, but is not text.")
 
 
 def remarks_last(clips: list[Clip]) -> list[Clip]:

@@ -76,7 +76,7 @@ class Folder:
         """The entry of a file here, if its name alone keeps it from being a clip."""
         suffix = splitext(name)[1].lower()
         if not is_media(name):
-            if _starts_as_media(self.at(name)):
+            if _MEDIA_START.match(_start(self.at(name))):
                 return self.rejected(name, "misnamed", "is a video or image; to use it, give it its usual extension.")
             return self.passed_over(name, "is not named like a video or image.")
         if name[0] == ".":
@@ -93,6 +93,11 @@ def is_media(name: str) -> bool:
     stem, suffix = splitext(name.lower())
     known = suffix in MEDIA_SUFFIXES or suffix in _REFUSED or (suffix in _UNFINISHED and is_media(stem))
     return known and not name.startswith("._")
+
+
+def is_binary(path: str) -> bool:
+    """Whether a file starts with control bytes that no text has, unless a byte-order mark says it is UTF-16."""
+    return bool(re.match(rb"(?!\xff\xfe|\xfe\xff).*[\x01-\x08]", _start(path), re.DOTALL))
 
 
 def walk(root: Path) -> Iterator[Folder | Clip]:
@@ -153,7 +158,8 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-def _starts_as_media(path: str) -> bool:
+def _start(path: str) -> bytes:
+    """The first bytes of a file, or none if it cannot be read."""
     with suppress(UnusableError):
-        return os.path.isfile(path) and bool(_MEDIA_START.match(read_bytes(path, 12)))  # noqa: PTH113 (it never raises)
-    return False
+        return read_bytes(path, 32) if os.path.isfile(path) else b""  # noqa: PTH113 (it never raises)
+    return b""

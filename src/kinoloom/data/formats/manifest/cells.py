@@ -79,7 +79,7 @@ def unpacked(value: Any) -> Any:
                 suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
                 warnings.catch_warnings(action="ignore"),
             ):
-                return parse(value)
+                return parse(value.replace("\xa0", " "))  # a no-break space, as pasted from a web page
     return value
 
 

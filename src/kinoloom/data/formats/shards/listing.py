@@ -72,7 +72,8 @@ def _loose_files(root: str) -> Iterator[Clip]:
             if isinstance(folder, Clip):
                 yield folder
             else:
-                yield from filter(None, (folder.refusal(name) for name in folder.files if not _names_files(name)))
+                for name in (name for name in folder.files if not _names_files(name)):
+                    yield folder.refusal(name) or folder.passed_over(name, "lies beside tars; move it to use it.")
 
 
 def _from(folder: str, patterns: Iterable[str]) -> Iterator[str]:
