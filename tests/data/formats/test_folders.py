@@ -76,7 +76,7 @@ def test_a_bad_file_or_caption_costs_only_its_own_clip(root, scan):
     write(root / "a.mp4", video_bytes()[:900])
     write(root / "a.txt", "of a")
     video(root / "b.mp4", "x" * 70_000)
-    video(root / "c.mp4", "собака бежит".encode("cp1251"))
+    video(root / "c.mp4", b"in no code page: \x81 \x8d \x90")
     video(root / "d.mp4")
     os.mkfifo(root / "d.txt")
     video(root / "e.mp4", "the café’s dog\r\n".encode("cp1252"))

@@ -38,7 +38,7 @@ def json_captions(document: Any, *, any_style: bool = False) -> tuple[Caption, .
     asks for others. Any metadata may have this shape, so without `any_style` it must hold one of the usual styles.
     """
     for value in map(document.get, _KEYS) if isinstance(document, dict) else [document]:
-        texts = value if isinstance(value, list) else [value]
+        texts: list[Any] = value if isinstance(value, list) else [value]
         if all(isinstance(each, str) for each in texts) and any(map(tidy, texts)):
             return tuple(Caption(text) for text in map(tidy, texts) if text)
     styles = next(iter(document.values()), None) if isinstance(document, dict) else None

@@ -122,6 +122,9 @@ class OmniWeaving(Hunyuan):
         identity = templates.model_dump(exclude={"thinking"}) | options
         return EncoderSpec(load, language.files + glyph.files + lists, identity)
 
+    def unread_keys(self) -> dict[str, str]:
+        return {"deepstack_layers": 'with deepstack = "off"'} if self.settings.deepstack == "off" else {}
+
     def prompt_requests(self, spec: VideoSpec, view: int) -> list[EncodeRequest]:
         return [text_request(spec, view, whole=self.settings.whole_images), *self.vision_requests(spec, view)]
 
