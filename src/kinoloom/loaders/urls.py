@@ -3,7 +3,9 @@
 import posixpath
 from dataclasses import dataclass
 
-from kinoloom.data.formats.shards.listing import is_shards, list_shards
+from kinoloom.data.formats.registry import format_of
+from kinoloom.data.formats.shards import ShardsFormat
+from kinoloom.data.formats.shards.listing import list_shards
 from kinoloom.data.settings import DataSettings
 
 
@@ -16,8 +18,9 @@ class Urls:
 
     @classmethod
     def of(cls, settings: DataSettings) -> "Urls":
-        roots = {}
-        for shard in list_shards(settings)[0] if is_shards(settings) else ():
+        roots: dict[str, str] = {}
+        shards = list_shards(settings)[0] if isinstance(format_of(settings), ShardsFormat) else []
+        for shard in shards:
             if shard.listed_as:
                 root, entry = shard.listed_as
                 roots |= {tar.removesuffix(f"/{entry}"): root for tar in shard.tars.values()}

@@ -94,3 +94,11 @@ def test_fused_layers_train_as_in_one_process(tmp_path, lora):
     overrides = "train.optimizer=muon", "train.learning_rate=0.002", "train.steps=2", "train.batch=2"
     recipe = prepare(tmp_path, "omniweaving")
     assert_same_on_layouts(recipe, {2: {"sharded": "{}"}}, "model/transformer.", 1e-3, *overrides, *lora)
+
+
+@pytest.mark.slow
+def test_an_adapter_that_experts_share_trains_as_in_one_process(tmp_path):
+    model = import_module("tests.miniatures.wan").make(tmp_path / "model", "2.2-t2v") | {"expert_boundary": 0.7}
+    tables = {"lora": {"rank": 2, "shared": True}, "train": {"steps": 6, "learning_rate": 0.002, "save_every": 99}}
+    recipe = write_recipe(tmp_path, write_manifest(tmp_path, other=(32, 32)), model=model, data={"fps": 24}, **tables)
+    assert_same_on_layouts(recipe, {2: {"sharded": "{}"}}, "model/transformer_2.", 1e-2)
