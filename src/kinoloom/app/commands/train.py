@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from importlib.util import find_spec
 from pathlib import Path
 
 from kinoloom.app.commands.common import draws_of, family_of, note_unknown_exclusions, ranks_of
@@ -17,6 +16,7 @@ from kinoloom.engine.sampling.requests import spec_of
 from kinoloom.engine.sampling.settings import SampleRequest
 from kinoloom.engine.sampling.shape import commonest_shape
 from kinoloom.engine.training.callbacks import Callback, CallbackRunner, check_callbacks
+from kinoloom.engine.training.metrics import log_in_to_wandb
 from kinoloom.io.console import say
 
 
@@ -40,11 +40,11 @@ def train(recipe: RecipeLike, *overrides: str, callbacks: Sequence[Callback] = (
     for key, path in starts.items():
         if path and not Path(path).exists() and not run.record:
             raise InputError(f"{key} {path} does not exist; correct the path.")
-    if settings.train.wandb_project and not find_spec("wandb"):
-        raise InputError("train.wandb_project needs Weights & Biases; install Kinoloom with its `wandb` extra.")
     if not run.record and run.recipe.exists():
         raise InputError(f"The output {run.folder} holds a recipe.toml that a run would overwrite; use another folder.")
     with ranks_of(settings.parallel) as ranks, ExitStack() as stack:
+        if settings.train.wandb_project:
+            ranks.on_rank0(log_in_to_wandb)
         draws = draws_of(settings, family, ranks)
         shape = commonest_shape(draws).but(size=settings.validation.size, frames=settings.validation.frames)
         requests = [

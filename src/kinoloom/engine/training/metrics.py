@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from kinoloom.core.errors import InputError
 from kinoloom.core.files import writing
 from kinoloom.engine.checkpoint.run import Run
 
@@ -65,6 +66,21 @@ def _tensorboard(run: Run, step: int) -> Iterator[Plotter]:
     finally:
         with writing(folder):
             board.close()
+
+
+def log_in_to_wandb() -> None:
+    """Have the server accept the user's key. Call this first, as the logs open only after hours of caching."""
+    try:
+        import wandb
+    except ImportError:
+        raise InputError("train.wandb_project needs Weights & Biases; `pip install wandb`.") from None
+    try:
+        wandb.login(verify=True)  # which asks for a key on a terminal, and does nothing in offline mode
+    except wandb.Error as error:
+        raise InputError(
+            f"train.wandb_project needs a login to Weights & Biases ({str(error).rstrip('.')}); "
+            "run `wandb login`, set WANDB_API_KEY, or set WANDB_MODE=offline to keep the log in the run folder."
+        ) from None
 
 
 @contextmanager
