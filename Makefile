@@ -8,7 +8,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[s3,gcs,wandb,8bit,bench,dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[s3,gcs,wandb,bench,dev]'
 	touch $@
 
 # The report's tests open it in Chromium.

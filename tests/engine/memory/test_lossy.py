@@ -9,11 +9,9 @@ import pytest
 import torch
 
 import kinoloom
-from kinoloom.core.errors import InputError
 from kinoloom.core.settings.marks import Mark
 from kinoloom.engine.memory import adamw8bit
 from kinoloom.engine.memory.quantization import QuantizedLinear
-from kinoloom.engine.training import settings
 from kinoloom.engine.training.settings import TrainSettings
 from kinoloom.io.tensors.distributed import CheckpointTensors
 from tests.engine.memory.networks import LORA, errors, gradients, rank_batch_of, trainer_of, workload_of
@@ -59,12 +57,6 @@ def test_only_lossy_settings_are_part_of_a_runs_past():
         TrainSettings(fp8=True).marked(Mark.STEP),
         TrainSettings(optimizer="adamw8bit").marked(Mark.STEP),
     )
-
-
-def test_the_8_bit_optimizer_names_its_extra(monkeypatch):
-    monkeypatch.setattr(settings, "find_spec", lambda name: None)
-    with pytest.raises(InputError, match="`8bit` extra"):
-        TrainSettings(optimizer="adamw8bit").check(1)
 
 
 def test_8_bit_moments_follow_adamw_in_about_a_quarter_of_the_memory(monkeypatch):

@@ -5,7 +5,6 @@ from bisect import bisect_left
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from importlib.util import find_spec
 from itertools import islice, product
 from operator import attrgetter
 from typing import Any, get_args
@@ -130,7 +129,7 @@ class _Search:
         train, step = recipe.train, self.forecaster.demands.step
         tiled = self.forecaster.family.codec_cost().parameters > 0
         tiles = [{"model.vae_tile": tile} for tile in _TILES if tiled and tile < (recipe.model.tile or max(step.size))]
-        narrow = "train" in self.phases and find_spec("torchao") and (train.optimizer == "adamw" or not self._frozen)
+        narrow = "train" in self.phases and (train.optimizer == "adamw" or not self._frozen)
         optimizers: list[Changes] = [{}, {"train.optimizer": "adamw8bit"}] if narrow else [{}]
         eight: list[Changes] = [{}, {"train.fp8": True}] if self._frozen and not train.quantization else [{}]
         rounding = [weights | optimizer for optimizer, weights in product(optimizers, eight)]

@@ -1,4 +1,4 @@
-"""Silencing torchao's warnings about parts that we do not use. diffusers imports it wherever it is installed."""
+"""Silencing the warnings of torchao. We do not use it, but diffusers imports it wherever it is installed."""
 
 import logging
 

@@ -1,7 +1,6 @@
 """The `[train]` table."""
 
 import math
-from importlib.util import find_spec
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -33,7 +32,7 @@ class TrainSettings(DrawSettings):
     loss_divisor: ChangesStep[Literal["counted", "all"]] = "counted"
     """Average a sample's error over the latents that are `counted`, or over `all`, with clean and masked ones as 0."""
     optimizer: ChangesStep[Literal["muon", "adamw", "adamw8bit"]] = "muon"
-    """`muon` trains matrices with Muon and the rest with AdamW. `adamw8bit` needs the `8bit` extra."""
+    """`muon` trains matrices with Muon and the rest with AdamW. `adamw8bit` keeps its moments in 8 bits."""
     muon_convolutions: ChangesStep[bool] = False
     """Give Muon the weights of over two dimensions too, such as the patch embedding, with a row for each output."""
     muon_early_epsilon: ChangesStep[bool] = False
@@ -91,7 +90,7 @@ class TrainSettings(DrawSettings):
     damage_limit: KeepsStep[Probability] = 0.05
     """The run stops once a greater share of its draws (counted as at least 200) has met damaged clips."""
     wandb_project: KeepsStep[str | None] = None
-    """Also log to this Weights & Biases project. It needs the `wandb` extra."""
+    """Also log to this Weights & Biases project. It needs the `wandb` extra, and a login or `WANDB_MODE=offline`."""
 
     @property
     def quantization(self) -> Literal["fp8", "nf4"] | None:
@@ -109,8 +108,6 @@ class TrainSettings(DrawSettings):
             raise InputError(
                 f"train.swap_blocks needs a single rank, not {ranks}; leave it out, as the ranks share the weights."
             )
-        if self.optimizer == "adamw8bit" and not find_spec("torchao"):
-            raise InputError('train.optimizer = "adamw8bit" needs torchao; install Kinoloom with its `8bit` extra.')
 
     def micro_batches(self, data_ranks: int) -> tuple[int, int]:
         """The most samples that a rank runs at once, and how many such passes make its share of a step."""
