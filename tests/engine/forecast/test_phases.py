@@ -23,7 +23,7 @@ WORKLOAD = workload_of(lora=LORA, size=(96, 80))
 
 
 @pytest.fixture(scope="module")
-def request():
+def forecaster():
     """On a GPU, with many long clips to decode."""
     demands = Demands(WORKLOAD, WORKLOAD, WORKLOAD, decode_bytes=GIB, decodes=100)
     return JobForecaster(demands, "float32", Machine(32 * GIB, 24 * GIB))
@@ -43,11 +43,11 @@ def test_generating_is_forecast_near_what_the_allocator_reports():
     assert Forecaster(workload, torch.float32, 1).generating(workload, 1) == pytest.approx(measured, rel=0.15)
 
 
-def test_offloaded_activations_move_to_the_host_as_powers_of_two(request):
+def test_offloaded_activations_move_to_the_host_as_powers_of_two(forecaster):
     kept, offloaded = (
-        request.usage(recipe_of(WORKLOAD, checkpointing=x, batch=1), "train") for x in ("full", "offload")
+        forecaster.usage(recipe_of(WORKLOAD, checkpointing=x, batch=1), "train") for x in ("full", "offload")
     )
-    width = request.step.network.blocks()[0].attn.to_q.in_features
+    width = forecaster.step.network.blocks()[0].attn.to_q.in_features
     tokens = 4 * WORKLOAD.tokens * width
     pinned = 2 ** tokens.bit_length()
     assert tokens < pinned < 2 * tokens
@@ -55,17 +55,17 @@ def test_offloaded_activations_move_to_the_host_as_powers_of_two(request):
     assert offloaded.gpu_bytes < kept.gpu_bytes
 
 
-def test_a_checkpoints_copy_counts_on_the_host(request):
-    plain, averaged = (request.usage(recipe_of(WORKLOAD, ema=ema), "train") for ema in (None, 0.99))
-    adapter = sum(weight.nbytes for weight in request.step.network.parameters() if weight.requires_grad)
+def test_a_checkpoints_copy_counts_on_the_host(forecaster):
+    plain, averaged = (forecaster.usage(recipe_of(WORKLOAD, ema=ema), "train") for ema in (None, 0.99))
+    adapter = sum(weight.nbytes for weight in forecaster.step.network.parameters() if weight.requires_grad)
     assert averaged.host_bytes - plain.host_bytes == averaged.gpu_bytes - plain.gpu_bytes == adapter
 
 
-def test_a_small_host_gets_fewer_workers(request):
+def test_a_small_host_gets_fewer_workers(forecaster):
     recipe = recipe_of(WORKLOAD, checkpointing="none")
     recipe = recipe.replace(cache=recipe.cache.replace(workers=8))
-    assert request.usage(recipe, "cache").host_bytes > 16 * GIB
-    assert propose(request, recipe, Limits(host=10 * GIB)).overrides == ["cache.workers=2"]
+    assert forecaster.usage(recipe, "cache").host_bytes > 16 * GIB
+    assert propose(forecaster, recipe, Limits(host=10 * GIB)).overrides == ["cache.workers=2"]
 
 
 def test_without_a_gpu_all_is_host_memory(recipe, pretend):

@@ -11,7 +11,7 @@ import pytest
 from kinoloom.app.commands.report import write_report
 from kinoloom.core.errors import InputError
 from kinoloom.tools.report.charts import Curve, chart
-from kinoloom.tools.report.galleries import Gallery, SweepCell
+from kinoloom.tools.report.galleries import Gallery, Tile
 from tests.tools.report.folders import write_bare_run, write_metrics, write_run
 
 
@@ -124,7 +124,7 @@ def test_points_stay_in_the_frame_beside_distinct_labels(values):
 
 def test_videos_that_make_no_grid_fill_a_wall_and_too_many_are_counted():
     entries = [{"item": number % 50, "settings": {"step": 8, "seed": number}} for number in range(500)]
-    gallery = Gallery.of([SweepCell.of(entry, Path(), Path()) for entry in entries])
+    gallery = Gallery.of([Tile.of(entry, Path(), Path()) for entry in entries])
     assert (gallery.columns, len(gallery.rows), gallery.hidden, gallery.shared) == ([], 480, 20, (("step", 8),))
 
 
