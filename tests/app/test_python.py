@@ -102,7 +102,7 @@ def test_real_results_have_the_declared_keys_and_types(file, tmp_path):
         assert json.loads(json.dumps(result)).keys() == result.keys()
     kinds = [kind for name in kinoloom.__all__ if is_typeddict(kind := getattr(kinoloom, name))]
     declared = {(kind.__name__, key) for kind in kinds for key in kind.__annotations__}
-    assert declared ^ seen == {("StepMetrics", "mfu"), ("StepMetrics", "skipped")}  # these need a GPU, and a NaN
+    assert declared ^ seen == {("StepMetrics", key) for key in ("mfu", "skipped", "expert")}  # a GPU, a NaN, Wan 2.2
 
 
 @pytest.mark.parametrize("form", [kinoloom.load_recipe, lambda file: tomllib.loads(file.read_text())])

@@ -2,10 +2,12 @@
 
 import logging
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from kinoloom.core.workers import ordered_map
+from kinoloom.io import console
 from kinoloom.io.console import bypassing_logging, progress, say, warn
 
 LOGGER = logging.getLogger("kinoloom")
@@ -97,3 +99,18 @@ def test_a_closed_pipe_loses_the_message_and_nothing_else(capsys, monkeypatch):
         say("lost")
     say("kept")
     assert capsys.readouterr().err == "kept\n"
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_the_time_left_is_shown_when_a_step_takes_minutes_and_leaves_out_the_first(terminal, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    monkeypatch.setenv("COLUMNS", "80")
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr(console, "time", clock)
+    now = 0
+    with progress("Training", 1000, 100) as advance:
+        for seconds in (900, 120, 120):
+            now += seconds
+            advance("epoch 3/20  loss 0.1234  120 s/step  22.1 GB  2,259 tokens/s  MFU 41%")
+    printed = capsys.readouterr().err
+    assert "103/1,000, 1 day, 5:54:00 left" in printed and "120 s/step" in printed and "41%" in printed

@@ -21,11 +21,12 @@ def decode(slices: Sequence[FrameSlice]) -> list[Pixels]:
     every = [*slices, *(frame_slice.mask for frame_slice in slices if frame_slice.mask)]
     reads = defaultdict(list)
     for place, each in enumerate(every):
-        reads[each.stream, each.start, each.fps, each.size, each.fit, each.picture, each.hold].append(place)
+        reads[each.stream, each.start, each.fps, each.size, each.fit, each.picture, each.hold, each.flip].append(place)
     decoded = {}
     for places in reads.values():
         wanted = sorted({frame for place in places for frame in every[place].frames})
-        frames = _pad(_read(every[places[0]], wanted), every[places[0]])
+        first = every[places[0]]
+        frames = _pad(flipped(_read(first, wanted), first), first)
         for place in places:
             frame_slice = every[place]
             rows = np.searchsorted(wanted, frame_slice.frames)
@@ -39,8 +40,13 @@ def decode(slices: Sequence[FrameSlice]) -> list[Pixels]:
     ]
 
 
+def flipped(pixels: Pixels, frame_slice: FrameSlice) -> Pixels:
+    """Frames [T, H, W, 3], mirrored if their slice is."""
+    return np.ascontiguousarray(pixels[:, :, ::-1]) if frame_slice.flip else pixels
+
+
 def _read(frame_slice: FrameSlice, frames: list[int]) -> Pixels:
-    """Some frames of a slice, [T, H, W, 3], before any padding, effect or mask."""
+    """Some frames of a slice, [T, H, W, 3], before any flip, padding, effect or mask."""
     stream, size = frame_slice.stream, frame_slice.picture
     fit: Fit = "stretch" if frame_slice.fit == "pad" else frame_slice.fit
     if stream == WHITE:

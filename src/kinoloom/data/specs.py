@@ -45,6 +45,8 @@ class FrameSlice:
     """The picture's size within its padding, where it must match another stream's."""
     hold: bool = False
     """Whether the stream's last frame is repeated past its end."""
+    flip: bool = False
+    """Whether the picture is mirrored from left to right, before any padding or effect."""
 
     @property
     def picture(self) -> Size:
@@ -73,7 +75,7 @@ class FrameSlice:
         fit = (self.fit, self.stream.categorical, self.fit == "pad" and (self.picture, self.stream.role == MASK))
         changes = self.effect and self.effect.stored(), self.mask and self.mask.identity()
         amendment = [self.stream.amendment] if self.stream.amendment else []
-        return [self.stream.digest, timing, self.size, *fit, *changes, *amendment]
+        return [self.stream.digest, timing, self.size, *fit, *changes, *amendment, *["flip"] * self.flip]
 
     def unamended(self) -> "FrameSlice":
         """The frame slice as the first release knew it, which gives the cache key that it had then."""

@@ -16,6 +16,7 @@ from datetime import timedelta
 from kinoloom.io.storage.redaction import redact
 
 _LINE_EVERY_SECONDS = 10
+_BAR_WIDTH = 16
 _LOGGER = logging.getLogger("kinoloom")
 _bypass = False
 
@@ -113,32 +114,62 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., No
     if not is_first_rank() or total <= done or not _is_enabled(logging.INFO):
         yield lambda note="", by=1: None
     elif not _host_has_handlers() and sys.stderr.isatty():
-        from rich import progress as bars
-        from rich.console import Console
-
-        columns = (
-            bars.TextColumn(label, markup=False),
-            bars.BarColumn(),
-            bars.MofNCompleteColumn(),
-            bars.TimeRemainingColumn(elapsed_when_finished=True),
-            bars.TextColumn("{task.fields[note]}", markup=False),
-        )
-        with bars.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
-            task = bar.add_task(label, total=total, completed=done, note="")
-            yield lambda note="", by=1: bar.update(task, advance=by, note=note)
+        with _progress_bar(label, _Pace(total, done)) as advance:
+            yield advance
     else:
-        yield _ProgressLines(label, total, done).advance
+        yield _ProgressLines(label, _Pace(total, done)).advance
+
+
+class _Pace:
+    """How much is done, and how long the rest will take. rich's own estimate needs two advances within 30 seconds."""
+
+    def __init__(self, total: int, done: int) -> None:
+        self.total, self.done = total, done
+        self._marks = [(time.monotonic(), done)]
+        """The time and the count at the start, at the first advance, and at the latest."""
+
+    def advance(self, by: int) -> None:
+        if by:
+            self.done += by
+            self._marks[2:] = [(time.monotonic(), self.done)]
+
+    def __str__(self) -> str:
+        """The count and the time left. Once a second advance has come, the first, which warms up, is left out."""
+        if len(self._marks) == 1:
+            return f"{self.done:,}/{self.total:,}"
+        (began, first), (now, _) = self._marks[-2:]
+        left = timedelta(seconds=round((now - began) / (self.done - first) * (self.total - self.done)))
+        return f"{self.done:,}/{self.total:,}, {left} left"
+
+
+@contextmanager
+def _progress_bar(label: str, pace: _Pace) -> Iterator[Callable[..., None]]:
+    from rich import progress as bars
+    from rich.console import Console
+    from rich.table import Column
+
+    def advance(note: str = "", by: int = 1) -> None:
+        pace.advance(by)
+        bar.update(task, completed=pace.done, pace=str(pace), note=note)
+
+    columns = (
+        bars.TextColumn(label, markup=False),
+        bars.BarColumn(_BAR_WIDTH, table_column=Column(no_wrap=True)),
+        bars.TextColumn("{task.fields[pace]}"),
+        bars.TextColumn("{task.fields[note]}", markup=False, table_column=Column()),  # it wraps in a narrow terminal
+    )
+    with bars.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+        task = bar.add_task(label, total=pace.total, completed=pace.done, pace=str(pace), note="")
+        yield advance
 
 
 class _ProgressLines:
-    def __init__(self, label: str, total: int, done: int) -> None:
-        self.label, self.total, self.first, self.done = label, total, done, done
-        self.began = self.logged = time.monotonic()
+    def __init__(self, label: str, pace: _Pace) -> None:
+        self.label, self.pace, self.logged = label, pace, time.monotonic()
 
     def advance(self, note: str = "", by: int = 1) -> None:
-        self.done += by
+        self.pace.advance(by)
         now = time.monotonic()
-        if now - self.logged >= _LINE_EVERY_SECONDS or (note and self.done == self.total):
+        if now - self.logged >= _LINE_EVERY_SECONDS or (note and self.pace.done == self.pace.total):
             self.logged = now
-            left = timedelta(seconds=round((now - self.began) / (self.done - self.first) * (self.total - self.done)))
-            say(f"{self.label} {self.done:,}/{self.total:,}, {left} left  {note}".rstrip())
+            say(f"{self.label} {self.pace}  {note}".rstrip())

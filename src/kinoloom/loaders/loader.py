@@ -194,7 +194,8 @@ class _Loads(Dataset[tuple[Any, list[_Drop]]]):
 
     def _sample(self, candidate: Candidate) -> CosmosSample:
         source, row = self.sources[candidate.pool.source], candidate.window.row
-        example = draw_example(source, candidate.window, candidate.pool.task, partial(rng.generator, candidate.key))
+        chance, training = partial(rng.generator, candidate.key), not self.options.validation
+        example = draw_example(source, candidate.window, candidate.pool.task, chance, augment=training)
         clip = source.index[row]
         sample = self.build(source, row, clip, example)
         url = self.urls(clip.target.location)

@@ -32,7 +32,7 @@ def test_a_run_folder_holds_all_that_is_promised(recipe, capsys):
     assert "step-00000005/0000.mp4" in (run / "report.html").read_text()
     board = EventAccumulator(str(run / "tensorboard")).Reload()
     assert [event.value for event in board.Scalars("loss/i2v")] == pytest.approx([line["loss"] for line in lines[1::2]])
-    assert "Tasks: t2v 50%, i2v 50%" in capsys.readouterr().err
+    assert "By task: t2v 50%, i2v 50%" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

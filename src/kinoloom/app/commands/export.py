@@ -53,6 +53,7 @@ def export_weights(
 
     import torch
 
+    from kinoloom.tools.export.experts import untrained_expert_notes
     from kinoloom.tools.export.exporter import Exporter
     from kinoloom.tools.export.metadata import origin
 
@@ -76,7 +77,8 @@ def export_weights(
             "Add --merge to export both as one. Or add --alone, and export those weights with --step 0 --merge."
         )
     comparison = export.comparison
-    for warning in export.warnings:
+    untrained = list(untrained_expert_notes(checkpoint, trained.family)) if checkpoint else []
+    for warning in (*export.warnings, *untrained):
         warn(f"Warning: {warning}")
     return {
         "paths": [str(path) for path in export.paths],
@@ -88,7 +90,7 @@ def export_weights(
         "compared": comparison.of if comparison else None,
         "difference": comparison.difference if comparison else None,
         "tolerance": comparison.tolerance if comparison else None,
-        "warnings": [*warnings, *export.warnings],
+        "warnings": [*warnings, *export.warnings, *untrained],
     }
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from kinoloom.app.commands.common import draws_of, family_of, note_unknown_exclusions
 from kinoloom.app.recipe import Recipe, RecipeLike, load_recipe
+from kinoloom.app.recipe.methods import check_methods
 from kinoloom.app.results import MemoryPlan, PhaseMemory, PlannedSample, StepPlan
 from kinoloom.app.runs.choices import settle
 from kinoloom.app.runs.fingerprint import trained_alike
@@ -121,7 +122,7 @@ def _forecast(
     recipe: Recipe, family: Family, draws: Draws, ranks: int, memory: float | None, host_memory: float | None
 ) -> MemoryPlan:
     recipe.parallel.check(ranks, family.heads)
-    recipe.train.check(ranks)
+    check_methods(recipe, ranks)
 
     from kinoloom.engine.forecast.advice import Limits, propose
     from kinoloom.engine.forecast.demands import Demands

@@ -3,13 +3,17 @@
 from pathlib import Path
 from typing import cast
 
-from kinoloom.app.commands.common import is_recipe, open_corpus, ranks_of
-from kinoloom.app.recipe import RecipeLike
+from kinoloom.app.commands.common import family_of, is_recipe, open_corpus, ranks_of, scan_recipe
+from kinoloom.app.recipe import Recipe, RecipeLike, load_recipe
 from kinoloom.app.results import ScannedClip, ScanResult
 from kinoloom.core.errors import InputError
 from kinoloom.data.corpus.accounts import accounts, orphan_captions, remarked, summary
+from kinoloom.data.corpus.corpus import Corpus
 from kinoloom.data.formats.registry import is_config
 from kinoloom.data.index.remarks import NOT_UNICODE, PASSED_OVER
+from kinoloom.data.plan.draws import Draws
+from kinoloom.data.plan.mix import describe_mix
+from kinoloom.families.base import Family
 from kinoloom.io.console import say, warn
 from kinoloom.tools.report.page import check_page
 from kinoloom.tools.report.preview_files import PreviewFiles, check_folder
@@ -57,7 +61,14 @@ def scan(
     if report:
         check_page(Path(report))
     with ranks_of() as ranks:
-        corpus, first = open_corpus(source, overrides, ranks, deep=deep), ranks.rank == 0
+        if is_recipe(source):
+            recipe = load_recipe(source, overrides)
+            family = family_of(recipe)
+            corpus = scan_recipe(recipe, family, ranks, deep=deep)
+            mix = _mix(recipe, family, corpus)
+        else:
+            corpus, mix = open_corpus(source, overrides, ranks, deep=deep), []
+        first = ranks.rank == 0
     windows = is_recipe(source) or is_config(str(source))
 
     if first and (previews or report):
@@ -75,7 +86,7 @@ def scan(
     for each in corpus.sources:
         if windows and not each.used.any():
             warn(f"No clip of {each.settings.source} can be used, so `kinoloom train` will refuse it.")
-    summaries = "\n".join(summary(each, windows=windows) for each in corpus.sources)
+    summaries = "\n".join([*(summary(each, windows=windows) for each in corpus.sources), *mix])
     if not full:
         return {"summary": summaries}
     return {
@@ -85,6 +96,14 @@ def scan(
         "not_unicode": {path: text for each in corpus.sources for path, text in remarked(each, NOT_UNICODE).items()},
         "summary": summaries,
     }
+
+
+def _mix(recipe: Recipe, family: Family, corpus: Corpus) -> list[str]:
+    """The lines on the mix of steps. There are none while some source has nothing to train one of its tasks on."""
+    if not all((serves & ~each.held_out).any() for each in corpus.sources for serves in each.serves.values()):
+        return []
+    recipe.train.check_sigmas(family.experts)
+    return list(describe_mix(Draws(corpus, recipe.train, recipe.seed, family.experts)))
 
 
 def show(result: ScanResult) -> str:

@@ -6,11 +6,13 @@ from pathlib import Path
 
 from kinoloom.app.commands.common import draws_of, family_of, note_unknown_exclusions, ranks_of
 from kinoloom.app.recipe import RecipeLike, load_recipe
+from kinoloom.app.recipe.methods import check_methods
 from kinoloom.app.runs.choices import settle
 from kinoloom.core.errors import InputError
 from kinoloom.core.machine import Machine
 from kinoloom.core.workers import world_size
 from kinoloom.data.corpus.accounts import summary
+from kinoloom.data.plan.mix import describe_mix
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.sampling.requests import spec_of
 from kinoloom.engine.sampling.settings import SampleRequest
@@ -32,7 +34,7 @@ def train(recipe: RecipeLike, *overrides: str, callbacks: Sequence[Callback] = (
     settings = load_recipe(recipe, overrides)
     family = family_of(settings)
     settings.parallel.check(world_size(), family.heads)
-    settings.train.check(world_size())
+    check_methods(settings, world_size())
     settings.sampling.check(family.boundary)
     settings.validation.over(settings.sampling).check(family.boundary, "validation")
     run = Run(Path(settings.output))
@@ -54,6 +56,7 @@ def train(recipe: RecipeLike, *overrides: str, callbacks: Sequence[Callback] = (
         ranks.on_rank0(lambda: stack.enter_context(run.lock()))
         for source in draws.sources:
             say(summary(source))
+        say("\n".join(describe_mix(draws)))
         note_unknown_exclusions(draws)
 
         from kinoloom.app.runs.training import TrainingRun

@@ -19,7 +19,7 @@ from kinoloom.engine.cache.settings import CacheSettings
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.parallel.settings import ParallelSettings
 from kinoloom.engine.sampling.settings import SamplingSettings, ValidationSettings
-from kinoloom.engine.training.settings import TrainSettings
+from kinoloom.engine.training.settings import IN_EPOCHS, TrainSettings
 from kinoloom.engine.weights.settings import LoraSettings
 from kinoloom.families import FAMILIES
 from kinoloom.families.base import Family, ModelSettings
@@ -65,7 +65,11 @@ class Recipe(Settings):
     def to_toml(self) -> str:
         """With defaults filled in, but in `[model]` and `[[data]]`, where an earlier run or a source may give them."""
         given = {"model": self.model.explicit(), "data": [table.explicit() for table in self.data]}
-        return tomli_w.dumps(self.to_dict() | given)
+        values = self.to_dict() | given
+        for in_steps, in_epochs in IN_EPOCHS.items():
+            if in_epochs in values["train"]:
+                del values["train"][in_steps]
+        return tomli_w.dumps(values)
 
 
 RecipeLike = str | PathLike[str] | Recipe | Mapping[str, Any]
@@ -139,6 +143,9 @@ def parse_recipe(values: Mapping[str, Any], folder: Path, item: str, run: Run | 
         }
     try:
         recipe = Recipe.parse({**values, **tables}, folder)
+        for in_steps, in_epochs in IN_EPOCHS.items():
+            if {in_steps, in_epochs} <= recipe.train.explicit().keys():
+                raise InputError(f"{item}: train.{in_steps} and train.{in_epochs} are both set; leave one out.")
         return recipe.with_defaults(defaults_of(recipe, run or begun_run(recipe)))
     except ValidationError as error:
         raise refusal(error, item, Recipe, model=FAMILIES[name].settings_type) from None

@@ -66,6 +66,8 @@ def _todays(recipe: "Recipe", family: Family | None) -> Defaults:
     del tables["cache"]["path"]  # it is relative to the recipe, which may move
     tables |= {"seed": recipe.default_values()["seed"], "model": kind.settings_type.default_values()}
     found = merged(tables, _suiting(recipe, kind.defaults, kind.lora_defaults))
+    if recipe.train.optimizer == "prodigy":  # it finds its own rate, which this one multiplies
+        found = merged(found, {"train": {"learning_rate": 1.0}})
     if family:
         geometry = {name: getattr(family.geometry, name) for name in _GEOMETRY}
         return merged(found, {"sampling": family.sampling_defaults(), "geometry": geometry})

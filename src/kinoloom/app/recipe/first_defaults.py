@@ -94,7 +94,16 @@ RELEASED: dict[str, Any] = {
 """Those of the first release. A family's own, in `Family.first_defaults`, lie over them."""
 
 ADDED: dict[str, dict[str, Any]] = {
-    "data": {"encoding": None, "edition": 1, "learn_padding": False},
+    "data": {
+        "encoding": None,
+        "edition": 1,
+        "learn_padding": False,
+        "regularisation": False,
+        "loss_weight": 1.0,
+        "flip": False,
+        "caption_dropout": None,
+        "dropout_keeps_trigger": False,
+    },
     "train": {
         "betas": [0.9, 0.999],
         "epsilon": 1e-8,
@@ -118,6 +127,15 @@ ADDED: dict[str, dict[str, Any]] = {
         "loss_divisor": "counted",
         "clean_frames": [1.0],
         "warmup_from_zero": False,
+        "epochs": None,
+        "save_every_epochs": None,
+        "high_noise_share": None,
+        "output_preservation": 0.0,
+        "preservation_class": "",
+        "prodigy_d_coef": 1.0,
+        "prodigy_d0": 1e-6,
+        "prodigy_bias_correction": False,
+        "prodigy_safeguard_warmup": True,
     },
     "lora": {"plus_ratio": 1.0, "dropout_on": "input", "shared": False},
     "cache": {"vae_dtype": "auto", "stream_encoders": None, "latents": "sample"},

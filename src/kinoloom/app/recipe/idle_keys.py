@@ -82,15 +82,16 @@ def _is_local(table: DataSettings, parts: Sequence[Source]) -> bool:
 
 def _of_others(recipe: Recipe, corpus: Corpus) -> dict[str, Causes]:
     train = recipe.train
-    of_schedule = train.unread_keys() - train.unread_sigma_keys()  # the sampler reports its own
     causes = {
-        "train": dict.fromkeys(of_schedule, f'with schedule = "{train.schedule}"')
+        "train": train.unread_causes()  # the sampler reports its own
         | dict.fromkeys(never_dropped(corpus, train), "as no task has such a condition")
     }
     if not has_controls(corpus):
         causes["train"]["clean_frames"] = "without the task control"
-    if (train.profile or 0) > train.steps:
-        causes["train"]["profile"] = f"as the run ends at step {train.steps}"
+    if all(table.caption_dropout is not None for table in recipe.data):
+        causes["train"]["caption_dropout"] = "as every source sets its own"
+    if train.profile and train.profile > (steps := train.in_steps(corpus.epoch_steps(train.batch)).steps):
+        causes["train"]["profile"] = f"as the run ends at step {steps}"
     if recipe.cache.mode == "off":
         causes["cache"] = {"imported": 'with mode = "off"'}
     if not recipe.validation.prompts:

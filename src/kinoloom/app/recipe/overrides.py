@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from kinoloom.core.errors import InputError
+from kinoloom.engine.training.settings import IN_EPOCHS
 from kinoloom.io.documents import MAX_NESTING, parse_toml
 
 
@@ -17,6 +18,10 @@ def apply_override(values: dict[str, Any], override: str) -> None:
     if len(parts) > MAX_NESTING:
         raise InputError(f"The override of {key[:200]} is over the limit of {MAX_NESTING} levels; correct its key.")
     _assign(values, parts, _value(text), key)
+    for pair in IN_EPOCHS.items():  # train.epochs=20 takes the place of a file's train.steps, and the reverse
+        for given, other in (pair, pair[::-1]):
+            if text and parts == ["train", given]:
+                _assign(values, ["train", other], None, key)
 
 
 def _value(text: str) -> Any:

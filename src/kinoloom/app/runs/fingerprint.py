@@ -98,6 +98,8 @@ def _step_values(recipe: Recipe, sources: Sequence[DataSettings], defaults: Defa
     values["train"]["exclude"] = sorted(list(each.to_dict().values()) for each in exclusions)
     for place, table in enumerate(sources):
         values[f"data[{place}]"] = table.marked(Mark.STEP, among=table.non_default(defaults["data"]))
+        if len(recipe.data) == 1 and table.weight == 1:  # which a lone table has whether or not it says so
+            values[f"data[{place}]"].pop("weight", None)
     return flatten(values)
 
 

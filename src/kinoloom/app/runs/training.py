@@ -73,7 +73,9 @@ class TrainingRun:
         lineage = Lineage(recipe, family, run)
         self.start = self.resumed or lineage.branch_point(world)
         """The checkpoint whose weights, optimizer and step are restored."""
-        self.recipe = recipe = _with_horizon(lineage.as_begun() if self.resumed else recipe, self.start)
+        recipe = lineage.as_begun() if self.resumed else recipe
+        recipe = recipe.replace(train=recipe.train.in_steps(draws.epoch_steps))
+        self.recipe = recipe = _with_horizon(recipe, self.start)
         world.on_rank0(self._refuse_what_cannot_fit)
         self.cache = Cache(family, recipe.cache, world.device)
         self.lineage = Lineage(recipe, family, run)
@@ -90,10 +92,11 @@ class TrainingRun:
         self._check_fingerprint()
         done = self.start.step if self.start else 0
         if done >= settings.steps and not (done == settings.steps and self._unjudged(specs)):
+            length = "train.epochs" if settings.epochs else "train.steps"
             if not self.resumed:
-                raise InputError(f"train.branch_from is at step {done} already; raise train.steps above that.")
+                raise InputError(f"train.branch_from is at step {done} already; raise {length} above that.")
             self._report()
-            say(f"{run.folder} has already trained {done} steps; raise train.steps to go on.")
+            say(f"{run.folder} has already trained {done} steps; raise {length} to go on.")
             return
         dtype = compute_dtype(settings.precision, world.device)
         try_device(world.device, dtype)
@@ -122,7 +125,7 @@ class TrainingRun:
             self._introduce(trainer, done)
             saver = Saver(self.claim, world, settings.keep, partial(callbacks.notify, "on_checkpoint"))
             with open_metrics_logger(run, done, world.rank, settings.wandb_project) as logger, closing(saver):
-                loop = Loop(trainer, run, saver, logger, callbacks, self._notes, done)
+                loop = Loop(trainer, run, saver, logger, callbacks, self._notes, self.draws.epoch_steps, done)
                 meter = Meter(world, settings.profile, run.folder, FlopCounter(workload).of)
                 loop.train(step_data, meter, self._hooks(loop, validation))
         self._report()
@@ -235,6 +238,8 @@ class TrainingRun:
                 "parent": self.parent,
                 "model": self.family.settings.explicit(),
                 "shape": commonest_shape(self.draws).to_dict(),
+                "steps": recipe.train.steps,
+                "epoch_steps": self.draws.epoch_steps,
                 "checkpoints": recipe.train.checkpoints,
                 **kept_values(recipe, self.family),
             }
@@ -247,14 +252,11 @@ class TrainingRun:
             source.index.save(run.index(place))
 
     def _introduce(self, trainer: Trainer, done: int) -> None:
-        settings, world, pools = self.recipe.train, self.world, self.draws.plan.pools
+        settings, world = self.recipe.train, self.world
         total = weight_count(trainer.network)
         trained = sum(weight.numel() for weight in trainer.weights.values())
-        shares = {pool.task: sum(each.weight for each in pools if each.task == pool.task) for pool in pools}
-        mix = ", ".join(f"{task} {share / sum(shares.values()):.0%}" for task, share in shares.items())
         dtype = str(trainer.dtype).removeprefix("torch.")
         say(f"Model: {self.recipe.model.family}, {total:,} parameters, {trained:,} trained with {settings.optimizer}")
-        say(f"Tasks: {mix}")
         where = count(world.size, f"{world.device.type} rank")
         say(f"Attention: {choose_backend(world.device, trainer.dtype)}")
         say(f"Steps {done + 1:,} to {settings.steps:,}, batch {settings.batch}, in {dtype} on {where}")

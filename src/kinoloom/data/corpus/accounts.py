@@ -167,7 +167,7 @@ def _captions(source: Source, found: Statistics) -> Iterator[str]:
         )
     if len(bare) and (prompt := with_trigger(text, settings)):
         yield f'Default caption: {count(len(bare), "clip")} with none, given "{prompt}": {_names(source, bare)}'
-    if not settings.trigger and len(rows := _holding(source, PLACEHOLDER)):
+    if not (settings.trigger or settings.regularisation) and len(rows := _holding(source, PLACEHOLDER)):
         yield f"{PLACEHOLDER} is left in {count(len(rows), 'clip')}, as no `trigger` is set: {_names(source, rows)}"
     if len(rows := found.remarks[NOT_UNICODE]):
         advice = "" if settings.encoding else "; if any is misread, set `encoding`"

@@ -43,9 +43,17 @@ class Corpus:
     def sources(self) -> list[Source]:
         return [source for parts in self.parts for source in parts]
 
+    def epoch_steps(self, batch: int) -> int:
+        """The steps in an epoch: enough for as many samples as there are training windows, with their repeats."""
+        return math.ceil(sum(source.window_count for source in self.sources) / batch)
+
     def pools(self) -> list[Pool]:
-        """The pools that training draws from. A table's weight is shared among its parts by their number of windows."""
+        """The pools that training draws from. A table's weight is shared among its parts by their number of windows.
+
+        Where no table has a weight, every part's is its number of windows.
+        """
         pools, number = [], 0
+        proportional = len(self.parts) > 1 and all(source.settings.weight is None for source in self.sources)
         for parts in self.parts:
             found = [{task: source.windows(task, ~source.held_out) for task in source.tasks} for source in parts]
             sizes = [max(map(len, windows.values())) for windows in found]
@@ -53,8 +61,9 @@ class Corpus:
                 for task, windows in by_task.items():
                     if not len(windows):
                         raise InputError(_nothing_serves(source, task))
-                    share = size / sum(sizes) * source.tasks[task] / math.fsum(source.tasks.values())
-                    pools.append(Pool(number, task, source.settings.weight * share, windows))
+                    part = source.window_count if proportional else size / sum(sizes)
+                    share = part * source.tasks[task] / math.fsum(source.tasks.values())
+                    pools.append(Pool(number, task, (source.settings.weight or 1.0) * share, windows))
                 number += 1
         return pools
 

@@ -20,6 +20,8 @@ class Source:
     """A source's index with its settings. `serves`, `used` and `held_out` flag its clips, [clips]."""
 
     def __init__(self, settings: DataSettings, index: Index, geometry: Geometry) -> None:
+        if settings.regularisation:
+            settings = settings.replace(trigger="")
         self.settings, self.index, self.geometry = settings, index, geometry
         if settings.context_frames:
             geometry.check_frames(settings.context_frames, f"context_frames of {settings.source}")
@@ -48,10 +50,18 @@ class Source:
 
     def windows(self, task: str, among: Mask) -> Windows:
         """The windows for a task of some of the clips, such as those `held_out`."""
-        rows = np.flatnonzero(self.serves[task] & among)
+        return self._windows(np.flatnonzero(self.serves[task] & among), self.shortest(task))
+
+    @cached_property
+    def window_count(self) -> int:
+        """The number of training windows, with their repeats. One that serves several tasks counts once."""
+        unserved = np.iinfo(np.int64).max
+        shortest = np.min([np.where(self.serves[task], self.shortest(task), unserved) for task in self.tasks], axis=0)
+        return len(self._windows(np.flatnonzero(self.used & ~self.held_out), shortest))
+
+    def _windows(self, rows: Ints, shortest: Ints) -> Windows:
         sizes = np.stack([self.index.column("width")[rows], self.index.column("height")[rows]], axis=1)
-        available, shortest = self.checks.available()[rows], self.shortest(task)[rows]
-        return Windows(self.settings, self.geometry, rows, available, shortest, sizes)
+        return Windows(self.settings, self.geometry, rows, self.checks.available()[rows], shortest[rows], sizes)
 
     def captions(self) -> tuple[Ints, pa.Table]:
         """Every caption of the used clips as a flat table, and the row of the clip that each belongs to."""

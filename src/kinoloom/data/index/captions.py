@@ -57,14 +57,28 @@ def tidy(caption: str) -> str:
 def with_trigger(text: str, settings: DataSettings) -> str:
     """A caption with the trigger for `[trigger]`, and with it put first unless it has it where the model surely reads.
 
-    It counts only as a whole word, in the same case.
+    It counts only as a whole word, in the same case. A regularisation source has none, and loses `[trigger]` too.
     """
     trigger = settings.trigger
+    if settings.regularisation:
+        return without_trigger(text, PLACEHOLDER)
     if not trigger:
         return text
     if settings.edition > 1:
         text = text.replace(PLACEHOLDER, trigger)
-    found = re.search(rf"(?<![A-Za-z0-9]){re.escape(trigger)}(?![A-Za-z0-9])", text)
+    found = re.search(_whole_word(trigger), text)
     if found and (settings.edition == 1 or len(legible(text[: found.end()]).encode()) <= SURELY_READ_BYTES):
         return text
     return f"{trigger}, {text}" if text else trigger
+
+
+def without_trigger(prompt: str, trigger: str, class_word: str = "") -> str:
+    """A prompt with `class_word` in each place of the trigger. Without one, "ohwx, a dog" gives "a dog"."""
+    word = _whole_word(trigger)
+    if class_word:
+        return re.sub(word, lambda _: class_word, prompt)
+    return re.sub(rf"(?:^|(?<=, )){word}[,.] *|{word} +|,? *{word}", "", prompt).strip()
+
+
+def _whole_word(word: str) -> str:
+    return rf"(?<![A-Za-z0-9]){re.escape(word)}(?![A-Za-z0-9])"

@@ -32,9 +32,8 @@ def conditions_of(
                 yield from own or _from_target(condition, target, geometry)
             case Reference():
                 for place, stream in enumerate(streams):
-                    yield ConditionInput(
-                        condition.kind, condition.role, (FrameSlice(stream, target.size, fit=target.fit),), place
-                    )
+                    frame_slice = FrameSlice(stream, target.size, fit=target.fit, flip=target.flip)
+                    yield ConditionInput(condition.kind, condition.role, (frame_slice,), place)
             case Aligned():
                 for stream in streams:
                     yield ConditionInput(condition.kind, stream.name or condition.role, (target.of(stream),))
@@ -63,7 +62,9 @@ def _from_streams(
         seconds = opening if stream.at_seconds is None else stream.at_seconds
         frame = round((seconds - target.start) * target.fps) - target.frames[0]
         if 0 <= frame < len(target.frames):
-            frame_slice = FrameSlice(stream, target.size, range(condition.length), target.fps, fit=target.fit)
+            frame_slice = FrameSlice(
+                stream, target.size, range(condition.length), target.fps, fit=target.fit, flip=target.flip
+            )
             conditions[geometry.latent_index(frame)] = frame_slice
     return [
         ConditionInput(condition.kind, condition.role, (frame_slice,), at)

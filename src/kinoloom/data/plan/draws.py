@@ -17,9 +17,12 @@ from kinoloom.core.settings.marks import ChangesStep, Mark
 from kinoloom.core.tasks import Kind
 from kinoloom.data.choices import Choices, every_outcome
 from kinoloom.data.corpus.corpus import Corpus
+from kinoloom.data.corpus.source import Source
+from kinoloom.data.index.captions import without_trigger
 from kinoloom.data.plan.examples import draw_example
 from kinoloom.data.plan.order import Plan
-from kinoloom.data.plan.sigmas import SigmaSettings
+from kinoloom.data.plan.sigmas import SigmaSettings, expert_name
+from kinoloom.data.settings import DataSettings
 from kinoloom.data.specs import ConditionInput, Example, VideoSpec
 
 MOST_ATTEMPTS = 64
@@ -43,18 +46,29 @@ class DrawSettings(SigmaSettings):
     batch: ChangesStep[PositiveInt] = 1
     """Samples in a step, over all ranks."""
     caption_dropout: ChangesStep[Probability] = 0.1
-    """How often the caption is left out, which guidance needs."""
+    """How often the caption is left out, which guidance needs. A source may set its own."""
     condition_dropout: ChangesStep[dict[Kind, Probability]] = Field(default_factory=dict)
     """How often each kind of condition (`frames`, `reference`, `aligned`) is left out."""
     clean_frames: ChangesStep[Annotated[tuple[NonNegativeFloat, ...], Field(min_length=1)]] = (1.0,)
     """The weights of opening a `control` sample with 0, 1, 2… clean latent frames, which teaches it to continue."""
+    output_preservation: ChangesStep[NonNegativeFloat] = 0.0
+    """The weight of a loss that holds a LoRA's prediction without the trigger to the base model's. Try 1."""
+    preservation_class: ChangesStep[str] = ""
+    """What takes the trigger's place in that prediction's prompt, such as "a woman". By default nothing does."""
     exclude: ChangesStep[tuple[Exclusion, ...]] = ()
     """Clips to replace from a given step on, as `{ clip = "a.mp4", from_step = 501 }`. No other draw changes."""
 
-    @property
-    def dropout(self) -> dict[str, float]:
-        rates = [("caption", self.caption_dropout), *self.condition_dropout.items()]
-        return {part: rate for part, rate in rates if rate > 0}
+    def dropout(self, source: DataSettings) -> dict[str, float]:
+        """How often a source's caption and each kind of its conditions are left out, if they ever are."""
+        caption = self.caption_dropout if source.caption_dropout is None else source.caption_dropout
+        return {part: rate for part, rate in [("caption", caption), *self.condition_dropout.items()] if rate > 0}
+
+    def untriggered(self, spec: VideoSpec, dropped: Sequence[str], source: DataSettings) -> VideoSpec | None:
+        """The spec on which output preservation compares with the base model, if it does. It keeps its caption."""
+        if not (self.output_preservation and source.trigger):
+            return None
+        captions = tuple(without_trigger(each, source.trigger, self.preservation_class) for each in spec.captions)
+        return replace(_without(spec, dropped, source), captions=captions)
 
     @property
     def opens_controls(self) -> bool:
@@ -72,12 +86,15 @@ class DrawSettings(SigmaSettings):
         slices = tuple(target.pick(*range(1 + (count - 1) * geometry.temporal)) for target in example.targets)
         return replace(spec, conditions=(*spec.conditions, ConditionInput("frames", "opening", slices)))
 
-    def variants(self, example: Example, geometry: Geometry) -> Iterator[VideoSpec]:
-        """Every video spec that clean frames and dropout can make of an example. The first has nothing dropped."""
-        for spec in every_outcome(partial(self.opened, example, geometry)):
-            parts = [part for part in self.dropout if part == "caption" or any(c.kind == part for c in spec.conditions)]
-            for choice in product(*([(), (part,)] for part in parts)):
-                yield _without(spec, [part for chosen in choice for part in chosen])
+    def variants(self, example: Example, source: Source) -> Iterator[VideoSpec]:
+        """Every video spec that clean frames, dropout and preservation make of an example. The first is whole."""
+        for spec in every_outcome(partial(self.opened, example, source.geometry)):
+            present = {"caption", *(condition.kind for condition in spec.conditions)}
+            for choice in product(*([(), (part,)] for part in self.dropout(source.settings) if part in present)):
+                dropped = [part for chosen in choice for part in chosen]
+                yield _without(spec, dropped, source.settings)
+                if untriggered := self.untriggered(spec, dropped, source.settings):
+                    yield untriggered
 
 
 @dataclass(frozen=True)
@@ -90,6 +107,9 @@ class Draw:
     """The seed of the latent sample and of the noise."""
     attempt: int = 0
     """The number of the substitute, or 0 for the window that was planned."""
+    loss_weight: float = 1.0
+    untriggered: VideoSpec | None = None
+    """The example's spec without its trigger, under output preservation."""
 
 
 class Draws:
@@ -107,25 +127,40 @@ class Draws:
     def __reduce__(self) -> tuple[object, ...]:
         return Draws, (self.corpus, self.settings, self.seed, self.experts)
 
+    @property
+    def epoch_steps(self) -> int:
+        return self.corpus.epoch_steps(self.settings.batch)
+
+    @property
+    def preserves(self) -> bool:
+        """Whether any step has a second pass, for output preservation."""
+        return bool(self.settings.output_preservation) and any(source.settings.trigger for source in self.sources)
+
+    def expert_at(self, sigma: float) -> str:
+        """The name of the expert that a drawn noise level trains, or "" in a model that has none."""
+        return expert_name(next(expert for expert in self.experts if self.settings.serves(expert, sigma)))
+
     def at(self, step: int, slot: int, attempt: int = 0) -> Draw:
         """The draw in one slot of a step. Each later `attempt` gives another substitute. Excluded clips are skipped."""
         settings, chance = self.settings, partial(rng.generator, self.seed, step, slot)
         pool, windows = self._step(step)
-        table = self._tables[pool.source]
+        table, source = self._tables[pool.source], self.sources[pool.source]
+        geometry, dropout = source.geometry, settings.dropout(source.settings)
         excluded = {each.clip for each in settings.exclude if step >= each.from_step and each.covers(table)}
         for number in range(attempt, MOST_ATTEMPTS):
             window = self.plan.substitute(step, slot, number) if number else windows[slot]
-            example = draw_example(self.sources[pool.source], window, pool.task, chance)
+            example = draw_example(source, window, pool.task, chance, augment=True)
             if example.clip not in excluded:
-                dropped = [part for part, rate in settings.dropout.items() if chance("drop", part).random() < rate]
-                geometry = self.sources[pool.source].geometry
+                dropped = [part for part, rate in dropout.items() if chance("drop", part).random() < rate]
                 expert = self._expert(step, geometry.latent_size(windows[0].size))
                 size, quantile = geometry.latent_size(window.size), self._quantile(step, slot)
                 sigma = settings.draw_sigma(chance("sigma"), size, expert, quantile)
-                spec = _without(settings.opened(example, geometry, Choices(chance)), dropped)
-                return Draw(replace(example, spec=spec), sigma, rng.key(self.seed, step, slot), number)
+                spec = settings.opened(example, geometry, Choices(chance))
+                example = replace(example, spec=_without(spec, dropped, source.settings))
+                key, untriggered = rng.key(self.seed, step, slot), settings.untriggered(spec, dropped, source.settings)
+                return Draw(example, sigma, key, number, source.settings.loss_weight, untriggered)
         raise InputError(
-            f"Step {step} finds no clip in {self.sources[pool.source].settings.source} that is neither excluded "
+            f"Step {step} finds no clip in {source.settings.source} that is neither excluded "
             "nor damaged; shorten train.exclude, or put the files back."
         )
 
@@ -148,10 +183,13 @@ class Draws:
                 yield f"train.exclude leaves {each.clip} out of {where}; to mean one, add `source` with its number."
 
     def _expert(self, step: int, latent_size: tuple[int, int]) -> tuple[float, float]:
-        """The sigma range of a step's expert. A drawn sigma picks it, so that sigma keeps its distribution overall."""
+        """The sigma range of a step's expert. By default a drawn sigma picks it, which keeps sigma's distribution."""
         if len(self.experts) == 1:
             return self.experts[0]
-        sigma = self.settings.draw_sigma(rng.generator(self.seed, step, "expert"), latent_size)
+        generator = rng.generator(self.seed, step, "expert")
+        if self.settings.high_noise_share is not None:
+            return max(self.experts) if generator.random() < self.settings.high_noise_share else min(self.experts)
+        sigma = self.settings.draw_sigma(generator, latent_size)
         return next(expert for expert in self.experts if self.settings.serves(expert, sigma))
 
     def _quantile(self, step: int, slot: int) -> float | None:
@@ -169,8 +207,9 @@ def replaced_attempts(damage: Sequence[Mapping[str, Any]]) -> dict[tuple[int, in
     return {(entry["step"], entry["slot"]): entry["attempt"] + 1 for entry in damage}
 
 
-def _without(spec: VideoSpec, parts: Sequence[str]) -> VideoSpec:
-    captions = ("",) * len(spec.captions) if "caption" in parts else spec.captions
+def _without(spec: VideoSpec, parts: Sequence[str], source: DataSettings) -> VideoSpec:
+    left = source.trigger if source.dropout_keeps_trigger else ""
+    captions = (left,) * len(spec.captions) if "caption" in parts else spec.captions
     return replace(
         spec,
         captions=captions,

@@ -18,23 +18,25 @@ from kinoloom.data.windows.placement import context_time, place
 IMAGE_CONTEXT = "image_context"
 
 
-def draw_example(source: Source, window: Window, task: str, chance: Chance) -> Example:
-    """One example of a window, whose random choices come from `chance`."""
-    return _example(source, source.index[window.row], window, task, Choices(chance))
+def draw_example(source: Source, window: Window, task: str, chance: Chance, *, augment: bool = False) -> Example:
+    """One example of a window, whose random choices come from `chance`. Only training should `augment` it."""
+    return _example(source, source.index[window.row], window, task, augment, Choices(chance))
 
 
 def every_example(source: Source, window: Window, task: str) -> Iterator[Example]:
     """Every example that `draw_example` can give, to fill the cache. One stands for all that never repeat."""
-    return every_outcome(partial(_example, source, source.index[window.row], window, task))
+    return every_outcome(partial(_example, source, source.index[window.row], window, task, True))
 
 
-def _example(source: Source, clip: Clip, window: Window, task: str, choices: Choices) -> Example:
+def _example(source: Source, clip: Clip, window: Window, task: str, augment: bool, choices: Choices) -> Example:
     settings, spans = source.settings, source.checks.spans
     placed = place(source.checks.mode, spans, clip, window, int(source.shortest(task)[window.row]), choices)
     caption, prompts = draw_prompts(clip, settings, placed, choices)
     views = [clip.seen_from(stream.view) for stream in clip.having(TARGET)]
+    flip = augment and settings.flip and choices.pick("flip", [False, True])
     targets = tuple(
-        FrameSlice(view.target, window.size, placed.frames, placed.fps, placed.start, settings.fit) for view in views
+        FrameSlice(view.target, window.size, placed.frames, placed.fps, placed.start, settings.fit, flip=flip)
+        for view in views
     )
 
     keys = settings.key_frame_indices, settings.context_frames, settings.edition

@@ -82,6 +82,8 @@ class SigmaSettings(Settings):
     """Whether the whole distribution is squeezed between `min_sigma` and `max_sigma`, or cut off at them."""
     timestep_buckets: ChangesStep[Count] = 1
     """Stratify the noise levels: each run of so many samples has one from each equally likely range."""
+    high_noise_share: ChangesStep[Annotated[float, Field(gt=0, lt=1)] | None] = None
+    """The share of the steps that train the high-noise expert of two. By default, its share of the noise levels."""
     timestep_offset: ChangesStep[Annotated[float, Field(ge=0, le=1)]] = 0.0
     """Added in training to the timestep, 1000·σ, that the network is told. musubi-tuner adds 1."""
 
@@ -127,6 +129,8 @@ class SigmaSettings(Settings):
                 )
         for key in sorted(self.unread_sigma_keys() & self.model_dump(exclude_unset=True, exclude_defaults=True).keys()):
             warn(f"train.{key} has no effect with timesteps = {self.timesteps!r}; remove the key.")
+        if self.high_noise_share is not None and len(experts) == 1:
+            warn("train.high_noise_share has no effect unless two experts learn; remove the key.")
         if self.sigma_limits == "truncate" and (low, high) == (0, 1):
             warn("train.sigma_limits has no effect without train.min_sigma or max_sigma; set one, or remove the key.")
 
@@ -163,6 +167,13 @@ class SigmaSettings(Settings):
             slope = (log_shift - 0.5) / (patches - 256)
             return self.logit_mean + 0.5 + slope * ((width // patch) * (height // patch) - 256), self.logit_std
         return self.logit_mean, self.logit_std
+
+
+def expert_name(expert: SigmaRange) -> str:
+    """The name in logs of the expert that serves a range of sigma. A network that serves them all has none."""
+    if expert[1] < 1:
+        return "low_noise"
+    return "high_noise" if expert[0] > 0 else ""
 
 
 def _inside(t: float) -> float:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from kinoloom.core.geometry import Fit, Geometry
-from kinoloom.core.settings import Count
+from kinoloom.core.settings import Count, Probability
 from kinoloom.core.settings.marks import ChangesStep
 from kinoloom.core.tasks import TASKS, Aligned, Frames, Reference, TaskName
 from kinoloom.data.settings.cosmos import LayoutSettings
@@ -21,8 +21,12 @@ Rate = Annotated[float, Field(ge=0.001, le=1_000_000)]
 class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
     """One source of clips, and how windows are cut from them. Repeat the table to mix sources."""
 
-    weight: ChangesStep[PositiveFloat] = 1.0
-    """This source's share of the steps, against the other sources."""
+    weight: ChangesStep[PositiveFloat | None] = None
+    """This source's share of the steps: its windows with their repeats, or 1 if another source sets a weight."""
+    regularisation: ChangesStep[bool] = False
+    """The clips show what the model should go on doing, as regularisation images do. They get no trigger."""
+    loss_weight: ChangesStep[PositiveFloat] = 1.0
+    """What the loss of this source's samples is multiplied by. For `regularisation`, it is the prior loss weight."""
     tasks: ChangesStep[dict[TaskName, NonNegativeFloat]] = Field(default_factory=lambda: {"t2v": 1.0})  # type: ignore[arg-type]
     """The share of this source's steps that each task gets. By default `{ t2v = 1 }`."""
 
@@ -40,6 +44,8 @@ class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
     """How a clip takes its bucket's shape. Padding mirrors the picture, and the loss ignores it."""
     learn_padding: ChangesStep[bool] = False
     """Count the padding in the loss, and mark it for a model that takes a padding mask."""
+    flip: ChangesStep[bool] = False
+    """Mirror half the samples from left to right, with their inputs and masks. The cache holds both forms."""
 
     frames: ChangesStep[Annotated[tuple[Count, ...], Field(min_length=1)] | None] = None
     """Window lengths: a clip gives windows of each that fits, and an image one frame. By default the family's."""
@@ -62,7 +68,7 @@ class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
     window_count: ChangesStep[Count] = 1
     """How many `uniform` windows a clip gives of each length."""
     repeats: ChangesStep[Count] = 1
-    """How often a pass shows each window."""
+    """How often an epoch shows each window."""
 
     key_frame_indices: ChangesStep[Annotated[tuple[int, ...], Field(min_length=1)] | None] = None
     """The latent frames that `key_frames_to_v` is given, where a row names none. By default [0, -1]."""
@@ -72,6 +78,10 @@ class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
     """The weight of each style of caption, such as `{ long = 7, short = 1 }`. By default the source's own."""
     trigger: ChangesStep[str] = ""
     """A word that takes the place of `[trigger]` in captions, and is put before every caption that lacks it."""
+    caption_dropout: ChangesStep[Probability | None] = None
+    """How often this source's caption is left out. By default `train.caption_dropout`."""
+    dropout_keeps_trigger: ChangesStep[bool] = False
+    """A sample whose caption is left out has the trigger as its prompt, and not an empty one."""
     default_caption: ChangesStep[str] = ""
     """The caption of clips that have none."""
     held_out: ChangesStep[Annotated[float, Field(ge=0, lt=1)]] = 0.0
@@ -106,6 +116,8 @@ class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
             ("control.blur", "blur" in self.controls, 'without "blur" in `controls`'),
             ("control.seg", "seg" in self.controls, 'without "seg" in `controls`'),
             ("learn_padding", self.fit == "pad", 'without fit = "pad"'),
+            ("trigger", not self.regularisation, "with regularisation = true"),
+            ("dropout_keeps_trigger", self.trigger and not self.regularisation, "without a `trigger`"),
             ("upscale", self.buckets, "with buckets = false"),
             ("resolution buckets upscale", not self.size_table, "beside `size_table`"),
             ("view_keys max_skew_seconds", self.rig, "without a `rig`"),
@@ -120,6 +132,8 @@ class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
                 raise ValueError(f"{name} is {list(bounds)}, a reversed range; put the lower bound first")
         if not any(self.tasks.values()):
             raise ValueError("tasks gives no task a weight above 0; give one, such as t2v = 1")
+        if self.flip and self.rig:
+            raise ValueError("flip would show a rig's left cameras what its right ones see; leave it out")
         if self.aspect and not self.size_table:
             raise ValueError("aspect picks a column of a size table; set size_table too")
         if self.controls and "control" not in self.tasks:

@@ -38,6 +38,9 @@ class Sample:
     loss_mask: Tensor | None
     slot: int = 0
     """Its index in its step's global batch."""
+    loss_weight: float = 1.0
+    untriggered: Conditioning | None = None
+    """Its conditioning without the trigger, under output preservation."""
 
 
 class Cache:
@@ -119,7 +122,9 @@ class Cache:
         latents = mean + std * torch.from_numpy(rng.normal(mean.shape, draw.key, "latent")) if varies else mean
         mask = None if fetched.loss_mask is None else torch.from_numpy(fetched.loss_mask)
         conditioning = assemble(self.family, example.spec, result)
-        return Sample(example.clip, latents, torch.from_numpy(fetched.noise), draw.sigma, conditioning, mask)
+        sample = Sample(example.clip, latents, torch.from_numpy(fetched.noise), draw.sigma, conditioning, mask)
+        untriggered = assemble(self.family, draw.untriggered, result) if draw.untriggered else None
+        return replace(sample, loss_weight=draw.loss_weight, untriggered=untriggered)
 
 
 def micro_batches(samples: Sequence[Sample], most: int) -> Iterator[list[Sample]]:

@@ -10,6 +10,7 @@ import torch
 
 from kinoloom.core.errors import InputError
 from kinoloom.core.files import stamp
+from kinoloom.data.decode import flipped
 from kinoloom.data.formats.base import Latents, shown_frames
 from kinoloom.data.specs import FrameSlice, Pixels, VideoSpec
 from kinoloom.engine.cache.fetch import Input, decode_requests, is_encoded
@@ -155,7 +156,7 @@ class Encoders:
         if frame_slice.picture != frame_slice.size or frame_slice.mask:
             raise InputError(f"{latents.item} cannot be padded or masked; give the item pixel_values too.")
         fit: Fit = "stretch" if frame_slice.fit == "pad" else frame_slice.fit
-        pixels = resize(self.decode(torch.from_numpy(needed))[frames], frame_slice.size, fit)
+        pixels = flipped(resize(self.decode(torch.from_numpy(needed))[frames], frame_slice.size, fit), frame_slice)
         return frame_slice.effect(pixels) if frame_slice.effect else pixels
 
     def release(self) -> None:

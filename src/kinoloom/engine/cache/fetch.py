@@ -82,7 +82,8 @@ def is_encoded(request: EncodeRequest) -> bool:
     if not reader_of(stream).has_latents(stream):
         return False
     length = stream.frames if reader_of(stream).has_pixels(stream) else len(frame_slice.frames)
-    untouched = frame_slice.size == (stream.width, stream.height) and not (frame_slice.effect or frame_slice.mask)
+    changed = frame_slice.effect or frame_slice.mask or frame_slice.flip
+    untouched = frame_slice.size == (stream.width, stream.height) and not changed
     return untouched and shown_frames(frame_slice, frame_slice.frames) == list(range(length))
 
 
@@ -93,7 +94,8 @@ def _from_latents(request: EncodeRequest, frame_slice: FrameSlice) -> bool:
 def fetch(draw: Draw, keys: CacheKeys, store: Store | None) -> Fetched:
     """Load one draw: read its cache entries, decode what is not cached, and make its loss mask and noise."""
     example = draw.example
-    requests = {keys.of(request): request for request in example_requests(keys.family, example)}
+    untriggered = conditioning_requests(keys.family, draw.untriggered) if draw.untriggered else []
+    requests = {keys.of(request): request for request in example_requests(keys.family, example) + untriggered}
     entries = {key: entry for key in requests if store is not None and (entry := store.read(key))}
     pixels = decode_requests({key: request for key, request in requests.items() if key not in entries})
     mask = _pool(decode(example.masks), keys.family.geometry) if example.masks else None

@@ -69,7 +69,7 @@ def window_requests(
         requests = [(family.latent_request(each), "latents") for each in example.targets if example.targets not in seen]
         if all(repeats(request, example) for request, _ in requests):
             seen.add(example.targets)
-        for variant, spec in enumerate(settings.variants(example, source.geometry)):
+        for variant, spec in enumerate(settings.variants(example, source)):
             for request in conditioning_requests(family, spec):
                 requests.append((request, "text" if request.encoder == TEXT and variant == 0 else "auxiliary"))
         yield from ((request, kind) for request, kind in requests if repeats(request, example))

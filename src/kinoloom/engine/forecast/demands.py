@@ -52,17 +52,18 @@ class Demands:
         asked = usual.but(size=recipe.validation.size, frames=recipe.validation.frames)
         encoders, random = _encoders(family, data)
         windows = sum(len(pool.windows) // pool.windows.settings.repeats for pool in data.plan.pools)
-        mode = recipe.cache.mode
-        ahead = mode == "ahead" or (mode == "auto" and worth_filling(windows, recipe.train.steps * recipe.train.batch))
+        mode, steps = recipe.cache.mode, recipe.train.in_steps(data.epoch_steps).steps
+        ahead = mode == "ahead" or (mode == "auto" and worth_filling(windows, steps * recipe.train.batch))
         per_clip = max(_most_of_a_clip(pool.windows) for pool in data.plan.pools)
+        forms = 2 if any(source.settings.flip for source in data.sources) else 1
         return cls(
             step,
             replace(sample, size=asked.size, frames=asked.frames),
             sample,
             encoders,
             random if ahead else encoders,
-            max(min(per_clip * step.pixel_bytes, PASS_BYTES), step.pixel_bytes),
-            windows,
+            max(min(forms * per_clip * step.pixel_bytes, PASS_BYTES), step.pixel_bytes),
+            windows * forms,
             Run.holding(recipe.model.path) is not None,
         )
 

@@ -92,12 +92,16 @@ class Forecaster:
         weights, trained = self.weights(train, shards), self.trained(train, shards)
         _, micro_batches = train.micro_batches(self.ranks // parallel.sequence)
         offload = train.checkpointing == "offload"
+        passes = [(self.workload, micro_batches > 1)]  # each with whether it begins with all gradients in memory
+        if self.workload.preserves:
+            passes.append((self.workload.preservation, True))
         moments = [
             (
-                trained.weights if micro_batches > 1 else 4 * at.gradients // shards,
+                trained.weights if accumulates else 4 * at.gradients // shards,
                 at.activations - offload * at.block_inputs + weights.widened,
             )
-            for at in self._step(train, parallel).moments
+            for workload, accumulates in passes
+            for at in self._step(workload, train, parallel).moments
         ]
         return Peak(weights.device, trained.optimizer, *max([*moments, (trained.weights, trained.working)], key=sum))
 
@@ -109,7 +113,7 @@ class Forecaster:
 
     def offloaded(self, train: TrainSettings, parallel: ParallelSettings) -> list[int]:
         """The bytes of each activation that waits on the host for the backward pass."""
-        return self._step(train, parallel).block_inputs if train.checkpointing == "offload" else []
+        return self._step(self.workload, train, parallel).block_inputs if train.checkpointing == "offload" else []
 
     def generating(self, video: Workload, sequence: int) -> int:
         """The bytes of activations in one denoising step."""
@@ -133,10 +137,10 @@ class Forecaster:
     def trained(self, train: TrainSettings, shards: int) -> TrainedState:
         return self._trained(train.optimizer, bool(train.ema), shards)
 
-    def _step(self, train: TrainSettings, parallel: ParallelSettings) -> Trace:
+    def _step(self, workload: Workload, train: TrainSettings, parallel: ParallelSettings) -> Trace:
         samples, _ = train.micro_batches(self.ranks // parallel.sequence)
         level = "full" if train.checkpointing == "offload" else train.checkpointing
-        return self._trace(self.workload, level, samples, parallel.sequence)
+        return self._trace(workload, level, samples, parallel.sequence)
 
     def _build_trainable(self, quantization: Quantization | None) -> Network:
         family, tasks, lora = self.workload.family, self.workload.tasks, self.workload.lora

@@ -13,12 +13,14 @@ from kinoloom.engine.cache.cache import Sample
 from kinoloom.engine.training.objectives import open_objective
 from kinoloom.engine.training.objectives.base import Objective
 from kinoloom.engine.training.objectives.flow_matching import FlowMatching
+from kinoloom.engine.training.preservation import Preservation
 from kinoloom.engine.weights.settings import LoraSettings
 from kinoloom.families.base import TEXT, Family
 from kinoloom.families.network import Network
 
 ONE_FORWARD = open_objective(FlowMatching.name)
 """An objective that runs the network once, and so stands for a denoising step of sampling."""
+_PRESERVATION = Preservation()
 _MOST_TEXT_TOKENS = 512
 
 
@@ -33,6 +35,8 @@ class Workload:
     frames: int
     views: int = 1
     objective: Objective = ONE_FORWARD
+    preserves: bool = False
+    """Whether each micro-batch has a second pass, for output preservation."""
 
     @classmethod
     def of(cls, draws: Draws, family: Family, lora: LoraSettings | None, objective: Objective) -> "Workload":
@@ -41,7 +45,12 @@ class Workload:
             cls(family, lora, tasks, *pool.windows.shapes[-1], views(draws.sources[pool.source].settings), objective)
             for pool in draws.plan.pools
         )
-        return max(each, key=lambda workload: workload.tokens)
+        return replace(max(each, key=lambda workload: workload.tokens), preserves=draws.preserves)
+
+    @property
+    def preservation(self) -> "Workload":
+        """The workload of output preservation's pass alone."""
+        return replace(self, objective=_PRESERVATION, preserves=False)
 
     @property
     def tokens(self) -> int:
@@ -75,4 +84,5 @@ class Workload:
             conditions=conditioning.conditions if any(TASKS[task].conditions for task in self.tasks) else (),
             view_ids=tuple(range(self.views)),
         )
-        return Sample("", latents, noise(*latents.shape), sum(family.experts[0]) / 2, conditioning, None)
+        sigma, untriggered = sum(family.experts[0]) / 2, conditioning if self.preserves else None
+        return Sample("", latents, noise(*latents.shape), sigma, conditioning, None, untriggered=untriggered)

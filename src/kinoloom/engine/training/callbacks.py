@@ -18,7 +18,11 @@ class StepMetrics(TypedDict):
 
     step: int
     """Counted from 1."""
+    epoch: int
+    """Counted from 1."""
     task: str
+    expert: NotRequired[str]
+    """`high_noise` or `low_noise`, in a model that has experts."""
     samples: list[str]
     """The clip id of each sample in the global batch."""
     sample_losses: list[float | None]
@@ -28,6 +32,7 @@ class StepMetrics(TypedDict):
     grad_norm: float
     """Before clipping."""
     learning_rate: float
+    """Under Prodigy, the schedule's rate times its estimate."""
     seconds: float
     """The step's wall time, with the wait for data."""
     data_wait_seconds: float

@@ -20,6 +20,8 @@ class StepData:
 
     share: RankBatch
     task: str
+    expert: str
+    """The expert that it trains, or "" in a model that has none."""
     clips: list[str]
     """The ids of the global batch's clips, in slot order."""
     tokens: int
@@ -79,7 +81,8 @@ def feed(
         filler = min(held.values(), key=lambda sample: sample.latents.numel())
         found = sorted((entry for each in damages for entry in each), key=lambda e: (e["slot"], e["attempt"]))
         tokens = sum(sizes) // geometry.patch**2
-        return StepData(RankBatch(samples, filler, max(counts)), filler.conditioning.task, list(clips), tokens, found)
+        task, expert = filler.conditioning.task, draws.expert_at(filler.sigma)
+        return StepData(RankBatch(samples, filler, max(counts)), task, expert, list(clips), tokens, found)
 
     work = ((step, chunk) for step in steps for chunk in chunks)
     with ordered_map(fetcher, work, cache.workers, ahead=cache.workers + len(chunks)) as results:

@@ -50,6 +50,7 @@ class Loop:
     callbacks: CallbackRunner
     notes: Callable[[int], dict[str, Any]]
     """Gives the extra entries of a step's checkpoint manifest."""
+    epoch_steps: int
     done: int = 0
     """The last step taken."""
 
@@ -63,6 +64,7 @@ class Loop:
     def train(self, steps: Iterator[StepData], meter: Meter, hooks: Sequence[PeriodicHook] = ()) -> None:
         """Train up to `train.steps`, or until a signal or a callback stops the run, and save the last step."""
         settings, world = self.trainer.settings, self.trainer.world
+        epochs = math.ceil(settings.steps / self.epoch_steps)
         with _stop_requests() as stop, progress("Training", settings.steps, self.done) as advance:
             try:
                 self._catch_up(hooks)
@@ -81,7 +83,7 @@ class Loop:
                     self._log(step_data, outcome, losses, speed)
                     self._note_zero_gradient(step_data, outcome)
                     self._note_skip(step_data, outcome, losses)
-                    advance(f"loss {outcome.loss:.4f}  {meter}")
+                    advance(f"epoch {self._epoch:,}/{epochs:,}  loss {outcome.loss:.4f}  {meter}")
                     if stopping := any(stops):
                         break
                     self._between_steps(hooks)
@@ -128,11 +130,17 @@ class Loop:
             if self._due(hook.steps):
                 hook.work(self.done)
 
+    @property
+    def _epoch(self) -> int:
+        """The epoch of the last step taken, counted from 1."""
+        return math.ceil(self.done / self.epoch_steps)
+
     def _due(self, every: int) -> bool:
         return self.done % every == 0 or self.done == self.trainer.settings.steps
 
     def _log(self, step_data: StepData, outcome: StepOutcome, losses: list[float], speed: dict[str, float]) -> None:
-        entry: dict[str, Any] = {"step": self.done, "task": step_data.task, "samples": step_data.clips}
+        entry: dict[str, Any] = {"step": self.done, "epoch": self._epoch, "task": step_data.task}
+        entry |= ({"expert": step_data.expert} if step_data.expert else {}) | {"samples": step_data.clips}
         entry["sample_losses"] = [float(f"{loss:.4g}") if math.isfinite(loss) else None for loss in losses]
         numbers = {"loss": outcome.loss, "grad_norm": outcome.grad_norm, "learning_rate": outcome.learning_rate}
         numbers |= {f"losses/{name}": loss for name, loss in outcome.named_losses.items()}

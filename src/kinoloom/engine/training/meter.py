@@ -1,8 +1,10 @@
 """How fast training goes, and how much memory it takes."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from statistics import fmean
 
 import torch
 
@@ -25,6 +27,8 @@ _TERAFLOPS = {
     "GeForce RTX 5090": 209,
 }
 """Peak dense bfloat16 TFLOP/s with float32 accumulation. A GPU takes the first key that its name contains."""
+_STEPS_AVERAGED = 20
+"""The time of a step is shown as a mean, since a step of clips can take a hundred times as long as one of stills."""
 
 
 def peak_flops(gpu: str) -> float | None:
@@ -45,10 +49,12 @@ class Meter:
         measured = world.rank == 0 and self.device.type == "cuda"
         self.ceiling = peak_flops(torch.cuda.get_device_name(self.device)) if measured else None
         self._latest: dict[str, float] = {}
+        self._seconds = deque[float](maxlen=_STEPS_AVERAGED)
         self._host_peak = 0
 
     def read(self, seconds: float, waited: float, tokens: int, samples: Sequence[Sample]) -> dict[str, float]:
         """A step's figures, as `metrics.jsonl` names them. `samples` are this rank's own."""
+        self._seconds.append(seconds)
         self._latest = {
             "seconds": seconds,
             "data_wait_seconds": waited,
@@ -79,7 +85,9 @@ class Meter:
     def __str__(self) -> str:
         latest = self._latest
         mfu = f"  MFU {latest['mfu']:.0%}" if "mfu" in latest else ""
-        return f"{latest['tokens_per_second']:,.0f} tokens/s  {byte_size(latest['peak_memory_bytes'])}{mfu}"
+        seconds, memory = fmean(self._seconds), byte_size(latest["peak_memory_bytes"])
+        pace = f"{seconds:,.{2 if seconds < 10 else 0}f} s/step"
+        return f"{pace}  {memory}  {latest['tokens_per_second']:,.0f} tokens/s{mfu}"
 
     def _peak(self) -> int:
         if self.device.type == "cuda":

@@ -23,7 +23,8 @@ class MetricsLogger:
             return
         numbers = {name: value for name, value in entry.items() if isinstance(value, float)}
         self.run.metrics.append(entry | {name: None for name, value in numbers.items() if not math.isfinite(value)})
-        self.plot(entry["step"], numbers | {f"loss/{entry['task']}": entry["loss"]})
+        groups = {f"loss/{entry[key]}": entry["loss"] for key in ("task", "expert") if key in entry}
+        self.plot(entry["step"], numbers | groups | {"epoch": entry["epoch"]})
 
     def plot(self, step: int, numbers: dict[str, float]) -> None:
         for plotter in self.plotters:

@@ -1,4 +1,4 @@
-"""The optimizers, on whole or FSDP weights: AdamW, 8-bit AdamW, or Muon for matrices with AdamW for the rest."""
+"""The optimizers, on whole or FSDP weights: AdamW, 8-bit AdamW, Prodigy, or Muon with AdamW for all but matrices."""
 
 import math
 from collections import defaultdict
@@ -13,6 +13,7 @@ from torch.optim.adamw import adamw
 
 from kinoloom.engine.memory import adamw8bit
 from kinoloom.engine.parallel.owners import map_whole
+from kinoloom.engine.training.prodigy import Prodigy
 from kinoloom.engine.training.settings import TrainSettings
 from kinoloom.engine.weights.deltas import UP
 from kinoloom.engine.weights.loading import local_shard
@@ -31,7 +32,7 @@ class Optimizer:
 
     All its state exists from the start and is named after its weight, so a checkpoint loads into it on any layout.
     A LoRA's B matrices learn at `plus_ratio` times the rate, as in LoRA+. Muon takes each group of `fused` weights,
-    which have one shape, as one matrix of all their rows.
+    which have one shape, as one matrix of all their rows. Prodigy estimates a rate for each of the `experts`.
     """
 
     def __init__(
@@ -41,21 +42,26 @@ class Optimizer:
         mesh: DeviceMesh | None,
         plus_ratio: float = 1.0,
         fused: Sequence[Sequence[str]] = (),
+        experts: Container[str] = (),
     ) -> None:
         self.weights, self.settings, self.mesh = weights, settings, mesh
         self._by_ratio: dict[float, set[str]] = {}
+        self._prodigies = _prodigies(weights, settings, experts) if settings.optimizer == "prodigy" else []
         for name in weights:
             self._by_ratio.setdefault(plus_ratio if name.endswith(UP) else 1.0, set()).add(name)
         matrices = [name for name, weight in weights.items() if _suits_muon(weight, settings)]
         self._matrices = sorted(matrices, key=lambda name: sorted(weights[name].shape))
         self._fused = {name: tuple(names) for names in fused for name in names}
         in_8bit = [name for name in weights if settings.optimizer == "adamw8bit" and adamw8bit.suits(weights[name])]
-        self._in_8bit, self._others = in_8bit, sorted(weights.keys() - matrices - set(in_8bit))
+        self._in_8bit = in_8bit
+        self._others = [] if self._prodigies else sorted(weights.keys() - matrices - set(in_8bit))
         self.state = {f"count/{name}": torch.zeros((), device=weights[name].device) for name in self._others + in_8bit}
         for part, names in (("momentum", self._matrices), ("mean", self._others), ("square", self._others)):
             self.state |= {f"{part}/{name}": torch.zeros_like(weights[name]) for name in names}
         for name in in_8bit:
             self.state |= {f"{part}/{name}": each for part, each in adamw8bit.initial_state(weights[name]).items()}
+        for prodigy in self._prodigies:
+            self.state |= prodigy.state
         beta1, beta2 = settings.betas or ((0.95, 0.95) if settings.optimizer == "muon" else (0.9, 0.999))
         self._options = {"beta1": beta1, "beta2": beta2, "eps": settings.epsilon, "weight_decay": settings.weight_decay}
 
@@ -69,10 +75,16 @@ class Optimizer:
         return (4 + 2 * (replicas - 1)) * owned * dtype.itemsize
 
     @torch.no_grad()
-    def step(self, learning_rate: float) -> None:
-        """Update the weights that have a gradient. Others, such as an expert that this step did not use, stay."""
+    def step(self, learning_rate: float) -> float:
+        """Update the weights that have a gradient. Others, such as an expert that this step did not use, stay.
+
+        Returns the rate that was used, which under Prodigy is `learning_rate` times its estimate.
+        """
+        if self._prodigies:
+            return max(prodigy.step(learning_rate) or 0.0 for prodigy in self._prodigies)
         for ratio, chosen in self._by_ratio.items():
             self._step(chosen, ratio * learning_rate)
+        return learning_rate
 
     def _step(self, chosen: Container[str], learning_rate: float) -> None:
         for epsilon, names in self._by_epsilon(self._to_update(self._others, chosen)).items():
@@ -152,6 +164,14 @@ class Optimizer:
             for name, part in zip(matrix, update.unbind(1), strict=True):
                 weight = local_shard(self.weights[name])
                 weight.add_(part.reshape(weight.shape), alpha=-rate * size)
+
+
+def _prodigies(weights: Mapping[str, Tensor], settings: TrainSettings, experts: Container[str]) -> list[Prodigy]:
+    groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name, weight in weights.items():
+        module = name.partition(".")[0]
+        groups[module if module in experts else "network"][name] = weight
+    return [Prodigy(name, group, settings) for name, group in groups.items()]
 
 
 def _suits_muon(weight: Tensor, settings: TrainSettings) -> bool:

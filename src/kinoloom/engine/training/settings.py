@@ -1,7 +1,7 @@
 """The `[train]` table."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -16,12 +16,21 @@ _Beta = Annotated[float, Field(ge=0, lt=1)]
 _EMA_EXPONENT = 6.937204
 """The exponent of EDM2's power-function EMA whose standard deviation is a tenth of the steps so far."""
 
+IN_EPOCHS = {"steps": "epochs", "save_every": "save_every_epochs"}
+"""The keys that count steps, each with the key that takes its place by counting epochs."""
+_OPTIMIZER_KEYS = {
+    "muon": {"muon_convolutions", "muon_early_epsilon"},
+    "prodigy": {"prodigy_d_coef", "prodigy_d0", "prodigy_bias_correction", "prodigy_safeguard_warmup"},
+}
+
 
 class TrainSettings(DrawSettings):
     """How to train. The family gives the defaults."""
 
     steps: KeepsStep[PositiveInt] = 2000
     """Optimizer steps. Raise it to continue a finished run."""
+    epochs: KeepsStep[PositiveInt | None] = None
+    """The run's length in place of `steps`. An epoch is ⌈all training windows, with their repeats, ÷ `batch`⌉ steps."""
     micro_batch: KeepsStep[PositiveInt] = 1
     """Samples that a rank runs at once. The rest of its share of the batch is accumulated."""
 
@@ -31,14 +40,22 @@ class TrainSettings(DrawSettings):
     """Weigh each sample's loss by its noise level: `sigma_sqrt` favours low noise, and `cosmap` the middle."""
     loss_divisor: ChangesStep[Literal["counted", "all"]] = "counted"
     """Average a sample's error over the latents that are `counted`, or over `all`, with clean and masked ones as 0."""
-    optimizer: ChangesStep[Literal["muon", "adamw", "adamw8bit"]] = "muon"
-    """`muon` trains matrices with Muon and the rest with AdamW. `adamw8bit` keeps its moments in 8 bits."""
+    optimizer: ChangesStep[Literal["muon", "adamw", "adamw8bit", "prodigy"]] = "muon"
+    """`muon` leaves all but matrices to AdamW. `adamw8bit` has 8-bit moments. `prodigy` finds its rate."""
     muon_convolutions: ChangesStep[bool] = False
     """Give Muon the weights of over two dimensions too, such as the patch embedding, with a row for each output."""
     muon_early_epsilon: ChangesStep[bool] = False
     """The AdamW beside Muon adds `epsilon` before its bias correction, so that it counts for more in early steps."""
+    prodigy_d_coef: ChangesStep[PositiveFloat] = 1.0
+    """What Prodigy multiplies its estimate of the rate by. Try 0.5 to learn less, or 2 to learn more."""
+    prodigy_d0: ChangesStep[PositiveFloat] = 1e-6
+    """Prodigy's first estimate of the rate, from which it only rises."""
+    prodigy_bias_correction: ChangesStep[bool] = False
+    """Give Prodigy Adam's bias correction, which acts as a long warm-up."""
+    prodigy_safeguard_warmup: ChangesStep[bool] = True
+    """Keep a warm-up from inflating Prodigy's estimate."""
     learning_rate: ChangesStep[NonNegativeFloat] = 1e-5
-    """The rate after warm-up. Muon's updates are scaled to the size of AdamW's, so one rate serves both."""
+    """The rate after warm-up, of one scale for Muon and AdamW. Prodigy's own is multiplied by it, by default by 1."""
     warmup_steps: ChangesStep[NonNegativeInt] = 0
     """Steps over which the rate rises from zero."""
     warmup_from_zero: ChangesStep[bool] = False
@@ -79,6 +96,8 @@ class TrainSettings(DrawSettings):
 
     save_every: KeepsStep[PositiveInt] = 250
     """Steps between checkpoints. The last step is always saved."""
+    save_every_epochs: KeepsStep[PositiveInt | None] = None
+    """Epochs between checkpoints, in place of `save_every`."""
     keep: KeepsStep[PositiveInt] = 3
     """How many checkpoints to keep."""
     checkpoints: Location | None = None
@@ -96,6 +115,11 @@ class TrainSettings(DrawSettings):
     def quantization(self) -> Literal["fp8", "nf4"] | None:
         """What the blocks' frozen weights are rounded to as they load."""
         return "nf4" if self.nf4 else "fp8" if self.fp8 else None
+
+    def in_steps(self, epoch_steps: int) -> Self:
+        """These settings with `steps` and `save_every` worked out, where they are given in epochs."""
+        epochs = {key: getattr(self, other) for key, other in IN_EPOCHS.items()}
+        return self.replace(**{key: number * epoch_steps for key, number in epochs.items() if number})
 
     def check_quantization(self) -> None:
         if self.fp8 and self.nf4:
@@ -132,6 +156,14 @@ class TrainSettings(DrawSettings):
 
     def unread_keys(self) -> set[str]:
         """The keys that have no effect under this optimizer, schedule and timestep sampler."""
-        of_schedule = {"decay_steps", "final_rate_share"} if self.schedule == "constant" else set()
-        of_optimizer = set() if self.optimizer == "muon" else {"muon_convolutions", "muon_early_epsilon"}
-        return of_schedule | of_optimizer | self.unread_sigma_keys()
+        return self.unread_causes().keys() | self.unread_sigma_keys()
+
+    def unread_causes(self) -> dict[str, str]:
+        """For each key that this optimizer, schedule and loss do not read, why not."""
+        others = (keys for optimizer, keys in _OPTIMIZER_KEYS.items() if optimizer != self.optimizer)
+        causes = {key: f'with optimizer = "{self.optimizer}"' for keys in others for key in keys}
+        if self.schedule == "constant":
+            causes |= dict.fromkeys(("decay_steps", "final_rate_share"), 'with schedule = "constant"')
+        if not self.output_preservation:
+            causes["preservation_class"] = "without `output_preservation`"
+        return causes

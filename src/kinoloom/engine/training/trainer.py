@@ -14,10 +14,12 @@ from kinoloom.engine.cache.cache import Sample, collate, micro_batches
 from kinoloom.engine.parallel.world import World
 from kinoloom.engine.training.objectives.base import Objective, total_loss
 from kinoloom.engine.training.optimizer import Optimizer
+from kinoloom.engine.training.preservation import Preservation, untriggered
 from kinoloom.engine.training.settings import TrainSettings
 from kinoloom.engine.weights.adapter import fused_weights, tied_weights
 from kinoloom.engine.weights.deltas import UP
 from kinoloom.engine.weights.loading import local_shard, named_weights
+from kinoloom.families.batch import move
 from kinoloom.families.network import Network
 from kinoloom.io.tensors.distributed import CheckpointTensors
 
@@ -70,7 +72,7 @@ class Trainer:
         self.network, self.settings, self.world, self.dtype, self.seed = network, settings, world, dtype, seed
         self.weights = {name: weight for name, weight in named_weights(network).items() if weight.requires_grad}
         fused = fused_weights(network, self.weights, ".weight", UP)
-        self.optimizer = Optimizer(self.weights, settings, world.mesh, plus_ratio, fused)
+        self.optimizer = Optimizer(self.weights, settings, world.mesh, plus_ratio, fused, network.experts)
         self.average = {name: weight.detach().clone() for name, weight in self.weights.items()} if settings.ema else {}
 
     def state(self) -> dict[str, Tensor]:
@@ -116,7 +118,7 @@ class Trainer:
         if outcome.finite:
             if outcome.grad_norm > self.settings.max_grad_norm > 0:
                 torch._foreach_mul_(grads, self.settings.max_grad_norm / outcome.grad_norm)
-            self.optimizer.step(outcome.learning_rate)
+            outcome = replace(outcome, learning_rate=self.optimizer.step(outcome.learning_rate))
             self._copy_tied_weights()
             self._update_average(step)
         self.network.zero_grad()
@@ -130,20 +132,31 @@ class Trainer:
         losses: dict[str, list[Tensor]] = {}
         for place in range(rank_batch.micro_batches):
             real = place < len(groups)
-            if world.mesh is not None:  # replicas need to agree only once, on the sum
-                self.network.set_requires_all_reduce(place == rank_batch.micro_batches - 1)  # type: ignore[operator]
+            samples = groups[place] if real else [rank_batch.filler]
             torch.manual_seed(rng.key(self.seed, step, world.data_rank, place))  # for dropout inside the network
-            batch = collate(groups[place] if real else [rank_batch.filler]).to(world.device)
-            averages_all = self.settings.loss_divisor == "all"
-            batch = replace(batch, timestep_offset=self.settings.timestep_offset, averages_all=averages_all)
-            weight = flow.loss_weight(self.settings.loss_weighting, batch.told_sigma)
-            named = {name: weight * each for name, each in self.objective(self.network, batch, self.dtype).items()}
-            # FSDP averages over all ranks, and a sequence group counts its samples once for each member.
-            (total_loss(named).sum() * (real * world.data_size / self.settings.batch)).backward()
-            for name, each in named.items():
-                losses.setdefault(name, []).append(each.detach() if real else each.detach()[:0])
+            passes = [(self.objective, samples, 1.0)]
+            if preserved := untriggered(samples):  # a step has one source, so all ranks agree on this
+                passes.append((Preservation(), preserved, self.settings.output_preservation))
+            for number, each in enumerate(passes, start=1):
+                if world.mesh is not None:  # replicas need to agree only once, on the sum
+                    last = place == rank_batch.micro_batches - 1 and number == len(passes)
+                    self.network.set_requires_all_reduce(last)  # type: ignore[operator]
+                named = self._weighted_losses(*each)
+                # FSDP averages over all ranks, and a sequence group counts its samples once for each member.
+                (total_loss(named).sum() * (real * world.data_size / self.settings.batch)).backward()
+                for name, loss in named.items():
+                    losses.setdefault(name, []).append(loss.detach() if real else loss.detach()[:0])
         slots = [sample.slot for group in groups for sample in group]
         return slots, {name: torch.cat(each) for name, each in losses.items()}
+
+    def _weighted_losses(self, objective: Objective, samples: Sequence[Sample], scale: float) -> dict[str, Tensor]:
+        """A micro-batch's named losses, each [B], weighted by `scale`, by noise level and by source."""
+        settings, device = self.settings, self.world.device
+        batch = collate(samples).to(device)
+        batch = replace(batch, timestep_offset=settings.timestep_offset, averages_all=settings.loss_divisor == "all")
+        weight = move(torch.tensor([scale * sample.loss_weight for sample in samples]), device)
+        weight = weight * flow.loss_weight(settings.loss_weighting, batch.told_sigma)
+        return {name: weight * each for name, each in objective(self.network, batch, self.dtype).items()}
 
     @cached_property
     def _tied(self) -> list[list[torch.nn.Parameter]]:

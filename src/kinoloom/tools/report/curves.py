@@ -12,9 +12,11 @@ from kinoloom.tools.report.records import Records
 def loss_charts(runs: Sequence[Records]) -> list[Chart]:
     tasks = keys_of([*(run.history.tasks for run in runs), *(run.held_out_by("tasks") for run in runs)])
     sigmas = sorted(keys_of(run.held_out_by("sigmas") for run in runs), key=float)
+    experts = sorted(filter(None, keys_of(run.history.experts for run in runs)))
     if len(runs) == 1:
         (run,) = runs
         losses = [chart("Loss", [each for at, task in enumerate(tasks) for each in _loss(run, task, task, at)])]
+        losses.append(chart("Loss by expert", [_expert_loss(run, each, each, at) for at, each in enumerate(experts)]))
         levels = [
             Curve.of(f"σ {sigma}", at, run.held_out_steps, run.held_out_by("sigmas")[sigma])
             for at, sigma in enumerate(sigmas)
@@ -24,6 +26,10 @@ def loss_charts(runs: Sequence[Records]) -> list[Chart]:
         losses = [
             chart(f"Loss, {task}", [each for at, run in enumerate(runs) for each in _loss(run, task, run.name, at)])
             for task in tasks
+        ]
+        losses += [
+            chart(f"Loss, {expert}", [_expert_loss(run, expert, run.name, at) for at, run in enumerate(runs)])
+            for expert in experts
         ]
         overall = [Curve.of(run.name, at, run.held_out_steps, run.held_out_losses) for at, run in enumerate(runs)]
         losses.append(chart("Held-out loss", overall))
@@ -46,6 +52,11 @@ def health_charts(runs: Sequence[Records]) -> list[Chart]:
         chart("Peak memory", curves("peak_memory_bytes", 1e-9), "GB", from_zero=True),
     ]
     return [each for each in charts if each]
+
+
+def _expert_loss(run: Records, expert: str, name: str, colour: int) -> Curve:
+    rows = run.history.experts.get(expert, np.arange(0))
+    return Curve.of(name, colour, run.history["step"][rows], run.history["loss"][rows])
 
 
 def _loss(run: Records, task: str, name: str, colour: int) -> Iterator[Curve]:

@@ -1,6 +1,7 @@
 """A run's `metrics.jsonl` as columns. It may hold millions of clip ids, so those stay on disk until asked for."""
 
 import json
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,16 @@ from numpy.lib.stride_tricks import sliding_window_view
 from pyarrow import json as arrow_json
 
 from kinoloom.core.errors import InputError
+from kinoloom.core.rng import Ints
 from kinoloom.tools.report.charts import Reals
 
 _NUMBERS = (
-    *("step", "loss", "grad_norm", "learning_rate"),
+    *("step", "epoch", "loss", "grad_norm", "learning_rate"),
     *("seconds", "data_wait_seconds", "tokens_per_second", "peak_memory_bytes"),
 )
-_SCHEMA = pa.schema([("task", pa.string()), ("skipped", pa.bool_()), *((name, pa.float64()) for name in _NUMBERS)])
+_SCHEMA = pa.schema(
+    {"task": pa.string(), "expert": pa.string(), "skipped": pa.bool_()} | dict.fromkeys(_NUMBERS, pa.float64())
+)
 _PIECE_BYTES = 1 << 22
 _NEIGHBOURS = 25
 
@@ -28,10 +32,10 @@ class History:
         self.path = path
         self._offsets: list[int] = []
         self._table = pa.concat_tables([_SCHEMA.empty_table(), *(self._read() if path.is_file() else ())])
-        tasks = self._table["task"].fill_null("").combine_chunks().dictionary_encode()
-        codes = tasks.indices.to_numpy()
-        self.tasks = {task: np.flatnonzero(codes == code) for code, task in enumerate(tasks.dictionary.to_pylist())}
+        self.tasks = self._rows_by("task")
         """The rows of each task."""
+        self.experts = self._rows_by("expert")
+        """The rows of each expert. Those that name none are under the empty name."""
         self.skipped = np.flatnonzero(self._table["skipped"].fill_null(False).to_numpy())
 
     def __len__(self) -> int:
@@ -47,14 +51,20 @@ class History:
             return json.loads(file.readline())
 
     def usual_loss(self) -> Reals:
-        """For each row, the median loss of the steps of its task around it."""
+        """For each row, the median loss of the steps of its task and expert around it."""
         losses, usual = self["loss"], np.full(len(self), np.nan)
-        for rows in self.tasks.values():
+        for of_task, of_expert in product(self.tasks.values(), self.experts.values()):
+            rows = np.intersect1d(of_task, of_expert, assume_unique=True)
             rows = rows[np.isfinite(losses[rows])]
             if len(rows) >= _NEIGHBOURS:
                 around = sliding_window_view(np.pad(losses[rows], _NEIGHBOURS // 2, "edge"), _NEIGHBOURS)
                 usual[rows] = np.sort(around)[:, _NEIGHBOURS // 2]
         return usual
+
+    def _rows_by(self, column: str) -> dict[str, Ints]:
+        names = self._table[column].fill_null("").combine_chunks().dictionary_encode()
+        codes = names.indices.to_numpy()
+        return {name: np.flatnonzero(codes == code) for code, name in enumerate(names.dictionary.to_pylist())}
 
     def _read(self) -> list[pa.Table]:
         parsing = arrow_json.ParseOptions(explicit_schema=_SCHEMA, unexpected_field_behavior="ignore")

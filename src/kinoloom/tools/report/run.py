@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kinoloom.engine.checkpoint.run import Run
+from kinoloom.io.console import count
+from kinoloom.tools.report.charts import Reals
 from kinoloom.tools.report.choosing import highest, spread, varying
 from kinoloom.tools.report.curves import health_charts, loss_charts
 from kinoloom.tools.report.evaluations import evaluations
@@ -76,12 +78,17 @@ def _names(runs: Sequence[Run]) -> list[str]:
 
 def _headlines(run: Records) -> dict[str, tuple[str, str]]:
     """Figures by name, each with a note."""
-    history, planned = run.history, run.recipe.get("train.steps")
+    history, planned = run.history, run.record.get("steps") or run.recipe.get("train.steps")
     done = int(history["step"][-1]) if len(history) else 0
     lines = {"Steps": (figure(done), f"of {figure(planned)}" if planned else "")}
+    if epoch_steps := run.record.get("epoch_steps"):
+        lines["Epochs"] = figure(round(done / epoch_steps, 1)), f"each of {count(epoch_steps, 'step')}"
     if len(losses := history["loss"][np.isfinite(history["loss"])]):
-        recent = losses[-min(_RECENT_STEPS, math.ceil(len(losses) / 10)) :]
+        recent = _recent(losses)
         lines["Loss"] = figure(recent.mean()), f"mean of the last {len(recent)}" if len(recent) > 1 else "at the end"
+    for expert, rows in sorted(history.experts.items()):
+        if expert and len(losses := history["loss"][rows][np.isfinite(history["loss"][rows])]):
+            lines[f"Loss, {expert}"] = figure(_recent(losses).mean()), f"after {count(len(losses), 'step')} of its own"
     # Losses compare only while the held-out clips are the same ones.
     alike = [entry for entry in run.held_out if entry.get("fingerprint") == run.held_out[-1].get("fingerprint")]
     if held := [(entry["loss"], entry["step"]) for entry in alike if entry.get("loss") is not None]:
@@ -93,6 +100,10 @@ def _headlines(run: Records) -> dict[str, tuple[str, str]]:
         rejected = sum(group["count"] for source in run.data for group in source["rejected"])
         lines["Clips"] = figure(sum(source["used"] for source in run.data)), f"{rejected:,} left out"
     return lines
+
+
+def _recent(losses: Reals) -> Reals:
+    return losses[-min(_RECENT_STEPS, math.ceil(len(losses) / 10)) :]
 
 
 def _samples(runs: Sequence[Records], page: Path) -> Gallery:
