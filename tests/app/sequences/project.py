@@ -57,7 +57,7 @@ class Origin:
 
 
 class Projects:
-    """Makes copies of the project, and trains each history once in a copy of its own, with a cache of its own."""
+    """Makes copies of the project, and trains each history once, undisturbed and with a cache of its own."""
 
     def __init__(self, folder):
         self.folder, self.template = folder, folder / "template"
@@ -80,18 +80,18 @@ class Projects:
         recipe.write_text(tomli_w.dumps(tables))
         self._runs, self._exports = {}, {}
 
-    def new(self, edited=frozenset()):
-        project = Path(shutil.copytree(self.template, mkdtemp(dir=self.folder), dirs_exist_ok=True))
-        for name, path in FILES.items():
-            (project / path).write_bytes(self.versions[name][name in edited])
-        return project
+    def new(self):
+        self._put(frozenset())
+        return Path(shutil.copytree(self.template, mkdtemp(dir=self.folder), dirs_exist_ok=True))
 
     def losses(self, history):
         return metrics(self._run(history), "step", "samples", "loss")
 
     def weights(self, history, step):
         if (history, step) not in self._exports:
-            self._exports[history, step] = self.export(self._run(history), step=step)[1]
+            run = self._run(history)
+            self._put(history.edited)
+            self._exports[history, step] = self.export(run, step=step)[1]
         return self._exports[history, step]
 
     def export(self, run, **options):
@@ -105,5 +105,13 @@ class Projects:
             overrides = [*history.overrides, f"train.steps={LAST_STEP}", f"train.keep={LAST_STEP}"]
             if origin := history.origin:
                 overrides.append(origin.override(Run(self._run(origin.history)).checkpoints.place(origin.step)))
-            self._runs[history] = kinoloom.train(self.new(history.edited) / "recipe.toml", *overrides)
+            self._put(history.edited)
+            own = mkdtemp(dir=self.folder)
+            overrides += [f"output={own}/run", f"cache.path={own}/cache"]
+            self._runs[history] = kinoloom.train(self.template / "recipe.toml", *overrides)
         return self._runs[history]
+
+    def _put(self, edited):
+        for name, path in FILES.items():
+            (self.template / path).unlink(missing_ok=True)
+            (self.template / path).write_bytes(self.versions[name][name in edited])

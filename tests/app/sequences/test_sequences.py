@@ -147,6 +147,9 @@ class Sequences(RuleBasedStateMachine):
         return [line for line in metrics(folder.path, "step", "samples", "loss") if line[0] > first]
 
     def _train(self, folder, steps, fault, own_recipe=False):
+        if not folder.saved and folder.start and folder.overrides == (f"model.path={folder.start[0].path}",):
+            newest = replace(folder.history.origin, step=folder.start[0].saved)  # the earlier run may have gone on
+            folder.history = replace(folder.history, origin=newest)
         changed = bool(folder.saved) and folder.history.edited != self.edited
         shared = any(each is not folder and each.store == folder.store for each in self.folders if each.store)
         excused = changed or shared or (not folder.saved and self._start_may_fail(folder))
