@@ -115,7 +115,7 @@ def make_trainer(workload: Workload, device: str = "cpu", **train: Any) -> Train
     network = for_training(workload.family, workload.tasks, workload.lora, world, dtype, settings)
     load(network, workload.family, [], world.device, settings.swap_blocks)
     if workload.lora:
-        start_adapter(network, workload.lora, 0, None)
+        start_adapter(network, workload.lora, 0, None, workload.family.weights())
     return Trainer(network, workload.objective, settings, world, dtype, 0)
 
 

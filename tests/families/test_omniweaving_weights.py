@@ -11,6 +11,8 @@ import torch
 from safetensors.torch import save_file
 
 from kinoloom.core.errors import InputError
+from kinoloom.engine.weights.fusing import split
+from kinoloom.engine.weights.updates import LORA_A, LORA_B, LowRank
 from kinoloom.families import FAMILIES
 from kinoloom.families.base import CODEC, EncodeRequest
 from kinoloom.families.batch import Conditioning
@@ -160,7 +162,11 @@ def test_lora_pairs_keep_their_effect_in_both_directions():
     refiner = "txt_in.individual_token_refiner.blocks.1.self_attn_qkv"
     outputs = {refiner: 12, "final_layer.adaLN_modulation.1": 8, "double_blocks.10.img_mod.linear": 24}
     theirs = {name: (normal(name, (2, 4)), normal(f"{name}.up", (size, 2))) for name, size in outputs.items()}
-    ours = TRANSFORMER.pairs_from_native(theirs)
+    ours = {
+        part: (update.factors[LORA_A], update.factors[LORA_B])
+        for name, (down, up) in theirs.items()
+        for part, update in split(TRANSFORMER, name, LowRank({LORA_A: down, LORA_B: up}), len(up)).items()
+    }
     torch.testing.assert_close(effects(ours), dict(TRANSFORMER.from_native(effects(theirs).items())))
     torch.testing.assert_close(effects(TRANSFORMER.pairs_to_native(ours)), effects(theirs))
 

@@ -1,7 +1,9 @@
 """How other programs store a family's weights, as `Family.export_formats` describes it."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 from kinoloom.core.errors import InputError
@@ -61,6 +63,26 @@ class Formats:
     """The words in a file's name that tell parts of one architecture apart."""
     probe_side: int = 4
     """H and W of the latents on which an export is checked."""
+    optional_layers: tuple[str, ...] = ()
+    """Words in the names of layers that only some of the family's models have. An adapter for them is passed over."""
+    named_part: Callable[[Path], str | None] | None = None
+    """A function from an adapter's file to the part that its name says, where people use other words than `labels`."""
+
+    def part_in_name(self, file: Path) -> str | None:
+        """The part that the name of an adapter's file says it is for."""
+        if self.named_part:
+            return self.named_part(file)
+        labelled = [part for part, label in self.labels.items() if _letters(label) in _letters(file.name)]
+        return labelled[0] if len(labelled) == 1 else None
+
+    def fused(self, dialect: Dialect, layers: Iterable[str]) -> list[list[str]]:
+        """For each of a program's layers that holds several of ours, and any of `layers`, all those that it holds."""
+        groups = {}
+        for part, layer in map(self.split, layers):
+            names = dialect.layer_names(part)
+            native = names.native(layer)
+            groups[part, native] = [f"{part}.{name}" for name in names.diffusers(native)]
+        return [group for group in groups.values() if len(group) > 1]
 
     @property
     def fuses(self) -> bool:
@@ -91,3 +113,7 @@ class Formats:
             fault = "its program does not run this model" if name in get_args(FormatName) else "there is no such format"
             raise InputError(f"--format is {name}, but {fault}; use one of {', '.join(self.dialects)}.")
         return self.dialects[name]
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())

@@ -26,6 +26,8 @@ class Network(nn.Module, ABC):
     """The names of modules of one architecture, of which a forward pass runs one."""
     shared_layers: Sequence[Sequence[str]] = ()
     """Groups of the experts' linear layers, by name, that have one LoRA between them. Adding a LoRA sets them."""
+    exported_together: Sequence[Sequence[str]] = ()
+    """Groups of linear layers, by name, that ComfyUI has as one. Their LoKrs share a factor, and so make one LoKr."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -4,15 +4,23 @@ import torch
 from torch import nn
 
 from kinoloom.core.settings import Settings
-from kinoloom.engine.weights.deltas import WeightDelta
+from kinoloom.engine.weights.deltas import DOWN, UP, WeightDelta
 from kinoloom.engine.weights.loading import empty_network
 from kinoloom.tools.export.exporter import Exporter
 from kinoloom.tools.export.metadata import origin
-from kinoloom.tools.export.pairs import delta_of, pairs_of
 
 
 def normal(seed, *shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def delta_of(pairs, scale=1.0):
+    tensors = {name + end: half for name, pair in pairs.items() for end, half in zip((DOWN, UP), pair, strict=True)}
+    return WeightDelta(tensors, scale)
+
+
+def pairs_of(delta):
+    return {layer: (delta.tensors[layer + DOWN].float(), delta.tensors[layer + UP].float()) for layer in delta.layers}
 
 
 def adapter(family, targets="all", rank=2, scale=0.75, seed=0):
@@ -40,4 +48,4 @@ def exporter(family, format, dtype=torch.float32):
 
 
 def updates(delta):
-    return {name: delta.scale * up @ down for name, (down, up) in pairs_of(delta).items()}
+    return {name: delta.strength * delta.scale * up @ down for name, (down, up) in pairs_of(delta).items()}

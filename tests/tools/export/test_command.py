@@ -11,8 +11,8 @@ from kinoloom.app.cli import main
 from kinoloom.app.recipe import load_recipe
 from kinoloom.app.runs.trained import Trained
 from kinoloom.core.workers import Ranks
+from kinoloom.engine.weights.adapter_files import read_adapter
 from kinoloom.engine.weights.deltas import stack
-from kinoloom.tools.export.adapters import read_adapter
 from kinoloom.tools.export.metadata import origin, read_header
 from tests.support import write_clips, write_recipe
 from tests.tools.export.deltas import updates

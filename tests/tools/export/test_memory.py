@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 from kinoloom.app.commands.export import verdict
 from kinoloom.core.errors import InputError
 from kinoloom.core.machine import Machine
+from kinoloom.engine.weights.adapter_files import read_adapter
 from kinoloom.engine.weights.deltas import stack
 from kinoloom.tools.export import checking, writing
-from kinoloom.tools.export.adapters import read_adapter
 from kinoloom.tools.export.tensor_files import write_tensor_files
 from tests.tools.export.deltas import adapter, exporter, updates
 
@@ -79,7 +79,7 @@ def test_a_model_that_would_crowd_the_host_is_merged_and_checked_by_the_tensor(
 def test_an_export_whose_check_runs_out_of_memory_is_kept_and_called_unchecked(miniature, tmp_path, monkeypatch):
     family = miniature("wan")
     delta = adapter(family)
-    monkeypatch.setattr(checking, "read_pairs", run_out)
+    monkeypatch.setattr(checking, "AdapterReader", run_out)
     export = exporter(family, "comfyui").adapter([delta], tmp_path)
     assert export.comparison is None
     assert export.warnings == ["The export is unchecked, as it could not be read back (the host ran out of memory)."]

@@ -6,9 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from kinoloom.engine.weights.adapter_files import read_adapter
 from kinoloom.families.wan import Wan
 from kinoloom.families.wan.names import TRANSFORMER
-from kinoloom.tools.export.adapters import read_adapter
 from tests.engine.weights import files
 from tests.tools.export.deltas import adapter, exporter, updates
 

@@ -3,11 +3,10 @@
 import pytest
 import torch
 
+from kinoloom.engine.weights.adapter_files import read_adapter
 from kinoloom.engine.weights.deltas import stack
 from kinoloom.families import FAMILIES
-from kinoloom.tools.export.adapters import read_adapter
-from kinoloom.tools.export.pairs import pairs_of
-from tests.tools.export.deltas import adapter, exporter, tuned, updates
+from tests.tools.export.deltas import adapter, exporter, pairs_of, tuned, updates
 
 
 @pytest.mark.parametrize("name", [*FAMILIES.names(), "wan:2.2-i2v", "wan:2.1-flf2v", "kandinsky5:nabla"])

@@ -202,7 +202,12 @@ class Checkup:
     def _export(self) -> Verdict:
         if not (dialects := self.family.export_formats().dialects):
             return Verdict("skipped", f"the {self.family.name} family has no export formats")
-        format = "native" if "native" in dialects else next(iter(dialects))
-        run, out, is_lora = self.recipe.output, self.folder / "export", self.recipe.lora is not None
+        run, out, lora = self.recipe.output, self.folder / "export", self.recipe.lora
+        is_lora, wanted = lora is not None, "comfyui" if lora and lora.method != "lora" else "native"
+        format = next((name for name in dialects if name == wanted), next(iter(dialects)))
+        if wanted == "comfyui" and format != wanted:
+            return Verdict(
+                "skipped", f"this lora.method is exported for ComfyUI, which does not run {self.family.name}"
+            )
         result = export_weights(run, format=format, out=out, alone=is_lora, dtype="float32" if is_lora else "bfloat16")
         return Verdict("passed" if result["checked"] else "failed", " ".join([verdict(result), *result["warnings"]]))

@@ -132,5 +132,5 @@ def _model_digest(trained: Trained, step: int) -> str:
     """A digest of the weights and sampling settings: all that decides a video but its item and sweep values."""
     run, recipe = trained.run, trained.recipe
     weights = run.record["id"], trained.family.settings.explicit(), step and run.checkpoints.at(step).manifest["files"]
-    sampling = recipe.sampling.model_dump(exclude={"guidance"})
+    sampling = recipe.sampling.model_dump(exclude={"guidance"} if recipe.sampling.loras else {"guidance", "loras"})
     return digest(weights, trained.evaluates_ema, recipe.train.precision, sampling, *trained.overridden())

@@ -59,7 +59,9 @@ def export_weights(
 
     checkpoint, recipe = trained.checkpoint(Ranks()), trained.saved
     step = checkpoint.step if checkpoint else 0
-    warnings = trained.check(Ranks(), encoders=False, needs_base=merge or not recipe.lora)
+    warnings = trained.check(
+        Ranks(), encoders=False, needs_base=merge or not recipe.lora or recipe.lora.method == "dora"
+    )
     deltas = trained.deltas(Ranks(), ema=ema, strength=strength)
     header = origin(trained.family, recipe, [data.trigger for data in recipe.data], step, ema=ema)
     exporter = Exporter(trained.family, format, getattr(torch, dtype), header)
@@ -68,7 +70,7 @@ def export_weights(
     if not is_lora:
         export = exporter.weights(deltas, Path(out))
     elif alone:
-        export = exporter.adapter(deltas[-1:], Path(out))
+        export = exporter.adapter(deltas[-1:], Path(out), deltas[:-1])
     elif all(delta.is_adapter for delta in deltas):
         export = exporter.adapter(deltas, Path(out))
     else:

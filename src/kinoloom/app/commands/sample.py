@@ -59,6 +59,7 @@ def sample(
     step: int | None = None,
     ema: bool = False,
     strength: float = 1.0,
+    lora: Sequence[str] = (),
     think: bool = False,
     one_view: bool = False,
     sequence: int = 1,
@@ -97,6 +98,7 @@ def sample(
         step: The checkpoint to use, by default the newest. 0 is the model before this run.
         ema: Use the EMA weights.
         strength: The LoRA's strength.
+        lora: Another adapter to stack, as FILE[:STRENGTH], with :high or :low for one expert. Repeat it for each.
         think: Let the prompt encoder expand the prompt first, where it can.
         one_view: Make a single view, from a run that trained mostly on a rig.
         sequence: Under torchrun, how many ranks share each video, by Ulysses sequence parallelism.
@@ -104,7 +106,8 @@ def sample(
     chosen = {"steps": steps, "guidance": guidance, "shift": shift, "negative_prompt": negative_prompt}
     explicit = {name: value for name, value in chosen.items() if value is not None}
     keys = (*GENERATING, "data.tasks", "train.clean_frames") if length else GENERATING  # these decide how chunks join
-    trained = Trained.open(run, overrides, step, KeysRead("sample", keys, [f"sampling.{x}" for x in explicit], _FLAGS))
+    reads = KeysRead("sample", (*keys, "lora.path"), [f"sampling.{x}" for x in explicit], _FLAGS)
+    trained = Trained.open(run, overrides, step, reads).stacking([lora] if isinstance(lora, str) else lora)
     if fps is not None and not fps > 0:
         raise InputError(f"--fps is {fps}; give a rate above 0.")
     shape = trained.shape_of(one_view=one_view)
@@ -139,6 +142,7 @@ def sample(
 
     from kinoloom.engine.parallel.world import join
     from kinoloom.engine.sampling.videos import Generation, encode_ahead, write_videos
+    from kinoloom.engine.weights.stacking import read_stack
 
     orders = [
         Generation(spec, seed + index, path, think, sigma_max, start, chunks)
@@ -146,6 +150,7 @@ def sample(
     ]
     with join(parallel) as world, naming_exhaustion("sample"):
         trained.checkpoint(world)  # a missing one is refused before any encoder loads
+        read_stack(settings.loras, trained.family, announce=True)
         trained.check_memory(shape, world)
         trained.check(world)
         encoders = trained.encoders(world)

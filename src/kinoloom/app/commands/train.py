@@ -38,8 +38,8 @@ def train(recipe: RecipeLike, *overrides: str, callbacks: Sequence[Callback] = (
     settings.sampling.check(family.boundary)
     settings.validation.over(settings.sampling).check(family.boundary, "validation")
     run = Run(Path(settings.output))
-    starts = {"lora.path": settings.lora and settings.lora.path, "train.optimizer_from": settings.train.optimizer_from}
-    for key, path in starts.items():
+    starts = [("lora.path", path) for path in (settings.lora.paths if settings.lora else ())]
+    for key, path in (*starts, ("train.optimizer_from", settings.train.optimizer_from)):
         if path and not Path(path).exists() and not run.record:
             raise InputError(f"{key} {path} does not exist; correct the path.")
     if not run.record and run.recipe.exists():

@@ -137,7 +137,9 @@ ADDED: dict[str, dict[str, Any]] = {
         "prodigy_bias_correction": False,
         "prodigy_safeguard_warmup": True,
     },
-    "lora": {"plus_ratio": 1.0, "dropout_on": "input", "shared": False},
+    "lora": {"plus_ratio": 1.0, "dropout_on": "input", "shared": False, "method": "lora", "factor": None},
+    "sampling": {"loras": []},
+    "validation": {"loras": None},
     "cache": {"vae_dtype": "auto", "stream_encoders": None, "latents": "sample"},
 }
 """Each key that has been added since, with the value that runs from before it had in effect."""

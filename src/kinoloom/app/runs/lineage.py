@@ -1,5 +1,6 @@
 """Where a run's first weights come from: an earlier run, a checkpoint to branch from, or an adapter's file."""
 
+import json
 import os
 import shutil
 from collections.abc import Collection
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from kinoloom.app.recipe import Recipe, load_recipe
 from kinoloom.app.runs.dependencies import (
@@ -23,16 +25,19 @@ from kinoloom.app.runs.dependencies import (
 from kinoloom.app.runs.trained import Trained
 from kinoloom.core.errors import InputError
 from kinoloom.core.settings import is_url
+from kinoloom.core.settings.marks import Mark
 from kinoloom.core.workers import Ranks
 from kinoloom.engine.checkpoint.run import Log, Run
 from kinoloom.engine.checkpoint.store import Checkpoint
+from kinoloom.engine.weights.adapter import check_start
+from kinoloom.engine.weights.adapter_files import read_adapter
 from kinoloom.engine.weights.building import trainable_network
 from kinoloom.engine.weights.deltas import WeightDelta
 from kinoloom.engine.weights.loading import named_weights
+from kinoloom.engine.weights.settings import LoraSettings
 from kinoloom.families.base import Family
 from kinoloom.io.console import count, say, warn
 from kinoloom.io.storage import redact
-from kinoloom.tools.export.adapters import read_adapter
 
 _READ_AT_THE_START = (("train", "branch_from"), ("lora", "path"))
 
@@ -61,10 +66,12 @@ class Lineage:
         saved = load_recipe(self.run.recipe, (), self.run) if self.run.recipe.exists() else recipe
         for table, key in _READ_AT_THE_START:
             then, now = (getattr(getattr(each, table), key, None) for each in (saved, recipe))
-            if now and not (then and _same_place(then, saved.output, now, recipe.output)):
+            before, after = ([each] if isinstance(each, str) else each or [] for each in (then, now))
+            kept = (any(_same_place(old, saved.output, new, recipe.output) for old in before) for new in after)
+            if not all(kept):
                 warn(
-                    f"{table}.{key} {now} has no effect, as {self.run.folder} has checkpoints of its own and resumes "
-                    "from those; to start from it, set another output."
+                    f"{table}.{key} {', '.join(after)} has no effect, as {self.run.folder} has checkpoints of its own "
+                    "and resumes from those; to start from it, set another output."
                 )
                 recipe = recipe.replace(**{table: getattr(recipe, table).replace(**{key: then})})
         return recipe
@@ -104,7 +111,7 @@ class Lineage:
         if branch_point:
             self._branch(branch_point, tasks, ranks)
         else:
-            adapter = self._inherit(ranks)
+            adapter = self._inherit(tasks, ranks)
         ranks.gather(None)  # the other ranks will read what the first has written
         return adapter
 
@@ -120,7 +127,7 @@ class Lineage:
         if trunk:
             ranks.on_rank0(lambda: self._copy_trunk(trunk, checkpoint))
         else:
-            self._recover_inherited(checkpoint, ranks)
+            self._recover_inherited(checkpoint, tasks, ranks)
         ranks.on_rank0(lambda: self._keep_untrained(checkpoint, tasks))
 
     def _check_model(self, checkpoint: Checkpoint) -> None:
@@ -144,7 +151,7 @@ class Lineage:
         for log in (trunk.metrics, trunk.held_out):
             Log(self.run.folder / log.path.name).rewind(checkpoint.step, log)
 
-    def _recover_inherited(self, checkpoint: Checkpoint, ranks: Ranks) -> None:
+    def _recover_inherited(self, checkpoint: Checkpoint, tasks: Collection[str], ranks: Ranks) -> None:
         """Get what a checkpoint outside its run's folder was trained over, from this folder or the earlier run."""
         listed, path = recorded(checkpoint).get(INHERITED), self.recipe.model.path
         if listed is None:
@@ -153,7 +160,7 @@ class Lineage:
                     f"train.branch_from does not record which step of {path} it was trained over. If that run has "
                     "trained since, set model.path to the checkpoint that was its newest then."
                 )
-            self._inherit(ranks)
+            self._inherit(tasks, ranks)
             return
 
         def is_whole() -> bool:
@@ -179,27 +186,32 @@ class Lineage:
 
     def _keep_untrained(self, checkpoint: Checkpoint, tasks: Collection[str]) -> None:
         """Inherit the checkpoint's weights that this run does not train, such as those of the other expert."""
-        network = trainable_network(self.family, tasks, self.recipe.lora, torch.float32, stored={})
-        trainable = {name for name, weight in named_weights(network).items() if weight.requires_grad}
+        trainable = set(self._trainable(tasks))
         trained = WeightDelta.of(checkpoint)
         if trainable < set(trained.tensors):  # if it lacks any, restoring it will say so
             rest = trained.without(trainable)
             say(f"This branch freezes {count(len(rest.tensors), 'tensor')} of its checkpoint, as trained so far")
             self._add_layer(rest, checkpoint)
 
-    def _inherit(self, ranks: Ranks) -> WeightDelta | None:
+    def _trainable(self, tasks: Collection[str]) -> dict[str, Tensor]:
+        """The weights that this run trains, on the meta device."""
+        network = trainable_network(self.family, tasks, self.recipe.lora, torch.float32, stored={})
+        return {name: weight for name, weight in named_weights(network).items() if weight.requires_grad}
+
+    def _inherit(self, tasks: Collection[str], ranks: Ranks) -> WeightDelta | None:
         """Keep an earlier run's weights in this one, and return the adapter to start with: its own, or a file's."""
         path, lora = self.recipe.model.path, self.recipe.lora
-        file = lora.path if lora else None
+        files = lora.paths if lora else ()
         if path and (earlier := Run.holding(path)):
             trained = Trained.open(path).under(self.family, self.recipe.cache.path)
             trained.check(ranks)
             checkpoint, before = trained.checkpoint(ranks), trained.recipe.lora
             assert checkpoint is not None
-            file = None if before and file == before.path else file  # the earlier run has already learnt on from it
+            self._say_what_is_taken_over(earlier)
+            files = () if before and files == before.paths else files  # the earlier run has learnt on from them
             ranks.on_rank0(lambda: self._copy_inherited(earlier))
-            if lora and before and not file and lora.rank >= before.rank and lora.targets == before.targets:
-                return WeightDelta.of(checkpoint)
+            if lora and before and not files and _continues(lora, before):
+                return self._start_with(WeightDelta.of(checkpoint), checkpoint, tasks, ranks)
             ranks.on_rank0(lambda: self._add_layer(WeightDelta.of(checkpoint), checkpoint))
         elif lost := self.run.lost_parent(path):
             layers = ranks.on_rank0(lambda: self.dependencies.layers(self.run))
@@ -207,20 +219,52 @@ class Lineage:
                 raise InputError(f"model.path {path} is gone, and this run has no copy of its weights; restore it.")
         elif ranks.rank == 0:
             shutil.rmtree(self.run.inherited, ignore_errors=True)
-        return read_adapter(Path(file), self.family) if file else None
+        return self._start_with(read_adapter(files, self.family, announce=True), None, tasks, ranks) if files else None
+
+    def _start_with(
+        self, adapter: WeightDelta, origin: Checkpoint | None, tasks: Collection[str], ranks: Ranks
+    ) -> WeightDelta:
+        """The share of an adapter that this run trains on. That of an expert which does not learn is inherited."""
+        assert self.recipe.lora is not None
+        trainable = self._trainable(tasks)
+        learning = {name.partition(".")[0] for name in trainable}
+        resting = {name for name in adapter.tensors if self.family.boundary and name.partition(".")[0] not in learning}
+        start = adapter.without(resting)
+        check_start(trainable, self.recipe.lora, start)
+        if resting:
+            label = self.family.export_formats().labels[min(resting).partition(".")[0]]
+            say(f"The adapter of the {label} expert is kept as it is, for this run's samples and exports")
+            ranks.on_rank0(lambda: self._add_layer(adapter.without(start.tensors), origin))
+        return start
+
+    def _say_what_is_taken_over(self, earlier: Run) -> None:
+        """Name the keys of `[model]` that only the earlier run sets, such as the expert that learns."""
+        own, theirs = self.recipe.model.explicit(), self.family.settings
+        taken = {key: x for key, x in earlier.model.items() if key not in own and theirs.mark_of(key) is Mark.STEP}
+        if taken:
+            keys = ", ".join(f"model.{key} = {json.dumps(value)}" for key, value in taken.items())
+            say(f"This run takes {keys} from {earlier.folder}, unless its recipe sets another")
 
     def _copy_inherited(self, earlier: Run) -> None:
         shutil.rmtree(self.run.inherited, ignore_errors=True)
         if earlier.inherited.exists():
             shutil.copytree(earlier.inherited, self.run.inherited)
 
-    def _add_layer(self, delta: WeightDelta, origin: Checkpoint) -> None:
+    def _add_layer(self, delta: WeightDelta, origin: Checkpoint | None) -> None:
         folder = self.run.inherited / f"{len(list(self.run.inherited.glob('*/'))):02d}"
-        delta.write(folder, run=origin.manifest["run"], step=origin.step)
+        delta.write(folder, **{"run": origin.manifest["run"], "step": origin.step} if origin else {})
+
+
+def _continues(lora: LoraSettings, before: LoraSettings) -> bool:
+    """Whether an adapter can go on from an earlier one. A LoKr of a higher rank may have other factors."""
+    holds = lora.rank == before.rank if lora.method == "lokr" else lora.rank >= before.rank
+    return holds and (lora.method, lora.factor, lora.targets) == (before.method, before.factor, before.targets)
 
 
 def _origin(layer: dict[str, Any]) -> str:
-    return f"step {layer['step']} of the run with id {layer['run']}" if "run" in layer else "an earlier run's"
+    return (
+        f"step {layer['step']} of the run with id {layer['run']}" if "run" in layer else "an earlier run's, or a file's"
+    )
 
 
 def _same_place(then: str, output_then: str, now: str, output_now: str) -> bool:

@@ -31,6 +31,7 @@ from kinoloom.engine.checkpoint.store import Checkpoint, CheckpointStore
 from kinoloom.engine.parallel.settings import ParallelSettings
 from kinoloom.engine.sampling.settings import SamplingSettings, checked
 from kinoloom.engine.sampling.shape import Shape
+from kinoloom.engine.weights.settings import StackedLora, stacked_keys
 from kinoloom.families import open_family
 from kinoloom.families.base import Family, ModelSettings
 from kinoloom.io.console import warn
@@ -86,6 +87,14 @@ class Trained:
         """The same weights over the model of a run that starts from them, which remembers hashes in `cache`."""
         recipe = self.recipe.replace(cache=self.recipe.cache.replace(path=cache))
         return replace(self, family=family, recipe=recipe, starts_a_run=True, _checked={})
+
+    def stacking(self, loras: Sequence[str]) -> "Trained":
+        """The same run with more adapters for sampling: an overridden `lora.path`, then each `FILE[:STRENGTH]`."""
+        recipe, own = self.recipe, self.saved.lora.paths if self.saved.lora else ()
+        paths = [{"path": path} for path in (recipe.lora.paths if recipe.lora else ()) if path not in own]
+        more = [StackedLora.checked(keys, "--lora") for keys in (*paths, *map(stacked_keys, loras))]
+        sampling = recipe.sampling.replace(loras=(*recipe.sampling.loras, *more))
+        return replace(self, recipe=recipe.replace(sampling=sampling, lora=self.saved.lora))
 
     def at(self, step: int) -> "Trained":
         return replace(self, step=step)

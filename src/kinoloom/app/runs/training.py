@@ -50,7 +50,8 @@ from kinoloom.engine.training.objectives import open_objective
 from kinoloom.engine.training.trainer import Trainer
 from kinoloom.engine.training.validation import Validation, listing
 from kinoloom.engine.weights.building import compute_dtype, for_training, load, start_adapter
-from kinoloom.engine.weights.deltas import WeightDelta, read_deltas
+from kinoloom.engine.weights.deltas import WeightDelta, read_deltas, stack
+from kinoloom.engine.weights.stacking import read_stack
 from kinoloom.families.base import CODEC, TEXT, Family
 from kinoloom.families.kernels import choose_backend
 from kinoloom.families.network import Network
@@ -101,6 +102,8 @@ class TrainingRun:
         dtype = compute_dtype(settings.precision, world.device)
         try_device(world.device, dtype)
         tasks = {pool.task for pool in self.draws.plan.pools}
+        if specs:  # a file that does not fit is refused now, and not at the first round
+            read_stack(recipe.validation.over(recipe.sampling).loras, self.family, announce=True)
         adapter = None
         if not self.resumed:
             adapter = self.lineage.begin(self.start, tasks, world)
@@ -200,7 +203,7 @@ class TrainingRun:
         self.weights = load(network, self.family, inherited, world.device, swap, scratch)
         self._check_fingerprint()
         if recipe.lora and not start:
-            start_adapter(network, recipe.lora, recipe.seed, adapter)
+            start_adapter(network, recipe.lora, recipe.seed, adapter, stack(self.family.weights(), inherited))
         objective, plus_ratio = open_objective(recipe.train.objective), recipe.lora.plus_ratio if recipe.lora else 1.0
         trainer = Trainer(network, objective, recipe.train, world, dtype, recipe.seed, plus_ratio)
         if start:

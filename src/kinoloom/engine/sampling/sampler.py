@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import cast
 
 import torch
@@ -11,6 +12,7 @@ from kinoloom.core import flow, rng
 from kinoloom.data.specs import FrameSlice, Pixels, VideoSpec
 from kinoloom.engine.cache.encoding import Encoders, assemble
 from kinoloom.engine.sampling.settings import SamplingSettings
+from kinoloom.engine.weights.stacking import Stack, read_stack, stacked
 from kinoloom.families.base import CODEC, Codec, EncodeRequest, Family, Tensors
 from kinoloom.families.batch import Conditioning
 from kinoloom.families.network import Network
@@ -87,6 +89,14 @@ class Sampler:
     @torch.no_grad()
     def denoise(self, batch: Sequence[EncodedSpec], sigma_max: float = 1.0) -> Tensor:
         """Denoise a batch of one shape from `sigma_max` down to clean latents, [B, V, C, F, H, W]."""
+        with stacked(self.network, self._stack):
+            return self._denoise(batch, sigma_max)
+
+    @cached_property
+    def _stack(self) -> Stack:
+        return read_stack(self.settings.loras, self.family)
+
+    def _denoise(self, batch: Sequence[EncodedSpec], sigma_max: float) -> Tensor:
         device = next(self.network.parameters()).device
         conditionings = [each.conditioning.to(device) for each in batch]
         negatives = [each.negative.to(device) for each in batch]

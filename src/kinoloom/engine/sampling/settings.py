@@ -7,8 +7,9 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from kinoloom.core.errors import InputError
 from kinoloom.core.settings import Location, Settings
-from kinoloom.core.settings.marks import KeepsStep
+from kinoloom.core.settings.marks import KeepsStep, OnlyLocation
 from kinoloom.core.tasks import TaskName
+from kinoloom.engine.weights.settings import StackedLoras
 
 Table = TypeVar("Table", bound=Settings)
 
@@ -36,6 +37,8 @@ class SamplingSettings(Settings):
     """Timestep shift."""
     negative_prompt: KeepsStep[str] = ""
     """What guidance moves away from."""
+    loras: OnlyLocation[StackedLoras] = ()
+    """Other adapters to stack, in order, each as `"FILE[:STRENGTH][:EXPERT]"` or a table of those keys."""
 
     @property
     def guided(self) -> bool:
@@ -114,6 +117,8 @@ class ValidationSettings(Settings):
     """Classifier-free guidance, or [low, high] for two experts."""
     shift: KeepsStep[PositiveFloat | None] = None
     """Timestep shift."""
+    loras: OnlyLocation[StackedLoras | None] = None
+    """Other adapters to stack, such as one that distils the steps. Training never sees them."""
     seed: KeepsStep[NonNegativeInt] = 0
     """The first prompt's seed. It stays the same from round to round, so that rounds can be compared."""
     ema: KeepsStep[bool] = True

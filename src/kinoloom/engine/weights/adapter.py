@@ -1,8 +1,8 @@
-"""LoRA, through peft. Layer L's adapter is `L.lora_A.weight` [rank, in] and `L.lora_B.weight` [out, rank]."""
+"""The adapter that a run trains: which layers have one, which of its matrices train as one, and how they begin."""
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from itertools import product
@@ -14,31 +14,35 @@ from torch import Tensor, nn
 
 from kinoloom.core import rng
 from kinoloom.core.errors import InputError
-from kinoloom.engine.weights.deltas import DOWN, UP, WeightDelta
+from kinoloom.engine.weights import updates
+from kinoloom.engine.weights.deltas import DOWN, WeightDelta
 from kinoloom.engine.weights.settings import LoraSettings
+from kinoloom.engine.weights.updates import KINDS, MAGNITUDE, TRAINED_FACTORS, row_norms, split_factor
+from kinoloom.families.common.names import Named
 from kinoloom.families.network import Network
 from kinoloom.io.console import warn
 
+_LEADS = {kind.lead for kind in KINDS}
+_DOWNS, _UPS = ({pair[side] for kind in KINDS for pair in kind.pairs} for side in (0, 1))
+_LOHA_DEVIATIONS = {updates.LOHA_1A: 0.1, updates.LOHA_1B: 1.0, updates.LOHA_2B: 1.0}
+"""The standard deviations with which LyCORIS begins a LoHa, so that its users' learning rates carry over."""
+_LOKR_SECOND = f".{updates.LOKR_2}", f".{updates.LOKR_2A}", f".{updates.LOKR_2B}"
+
 
 def add_adapter(network: Network, settings: LoraSettings) -> None:
-    """Add LoRA to the layers that `lora.targets` names, leaving out frozen ones, and freeze everything else."""
-    from peft import LoraConfig, inject_adapter_in_model
+    """Add an adapter to the layers that `lora.targets` names, leaving out frozen ones, and freeze everything else."""
+    from kinoloom.engine.weights.methods import inject  # peft is slow to import
 
     targets = [name for name, layer in _target_layers(network, settings).items() if layer.weight.requires_grad]
     if not targets:
         raise InputError(f"lora.targets = {settings.targets!r} names no layer that can learn; choose others.")
-    config = LoraConfig(
-        r=settings.rank,
-        lora_alpha=settings.alpha or settings.rank,
-        lora_dropout=settings.dropout if settings.dropout_on == "input" else 0.0,
-        target_modules=targets,
-    )
-    inject_adapter_in_model(config, network, low_cpu_mem_usage=True)
+    inject(network, settings, targets)
     if settings.dropout_on == "hidden":
         if not settings.dropout:
             warn("lora.dropout_on has no effect without lora.dropout; set that, or remove the key.")
-        for name in targets:
-            network.get_submodule(f"{name}.lora_A.default").register_forward_hook(partial(_drop, settings.dropout))
+        else:
+            for name in targets:
+                network.get_submodule(f"{name}.lora_A.default").register_forward_hook(partial(_drop, settings.dropout))
     if settings.shared:
         network.shared_layers = _across_experts(network, targets)
 
@@ -57,18 +61,6 @@ def _across_experts(network: Network, layers: Sequence[str]) -> list[list[str]]:
     if not (groups := [group for group in alike.values() if len(group) > 1]):
         raise InputError("lora.shared is for several experts that learn, but this run has one network; leave it out.")
     return groups
-
-
-def run_beside(layer: nn.Linear, down: Tensor, up: Tensor) -> None:
-    """Add a fixed LoRA's update to a layer's output without merging it: `down` [rank, in], `up` [out, rank].
-
-    Merging would round the update away in a quantized weight, or copy a memory-mapped one.
-    """
-    layer.register_forward_hook(partial(_add_update, down, up))
-
-
-def _add_update(down: Tensor, up: Tensor, layer: nn.Linear, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-    return output + F.linear(F.linear(inputs[0].to(down.dtype), down), up).to(output.dtype)
 
 
 def _target_layers(network: Network, settings: LoraSettings) -> dict[str, nn.Linear]:
@@ -99,23 +91,69 @@ def fused_weights(network: Network, weights: Container[str], *endings: str) -> l
 
 
 def tied_weights(network: Network, weights: Container[str]) -> list[list[str]]:
-    """The names of LoRA matrices that train as one: a fused layer's A, and the A and the B that experts share."""
-    shared = [[layer + ending for layer in layers] for layers in network.shared_layers for ending in (DOWN, UP)]
-    return fused_weights(network, weights, DOWN) + shared
+    """The names of an adapter's matrices that train as one.
+
+    They are a fused layer's A, the second factor of LoKrs that are exported as one, and all that experts share. A
+    DoRA's magnitudes are never shared, as each expert's follow its own weights.
+    """
+    tied = [
+        *product(network.shared_layers, (f".{factor}" for factor in TRAINED_FACTORS)),
+        *product(network.exported_together, _LOKR_SECOND),
+    ]
+    groups = ([layer + ending for layer in layers if layer + ending in weights] for layers, ending in tied)
+    return fused_weights(network, weights, DOWN) + [names for names in groups if len(names) > 1]
 
 
 def for_every_expert(start: WeightDelta, network: Network) -> WeightDelta:
-    """A starting adapter in which the layers that share a LoRA all have the one that it holds for any of them."""
+    """A starting adapter in which the layers that share an adapter all have the one that it holds for any of them."""
     tensors = dict(start.tensors)
-    for layers, ending in product(network.shared_layers, (DOWN, UP)):
-        if held := [tensors[layer + ending] for layer in layers if layer + ending in tensors]:
+    for layers, factor in product(network.shared_layers, TRAINED_FACTORS):
+        names = [f"{layer}.{factor}" for layer in layers]
+        if held := [tensors[name] for name in names if name in tensors]:
             if not all(each.equal(held[0]) for each in held):
                 raise InputError(
                     "lora.shared trains one adapter, but the starting adapter differs between the experts; start "
                     "from one expert's file, or leave lora.shared out."
                 )
-            tensors |= {layer + ending: held[0] for layer in layers}
+            tensors |= dict.fromkeys(names, held[0])
     return WeightDelta(tensors, start.scale)
+
+
+def check_start(weights: Mapping[str, Tensor], settings: LoraSettings, start: WeightDelta) -> None:
+    """Refuse a starting adapter that the run's own `weights` cannot reproduce. It reads only their shapes."""
+    item = f"The starting adapter {', '.join(settings.paths)}" if settings.path else "The earlier run's adapter"
+    adapted = set(WeightDelta(weights).layers)
+    for layer in start.layers:
+        update = start.update(layer)
+        if (method := update.method.lower()) != settings.method and (method, settings.method) != ("lora", "dora"):
+            raise InputError(
+                f'{item} is a {update.method}, but this run trains {settings.method}; set lora.method = "{method}".'
+            )
+        if layer not in adapted:
+            if update.rescales or update.factors[update.lead].any():
+                remedy = "add a task that uses it" if settings.targets == "all" else 'set lora.targets = "all"'
+                raise InputError(f"{item} adapts {layer}, which this run does not; {remedy}.")
+            continue
+        for factor in (factor for factor in TRAINED_FACTORS if factor in update.factors):
+            theirs, ours = update.factors[factor], weights.get(f"{layer}.{factor}")
+            if ours is None or not _holds(factor, ours.shape, theirs.shape):
+                own = "has none" if ours is None else f"has {list(ours.shape)}"
+                remedy = f"set lora.rank to at least {update.rank}"
+                if method == "lokr":
+                    rank = update.rank or max(update.factors[updates.LOKR_2].shape)
+                    remedy = f"set lora.rank to {rank} and lora.factor as it was trained"
+                raise InputError(
+                    f"{item} holds {layer}.{factor} as {list(theirs.shape)}, but this run {own}; "
+                    f"{remedy}, and check that it was made for this model."
+                )
+
+
+def _holds(factor: str, ours: Sequence[int], theirs: Sequence[int]) -> bool:
+    """Whether a factor has the shape of another, or only a higher rank."""
+    if factor not in _DOWNS | _UPS:
+        return tuple(ours) == tuple(theirs)
+    rank = int(factor in _UPS)
+    return ours[rank] >= theirs[rank] and ours[1 - rank] == theirs[1 - rank]
 
 
 def initial_adapter(
@@ -124,31 +162,31 @@ def initial_adapter(
     seed: int,
     start: WeightDelta | None,
     alike: Sequence[Sequence[str]] = (),
-) -> Iterator[tuple[str, Tensor]]:
-    """Initial values for a LoRA's `weights`, which reproduce the update of `start`, or without it a zero update.
+) -> Iterator[Named]:
+    """Initial values for an adapter's matrices, which reproduce the update of `start`, or without it a zero update.
 
-    Where the new LoRA has a higher rank than `start`, the extra rows of A are random and the extra columns of B zero.
-    The A matrices in each group of `alike` get the same random values.
+    Where the new adapter has a higher rank than `start`, the extra rows of A are random and the extra columns of B
+    zero. The matrices in each group of `alike` get the same random values.
     """
     drawn_as = {name: names[0] for names in alike for name in names}
     inherited, gain = (start.tensors, start.scale / settings.scale) if start else ({}, 1.0)
-    item = f"The starting adapter {settings.path}" if settings.path else "The earlier run's adapter"
-    for name in (name for name in inherited if name.endswith(UP) and name not in weights and inherited[name].any()):
-        remedy = "add a task that uses it" if settings.targets == "all" else 'set lora.targets = "all"'
-        raise InputError(f"{item} adapts {name.removesuffix(UP)}, which this run does not; {remedy}.")
     for name, weight in weights.items():
-        down = name.endswith(DOWN)
+        if (factor := (split_factor(name) or ("", ""))[1]) not in TRAINED_FACTORS:
+            continue
         value = torch.zeros(weight.shape)
-        if down:
-            bound = 1 / math.sqrt(weight.shape[1])
+        if factor not in _LEADS and not (factor in _UPS and name in inherited):
+            deviation = _LOHA_DEVIATIONS.get(factor)
+            bound = deviation * math.sqrt(3) if deviation else 1 / math.sqrt(weight.shape[1])
             generator = rng.generator(seed, drawn_as.get(name, name))
             value = torch.from_numpy(generator.uniform(-bound, bound, value.shape).astype(np.float32))
         if name in inherited:
-            ours, theirs = (value, inherited[name]) if down else (value.T, inherited[name].T.float() * gain)
-            if len(theirs) > len(ours) or theirs.shape[1] != ours.shape[1]:
-                raise InputError(
-                    f"{item} holds {name} as {list(inherited[name].shape)}, but this run's is {list(weight.shape)}; "
-                    f"set lora.rank to at least {len(theirs)}, and check that it was made for this model."
-                )
-            ours[: len(theirs)] = theirs
+            theirs = inherited[name].float() * (gain if factor in _LEADS else 1.0)
+            value[: theirs.shape[0], : theirs.shape[1]] = theirs
         yield name, value
+
+
+def initial_magnitudes(weights: Container[str], base: Iterable[Named], start: WeightDelta | None) -> Iterator[Named]:
+    """Initial values for a DoRA's magnitudes: the norms of the rows that the `base` weights have under `start`."""
+    for name, tensor in base:
+        if (magnitude := f"{name.removesuffix('.weight')}.{MAGNITUDE}") in weights:
+            yield magnitude, row_norms((start.over(name, tensor) if start else tensor).float())

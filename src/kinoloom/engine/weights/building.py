@@ -4,6 +4,7 @@ import hashlib
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,12 +16,21 @@ from kinoloom.engine.memory.quantization import SCHEMES, Quantization, Quantized
 from kinoloom.engine.memory.swapping import Swapper, frozen_layers, swapped
 from kinoloom.engine.parallel.apply import parallelize
 from kinoloom.engine.parallel.world import World
-from kinoloom.engine.weights.adapter import add_adapter, for_every_expert, initial_adapter, run_beside, tied_weights
-from kinoloom.engine.weights.deltas import DOWN, UP, WeightDelta, stack
+from kinoloom.engine.weights.adapter import (
+    add_adapter,
+    for_every_expert,
+    initial_adapter,
+    initial_magnitudes,
+    tied_weights,
+)
+from kinoloom.engine.weights.beside import run_beside
+from kinoloom.engine.weights.deltas import WeightDelta, stack
 from kinoloom.engine.weights.loading import allocate, empty_network, fill, load_into, named_linears, named_weights
 from kinoloom.engine.weights.settings import LoraSettings
+from kinoloom.engine.weights.updates import split_factor
 from kinoloom.families.base import Family
 from kinoloom.families.common.modules import matched
+from kinoloom.families.common.names import Named
 from kinoloom.families.network import Network
 from kinoloom.io.tensors.quantized import Quantized, Scheme
 
@@ -53,6 +63,9 @@ def trainable_network(
         module.requires_grad_(False)
     if lora:
         add_adapter(network, lora)
+        if lora.method == "lokr" and (dialect := family.export_formats().dialects.get("comfyui")):
+            layers = WeightDelta(named_weights(network)).layers
+            network.exported_together = family.export_formats().fused(dialect, layers)
         for module in network.modules():
             if hasattr(module, "cast_input_dtype_enabled"):  # peft would widen each input, for autocast to narrow again
                 module.cast_input_dtype_enabled = False  # type: ignore[assignment]
@@ -86,20 +99,23 @@ def load(
     """Allocate a network and load every weight but its trainable LoRA. Returns the base weights' fingerprint.
 
     The frozen weights of `swap` blocks stay off the GPU; `scratch` is a folder for any that host memory cannot hold.
-    LoRAs among `deltas` are merged, except into weights that their file holds quantized. With `merge` off, none is
-    merged. An unmerged LoRA runs beside its layer.
+    Adapters among `deltas` are merged, except into weights that their file holds quantized, or into an expert that
+    does not learn. With `merge` off, none is merged. An unmerged adapter runs beside its layer.
     """
     linears = named_linears(network)
     quantized = {name: layer for name, layer in linears.items() if isinstance(layer, QuantizedLinear)}
-    shapes: dict[str, Tensor] = {name: x for name, x in named_weights(network).items() if not name.endswith((DOWN, UP))}
+    shapes: dict[str, Tensor] = {name: x for name, x in named_weights(network).items() if not split_factor(name)}
     shapes |= {name: torch.empty(x.out_features, x.in_features, device="meta") for name, x in quantized.items()}
     unmerged = {name for name, layer in quantized.items() if layer.as_stored} if merge else set(linears)
-    _attach_unmerged({name: linears[name] for name in unmerged}, deltas, device)
+    experts = _resting_experts(network) if merge else []
+    resting = {name for name in linears if name.partition(".")[0] in experts}
+    _attach_unmerged({name: linears[name] for name in unmerged - resting}, deltas, device)
+    _attach_unmerged({name: linears[name] for name in resting}, deltas, None)  # only previews run them
 
     swapper = Swapper(swapped(network.blocks(), swap), device, scratch)
     allocate(network, device)
     weights, hashes = named_weights(network), list[bytes]()
-    tensors = stack(_hashing(family.weights(), hashes), deltas, unmerged)
+    tensors = stack(_hashing(family.weights(), hashes), deltas, unmerged | resting)
     for name, tensor in matched(shapes, tensors, family.settings.path or family.settings.family):
         if name in quantized:
             tensor = quantized[name].take(tensor, device)
@@ -118,12 +134,18 @@ def base_fingerprint(family: Family) -> str:
     return _fingerprint(hashes)
 
 
-def start_adapter(network: Network, lora: LoraSettings, seed: int, start: WeightDelta | None) -> None:
-    """Initialize the network's trainable LoRA: from `start`, or else so that its update is zero."""
-    adapter = {name: weight for name, weight in named_weights(network).items() if name.endswith((DOWN, UP))}
+def start_adapter(
+    network: Network, lora: LoraSettings, seed: int, start: WeightDelta | None, base: Iterable[Named] = ()
+) -> None:
+    """Initialize the network's trainable adapter: from `start`, or else so that its update is zero.
+
+    Only a DoRA reads `base`, the weights under it.
+    """
+    adapter = {name: weight for name, weight in named_weights(network).items() if split_factor(name)}
     start = start and for_every_expert(start, network)
     values = initial_adapter(adapter, lora, seed, start, tied_weights(network, adapter))
-    load_into(adapter, values, "The adapter")
+    magnitudes = initial_magnitudes(adapter, base, start) if lora.method == "dora" else ()
+    load_into(adapter, chain(values, magnitudes), "The adapter")
 
 
 def for_inference(
@@ -172,7 +194,9 @@ def check_savings(network: Network, settings: "TrainSettings") -> None:
 
 def has_frozen_blocks(network: Network) -> bool:
     """Whether some block's own weights are all frozen, as under an adapter or beside a control branch."""
-    own = ([each for name, each in block.named_parameters() if ".lora_" not in name] for block in network.blocks())
+    own = (
+        [each for name, each in named_weights(block).items() if not split_factor(name)] for block in network.blocks()
+    )
     return any(not any(weight.requires_grad for weight in weights) for weights in own)
 
 
@@ -207,15 +231,20 @@ def _narrow_frozen(
                 QuantizedLinear.adopt(layer, SCHEMES[quantization], as_stored=False)
 
 
-def _attach_unmerged(linears: Mapping[str, nn.Linear], deltas: Sequence[WeightDelta], device: torch.device) -> None:
+def _resting_experts(network: Network) -> list[str]:
+    """The experts that do not learn."""
+    return [name for name in network.experts if not any(x.requires_grad for x in getattr(network, name).parameters())]
+
+
+def _attach_unmerged(
+    linears: Mapping[str, nn.Linear], deltas: Sequence[WeightDelta], device: torch.device | None
+) -> None:
     for name, linear in linears.items():
-        dtype = linear.compute_dtype if isinstance(linear, QuantizedLinear) else linear.weight.dtype
-        for delta in reversed(deltas):
-            if name in delta.tensors:  # a full weight, trained with the earlier LoRAs merged in
-                break
+        # A full weight was trained with the adapters before it merged in.
+        first = max((place for place, delta in enumerate(deltas) if name in delta.tensors), default=0)
+        for delta in deltas[first:]:
             if delta.adapts(name):
-                down, up = delta.pair(name)
-                run_beside(linear, down.to(device, dtype), (up * delta.scale).to(device, dtype))
+                run_beside(linear, delta.update(name), device)
 
 
 def _fingerprint(hashes: Iterable[bytes]) -> str:

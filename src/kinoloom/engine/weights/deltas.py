@@ -1,8 +1,8 @@
-"""Trained weights as deltas over a base model: each replaces some tensors, or adds a LoRA's update to them."""
+"""Trained weights as deltas over a base model: each replaces some tensors, or adds an adapter's update to them."""
 
 import json
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from safetensors.torch import save_file
@@ -11,22 +11,25 @@ from torch import Tensor
 from kinoloom.core.errors import InputError
 from kinoloom.core.files import write_text
 from kinoloom.engine.checkpoint.store import Checkpoint
+from kinoloom.engine.weights.updates import FACTORS, LORA_A, LORA_B, Update, split_factor, update_of
 from kinoloom.families.common.files import read_tensors
 from kinoloom.families.common.names import Named
 from kinoloom.io.tensors.distributed import CheckpointTensors
 
-DOWN, UP = ".lora_A.weight", ".lora_B.weight"
+DOWN, UP = f".{LORA_A}", f".{LORA_B}"
 
 _SHARD_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
 class WeightDelta:
-    """What one run trained, by weight name: full tensors, pairs of LoRA matrices, or both."""
+    """What one run trained, by weight name: full tensors, adapters' factors, or both."""
 
     tensors: Mapping[str, Tensor]
     scale: float = 1.0
-    """The factor on a LoRA's update: alpha / rank, times its strength."""
+    """The factor on an adapter's update: alpha / rank."""
+    strength: float = 1.0
+    """How strongly an adapter is applied. It is not stored."""
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, *, ema: bool = False, strength: float = 1.0) -> "WeightDelta":
@@ -34,7 +37,7 @@ class WeightDelta:
         tensors = CheckpointTensors(checkpoint.location, "ema/" if ema else "model/")
         if not tensors:
             raise InputError(f"The checkpoint of step {checkpoint.step} has no EMA weights; train with train.ema set.")
-        return cls(tensors, checkpoint.manifest["adapter_scale"] * strength)
+        return cls(tensors, checkpoint.manifest["adapter_scale"], strength)
 
     @classmethod
     def read(cls, folder: Path) -> "WeightDelta":
@@ -50,27 +53,33 @@ class WeightDelta:
 
     def without(self, names: Container[str]) -> "WeightDelta":
         """The same delta less some tensors. None is read."""
-        return WeightDelta(_Subset(self.tensors, [name for name in self.tensors if name not in names]), self.scale)
+        return replace(self, tensors=_Subset(self.tensors, [name for name in self.tensors if name not in names]))
 
     @property
     def is_adapter(self) -> bool:
-        return any(name.endswith(DOWN) for name in self.tensors)
+        return any(map(split_factor, self.tensors))
+
+    @property
+    def layers(self) -> list[str]:
+        """The layers that it holds an adapter for. No tensor is read."""
+        return list(dict.fromkeys(found[0] for name in self.tensors if (found := split_factor(name))))
 
     def adapts(self, name: str) -> bool:
-        """Whether this holds a LoRA for the named weight."""
-        return name.removesuffix(".weight") + DOWN in self.tensors
+        """Whether this holds an adapter for the named weight, or layer."""
+        return bool(self._factors(name))
 
-    def pair(self, name: str) -> tuple[Tensor, Tensor]:
-        """The LoRA of a weight, in float32: `down` [rank, in] and `up` [out, rank]."""
-        stem = name.removesuffix(".weight")
-        return self.tensors[stem + DOWN].float(), self.tensors[stem + UP].float()
+    def update(self, name: str) -> Update:
+        """The adapter of a weight, or of its layer."""
+        factors = {factor: self.tensors[key] for factor, key in self._factors(name).items()}
+        return update_of(factors, self.scale, self.strength)
 
     def over(self, name: str, tensor: Tensor) -> Tensor:
-        """A base tensor with this delta applied: with its LoRA merged in float32, replaced, or else unchanged."""
-        if self.adapts(name):
-            down, up = self.pair(name)
-            return tensor.float().addmm(up, down, alpha=self.scale)
-        return self.tensors.get(name, tensor)
+        """A base tensor with this delta applied: with its adapter merged in float32, replaced, or else unchanged."""
+        return self.update(name).over(tensor) if self.adapts(name) else self.tensors.get(name, tensor)
+
+    def _factors(self, name: str) -> dict[str, str]:
+        keys = {factor: f"{name.removesuffix('.weight')}.{factor}" for factor in FACTORS}
+        return {factor: key for factor, key in keys.items() if key in self.tensors}
 
 
 class _Subset(Mapping[str, Tensor]):
@@ -82,6 +91,9 @@ class _Subset(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._names)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._names:
@@ -95,11 +107,12 @@ def read_deltas(folder: Path) -> list[WeightDelta]:
 
 
 def stack(base: Iterable[Named], deltas: Sequence[WeightDelta], unmerged: Container[str] = ()) -> Iterator[Named]:
-    """The base model's tensors with `deltas` applied in order. LoRAs on the weights in `unmerged` are left out.
+    """The base model's tensors with `deltas` applied in order. Adapters on the weights in `unmerged` are left out.
 
     It is an error for a delta to hold a tensor that the base model lacks.
     """
-    unplaced = {name.replace(DOWN, ".weight").replace(UP, ".weight") for delta in deltas for name in delta.tensors}
+    unplaced = {name for delta in deltas for name in delta.tensors if not split_factor(name)}
+    unplaced |= {f"{layer}.weight" for delta in deltas for layer in delta.layers}
     for name, tensor in base:
         unplaced.discard(name)
         for delta in deltas:

@@ -30,7 +30,7 @@ def named_linears(network: nn.Module) -> dict[str, nn.Linear]:
 
 
 def _stored_name(name: str) -> str:
-    return name.replace(".base_layer.", ".").replace(".default.", ".")
+    return name.replace(".base_layer.", ".").replace(".default.", ".").removesuffix(".default")
 
 
 def allocate(network: Network, device: torch.device) -> None:

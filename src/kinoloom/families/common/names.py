@@ -67,12 +67,6 @@ class Names:
         if waiting:
             raise ValueError(f"{', '.join(waiting)} cannot be fused without the other parts")
 
-    def pairs_from_native(self, pairs: Mapping[str, Pair]) -> dict[str, Pair]:
-        """Rename LoRA pairs from native modules to diffusers'. The parts of a fused layer each get its `down`."""
-        return {
-            part: (down, rows) for name, (down, up) in pairs.items() for part, rows in self.from_native([(name, up)])
-        }
-
     def pairs_to_native(self, pairs: Mapping[str, Pair]) -> dict[str, Pair]:
         """Rename LoRA pairs from diffusers' modules to native ones.
 

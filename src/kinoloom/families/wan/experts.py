@@ -23,6 +23,10 @@ _SAYS_NOISE = re.compile(r"(high|low)[ _.-]?noise")
 _BARE_WORD = re.compile(r"(?<![a-z])(high|low)(?![a-z])")
 _SAYS_A14B = re.compile(r"(?<![a-z0-9])a14b|wan[ _-]?2[._]?2.*14b")
 _FOLDER = re.compile(r"(high|low)[ _-]?noise(_model)?")
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
+_NOISE_WORDS = {"high": HIGH, "hn": HIGH, "low": LOW, "ln": LOW}
+_AFTER_EXPERT = re.compile(r"\d*|[a-z]|lora|rank|dim|epochs?|ep|steps?|fp|bf|final|model|comfy|comfyui|wan")
+_SAYS_22 = re.compile(r"a14b|wan[ _-]?2[._]?2")
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,36 @@ def named_expert(location: str, *, surely_one: bool) -> str | None:
     if folder := _FOLDER.fullmatch(path.parent.name):
         return _PART[folder[1]]
     return LOW if LOW in (path.name, path.parent.name) else None
+
+
+def adapter_expert(file: Path) -> str | None:
+    """The expert that the name of an adapter's file, or of a folder above it, says it is for.
+
+    A bare "high" or "low" may be part of the subject, as in `high_heels`. So it counts where it is in capitals, where
+    no ordinary word follows it, where the name says Wan 2.2, or where the other expert's file lies beside it.
+    """
+    name, words = file.name.lower(), _WORD.findall(file.stem)
+    bare = [(word, after) for word, after in zip(words, [*words[1:], ""], strict=False) if word.lower() in _NOISE_WORDS]
+    is_of_a_pair = _SAYS_22.search(name) or _has_counterpart(file)
+    for said in (
+        _SAYS_NOISE.findall(name),
+        [word for word, _ in bare if word.isupper()],
+        [word for word, after in bare if _AFTER_EXPERT.fullmatch(after.lower())],
+        [word for word, _ in bare if is_of_a_pair],
+    ):
+        if len(parts := {_NOISE_WORDS[word.lower()] for word in said}) == 1:
+            return parts.pop()
+    for folder in file.parents[:2]:  # diffusion-pipe saves FOLDER/epochN/adapter_model.safetensors
+        if word := re.fullmatch(r"(high|low)([ _-]?noise(_model)?)?", folder.name.lower()):
+            return _PART[word[1]]
+    return file.parent.name if file.parent.name in NOISE and file.parent.with_name(LOW).is_dir() else None
+
+
+def _has_counterpart(file: Path) -> bool:
+    """Whether a file beside this one has the same name, but for "low" in place of "high" or the reverse."""
+    name = file.name.lower()
+    others = {name.replace("high", "low"), name.replace("low", "high")} - {name}
+    return any(each.name.lower() in others for each in file.parent.glob("*"))
 
 
 def looks_like_one(location: str) -> bool:

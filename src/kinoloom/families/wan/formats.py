@@ -3,11 +3,13 @@
 from typing import Any
 
 from kinoloom.families.formats import Dialect, Formats
-from kinoloom.families.wan.experts import HIGH, LOW
+from kinoloom.families.wan.experts import HIGH, LOW, adapter_expert
 from kinoloom.families.wan.names import TRANSFORMER
 from kinoloom.families.wan.tokenizer import TEXT_TOKENS
 
 _MUSUBI = {"ss_network_module": "networks.lora_wan", "ss_base_model_version": "wan"}
+_FOR_CLIP = ("k_img", "v_img", "img_emb", "add_k_proj", "add_v_proj", "norm_added_k", "image_embedder")
+"""The layers that only Wan 2.1's image-to-video models have, in its own names and in diffusers'."""
 _MODEL_TYPES = {("t2v",): "t2v", ("t2v", "i2v"): "ti2v", ("key_frames_to_v",): "flf2v"}
 
 
@@ -33,4 +35,6 @@ def wan_formats(tasks: tuple[str, ...], parts: tuple[str, ...], *, has_experts: 
         },
         parts,
         {HIGH: "high_noise", LOW: "low_noise"} if has_experts else {},
+        optional_layers=_FOR_CLIP,
+        named_part=adapter_expert if has_experts else None,
     )

@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from kinoloom.core.errors import KinoloomError
+from kinoloom.engine.weights.adapter_files import AdapterReader, distinct_updates
 from kinoloom.engine.weights.deltas import WeightDelta, stack
 from kinoloom.engine.weights.loading import allocate, empty_network, load_into, named_weights
+from kinoloom.engine.weights.updates import Update
 from kinoloom.families.base import Family
 from kinoloom.families.common.files import read_tensors
 from kinoloom.families.common.modules import matched
 from kinoloom.families.common.names import Named
 from kinoloom.families.formats import Piece
-from kinoloom.tools.export.adapters import read_pairs
-from kinoloom.tools.export.pairs import modules_of, pair_of
+from kinoloom.tools.export.adapters import Adapters
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 """The most relative error in a prediction. Rounding adds up in a deep network, so tensors are allowed much less."""
@@ -45,25 +46,28 @@ class ExportChecker:
     def __init__(self, family: Family, stored: torch.dtype) -> None:
         self.family, self.stored = family, stored
 
-    def adapter(self, path: Path, trained: Sequence[WeightDelta]) -> Comparison:
-        """Compare each layer's update with the sum of the trained ones. This reads none of the base model's weights.
+    def adapter(self, path: Path, trained: Adapters) -> Comparison:
+        """Compare each layer's update with the sum of the trained ones. Only a DoRA reads the base model's weights.
 
-        An update is as large as its layer, so both are applied to a few random vectors, and never multiplied out.
+        An update is as large as its layer, so both are applied to a few random vectors.
         """
-        unread, generator = set(modules_of(trained)), torch.Generator().manual_seed(0)
+        unread, generator = set(trained.layers), torch.Generator().manual_seed(0)
         worst, tolerance = 0.0, max(8 * torch.finfo(self.stored).eps, 1e-5)
-        for name, (down, up) in read_pairs(path, self.family):
-            if name not in unread and up.any():  # a fused layer is padded with zeros for its parts that did not train
-                raise self._mismatch(f"it adapts {name}, which was not trained")
-            unread.discard(name)
-            vectors = torch.randn(down.shape[1], 8, generator=generator)
-            expected = torch.zeros(len(up), 8)
-            for delta in trained:
-                if pair := pair_of(delta, name):
-                    expected += delta.scale * (pair[1] @ (pair[0] @ vectors))
-            if not (difference := _relative(up @ (down @ vectors), expected)) <= tolerance:
-                raise self._mismatch(f"the update of {name} is not the trained one")
-            worst = max(worst, difference)
+        reader = AdapterReader(self.family)
+        for _, name, update in distinct_updates(reader.read(path)):
+            layer = name.removesuffix(".weight")
+            # A fused layer is padded with zeros for its parts that did not train.
+            if layer not in unread and update.factors[update.lead].any():
+                raise self._mismatch(f"it adapts {layer}, which was not trained")
+            unread.discard(layer)
+            outputs, inputs = reader.shapes[name]
+            vectors, expected = torch.randn(8, inputs, generator=generator), trained.trained(layer)
+            weight = trained.weight(layer) if any(each.rescales for each in (update, *expected)) else None
+            effects = (_effect(updates, vectors, outputs, weight) for updates in ([update], expected))
+            for difference in map(_relative, *effects):
+                if not difference <= tolerance:
+                    raise self._mismatch(f"the update of {layer} is not the trained one")
+                worst = max(worst, difference)
         if unread:
             raise self._mismatch(f"the update of {min(unread)} is not the trained one, but missing")
         return Comparison("updates", worst, tolerance)
@@ -129,6 +133,18 @@ class ExportChecker:
     def _mismatch(self, fault: str) -> KinoloomError:
         remedy = "please report this" if self.stored == torch.float32 else "use --dtype float32"
         return KinoloomError(f"The export was read back, and {fault}. Nothing was written; {remedy}.")
+
+
+def _effect(updates: Sequence[Update], vectors: Tensor, outputs: int, weight: Tensor | None) -> tuple[Tensor, Tensor]:
+    """What updates add to a layer's outputs for `vectors`, and a DoRA's gain on each row of its `weight`."""
+    added, gains = torch.zeros(len(vectors), outputs), torch.ones(outputs)
+    for update in updates:
+        change = update.folded().times(vectors)
+        if weight is not None and update.rescales:
+            gains, on_change = update.row_gains(weight)
+            change *= on_change
+        added += change
+    return added, gains
 
 
 def _chunks(tensor: Tensor) -> Iterator[Tensor]:

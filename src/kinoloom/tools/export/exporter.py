@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -17,12 +18,13 @@ from kinoloom.core.settings.marks import Mark
 from kinoloom.engine.weights.building import stored_schemes
 from kinoloom.engine.weights.deltas import WeightDelta
 from kinoloom.engine.weights.loading import empty_network, named_weights
+from kinoloom.engine.weights.updates import Update
 from kinoloom.families.base import Family
-from kinoloom.families.common.names import Named, Pair
+from kinoloom.families.common.names import Named
 from kinoloom.families.formats import FormatName, Piece
 from kinoloom.io.console import say
+from kinoloom.tools.export.adapters import Adapters
 from kinoloom.tools.export.checking import Comparison, ExportChecker
-from kinoloom.tools.export.pairs import joined, modules_of
 from kinoloom.tools.export.staging import staged
 from kinoloom.tools.export.writing import SUFFIX, Writer
 
@@ -65,20 +67,20 @@ class Exporter:
         self.writer = Writer(format, self.formats.dialect(format), dtype, header)
         self.checker = ExportChecker(family, dtype)
 
-    def adapter(self, adapters: Sequence[WeightDelta], out: Path) -> Export:
-        """Write LoRAs as one, whose rank is the sum of theirs and whose scale is the last one's."""
-        modules, scale = modules_of(adapters), adapters[-1].scale or 1.0
-        self.writer.check_mapped(modules)
-        parts: dict[str, dict[str, Callable[[], Pair]]] = defaultdict(dict)
-        for name in modules:
+    def adapter(self, deltas: Sequence[WeightDelta], out: Path, below: Sequence[WeightDelta] = ()) -> Export:
+        """Write adapters as one. `below` is what they were trained over, which only a DoRA's file depends on."""
+        adapters = Adapters(self.family, deltas, below)
+        self.writer.check_mapped(adapters.layers)
+        parts: dict[str, dict[str, Callable[[], Update]]] = defaultdict(dict)
+        for name in chain(adapters.layers, *self.formats.fused(self.writer.dialect, adapters.rescaled)):
             part, module = self.formats.split(name)
-            parts[part][module] = partial(joined, adapters, name, scale)
+            parts[part][module] = partial(adapters.exported, name)
         usual = self.writer.for_peft and len(parts) == 1 and not self.formats.labels
         folder, names = self._destinations(out, {part: _PEFT_FILE if usual else self._file(part) for part in parts})
         export = Export([folder / name for name in names.values()])
         with staged(folder, names.values(), self._inputs()) as stage:
             for part, name in names.items():
-                self.writer.adapter(stage / name, part, parts[part], scale)
+                self.writer.adapter(stage / name, part, parts[part])
             with export.checking(_UNCHECKED):
                 export.comparison = self.checker.adapter(stage, adapters)
         return export

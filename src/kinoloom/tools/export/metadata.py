@@ -10,16 +10,13 @@ from safetensors import safe_open
 
 from kinoloom.core.settings import Settings, is_name
 from kinoloom.core.settings.marks import Mark
+from kinoloom.engine.weights.adapter_files import HAS_EXPERTS
 from kinoloom.families.base import Family
 from kinoloom.io.storage import redact
 from kinoloom.io.storage.redaction import split_secrets
 
 VERSION = "kinoloom.version"
 """The key that every export has."""
-PART = "kinoloom.part"
-"""The part of the network that a file belongs to."""
-PEFT_CONFIG = "lora_adapter_metadata"
-"""Where diffusers keeps peft's config."""
 
 
 def origin(family: Family, recipe: Settings, triggers: Sequence[str], step: int, *, ema: bool) -> dict[str, str]:
@@ -32,6 +29,7 @@ def origin(family: Family, recipe: Settings, triggers: Sequence[str], step: int,
         VERSION: version("kinoloom"),
         "kinoloom.family": family.settings.family,
         "kinoloom.base_model": base,
+        HAS_EXPERTS: json.dumps(family.boundary is not None),
         "kinoloom.step": str(step),
         "kinoloom.ema": json.dumps(ema),
         "kinoloom.recipe": json.dumps(public(recipe)),

@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +13,20 @@ from torch import Tensor
 
 from kinoloom.core.errors import InputError
 from kinoloom.core.machine import trim_heap
+from kinoloom.engine.weights.adapter_files import PART
+from kinoloom.engine.weights.adapter_keys import PEFT_CONFIG
 from kinoloom.engine.weights.deltas import DOWN, UP, in_shards
-from kinoloom.families.common.names import Named, Pair, some
+from kinoloom.engine.weights.fusing import fuse
+from kinoloom.engine.weights.updates import DORA_SCALE, LORA_A, LORA_B, Update
+from kinoloom.families.common.names import Named, some
 from kinoloom.families.formats import Dialect, FormatName
-from kinoloom.tools.export.metadata import PART, PEFT_CONFIG
 from kinoloom.tools.export.tensor_files import write_tensor_files
 
 SUFFIX = ".safetensors"
 
 _SHARD_BYTES = 5 << 30
 _WEIGHTS = "diffusion_pytorch_model"
+_KOHYA_FACTORS = {LORA_A: "lora_down.weight", LORA_B: "lora_up.weight"}
 
 
 @dataclass(frozen=True)
@@ -43,8 +47,8 @@ class Writer:
         if unsupported := [name for name in names if name.startswith(self.dialect.lacks)]:
             raise InputError(f"The {self.format} format has no place for {some(unsupported)}; {self.dialect.remedy}.")
 
-    def adapter(self, file: Path, part: str, readers: Mapping[str, Callable[[], Pair]], scale: float) -> None:
-        """Write a LoRA file. `readers` return each module's (down, up), and are called in turn to save memory."""
+    def adapter(self, file: Path, part: str, readers: Mapping[str, Callable[[], Update]]) -> None:
+        """Write an adapter's file. `readers` return each module's update, and are called in turn to save memory."""
         names, adapts = self.dialect.layer_names(part), self.dialect.adapts
         fused: dict[str, list[str]] = defaultdict(list)
         for module in readers:
@@ -54,13 +58,20 @@ class Writer:
                 f"The adapter has {some(unsupported)}, but the {self.format} format's program adapts only "
                 f"{some([f'{start}*' for start in adapts])}; use another format, or add --merge."
             )
-        # For peft the scale goes into `up`, so that a program that ignores the config still gets it right.
-        gain, pairs = scale if self.for_peft else 1.0, {}
+        updates = {}
         for name, modules in fused.items():
-            down, up = names.pairs_to_native({module: readers[module]() for module in modules})[name]
-            pairs[name] = down.to(self.dtype), (up * gain).to(self.dtype)
-            trim_heap()  # the copies freed between the pairs would come to as much again
-        tensors, header = self._peft(part, pairs) if self.for_peft else self._kohya(pairs, scale)
+            update = fuse(names, name, {module: readers[module]() for module in modules})
+            if update.method != "LoRA" and self.format != "comfyui":
+                raise InputError(
+                    f"This adapter is a {update.method}, which the {self.format} format does not hold; "
+                    "use --format comfyui, or add --merge."
+                )
+            # For peft the scale goes into B, so that a program that ignores the config still gets it right. So it
+            # does where there is no rank to divide an alpha by.
+            kept = 1.0 if self.for_peft or not update.rank else update.scale
+            updates[name] = replace(replace(update, scale=update.scale / kept).folded(dtype=self.dtype), scale=kept)
+            trim_heap()  # the copies freed between the layers would come to as much again
+        tensors, header = self._peft(part, updates) if self.for_peft else self._kohya(updates)
         self._save({file: tensors}, part, tensors.items(), {**self.dialect.metadata, **header})
 
     def file(self, file: Path, part: str, layout: Iterable[Named], tensors: Iterable[Named]) -> None:
@@ -86,30 +97,36 @@ class Writer:
             index = {"metadata": {"total_size": size}, "weight_map": weight_map}
             (folder / f"{_WEIGHTS}{SUFFIX}.index.json").write_text(json.dumps(index, indent=2))
 
-    def _peft(self, part: str, pairs: Mapping[str, Pair]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    def _peft(self, part: str, updates: Mapping[str, Update]) -> tuple[dict[str, Tensor], dict[str, str]]:
         """The tensors and header entries of a LoRA as peft and diffusers store it."""
         # A pipeline reads a second expert's adapter under the name of the first.
         prefix = re.sub(r"^transformer_\d+$", "transformer", part) + "." if self.format == "diffusers" else ""
         tensors: dict[str, Tensor] = {}
-        for name, (down, up) in pairs.items():
-            tensors |= {prefix + name + DOWN: down, prefix + name + UP: up}
-        rank = _commonest_rank(pairs)
-        others = {f"^{name}": len(down) for name, (down, _) in pairs.items() if len(down) != rank}
+        for name, update in updates.items():
+            tensors |= {prefix + name + DOWN: update.factors[LORA_A], prefix + name + UP: update.factors[LORA_B]}
+        rank = _commonest_rank(updates)
+        others = {f"^{name}": update.rank for name, update in updates.items() if update.rank != rank}
         config = {"r": rank, "lora_alpha": rank, "rank_pattern": others, "alpha_pattern": others}
-        config["target_modules"] = "|".join(map(re.escape, pairs))  # a list would match other layers' endings too
+        config["target_modules"] = "|".join(map(re.escape, updates))  # a list would match other layers' endings
         return tensors, {PEFT_CONFIG: json.dumps({prefix + key: value for key, value in config.items()})}
 
-    def _kohya(self, pairs: Mapping[str, Pair], scale: float) -> tuple[dict[str, Tensor], dict[str, str]]:
-        """The tensors and header entries of a LoRA as kohya or ComfyUI stores it, which differ only in layers' names.
+    def _kohya(self, updates: Mapping[str, Update]) -> tuple[dict[str, Tensor], dict[str, str]]:
+        """The tensors and header entries of an adapter as kohya or ComfyUI stores it. Only their layers' names differ.
 
-        Alpha stays in float32, where it is not rounded.
+        Alpha and a DoRA's scales stay in float32, where they are not rounded.
         """
         tensors: dict[str, Tensor] = {}
-        for name, (down, up) in pairs.items():
+        for name, update in updates.items():
             key = f"lora_unet_{name.replace('.', '_')}" if self.format == "kohya" else f"diffusion_model.{name}"
-            tensors[f"{key}.lora_down.weight"], tensors[f"{key}.lora_up.weight"] = down, up
-            tensors[f"{key}.alpha"] = torch.tensor(scale * len(down), dtype=torch.float32)
-        rank = _commonest_rank(pairs)
+            for factor, tensor in update.factors.items():
+                tensors[f"{key}.{_KOHYA_FACTORS.get(factor, factor)}"] = (
+                    tensor[:, None] if factor == DORA_SCALE else tensor
+                )
+            if update.rank:
+                tensors[f"{key}.alpha"] = torch.tensor(update.scale * update.rank, dtype=torch.float32)
+        if not (rank := _commonest_rank(updates)):
+            return tensors, {}
+        scale = next(update.scale for update in updates.values() if update.rank == rank)
         return tensors, {"ss_network_dim": str(rank), "ss_network_alpha": str(scale * rank)}
 
     def _save(
@@ -122,5 +139,5 @@ class Writer:
         write_tensor_files(layouts, tensors, {**self.header, **header, PART: part})
 
 
-def _commonest_rank(pairs: Mapping[str, Pair]) -> int:
-    return Counter(len(down) for down, _ in pairs.values()).most_common(1)[0][0]
+def _commonest_rank(updates: Mapping[str, Update]) -> int | None:
+    return Counter(update.rank for update in updates.values()).most_common(1)[0][0]
