@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
+LOWEST ?= build/lowest
 
-.PHONY: install browser demo lint test test-store test-windows test-slow test-real-size test-gpu bench bench-gpu docs
+.PHONY: install browser demo lint test test-lowest test-store test-windows test-slow test-real-size test-gpu bench bench-gpu docs
 
 install: .venv/installed
 
@@ -27,6 +28,14 @@ lint: install
 
 test: install browser
 	$(PYTEST) --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+# The list is each direct dependency at its lower bound. As a constraint, it keeps the test tools from raising one.
+test-lowest: install browser
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct --no-deps \
+		--extra s3 --extra gcs --extra wandb pyproject.toml > $(LOWEST)/bounds.txt
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --constraint $(LOWEST)/bounds.txt --editable '.[s3,gcs,wandb,bench,dev]'
+	$(LOWEST)/bin/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(TESTS)
 
 test-store: install
 	$(PYTEST) -m store
