@@ -10,6 +10,7 @@ import pytest
 
 from kinoloom.core import workers
 from kinoloom.data.index.scanner import isolation
+from kinoloom.io.storage import access
 
 UNGUARDED = """
 import os
@@ -57,6 +58,13 @@ def test_a_worker_does_not_run_the_script_again_and_ends_when_its_parent_is_kill
 def test_a_hang_or_a_crash_costs_only_its_item():
     hung, crashed, last = isolation.isolated_map(hanging_or_crashing, ["hang", "crash", "last"])
     assert (hung.timed_out, crashed, last) == (True, isolation.Lost(3), "last")
+
+
+def test_a_worker_knows_how_its_parent_reaches_a_store(monkeypatch):
+    monkeypatch.setattr(access, "table", {})
+    access.register("s3://bucket/clips", access.Access(retries=3))
+    [(found, _)] = isolation.isolated_map(access.lookup, ["s3://bucket/clips/0.tar"])
+    assert found.retries == 3
 
 
 def test_ctrl_c_does_not_end_a_worker_that_is_still_starting():

@@ -7,6 +7,7 @@ import sysconfig
 import time
 from pathlib import Path
 
+import fsspec
 import psutil
 import pytest
 
@@ -96,6 +97,22 @@ def test_an_index_that_is_open_is_replaced(tmp_path):
     (tmp_path / "clips/a.txt").write_text("new")
     assert [clip["caption"] for clip in kinoloom.scan(recipe)["clips"]] == ["new"]
     assert [clip.captions[0].text for clip in held] == ["old"]
+
+
+def test_checkpoints_and_shards_are_uploaded_to_a_store_from_temporary_files(project):
+    more = f"output={project / 'runs/stored'}", "train.checkpoints=memory://bucket/checkpoints"
+    kinoloom.train(project / "recipe.toml", *more, "train.steps=2")
+    resumed = kinoloom.train(project / "recipe.toml", *more)
+    assert metrics(resumed, *KEYS) == metrics(project / "runs/recipe", *KEYS)
+    kinoloom.pack(project / "clips", "memory://bucket/shards")
+    assert fsspec.filesystem("memory").glob("/bucket/shards/*.tar")
+
+
+def test_a_log_with_windows_line_ends_survives_a_resume(project):
+    more = project / "recipe.toml", f"output={project / 'runs/edited'}"
+    log = kinoloom.train(*more, "train.steps=2") / "metrics.jsonl"
+    log.write_bytes(log.read_bytes().replace(b"\n", b"\r\n"))
+    assert metrics(kinoloom.train(*more), *KEYS) == metrics(project / "runs/recipe", *KEYS)
 
 
 def test_names_that_differ_only_in_case_do_not_share_a_file(project, tmp_path):

@@ -16,7 +16,9 @@ pytestmark = pytest.mark.wine
 PYTHON = Path(__file__).parents[2] / "build/windows/python"
 ON_WINDOWS = """
 import json, sys, kinoloom
+from pathlib import Path
 visiting, native, out = sys.argv[1:]
+kinoloom.sample(Path(visiting).with_name("runs") / "recipe", prompt="a", out=Path(out).with_name("windows.mp4"))
 encoded = kinoloom.fill_cache(visiting)["encoded"]
 kinoloom.train(visiting, "train.steps=6")
 kinoloom.train(native)
@@ -69,6 +71,9 @@ def test_a_run_and_its_cache_resume_on_the_other_system_with_the_same_draws_and_
     assert done.returncode == 0, done.stdout.decode(errors="replace")
 
     from_windows = moved(from_windows, tmp_path / "to linux")
+    kinoloom.sample(from_windows.parent / "runs/recipe", prompt="a", out=tmp_path / "linux.mp4")
+    videos = [kinoloom.read_video(tmp_path / name).astype(int) for name in ("windows.mp4", "linux.mp4")]
+    assert abs(videos[0] - videos[1]).mean() < 2
     assert not any(json.loads((tmp_path / "encoded.json").read_text()).values())
     assert not any(kinoloom.fill_cache(from_windows)["encoded"].values())
     kinoloom.train(from_windows, "train.steps=6")

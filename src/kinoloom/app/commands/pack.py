@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory, TemporaryFile
 from kinoloom.app.commands.common import name_of, open_corpus
 from kinoloom.app.recipe import RecipeLike
 from kinoloom.core.errors import InputError, UnusableError
-from kinoloom.core.files import writing
+from kinoloom.core.files import patiently, writing
 from kinoloom.core.settings import is_url, locate
 from kinoloom.data.formats.shards.writer import ShardWriter
 from kinoloom.data.index.clip import Clip
@@ -120,7 +120,7 @@ def _staging(dest: str) -> Iterator[tuple[Path, Callable[[str], None]]]:
         with storage.retry(partial(TemporaryDirectory, prefix=".packing-", dir=dest), dest) as folder:
             yield Path(folder), names.append
             for name in names:
-                Path(folder, name).replace(Path(dest, name))
+                patiently(partial(Path(folder, name).replace, Path(dest, name)))
         return
 
     def upload(name: str) -> None:

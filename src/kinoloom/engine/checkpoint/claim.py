@@ -16,7 +16,7 @@ from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.checkpoint.saves import Saves
 from kinoloom.engine.checkpoint.store import CheckpointStore
 from kinoloom.io import storage
-from kinoloom.io.console import say, warn
+from kinoloom.io.console import quoted, say, warn
 
 FORMAT = 1
 
@@ -36,10 +36,11 @@ class Claim:
         """Refuse a store that another run, or a copy of this one, has saved in last or is using."""
         folder, committed = self.run.folder, self.checkpoints.committed()
         if committed and self.checkpoints.is_foreign(committed[-1]):
+            branch = f"train.branch_from={storage.redact(self.checkpoints.place(committed[-1]))}"
             raise InputError(
                 f"{self._where} holds checkpoints, but not those of {folder}: another run, or a copy of this one, "
                 f"saved step {committed[-1]}. Give each run its own train.checkpoints; to carry on from that step in a "
-                f"new output, also set train.branch_from={storage.redact(self.checkpoints.place(committed[-1]))}."
+                f"new output, also set {quoted(branch)}."
             )
         if self._shared and (rival := next(filter(self._is_rival, self._known_users()), None)):
             copy = rival.record["id"] == self.run.record.get("id")
