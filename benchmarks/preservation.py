@@ -7,10 +7,9 @@ import argparse
 from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
+from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any
-
-import numpy as np
 
 import kinoloom
 from kinoloom.core import rng
@@ -21,6 +20,8 @@ from kinoloom.tools.demo.shapes import COLOURS, DIRECTIONS, FORMS, FPS, FRAMES, 
 from kinoloom.tools.demo.tasks import write_clips
 
 TRIGGER = "zog"
+WHITE = 0.7
+"""The paleness above which a shape counts as white."""
 OLD = [(f"a {colour} {form} moving {way}", colour, way) for colour, form, way in product(COLOURS, FORMS, DIRECTIONS)]
 NEW = [(f"{TRIGGER}, a {form} moving {way}", "white", way) for form, way in 2 * [*product(FORMS, DIRECTIONS)]]
 SHAPE = {"resolution": [SIDE, SIDE], "frames": [FRAMES], "fps": FPS}
@@ -46,6 +47,7 @@ def methods(folder: Path) -> dict[str, tuple[list[dict[str, Any]], dict[str, Any
         "plain": ([], {}),
         "regularisation": ([regularisation], {}),
         "preservation": ([], {"output_preservation": 1.0}),
+        "preservation-10": ([], {"output_preservation": 10.0}),
     }
 
 
@@ -66,20 +68,23 @@ def train_lora(folder: Path, base: Path, method: str, seed: int) -> Path:
     )
 
 
-def colour_of(pixels: Pixels) -> str:
-    """White, if the shape's weakest channel has over 70% of its strongest, and else the nearest of the demo's four."""
+def paleness(pixels: Pixels) -> float:
+    """The shape's weakest channel over its strongest: 1 for white, and about 0.2 for the demo's colours."""
     shape = pixels[pixels.max(-1) > 128]
-    is_white = len(shape) and shape.mean(0).min() > 0.7 * shape.mean(0).max()
-    return "white" if is_white else ObservedMotion.of(pixels).colour
+    return float(shape.mean(0).min() / shape.mean(0).max()) if len(shape) else 0.0
 
 
-def score(run: Path, cases: Sequence[tuple[str, str, str]], folder: Path) -> int:
-    """How many of the prompts give a video with the right colour and direction."""
+def score(run: Path, cases: Sequence[tuple[str, str, str]], folder: Path) -> tuple[str, float]:
+    """How many of the prompts give a video with the right colour and direction, and the videos' mean paleness."""
     folder.mkdir(parents=True, exist_ok=True)
     (prompts := folder / "prompts.txt").write_text("\n".join(prompt for prompt, _, _ in cases))
-    videos = map(kinoloom.read_video, kinoloom.sample(run, "sampling.steps=8", prompts=prompts, out=folder / "videos"))
-    seen = [(colour_of(pixels), ObservedMotion.of(pixels).direction) for pixels in videos]
-    return int(np.sum([each == case[1:] for each, case in zip(seen, cases, strict=True)]))
+    files = kinoloom.sample(run, "sampling.steps=8", prompts=prompts, out=folder / "videos")
+    right, pale = 0, []
+    for pixels, (_, colour, direction) in zip(map(kinoloom.read_video, files), cases, strict=True):
+        seen = ObservedMotion.of(pixels)
+        pale.append(paleness(pixels))
+        right += ("white" if pale[-1] > WHITE else seen.colour, seen.direction) == (colour, direction)
+    return f"{right} of {len(cases)}", fmean(pale)
 
 
 def main() -> None:
@@ -94,12 +99,10 @@ def main() -> None:
         write_clips(folder / "class", 24)
         for method, seed in product(methods(folder), range(options.seeds)):
             runs[f"{method}, seed {seed}"] = train_lora(folder, runs["base"], method, seed)
-        print(f"{'':28}{'New concept':16}Old prompts")
+        print(f"{'':28}{'New concept':16}{'Old prompts':16}Their paleness")
         for name, run in runs.items():
-            new, old = (
-                f"{score(run, cases, run / kind)} of {len(cases)}" for kind, cases in (("new", NEW), ("old", OLD))
-            )
-            print(f"{name:28}{new:16}{old}", flush=True)
+            (new, _), (old, pale) = score(run, NEW, run / "new"), score(run, OLD, run / "old")
+            print(f"{name:28}{new:16}{old:16}{pale:.2f}", flush=True)
 
 
 if __name__ == "__main__":

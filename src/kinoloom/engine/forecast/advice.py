@@ -96,7 +96,7 @@ def remedies(train: TrainSettings, *, adapter: bool, ranks: int) -> list[str]:
         "a higher train.swap_blocks": adapter and ranks == 1,
         "train.fp8=true": adapter and not train.quantization,
         "train.nf4=true": adapter and not train.nf4,
-        "train.optimizer=adamw8bit": not adapter and train.optimizer != "adamw8bit",
+        "train.optimizer=adamw8bit": not adapter and train.optimizer in ("muon", "adamw"),
         "a [lora] table": not adapter,
         "fewer frames or a lower resolution": True,
     }
@@ -130,6 +130,7 @@ class _Search:
         tiled = self.forecaster.family.codec_cost().parameters > 0
         tiles = [{"model.vae_tile": tile} for tile in _TILES if tiled and tile < (recipe.model.tile or max(step.size))]
         narrow = "train" in self.phases and (train.optimizer == "adamw" or not self._frozen)
+        narrow &= train.optimizer != "prodigy"  # whose learning_rate would not suit AdamW
         optimizers: list[Changes] = [{}, {"train.optimizer": "adamw8bit"}] if narrow else [{}]
         eight: list[Changes] = [{}, {"train.fp8": True}] if self._frozen and not train.quantization else [{}]
         rounding = [weights | optimizer for optimizer, weights in product(optimizers, eight)]
@@ -161,7 +162,8 @@ class _Search:
             return
         heads = self.forecaster.family.heads
         sequences = [size for size in range(parallel.sequence, ranks + 1) if ranks % size == heads % size == 0]
-        for shard, sequence in product(dict.fromkeys([parallel.shard or ranks, ranks]), sequences):
+        shards = [1] if recipe.train.optimizer == "prodigy" else dict.fromkeys([parallel.shard or ranks, ranks])
+        for shard, sequence in product(shards, sequences):
             split = {"parallel.sequence": sequence} | ({"parallel.shard": shard} if parallel.shard else {})
             for level, samples in product(LEVELS, dict.fromkeys([recipe.train.micro_batch, 1])):
                 yield {"train.checkpointing": level, "train.micro_batch": samples, "train.swap_blocks": 0} | split
