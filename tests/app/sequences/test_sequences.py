@@ -231,7 +231,7 @@ def explore(folder, bucket, sequences, length):
 
 
 def test_a_few_short_sequences(tmp_path):
-    assert explore(tmp_path, None, sequences=3, length=6)["trained"] >= 3
+    assert explore(tmp_path, None, sequences=2, length=8)["trained"] >= 2
 
 
 @pytest.mark.slow

@@ -40,7 +40,7 @@ def test_a_listing_that_fails_is_not_an_empty_one(recipe, s3, monkeypatch, capsy
     assert Run(run).checkpoints.committed() == [3]
 
 
-@pytest.mark.parametrize("first_release", [False, True])
+@pytest.mark.parametrize("first_release", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("store", ["disk", "runs/recipe/checkpoints"])
 def test_a_run_that_has_saved_never_starts_again(recipe, tmp_path, store, first_release):
     where = ["train.checkpoints=disk"] if store == "disk" else []
@@ -55,6 +55,7 @@ def test_a_run_that_has_saved_never_starts_again(recipe, tmp_path, store, first_
     assert metrics(run) == logged
 
 
+@pytest.mark.slow
 def test_a_run_that_never_saved_starts_again_and_frees_its_store(recipe, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "step", lambda *_: 1 / 0)

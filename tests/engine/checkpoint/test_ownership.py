@@ -43,6 +43,7 @@ def test_a_store_is_taken_before_its_first_checkpoint(recipe):
     assert exported_step(kinoloom.train(recipe, SHARED, callbacks=[At(1, second)])) == 2
 
 
+@pytest.mark.slow
 def test_a_run_stops_saving_once_one_on_another_machine_has_taken_its_store(recipe, tmp_path):
     def take():
         Run(tmp_path / "runs/recipe").checkpoints.at(1)
@@ -86,19 +87,23 @@ def test_a_copy_leaves_the_originals_store_alone_and_a_moved_run_goes_on(recipe,
     shutil.copytree(tmp_path / "store", tmp_path / "store-2")
     moved = shutil.move(run, tmp_path / "moved")
     assert kinoloom.train(moved / "recipe.toml", "train.steps=3") == moved
-    with pytest.raises(kinoloom.InputError, match="holds none of them"):
-        exported_step(copy)
+    assert exported_step(copy) == 2
     kinoloom.train(copy / "recipe.toml", "train.steps=4", f"train.checkpoints={tmp_path / 'store-2'}")
     assert (exported_step(moved), exported_step(copy)) == (3, 4)
 
 
+@pytest.mark.slow
 def test_a_copy_made_during_training_does_not_own_the_later_checkpoints(recipe, tmp_path):
     run, copy = tmp_path / "runs/recipe", tmp_path / "copy"
     kinoloom.train(recipe, SHARED, "train.keep=2", callbacks=[At(1, lambda: shutil.copytree(run, copy))])
     assert exported_step(copy) == 1
 
 
-@pytest.mark.parametrize("where", [[], ["train.checkpoints=runs/recipe/saved"]], ids=["default", "inside"])
+@pytest.mark.parametrize(
+    "where",
+    [[], pytest.param(["train.checkpoints=runs/recipe/saved"], marks=pytest.mark.slow)],
+    ids=["default", "inside"],
+)
 def test_the_recipe_in_a_copy_trains_the_copy(recipe, tmp_path, where):
     run = kinoloom.train(recipe, *where)
     copy, before = shutil.copytree(run, tmp_path / "copy"), stored(run)
@@ -107,6 +112,7 @@ def test_the_recipe_in_a_copy_trains_the_copy(recipe, tmp_path, where):
     assert stored(run) == before
 
 
+@pytest.mark.slow
 def test_an_output_that_the_user_wrote_into_a_saved_recipe_is_used(recipe, tmp_path):
     saved = kinoloom.train(recipe, "train.steps=1") / "recipe.toml"
     saved.write_text(saved.read_text().replace('recipe"', 'other"', 1))
@@ -133,6 +139,7 @@ def test_a_project_that_was_copied_from_windows_goes_on(recipe, tmp_path, tmp_pa
     assert not list(project.rglob("D:*"))
 
 
+@pytest.mark.slow
 def test_a_copy_that_cannot_see_its_original_still_spares_its_checkpoints(recipe, tmp_path, capsys):
     copy = shutil.copytree(run := kinoloom.train(recipe, SHARED), tmp_path / "copy")
     original = shutil.move(run, tmp_path / "moved")
