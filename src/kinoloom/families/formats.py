@@ -63,6 +63,8 @@ class Formats:
     """The words in a file's name that tell parts of one architecture apart."""
     probe_side: int = 4
     """H and W of the latents on which an export is checked."""
+    absent: tuple[str, ...] = ()
+    """The experts that the model has, but that are not loaded. An adapter may still be read or written for one."""
     optional_layers: tuple[str, ...] = ()
     """Words in the names of layers that only some of the family's models have. An adapter for them is passed over."""
     named_part: Callable[[Path], str | None] | None = None
@@ -92,7 +94,7 @@ class Formats:
 
     def split(self, name: str) -> tuple[str, str]:
         """The part that holds one of our modules or tensors, and the rest of its name."""
-        part = next(part for part in self.parts if f"{name}.".startswith(f"{part}."))
+        part = next(part for part in (*self.parts, *self.absent) if f"{name}.".startswith(f"{part}."))
         return part, name[len(part) + 1 :]
 
     def pieces(self, dialect: Dialect, part: str) -> list[Piece]:

@@ -1,6 +1,7 @@
 """What each phase's forecast counts, on a small model."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -16,8 +17,12 @@ from kinoloom.engine.forecast.advice import Limits, propose
 from kinoloom.engine.forecast.demands import Demands
 from kinoloom.engine.forecast.peak import Forecaster
 from kinoloom.engine.forecast.phases import JobForecaster
+from kinoloom.engine.weights.settings import StackedLora
+from kinoloom.engine.weights.stacking import read_stack, stacked
 from tests.engine.memory.networks import LORA, trainer_of, workload_of
+from tests.engine.weights.adapters import trained
 from tests.support import write_clips, write_recipe
+from tests.tools.export.deltas import exporter
 
 WORKLOAD = workload_of(lora=LORA, size=(96, 80))
 
@@ -86,3 +91,24 @@ def test_a_host_that_is_too_small_fails_a_plan_whose_gpu_is_large(recipe):
 def test_init_tries_shorter_windows_in_turn(tmp_path):
     drafts = with_shorter_windows(Draft(tmp_path, {"data.frames": [33, 81]}), WORKLOAD.family.geometry)
     assert [draft.values["data.frames"] for draft in drafts] == [[33, 81], [33, 41], [21]]
+
+
+@pytest.mark.parametrize(("method", "lora"), [("lora", LORA), ("dora", None), ("loha", None)])
+def test_a_stacked_adapter_is_forecast_above_what_it_takes(method, lora, tmp_path):
+    workload = workload_of({"family": "nano", "blocks": 2, "heads": 2}, lora, (128, 128))
+    exporter(workload.family, "comfyui").adapter([trained(workload.family, method, rank=32)], tmp_path)
+    recipe, loras = recipe_of(workload), (StackedLora(path=str(tmp_path)),)
+    forecaster = JobForecaster(Demands(workload, workload, workload), "float32", Machine(32 * GIB, 24 * GIB))
+    stacking = recipe.replace(validation=recipe.validation.replace(loras=loras))
+    plain, forecast = (next(forecaster._validation(each)).device for each in (recipe, stacking))
+
+    network, stack = trainer_of(workload).network.eval(), read_stack(loras, workload.family)
+    sample = workload.sample(network)
+
+    @torch.no_grad()
+    def denoise(stack):
+        with stacked(network, stack):
+            network(sample.latents[None], torch.ones(1), [sample.conditioning])
+
+    without, measured = (peak_bytes(partial(denoise, each)) for each in ((), stack))
+    assert max(measured - without, 0) < forecast - plain < 2 * without

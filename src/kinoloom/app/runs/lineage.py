@@ -32,7 +32,7 @@ from kinoloom.engine.checkpoint.store import Checkpoint
 from kinoloom.engine.weights.adapter import check_start
 from kinoloom.engine.weights.adapter_files import read_adapter
 from kinoloom.engine.weights.building import trainable_network
-from kinoloom.engine.weights.deltas import WeightDelta
+from kinoloom.engine.weights.deltas import WeightDelta, read_deltas
 from kinoloom.engine.weights.loading import named_weights
 from kinoloom.engine.weights.settings import LoraSettings
 from kinoloom.families.base import Family
@@ -211,7 +211,10 @@ class Lineage:
             files = () if before and files == before.paths else files  # the earlier run has learnt on from them
             ranks.on_rank0(lambda: self._copy_inherited(earlier))
             if lora and before and not files and _continues(lora, before):
-                return self._start_with(WeightDelta.of(checkpoint), checkpoint, tasks, ranks)
+                start = WeightDelta.of(checkpoint)
+                thawed = self._thaw(earlier, start, tasks, ranks)
+                start = self._start_with(start, checkpoint, tasks, ranks)
+                return WeightDelta({**start.tensors, **thawed}, start.scale) if thawed else start
             ranks.on_rank0(lambda: self._add_layer(WeightDelta.of(checkpoint), checkpoint))
         elif lost := self.run.lost_parent(path):
             layers = ranks.on_rank0(lambda: self.dependencies.layers(self.run))
@@ -227,15 +230,31 @@ class Lineage:
         """The share of an adapter that this run trains on. That of an expert which does not learn is inherited."""
         assert self.recipe.lora is not None
         trainable = self._trainable(tasks)
-        learning = {name.partition(".")[0] for name in trainable}
-        resting = {name for name in adapter.tensors if self.family.boundary and name.partition(".")[0] not in learning}
-        start = adapter.without(resting)
+        resting = adapter.parts - WeightDelta(trainable).parts if self.family.boundary else set()
+        start = adapter.without_parts(resting)
         check_start(trainable, self.recipe.lora, start)
         if resting:
-            label = self.family.export_formats().labels[min(resting).partition(".")[0]]
-            say(f"The adapter of the {label} expert is kept as it is, for this run's samples and exports")
-            ranks.on_rank0(lambda: self._add_layer(adapter.without(start.tensors), origin))
+            say(f"The adapter of the {self.family.export_formats().labels[min(resting)]} expert is kept as it is")
+            ranks.on_rank0(lambda: self._add_layer(adapter.without_parts(start.parts), origin))
         return start
+
+    def _thaw(self, earlier: Run, own: WeightDelta, tasks: Collection[str], ranks: Ranks) -> dict[str, Tensor]:
+        """Take back the adapter that an earlier run kept for an expert which now learns again, if this run can hold it.
+
+        Its tensors are returned at the scale of `own`, the adapter that the earlier run trained for the other expert.
+        """
+        assert self.recipe.lora is not None
+        kept, trainable = read_deltas(earlier.inherited), self._trainable(tasks)
+        if not (kept and kept[-1].is_adapter and kept[-1].parts <= WeightDelta(trainable).parts - own.parts):
+            return {}
+        try:
+            check_start(trainable, self.recipe.lora, kept[-1])
+        except InputError:
+            return {}  # it stays inherited, under a new adapter
+        ranks.on_rank0(lambda: shutil.rmtree(max(self.run.inherited.glob("*/"))))
+        rescaled = WeightDelta(kept[-1].tensors, kept[-1].scale / own.scale)
+        factors = {layer: rescaled.update(layer).folded().factors for layer in rescaled.layers}
+        return {f"{layer}.{name}": each for layer in factors for name, each in factors[layer].items()}
 
     def _say_what_is_taken_over(self, earlier: Run) -> None:
         """Name the keys of `[model]` that only the earlier run sets, such as the expert that learns."""
@@ -243,7 +262,7 @@ class Lineage:
         taken = {key: x for key, x in earlier.model.items() if key not in own and theirs.mark_of(key) is Mark.STEP}
         if taken:
             keys = ", ".join(f"model.{key} = {json.dumps(value)}" for key, value in taken.items())
-            say(f"This run takes {keys} from {earlier.folder}, unless its recipe sets another")
+            say(f"This run takes {keys} from {earlier.folder}, as its own recipe does not say otherwise")
 
     def _copy_inherited(self, earlier: Run) -> None:
         shutil.rmtree(self.run.inherited, ignore_errors=True)

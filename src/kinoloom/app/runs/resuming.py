@@ -15,6 +15,9 @@ from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.checkpoint.store import Checkpoint
 from kinoloom.io.console import quoted
 
+_CHANGES_WHAT_LEARNS = ("model.trains", "lora.method", "lora.rank", "lora.factor")
+"""Keys after whose change the checkpoint's optimizer may not fit, so that a branch is not offered."""
+
 
 def check_fingerprint(recipe: Recipe, corpus: Corpus, checkpoint: Checkpoint, now: Mapping[str, Any]) -> None:
     """Refuse to resume if `now` differs from what the checkpoint was trained with. `now` may lack the weights' hash."""
@@ -43,7 +46,8 @@ def check_fingerprint(recipe: Recipe, corpus: Corpus, checkpoint: Checkpoint, no
         f"Undo them to resume; a clip that is lost or damaged may go in train.exclude, with from_step = "
         f"{checkpoint.step + 1}. Or start a new run from its weights, by adding",
         "  " + " ".join(map(quoted, from_weights)),
-        "or, to keep its optimizer and step as well,",
-        "  " + " ".join(map(quoted, [*new, f"train.branch_from={checkpoint.location}"])),
     ]
+    if not any(change.startswith(_CHANGES_WHAT_LEARNS) for change in changes):
+        branching = " ".join(map(quoted, [*new, f"train.branch_from={checkpoint.location}"]))
+        lines += ["or, to keep its optimizer and step as well,", f"  {branching}"]
     raise InputError("\n".join(lines))

@@ -203,7 +203,9 @@ class TrainingRun:
         self.weights = load(network, self.family, inherited, world.device, swap, scratch)
         self._check_fingerprint()
         if recipe.lora and not start:
-            start_adapter(network, recipe.lora, recipe.seed, adapter, stack(self.family.weights(), inherited))
+            loaded = [each.without_parts(self.family.export_formats().absent) for each in inherited]
+            base = stack(self.family.weights(), loaded)
+            start_adapter(network, recipe.lora, recipe.seed, adapter, base)
         objective, plus_ratio = open_objective(recipe.train.objective), recipe.lora.plus_ratio if recipe.lora else 1.0
         trainer = Trainer(network, objective, recipe.train, world, dtype, recipe.seed, plus_ratio)
         if start:

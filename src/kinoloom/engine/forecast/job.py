@@ -5,7 +5,7 @@ from typing import Any, Protocol, Self
 from kinoloom.data.settings import DataSettings
 from kinoloom.engine.cache.settings import CacheSettings
 from kinoloom.engine.parallel.settings import ParallelSettings
-from kinoloom.engine.sampling.settings import ValidationSettings
+from kinoloom.engine.sampling.settings import SamplingSettings, ValidationSettings
 from kinoloom.engine.training.settings import TrainSettings
 from kinoloom.engine.weights.settings import LoraSettings
 from kinoloom.families.base import ModelSettings
@@ -26,6 +26,8 @@ class JobSettings(Protocol):
     def parallel(self) -> ParallelSettings: ...
     @property
     def cache(self) -> CacheSettings: ...
+    @property
+    def sampling(self) -> SamplingSettings: ...
     @property
     def validation(self) -> ValidationSettings: ...
     def replace(self, **changes: Any) -> Self: ...

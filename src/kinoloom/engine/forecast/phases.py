@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Literal, NamedTuple, get_args
 
 import torch
@@ -11,9 +11,12 @@ from kinoloom.core.machine import Machine
 from kinoloom.engine.forecast.demands import Demands
 from kinoloom.engine.forecast.job import JobSettings
 from kinoloom.engine.forecast.peak import CONVERTING_BYTES, Forecaster
+from kinoloom.engine.forecast.stacks import stack_bytes
 from kinoloom.engine.forecast.workload import Workload
 from kinoloom.engine.memory.transfer import pinned_bytes
 from kinoloom.engine.weights.building import compute_dtype
+from kinoloom.engine.weights.settings import StackedLoras
+from kinoloom.engine.weights.stacking import read_stack
 from kinoloom.families.base import CODEC
 from kinoloom.families.tiling import codec_bytes
 
@@ -56,6 +59,7 @@ class JobForecaster:
         self.demands, self.machine, self.ranks, self.family = demands, machine, ranks, demands.step.family
         self.device = torch.device("cuda" if machine.gpu_bytes else "cpu")
         self.step = Forecaster(demands.step, compute_dtype(precision, self.device), ranks, machine, demands.inherits)
+        self._stack = cache(partial(read_stack, family=self.family))
 
     def phases(self, recipe: JobSettings, phases: Iterable[Phase] = PHASES) -> dict[Phase, Usage]:
         return {phase: self.usage(recipe, phase) for phase in phases}
@@ -96,23 +100,31 @@ class JobForecaster:
         offloaded = self.step.offloaded(recipe.train, recipe.parallel) if self.machine.gpu_bytes else []
         held = _Moment(held.device, held.host + sum(map(self._pinned, offloaded)))
         widened = self.step.weights(recipe.train, recipe.parallel.shard or self.ranks).widened
-        yield from self._generating(recipe, self.demands.validation, held, widened)
+        loras = recipe.validation.over(recipe.sampling).loras
+        yield from self._generating(recipe, self.demands.validation, held, widened, loras)
 
     def _sample(self, recipe: JobSettings) -> Iterator[_Moment]:
         yield from (_Moment(self._encoder(recipe, name)) for name in self.demands.encoders - {CODEC})
         weights = self.step.frozen_weights(recipe.train)
         held = _Moment(weights.device, weights.host)
         yield _Moment(held.device + weights.converting, held.host)
-        yield from self._generating(recipe, self.demands.sample, held, weights.widened)
+        yield from self._generating(
+            recipe, self.demands.sample, held, weights.widened + self._dense(recipe), recipe.sampling.loras
+        )
 
     def _export(self, recipe: JobSettings) -> Iterator[_Moment]:
         """The peak of an export, which writes a LoRA one expert at a time, and whole weights one tensor at a time."""
         if recipe.lora:
             copies = _EXPORT_COPIES + _PADDING_COPIES * self.family.export_formats().fuses
-            yield _Moment(0, copies * self.step.trained(recipe.train, 1).weights / len(self.family.experts))
+            adapter = self.step.trained(recipe.train, 1).weights / len(self.family.experts)
+            yield _Moment(0, copies * adapter + self._dense(recipe))
         else:
             parameters, largest = sum(self.step.sizes), max(self.step.sizes)
             yield _Moment(0, CONVERTING_BYTES * largest + 4 * parameters * self.machine.holds_network(parameters))
+
+    def _dense(self, recipe: JobSettings) -> int:
+        """The memory for multiplying out one layer's update, which every method but LoRA needs."""
+        return CONVERTING_BYTES * max(self.step.sizes) if recipe.lora and recipe.lora.method != "lora" else 0
 
     def _held_in_training(self, recipe: JobSettings) -> _Moment:
         """The memory that is held between steps.
@@ -134,8 +146,14 @@ class JobForecaster:
         saving = trained.weights + trained.optimizer
         return _Moment(taken + encoders, weights.host + prefetched + saving)
 
-    def _generating(self, recipe: JobSettings, video: Workload, held: _Moment, widened: int) -> Iterator[_Moment]:
+    def _generating(
+        self, recipe: JobSettings, video: Workload, held: _Moment, widened: int, loras: StackedLoras
+    ) -> Iterator[_Moment]:
         denoising = self.step.generating(video, recipe.parallel.sequence) + widened
+        if loras:
+            denoising += stack_bytes(
+                self._stack(loras), self.step.network, video, self.step.dtype, recipe.parallel.sequence
+            )
         yield _Moment(held.device + denoising + self._encoder_weights(recipe, CODEC), held.host)
         yield _Moment(held.device + self._codec(recipe, video, decode=True), held.host + 2 * video.pixel_bytes)
 

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from torch import nn
+
 from kinoloom.core.errors import InputError
 from kinoloom.engine.weights.adapter_keys import MODULATION, WHOLE, StoredAdapter
 from kinoloom.engine.weights.deltas import WeightDelta
 from kinoloom.engine.weights.fusing import split
-from kinoloom.engine.weights.loading import empty_network, named_linears
+from kinoloom.engine.weights.loading import empty_network
 from kinoloom.engine.weights.updates import Difference, Update
 from kinoloom.families.base import Family
 from kinoloom.families.common.names import Names, some
@@ -96,12 +98,15 @@ class AdapterReader:
                 f"The {family.name} family has no export formats, so it reads no LoRA file; to go on from a run of "
                 "it, give that run as model.path."
             )
-        self.family, self.formats, self.experts = family.settings.family, formats, tuple(network.experts)
+        self.family, self.formats = family.settings.family, formats
+        self.experts, self._parts = tuple(formats.labels) if network.experts else (), (*formats.parts, *formats.absent)
         frozen = network.frozen_modules(family.tasks)
-        learning = {part for part in self.experts if network.get_submodule(part) not in frozen}
-        self.frozen_experts = set(formats.labels) - learning if self.experts else set()
-        self.shapes = {name: weight.shape for name, weight in network.named_parameters()}
-        self._linear = set(named_linears(network))
+        self.frozen_experts = {*formats.absent, *(x for x in network.experts if network.get_submodule(x) in frozen)}
+        for part in formats.absent:  # it has the shapes of the expert that is loaded
+            network.add_module(part, network.get_submodule(formats.parts[0]))
+        self.shapes = {name: weight.shape for name, weight in network.named_parameters(remove_duplicate=False)}
+        modules = network.named_modules(remove_duplicate=False)
+        self._linear = {f"{name}.weight" for name, module in modules if isinstance(module, nn.Linear)}
         self._known: dict[str, dict[str, tuple[Names, str]]] = defaultdict(dict)
         """By a module's name with underscores for dots, as kohya writes it, and then by part."""
         for name in self.shapes:
@@ -120,12 +125,8 @@ class AdapterReader:
 
     def _read(self, stored: StoredAdapter, expert: str | None) -> AdapterFile:
         file, (part, reason) = stored.file, self._part_of(stored, expert)
-        if part not in (None, *self.formats.parts):
-            if not (self.experts and part in self.formats.labels):
-                raise InputError(
-                    f"{file} is for {part}, which this {self.family} model lacks; check the [model] table."
-                )
-            return AdapterFile(file, {}, f"{file.name} is left out, as {self._experts([part])} is not loaded.")
+        if part not in (None, *self._parts):
+            raise InputError(f"{file} is for {part}, which this {self.family} model lacks; check the [model] table.")
         by_keys = any(module.startswith(f"{each}.") for module in stored.modules for each in self.experts[1:])
         found = {
             module: self._candidates(module, part, by_keys=by_keys)
@@ -166,7 +167,7 @@ class AdapterReader:
 
         diffusers calls either expert `transformer`, so that prefix counts only in a file that is told apart `by_keys`.
         """
-        for named in (named for named in (*self.formats.parts, *self.formats.labels) if module.startswith(f"{named}.")):
+        for named in (named for named in self._parts if module.startswith(f"{named}.")):
             module = module.removeprefix(f"{named}.")
             part = part or (named if by_keys or not self.experts else None)
         return {at: found for at, found in self._known[module.replace(".", "_")].items() if part in (None, at)}
@@ -197,6 +198,8 @@ class AdapterReader:
             held.append(count(number, method) if method == Difference.name else f"{kind} on {count(number, 'layer')}")
         where = f", into {self._experts(parts)}, {reason}" if self.experts else ""
         sentences = [f"{stored.file.name}, {' and '.join(held)}{where}."]
+        if unloaded := [part for part in parts if part in self.formats.absent]:
+            sentences.append(f"This run does not load {self._experts(unloaded)}.")
         if absent:
             sentences.append(f"This model lacks {some(absent)}, which it also adapts.")
         if skipped := sum(MODULATION in tensors for tensors in stored.modules.values()):

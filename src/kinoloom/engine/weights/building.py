@@ -102,7 +102,7 @@ def load(
     Adapters among `deltas` are merged, except into weights that their file holds quantized, or into an expert that
     does not learn. With `merge` off, none is merged. An unmerged adapter runs beside its layer.
     """
-    linears = named_linears(network)
+    linears, deltas = named_linears(network), [each.without_parts(family.export_formats().absent) for each in deltas]
     quantized = {name: layer for name, layer in linears.items() if isinstance(layer, QuantizedLinear)}
     shapes: dict[str, Tensor] = {name: x for name, x in named_weights(network).items() if not split_factor(name)}
     shapes |= {name: torch.empty(x.out_features, x.in_features, device="meta") for name, x in quantized.items()}

@@ -55,6 +55,14 @@ class WeightDelta:
         """The same delta less some tensors. None is read."""
         return replace(self, tensors=_Subset(self.tensors, [name for name in self.tensors if name not in names]))
 
+    def without_parts(self, parts: Container[str]) -> "WeightDelta":
+        """The same delta less the tensors of some of a network's parts, such as an expert."""
+        return self.without({name for name in self.tensors if name.partition(".")[0] in parts})
+
+    @property
+    def parts(self) -> set[str]:
+        return {name.partition(".")[0] for name in self.tensors}
+
     @property
     def is_adapter(self) -> bool:
         return any(map(split_factor, self.tensors))

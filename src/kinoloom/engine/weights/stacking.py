@@ -29,7 +29,8 @@ def read_stack(loras: Sequence[StackedLora], family: Family, *, announce: bool =
             if announce:
                 say(f"Stacking at strength {lora.strength:g}: {file.summary}")
             if lora.strength:
-                stack += [(name, replace(update, strength=lora.strength)) for name, update in file.updates.items()]
+                loaded = (name for name in file.updates if name.partition(".")[0] not in reader.formats.absent)
+                stack += [(name, replace(file.updates[name], strength=lora.strength)) for name in loaded]
     return stack
 
 

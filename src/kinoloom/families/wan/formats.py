@@ -35,6 +35,7 @@ def wan_formats(tasks: tuple[str, ...], parts: tuple[str, ...], *, has_experts: 
         },
         parts,
         {HIGH: "high_noise", LOW: "low_noise"} if has_experts else {},
+        absent=tuple(part for part in (HIGH, LOW) if has_experts and part not in parts),
         optional_layers=_FOR_CLIP,
         named_part=adapter_expert if has_experts else None,
     )

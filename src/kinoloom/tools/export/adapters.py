@@ -37,6 +37,10 @@ class Adapters:
     def weight(self, layer: str) -> Tensor:
         """The weight that a layer's adapters apply to. Only a DoRA needs it."""
         name = f"{layer}.weight"
+        if name not in self._base:
+            raise InputError(
+                f"The DoRA of {layer} needs that expert's weights; add model.load_other_expert=true, or --alone."
+            )
         weight = self._base[name]
         for delta in self.below:
             weight = delta.over(name, weight)

@@ -89,6 +89,11 @@ class Exporter:
         """Write the base model with the deltas applied."""
         writer, dialect, network = self.writer, self.writer.dialect, empty_network(self.family)
         writer.check_mapped(named_weights(network))
+        if unloaded := {part for delta in deltas for part in delta.parts} & set(self.formats.absent):
+            raise InputError(
+                f"This run keeps what the {self.formats.labels[min(unloaded)]} expert learned, but does not load it; "
+                "add model.load_other_expert=true."
+            )
         if writer.format == "diffusers" and _is_file(out):
             raise InputError(f"--out {out} names a file, but diffusers keeps whole weights in a folder; name one.")
         in_folders = (writer.format == "diffusers" or dialect.config) and not _is_file(out)
