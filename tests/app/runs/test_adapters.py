@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import kinoloom
 from kinoloom.app.runs.trained import Trained
@@ -158,3 +159,13 @@ def test_ranks_train_and_stack_as_one_process_does(method, experts, tmp_path):
     np.testing.assert_allclose(metrics(shared, "loss", "grad_norm"), metrics(alone, "loss", "grad_norm"), rtol=1e-4)
     ours, theirs = (kinoloom.read_video(each / "samples/step-00000002/0000.mp4", frames=1) for each in (shared, alone))
     assert np.abs(np.asarray(ours, float) - np.asarray(theirs, float)).mean() < 0.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", METHODS)
+def test_each_method_trains_with_the_other_options(method, experts):
+    keys = f"lora.method={method}", "lora.shared=true", "data.0.trigger=jane", "train.output_preservation=1"
+    run = kinoloom.train(experts, *keys, "train.optimizer=muon", "train.nf4=true", "train.precision=bfloat16")
+    assert np.isfinite(metrics(run, "loss", "grad_norm")).all()
+    high, low = (load_file(file) for file in exported(run).values())
+    assert all(high[name].equal(low[name]) for name in high if "dora_scale" not in name)

@@ -179,3 +179,17 @@ def test_the_meter_traces_one_step_and_gives_mfu_on_a_known_gpu(tmp_path):
     assert "mfu" not in meter.read(2.0, 0.0, 100, share.samples) and peak_flops("Tesla T4") is None
     meter.ceiling = peak_flops("NVIDIA H100 PCIe")
     assert meter.read(2.0, 0.0, 100, share.samples)["mfu"] == 0.5 and "MFU 50%" in str(meter)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["dora", "lokr", "loha"])
+def test_each_method_of_adapter_is_forecast_near_what_the_allocator_reports(method):
+    workload = workload_of({"family": "nano", "blocks": 4, "heads": 4}, LORA.replace(method=method), (96, 96))
+
+    def train():
+        trainer = trainer_of(workload, checkpointing="full", batch=1)
+        sample = workload.sample(trainer.network)
+        trainer.step(1, RankBatch([sample], sample, 1))
+
+    forecast = Forecaster(workload, torch.float32, 1).peak(TrainSettings(optimizer="adamw", batch=1), ALONE)
+    assert forecast.total == pytest.approx(peak_bytes(train), rel=0.15)

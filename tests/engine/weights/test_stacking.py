@@ -1,5 +1,6 @@
 """Other adapters on a network that is swapped, quantized or in training."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -46,6 +47,7 @@ def merged(workload, weights, world):
         (r"C:\loras\a.safetensors", {"path": r"C:\loras\a.safetensors"}),
         (r"C:\a b.safetensors:3:high", {"path": r"C:\a b.safetensors", "strength": 3, "expert": "high"}),
         ("D:/12:30/a.safetensors:low", {"path": "D:/12:30/a.safetensors", "expert": "low"}),
+        ("ab:1e-1:HIGH", {"path": "ab", "strength": 0.1, "expert": "high"}),
         ("C:1", {"path": "C:1"}),
     ],
 )
@@ -92,6 +94,20 @@ def test_a_stack_predicts_as_the_merged_model_and_leaves_no_trace(savings, workl
         assert predictions(network, workload).equal(before)
     assert (before - expected).norm() > 0.2 * expected.norm()
     assert (found - expected).norm() < (0.02 if savings else 1e-5) * expected.norm()
+
+
+@pytest.mark.slow
+def test_a_block_that_was_compiled_without_the_stack_still_gets_it(workload, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    write_distillation(file := tmp_path / "distil.safetensors", workload.family)
+    updates, found = read_stack([StackedLora(path=str(file))], workload.family), []
+    for compile in False, True:
+        with trainer_of(workload, compile=compile).evaluating(ema=False) as network:
+            before = predictions(network, workload)
+            with stacked(network, updates):
+                found.append(predictions(network, workload))
+            assert predictions(network, workload).equal(before)
+    torch.testing.assert_close(*found)
 
 
 def test_a_file_for_an_expert_that_is_not_loaded_is_left_out(workload, tmp_path, capsys):

@@ -9,7 +9,7 @@ from kinoloom.core.settings import Location, Settings
 from kinoloom.core.settings.marks import ChangesStep, KeepsStep, OnlyLocation
 
 _SUFFIXES = re.compile(
-    r"(?P<path>..+?)(?::(?P<strength>[-+]?(?:\d+\.?\d*|\.\d+)))?(?::(?P<expert>high|low))?", re.DOTALL
+    r"(?P<path>..+?)(?::(?P<strength>[-+]?(?:\d+\.?\d*|\.\d+)))?(?::(?P<expert>high|low))?", re.DOTALL | re.IGNORECASE
 )
 
 
@@ -74,6 +74,8 @@ def stacked_keys(text: str) -> dict[str, Any]:
     keys: dict[str, Any] = {key: value for key, value in match.groupdict().items() if value}
     if "strength" in keys:
         keys["strength"] = float(keys["strength"])
+    if "expert" in keys:
+        keys["expert"] = keys["expert"].lower()
     return keys
 
 
