@@ -80,16 +80,16 @@ def test_ranks_share_scanning_caching_validation_and_sampling(recipe, capfd):
 
 
 def train_counting_decodes(recipe, log):
-    from kinoloom.data import decode
+    from kinoloom.data.formats import base
 
-    read = decode.open_stream
+    read = base.open_stream
 
     def counted(stream):
         with log.open("a") as file:
             print(stream.location, file=file)
         return read(stream)
 
-    decode.open_stream = counted
+    base.open_stream = counted
     kinoloom.train(recipe, "parallel.sequence=2", "cache.mode=off", "data.tasks={t2v=1}")
 
 
@@ -100,16 +100,16 @@ def test_a_sequence_group_decodes_each_clip_once(recipe):
 
 def train_with_a_damaged_clip(recipe, output):
     from kinoloom.core.errors import UnusableError
-    from kinoloom.data import decode
+    from kinoloom.data.formats import base
 
-    read = decode.open_stream
+    read = base.open_stream
 
     def damaged(stream):
         if stream.location.endswith(("2.mp4", "7.mp4")):
             raise UnusableError("damaged", "It is cut short.")
         return read(stream)
 
-    decode.open_stream = damaged
+    base.open_stream = damaged
     kinoloom.train(recipe, "cache.mode=off", "train.steps=6", f"output={output}")
 
 
