@@ -4,15 +4,17 @@ from dataclasses import replace
 
 import pytest
 import torch
+from peft.tuners.lora.dora import DoraLinearLayer
 from pydantic import ValidationError
 
-from kinoloom.core.errors import InputError
+from kinoloom.core.errors import InputError, KinoloomError
 from kinoloom.engine.training.settings import TrainSettings
 from kinoloom.engine.weights.adapter import check_start
 from kinoloom.engine.weights.adapter_files import read_adapter
 from kinoloom.engine.weights.building import for_inference, start_adapter
 from kinoloom.engine.weights.deltas import WeightDelta, stack
 from kinoloom.engine.weights.settings import LoraSettings
+from kinoloom.tools.export.adapters import Adapters
 from tests.engine.memory.networks import gradients, rank_batch_of, trainer_of, workload_of
 from tests.engine.weights.adapters import METHODS, trained
 from tests.tools.export.deltas import adapter, exporter
@@ -57,6 +59,18 @@ def test_sampling_predicts_as_pefts_layers_did_in_training(method, savings):
         assert relative(predict(network, workload), expected) < 1e-5
 
 
+@pytest.mark.parametrize("dropout", [0, 0.25])
+def test_a_dora_has_the_loss_and_the_gradients_of_pefts_own(dropout):
+    workload = workload_of(NANO, LoraSettings(method="dora", rank=2, alpha=3, dropout=dropout))
+    trainer = trainer_of(workload)
+    ours = gradients(workload, trainer)
+    for module in trainer.network.modules():
+        vars(module).pop("get_base_layer", None)
+        if isinstance(module, DoraLinearLayer):
+            module.__class__ = DoraLinearLayer
+    assert max(map(relative, ours, gradients(workload, trainer))) < 1e-5
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_gradients_survive_checkpointing_swapping_and_bfloat16(method):
@@ -90,9 +104,6 @@ def test_an_export_with_fused_layers_starts_a_run_where_the_first_ended(method, 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_the_check_finds_an_export_that_is_not_what_was_trained(method, family, tmp_path, monkeypatch):
-    from kinoloom.core.errors import KinoloomError
-    from kinoloom.tools.export.adapters import Adapters
-
     def skewed(self, layer, exported=Adapters.exported):
         update = exported(self, layer)
         name = "dora_scale" if method == "dora" else update.lead

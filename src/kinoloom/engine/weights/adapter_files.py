@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch import nn
+from torch import Tensor, nn
 
 from kinoloom.core.errors import InputError
 from kinoloom.engine.weights.adapter_keys import MODULATION, WHOLE, StoredAdapter
@@ -45,7 +45,7 @@ def read_adapter(paths: Paths, family: Family, *, announce: bool = False) -> Wei
     reader, listed = AdapterReader(family), [paths] if isinstance(paths, str | Path) else paths
     files = [file for path in listed for file in reader.read(path)]
     _check_one_learns(files, reader)
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for file, name, update in distinct_updates(files):
         if isinstance(update, Difference):
             raise InputError(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from peft import LoHaConfig, LoKrConfig, LoraConfig, inject_adapter_in_model
 from peft.tuners.lora.dora import DoraLinearLayer
 from torch import Tensor, nn
@@ -61,11 +62,30 @@ class _BaseLayer:
         return self.layer.bias
 
 
-class _Magnitude(DoraLinearLayer):
-    """peft's DoRA, without its identity matrix of the layer's width, and with norms that are not rounded to 16 bits."""
+class _Magnitude(DoraLinearLayer):  # type: ignore[misc]
+    """peft's DoRA, with less memory: it makes no identity matrix, and widens no activation to float32.
 
-    def get_lora_weight(self, lora_A: Any, lora_B: Any, adapter_name: str | None = None) -> Tensor:
-        return lora_B.weight.detach() @ lora_A.weight.detach()
+    Its norms are not rounded to 16 bits either, which would put noise on every output.
+    """
 
-    def get_weight_norm(self, weight: Tensor, lora_weight: Tensor, scaling: float, adapter_name: Any = None) -> Tensor:
-        return row_norms(weight.add(lora_weight, alpha=scaling))
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        lora_A: Any,
+        lora_B: Any,
+        scaling: float,
+        base_layer: Any,
+        base_result: Any,
+        **_: Any,
+    ) -> Tensor:
+        """What is added to the frozen layer's output, `base_result`. That is None if `x` has had dropout."""
+        weight, change = base_layer.weight, lora_B(lora_A(x))
+        with torch.no_grad():  # as in DoRA's paper, the norms count as constants
+            norms = row_norms(weight.add(lora_B.weight @ lora_A.weight, alpha=scaling))
+        if base_result is None:
+            base_result = F.linear(x, weight)
+        elif base_layer.bias is not None:
+            base_result = base_result - base_layer.bias.to(base_result.dtype)
+        gain = self.weight.float() / norms
+        return (change * (gain * scaling).to(change.dtype)).addcmul(base_result, (gain - 1).to(change.dtype))

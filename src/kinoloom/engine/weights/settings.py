@@ -8,9 +8,8 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_v
 from kinoloom.core.settings import Location, Settings
 from kinoloom.core.settings.marks import ChangesStep, KeepsStep, OnlyLocation
 
-_SUFFIXES = re.compile(
-    r"(?P<path>..+?)(?::(?P<strength>[-+]?(?:\d+\.?\d*|\.\d+)))?(?::(?P<expert>high|low))?", re.DOTALL | re.IGNORECASE
-)
+_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
+_SUFFIXES = re.compile(rf"(?is)(?P<path>..+?)(?::(?P<strength>{_NUMBER}))?(?::(?P<expert>high|low))?")
 
 
 class LoraSettings(Settings):

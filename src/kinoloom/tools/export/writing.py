@@ -106,7 +106,7 @@ class Writer:
             tensors |= {prefix + name + DOWN: update.factors[LORA_A], prefix + name + UP: update.factors[LORA_B]}
         rank = _commonest_rank(updates)
         others = {f"^{name}": update.rank for name, update in updates.items() if update.rank != rank}
-        config = {"r": rank, "lora_alpha": rank, "rank_pattern": others, "alpha_pattern": others}
+        config: dict[str, Any] = {"r": rank, "lora_alpha": rank, "rank_pattern": others, "alpha_pattern": others}
         config["target_modules"] = "|".join(map(re.escape, updates))  # a list would match other layers' endings
         return tensors, {PEFT_CONFIG: json.dumps({prefix + key: value for key, value in config.items()})}
 
