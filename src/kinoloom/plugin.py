@@ -46,6 +46,7 @@ from kinoloom.families.base import (
 from kinoloom.families.common.names import Names
 from kinoloom.families.formats import Dialect, Formats
 from kinoloom.families.tiling import CodecCost
+from kinoloom.io.text import read_text
 
 if TYPE_CHECKING:
     from kinoloom.families.attention import SelfAttention, attend
@@ -110,6 +111,7 @@ __all__ = [
     "add_noise",
     "attend",
     "inject_frames",
+    "read_text",
     "rejection",
     "to_pixels",
     "to_tensor",

@@ -4,6 +4,7 @@ import re
 import shlex
 import sys
 import tarfile
+from fractions import Fraction
 from pathlib import Path
 
 import pytest
@@ -71,6 +72,17 @@ def test_the_manuals_format_is_one_new_file_and_is_scanned_and_trained_on(root, 
     assert {sample for (step,) in metrics(run, "samples") for sample in step} == {"line 1", "line 2"}
     warning = re.search(r"data\[0\].*", PAGE)[0].replace("/data", str(root))
     assert capsys.readouterr().err.count(warning) == 1
+
+
+def test_a_new_format_may_give_times_as_plain_numbers_and_reads_text_as_windows_saves_it(root, added):
+    times = "(Caption(caption),), start=[None, 0.1][number - 1], end=[1, 0.3][number - 1])"
+    write(added / "clip_list.py", block("python").replace("(Caption(caption),))", times))
+    source = write(root / "dogs.clips", "walk.mp4 | a café\r\nwalk.mp4 | a dog\r\n".encode("utf-16"))
+    write_clip(root / "walk.mp4", 0)
+    settings = DataSettings.parse({"source": str(source)})
+    spans = [(clip.start, clip.end) for clip in format_of(settings).clips(settings)]
+    assert spans == [(0, 1), (Fraction(1, 10), Fraction(3, 10))]
+    assert [clip.get("caption") for clip in kinoloom.scan(source)["clips"]] == ["a café", "a dog"]
 
 
 def test_a_plugin_is_asked_before_the_format_that_takes_any_folder(root, tmp_path, added, monkeypatch):

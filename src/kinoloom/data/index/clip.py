@@ -91,6 +91,13 @@ class Clip:
     reason: str = ""
     """The rejection in full, with its remedy."""
 
+    def __post_init__(self) -> None:
+        """Make the times exact, as a format may give a float such as 2.1, or None for no start."""
+        if type(self.start) is not Fraction:
+            object.__setattr__(self, "start", Fraction(str(self.start or 0)))
+        if self.end is not None and type(self.end) is not Fraction:
+            object.__setattr__(self, "end", Fraction(str(self.end)))
+
     def having(self, role: str) -> tuple[Stream, ...]:
         """The streams of a role."""
         return tuple(stream for stream in self.streams if stream.role == role)
