@@ -34,6 +34,9 @@ def alone(comfyui, location, key=HIGH):
         ("HighNoise/model.gguf", HIGH),
         ("diffusers/transformer_2", LOW),
         ("low_noise_model/wan_high_noise.safetensors", HIGH),
+        ("dreamMixWan22_i2vHigh.safetensors", HIGH),
+        ("DreamWAN22I2V14B_softLowV9.safetensors", LOW),
+        ("wan2.2_ti2v_5B_low_vram.safetensors", None),
         ("wan2.1_14B_low_vram.safetensors", None),
         ("wan2.2_a14b_flow_highres.safetensors", None),
         ("high_noise_and_low_noise_merged.safetensors", None),
@@ -46,6 +49,16 @@ def test_a_name_says_which_expert_it_is(location, expert):
 def test_swapped_files_are_refused(comfyui):
     with pytest.raises(InputError, match=r"by its name .*low_noise.* is the low-noise one; .* exchange"):
         open_model(comfyui | {HIGH: comfyui[LOW], LOW: comfyui[HIGH]})
+
+
+def test_so_are_those_of_a_merge_whose_names_run_their_words_together(comfyui, tmp_path):
+    high, low = (
+        str(shutil.copy(comfyui[part], tmp_path / f"dreamMix_t2v{name}.safetensors"))
+        for part, name in ((HIGH, "High"), (LOW, "Low"))
+    )
+    assert open_model(comfyui | {HIGH: high, LOW: low}).experts == tuple(RANGES.values())
+    with pytest.raises(InputError, match="if the files are swapped"):
+        open_model(comfyui | {HIGH: low, LOW: high})
 
 
 def test_one_file_twice_is_refused_under_any_name(comfyui, tmp_path):

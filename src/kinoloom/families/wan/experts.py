@@ -20,13 +20,13 @@ OWN_FOLDERS = {HIGH: "high_noise_model", LOW: "low_noise_model"}
 
 _PART = {noise: part for part, noise in NOISE.items()}
 _SAYS_NOISE = re.compile(r"(high|low)[ _.-]?noise")
-_BARE_WORD = re.compile(r"(?<![a-z])(high|low)(?![a-z])")
 _SAYS_A14B = re.compile(r"(?<![a-z0-9])a14b|wan[ _-]?2[._]?2.*14b")
 _FOLDER = re.compile(r"(high|low)[ _-]?noise(_model)?")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
 _NOISE_WORDS = {"high": HIGH, "hn": HIGH, "low": LOW, "ln": LOW}
 _AFTER_EXPERT = re.compile(r"\d*|[a-z]|lora|rank|dim|epochs?|ep|steps?|fp|bf|final|model|comfy|comfyui|wan")
 _SAYS_22 = re.compile(r"a14b|wan[ _-]?2[._]?2")
+_SAYS_5B = re.compile(r"5b|ti2v")
 
 
 @dataclass(frozen=True)
@@ -49,12 +49,13 @@ class Experts:
 def named_expert(location: str, *, surely_one: bool) -> str | None:
     """The expert that the name of a file, or of its folder, says it is.
 
-    A bare "low", as in `low_vram`, counts only in the name of what is `surely_one` or calls itself A14B.
+    A bare "low", as in `low_vram`, counts only in the name of what is `surely_one` or calls itself Wan 2.2 and
+    not 5B. A capital begins a word, as in `i2vLow`.
     """
     path = Path(location.lower())
     words = _SAYS_NOISE.findall(path.name)
-    if not words and (surely_one or _SAYS_A14B.search(path.name)):
-        words = _BARE_WORD.findall(path.name)
+    if not words and (surely_one or (_SAYS_22.search(path.name) and not _SAYS_5B.search(path.name))):
+        words = [word for word in map(str.lower, _WORD.findall(Path(location).name)) if word in _PART]
     if words:
         return _PART[words[0]] if len(set(words)) == 1 else None
     if folder := _FOLDER.fullmatch(path.parent.name):
