@@ -151,6 +151,8 @@ def _as_flag(parameter: inspect.Parameter) -> inspect.Parameter:
         return parameter.replace(annotation=str | Path)
     if parameter.annotation == Sequence[RecipeLike]:
         return parameter.replace(annotation=tuple[Path, ...])
+    if parameter.annotation == int | Sequence[int] | None:  # a flag that may be repeated
+        return parameter.replace(annotation=tuple[int, ...] | None)
     return parameter
 
 

@@ -312,6 +312,10 @@ class ExportResult(TypedDict):
     """The largest relative difference found."""
     tolerance: float | None
     warnings: list[str]
+    steps: list[int]
+    """Each step that was written. `step` is the last."""
+    replaced: dict[str, int]
+    """The earlier exports that were at `paths`, each with the step that it held."""
 
 
 class DemoScore(TypedDict):

@@ -73,7 +73,8 @@ def test_callbacks_hear_of_everything_and_change_nothing(recipe, plain_steps, tm
     assert metrics(run, "samples", "loss") == plain_steps
     assert recorder.told["on_step"] == metrics(run)
     assert recorder.told["on_held_out_loss"] == Run(run).held_out.read()
-    assert [recorder.steps(event) for event in ("on_checkpoint", "on_held_out_loss", "on_validation")] == [[2, 4]] * 3
+    assert [recorder.steps(event) for event in ("on_checkpoint", "on_held_out_loss")] == [[2, 4]] * 2
+    assert recorder.steps("on_validation") == [0, 2, 4]
     file = run / "samples/step-00000004/0000.mp4"
     assert recorder.told["on_validation"][-1] == {"step": 4, "files": [str(file)], "prompts": ["a square"]}
     assert file.exists()

@@ -26,7 +26,7 @@ COMMANDS = {
     "train": Command("train", "train", "Scan, cache and train. The same command resumes."),
     "plan": Command("plan", "plan", "Forecast memory, or show the samples of a step."),
     "check": Command("check", "check", "Test a recipe on your own weights and machine."),
-    "sample": Command("sample", "sample", "Generate videos from a run."),
+    "sample": Command("sample", "sample", "Generate videos from a run, or try prompts on a recipe."),
     "eval": Command("evaluate", "evaluate", "Score a checkpoint."),
     "report": Command("report", "write_report", "Write a run's HTML report."),
     "export": Command("export", "export_weights", "Write weights for other programs."),

@@ -39,6 +39,7 @@ from kinoloom.tools.checks.predictions import Predictions
 _ONE_STEP = (
     *("train.steps=1", "train.warmup_steps=0", "train.branch_from=", "train.checkpoints=", "train.profile="),
     *("train.wandb_project=", "parallel=", "validation.prompts=", "data.held_out=", "eval.keep_best="),
+    "validation.prompts_file=",
     "cache.mode=lazy",  # the step's inputs are encoded beforehand, and no others
 )
 """Overrides that reduce a recipe to one step on one rank, which writes nothing outside its run and its cache."""

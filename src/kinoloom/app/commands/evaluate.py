@@ -13,6 +13,7 @@ from kinoloom.app.runs.trained_clips import trained_lots
 from kinoloom.core.errors import InputError
 from kinoloom.core.files import digest, legal_name
 from kinoloom.data.index.scanner import Scanner
+from kinoloom.engine.sampling.prompts import validation_requests
 from kinoloom.engine.sampling.settings import checked
 from kinoloom.io.storage.redaction import split_secrets
 from kinoloom.tools.evaluation.eval_set import EvalOptions, EvalSet
@@ -20,6 +21,8 @@ from kinoloom.tools.evaluation.sweep import Sweep
 from kinoloom.tools.evaluation.table import show
 
 __all__ = ["evaluate", "show"]
+
+_GRID_STRENGTHS = (0.6, 0.8, 1.0)
 
 
 def evaluate(
@@ -32,6 +35,7 @@ def evaluate(
     task: str | None = None,
     step: Sequence[int] = (),
     all_steps: bool = False,
+    grid: bool = False,
     seed: Sequence[int] = (),
     guidance: Sequence[float] = (),
     strength: Sequence[float] = (),
@@ -61,7 +65,8 @@ def evaluate(
         videos: Without --items, how many held-out windows to generate. 0 measures only the loss.
         task: Evaluate only this task on clips. By default, all of the run's tasks.
         step: A checkpoint, by default the newest. 0 is the model before this run.
-        all_steps: Use every checkpoint that the run has kept.
+        all_steps: Use every checkpoint that the run has kept, and every step that lora.export wrote.
+        grid: Make the validation prompts, or --items, from every checkpoint at the strengths 0.6, 0.8 and 1.
         seed: A seed. Each further item takes the next.
         guidance: The classifier-free guidance scale.
         strength: The LoRA's strength.
@@ -77,7 +82,17 @@ def evaluate(
         one_view: Make a single view, from a run that trained mostly on a rig.
         sequence: Under torchrun, how many ranks share each video, by Ulysses sequence parallelism.
     """
-    trained = Trained.open(run, overrides, reads=_keys_read(items=bool(items), guidance=bool(guidance)))
+    reads = _keys_read(items=bool(items) or grid, guidance=bool(guidance), previews=grid and not items)
+    trained, requests = Trained.open(run, overrides, reads=reads).with_exports(), []
+    if grid:
+        name, all_steps = name or "grid", all_steps or not step
+        strength = strength or (_GRID_STRENGTHS if trained.recipe.lora else ())
+    if grid and not items:
+        trained, requests = trained.previewing(overrides), validation_requests(trained.recipe.validation)
+        if not requests:
+            raise InputError(f"--grid makes the validation prompts, but {run} has none; name a file with --items.")
+        previews = trained.recipe.validation
+        size, frames, seed = size or previews.size, frames or previews.frames, seed or (previews.seed,)
     recipe, folder = trained.recipe, trained.run.folder / "eval" / _name(name, items)
     chosen = {"items": items, "start_index": start_index, "end_index": end_index, "videos": videos, "task": task}
     choice = checked(EvalOptions, **chosen, size=size, frames=frames, length=length, overlap=overlap)
@@ -87,7 +102,8 @@ def evaluate(
         trained.check_strength(each)
     parallel = trained.layout(sequence)
     with ranks_of(parallel) as ranks:
-        steps = sorted({*step, *(trained.run.checkpoints.steps() if all_steps else ())})
+        kept = (*trained.run.checkpoints.steps(), *trained.run.exported_steps()) if all_steps else ()
+        steps = sorted({*step, *kept})
         if not steps:
             checkpoint = trained.checkpoint(ranks)
             steps = [checkpoint.step if checkpoint else 0]
@@ -95,6 +111,7 @@ def evaluate(
         contexts = {each: _model_digest(trained, each) for each in steps}
         eval_set = EvalSet(choice, recipe.data, trained.family, trained.shape_of(one_view=one_view), trained.tasks)
         eval_set.opens_controls = recipe.train.opens_controls
+        eval_set.requests, eval_set.sweeps_guidance = requests, bool(guidance)
         eval_set.trained_lots = trained_lots(trained.run)
         eval_set.choose(recipe.eval, Scanner(Path(recipe.cache.path, "index"), ranks), sweep)
         cells = eval_set.cells(sweep, contexts)
@@ -106,7 +123,7 @@ def evaluate(
             return cast(EvalResult, run_evaluation(trained, eval_set, sweep, cells, folder, siglip, world))
 
 
-def _keys_read(*, items: bool, guidance: bool) -> KeysRead:
+def _keys_read(*, items: bool, guidance: bool, previews: bool) -> KeysRead:
     """The keys that an evaluation reads. One of other `items` measures no loss."""
     keys, unread = [*GENERATING, "data", "eval.seed", "eval.ema"], ["data.weight"]
     if items:
@@ -114,6 +131,9 @@ def _keys_read(*, items: bool, guidance: bool) -> KeysRead:
     else:
         keys += ["eval.window_count", "eval.sigmas", "train.objective", "train.micro_batch"]
         keys += ["cache.mode", "cache.imported"]
+    if previews:
+        keys.append("validation")
+        unread += ["validation.every", "validation.at_start", "validation.ema"]
     if guidance:
         unread.append("sampling.guidance")
     return KeysRead("eval", keys, unread, {"seed": "--seed, or eval.seed", "lora.alpha": "--strength"})
@@ -131,6 +151,8 @@ def _name(name: str | None, items: str | Path | None) -> str:
 def _model_digest(trained: Trained, step: int) -> str:
     """A digest of the weights and sampling settings: all that decides a video but its item and sweep values."""
     run, recipe = trained.run, trained.recipe
-    weights = run.record["id"], trained.family.settings.explicit(), step and run.checkpoints.at(step).manifest["files"]
+    exported = [(file.name, file.stat().st_mtime_ns) for file in trained.at(step).exported]
+    files = exported or (step and run.checkpoints.at(step).manifest["files"])
+    weights = run.record["id"], trained.family.settings.explicit(), files
     sampling = recipe.sampling.model_dump(exclude={"guidance"} if recipe.sampling.loras else {"guidance", "loras"})
     return digest(weights, trained.evaluates_ema, recipe.train.precision, sampling, *trained.overridden())

@@ -1,6 +1,8 @@
 """`kinoloom export`"""
 
 import math
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
@@ -30,10 +32,13 @@ def export_weights(
     merge: bool = False,
     alone: bool = False,
     ema: bool = False,
-    step: int | None = None,
+    step: int | Sequence[int] | None = None,
+    all_steps: bool = False,
     strength: float = 1.0,
 ) -> ExportResult:
     """Write a run's LoRA or whole weights for another program, then read them back and compare them with the run.
+
+    The files of several steps, or of --all-steps, are named for the run and the step.
 
     Args:
         run: A run folder, or one of its checkpoints.
@@ -44,13 +49,51 @@ def export_weights(
         merge: Merge a LoRA into the base model, and write whole weights.
         alone: Write only this run's LoRA, without the earlier runs that it was trained over.
         ema: Use the EMA weights.
-        step: The checkpoint to use, by default the newest. 0 is the model before this run.
+        step: The checkpoint to use, by default the newest. 0 is the model before this run. Repeat it for several.
+        all_steps: Use every checkpoint that the run has kept.
         strength: The LoRA's strength.
     """
-    trained = Trained.open(run, overrides, step, _KEYS_READ)
+    steps = sorted({*step}) if isinstance(step, Sequence) else [] if step is None else [step]
+    trained = Trained.open(run, overrides, next(iter(steps), None), _KEYS_READ)
     trained.family.export_formats().dialect(format)
-    _check_options(trained, str(out), dtype, strength, merge=merge, alone=alone)
+    named = all_steps or len(steps) > 1
+    chosen = [trained.at(each) for each in _several(trained, steps, out, all_steps=all_steps)] if named else [trained]
+    _check_options(chosen[0], str(out), dtype, strength, merge=merge, alone=alone)
+    write = partial(_export, format=format, out=Path(out), dtype=dtype, strength=strength, named=named)
+    results = [write(each, merge=merge, alone=alone, ema=ema) for each in chosen]
+    result = max(results, key=lambda each: (not each["checked"], each["difference"] or 0)).copy()
+    result["step"], result["steps"] = results[-1]["step"], [each["step"] for each in results]
+    result["paths"] = [path for each in results for path in each["paths"]]
+    result["warnings"] = list(dict.fromkeys(warning for each in results for warning in each["warnings"]))
+    result["replaced"] = {path: held for each in results for path, held in each["replaced"].items()}
+    return result
 
+
+def _several(trained: Trained, steps: Sequence[int], out: str | Path, *, all_steps: bool) -> list[int]:
+    """The steps to export. One that is missing is refused before any is written."""
+    if Path(out).suffix == ".safetensors":
+        raise InputError(f"--out {out} names a file, but each step needs its own; name a folder.")
+    checkpoints = trained.run.checkpoints
+    for step in filter(None, steps):
+        checkpoints.at(step)
+    if not (found := sorted({*steps, *(checkpoints.steps() if all_steps else ())})):
+        raise InputError(f"The run {trained.run.folder} has no checkpoint yet; train it further.")
+    return found
+
+
+def _export(
+    trained: Trained,
+    *,
+    format: FormatName,
+    out: Path,
+    dtype: Dtype,
+    strength: float,
+    named: bool,
+    merge: bool,
+    alone: bool,
+    ema: bool,
+) -> ExportResult:
+    """Export one step. If it is `named`, its files begin with the run's name and the step."""
     import torch
 
     from kinoloom.tools.export.experts import untrained_expert_notes
@@ -64,19 +107,22 @@ def export_weights(
     )
     deltas = trained.deltas(Ranks(), ema=ema, strength=strength)
     header = origin(trained.family, recipe, [data.trigger for data in recipe.data], step, ema=ema)
-    exporter = Exporter(trained.family, format, getattr(torch, dtype), header)
+    exporter = Exporter(
+        trained.family, format, getattr(torch, dtype), header, trained.run.export_name(step) if named else ""
+    )
 
     is_lora = bool(deltas) and deltas[-1].is_adapter and not merge
     if not is_lora:
-        export = exporter.weights(deltas, Path(out))
+        export = exporter.weights(deltas, out)
     elif alone:
-        export = exporter.adapter(deltas[-1:], Path(out), deltas[:-1])
+        export = exporter.adapter(deltas[-1:], out, deltas[:-1])
     elif all(delta.is_adapter for delta in deltas):
-        export = exporter.adapter(deltas, Path(out))
+        export = exporter.adapter(deltas, out)
     else:
         raise InputError(
-            f"The LoRA of {run} was trained over an earlier run's whole weights, so it does not fit the base model. "
-            "Add --merge to export both as one. Or add --alone, and export those weights with --step 0 --merge."
+            f"The LoRA of {trained.run.folder} was trained over an earlier run's whole weights, so it does not fit the "
+            "base model. Add --merge to export both as one. Or add --alone, and export those weights with --step 0 "
+            "--merge."
         )
     comparison = export.comparison
     untrained = list(untrained_expert_notes(checkpoint, trained.family)) if checkpoint else []
@@ -93,14 +139,18 @@ def export_weights(
         "difference": comparison.difference if comparison else None,
         "tolerance": comparison.tolerance if comparison else None,
         "warnings": [*warnings, *export.warnings, *untrained],
+        "steps": [step],
+        "replaced": {str(path): held for path, held in export.replaced.items()},
     }
 
 
 def show(result: ExportResult) -> str:
     what = "the LoRA" if result["kind"] == "lora" else "the weights"
+    steps = f"step{'s' * (len(result['steps']) > 1)} {', '.join(map(str, result['steps']))}"
+    replaced = {path: f" (it replaces an earlier export, of step {step})" for path, step in result["replaced"].items()}
     return (
-        f"Wrote {what} of step {result['step']} for {result['format']}, in {result['dtype']}:\n"
-        + "".join(f"  {path}\n" for path in result["paths"])
+        f"Wrote {what} of {steps} for {result['format']}, in {result['dtype']}:\n"
+        + "".join(f"  {path}{replaced.get(path, '')}\n" for path in result["paths"])
         + verdict(result)
     )
 

@@ -1,21 +1,27 @@
 """`kinoloom sample`"""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
+from kinoloom.app.commands.common import draws_of, family_of, is_recipe
+from kinoloom.app.recipe import load_recipe
+from kinoloom.app.recipe.defaults import begun_run
 from kinoloom.app.runs.overriding import GENERATING, KeysRead
 from kinoloom.app.runs.trained import Trained
+from kinoloom.app.runs.untrained import Untrained
 from kinoloom.core.errors import InputError
 from kinoloom.core.exhaustion import naming_exhaustion
 from kinoloom.core.geometry import exact_rate
 from kinoloom.core.settings import is_url
+from kinoloom.core.workers import Ranks
 from kinoloom.data.settings import DataSettings
 from kinoloom.data.specs import VideoSpec
 from kinoloom.engine.sampling.chunks import Chunks
-from kinoloom.engine.sampling.requests import example_of, read_prompts, start_of
-from kinoloom.engine.sampling.settings import SampleRequest, SamplingSettings, checked
-from kinoloom.io.console import warn
+from kinoloom.engine.sampling.prompts import note_triggers, read_prompts, triggers_of, validation_requests, with_trigger
+from kinoloom.engine.sampling.requests import example_of, start_of
+from kinoloom.engine.sampling.settings import SampleRequest, SamplingSettings, ValidationSettings, checked
+from kinoloom.engine.sampling.shape import commonest_shape, largest
+from kinoloom.io.console import say, warn
 from kinoloom.io.media import IMAGE_SUFFIXES
 
 _FLAGS = {
@@ -27,6 +33,9 @@ _FLAGS = {
     "data.fps": "--fps",
 }
 """The flag that does for a sample what a key does for training."""
+_PREVIEW_KEYS = [
+    f"validation.{key}" for key in ValidationSettings.model_fields if key not in ("every", "at_start", "ema")
+]
 
 
 def sample(
@@ -64,16 +73,17 @@ def sample(
     one_view: bool = False,
     sequence: int = 1,
 ) -> list[Path]:
-    """Generate videos from a run. The inputs that are given decide the task.
+    """Generate videos from a run, or from a recipe before it trains. The inputs that are given decide the task.
 
+    With neither --prompt nor --prompts, it makes the validation prompts. [trigger] in a prompt stands for the trigger.
     For a run with several cameras, {view} in an input's path stands for each camera's name.
 
     Args:
-        run: A run folder, or one of its checkpoints.
+        run: A run folder, one of its checkpoints, or a recipe's TOML file for the model that it starts from.
         overrides: Changes to the run's recipe, as key=value. A key that sampling does not read gets a warning.
-        out: The file to write, or with --prompts the folder.
+        out: With --prompt the file to write, and otherwise the folder.
         prompt: What the video shows.
-        prompts: A text file with a prompt on each line, for 0000.mp4, 0001.mp4 and so on.
+        prompts: A file with a prompt on each line, or one of musubi-tuner's, for 0000.mp4, 0001.mp4 and so on.
         view_prompt: One camera's own prompt, as NAME=TEXT. Repeat it for each.
         image: The first frame.
         key_frame: A frame that the video must contain. Repeat it for each.
@@ -106,20 +116,25 @@ def sample(
     chosen = {"steps": steps, "guidance": guidance, "shift": shift, "negative_prompt": negative_prompt}
     explicit = {name: value for name, value in chosen.items() if value is not None}
     keys = (*GENERATING, "data.tasks", "train.clean_frames") if length else GENERATING  # these decide how chunks join
-    reads = KeysRead("sample", (*keys, "lora.path"), [f"sampling.{x}" for x in explicit], _FLAGS)
-    trained = Trained.open(run, overrides, step, reads).stacking([lora] if isinstance(lora, str) else lora)
+    previews = prompt is None and prompts is None
+    keys = (*keys, "lora.path", *(_PREVIEW_KEYS if previews else ()))
+    reads = KeysRead("sample", keys, [f"sampling.{x}" for x in explicit], _FLAGS)
+    trained = _start_of(run, overrides, step, ema=ema) if is_recipe(run) else Trained.open(run, overrides, step, reads)
+    if previews:
+        trained, usual = trained.previewing(overrides), trained.recipe.validation
+        size, frames, seed = size or usual.size, frames or usual.frames, seed or usual.seed
+    trained = trained.stacking([lora] if isinstance(lora, str) else lora).with_exports()
     if fps is not None and not fps > 0:
         raise InputError(f"--fps is {fps}; give a rate above 0.")
     shape = trained.shape_of(one_view=one_view)
     shape = shape.but(size=size and tuple(size), frames=frames, fps=fps and exact_rate(fps))
     settings = checked(SamplingSettings, **trained.recipe.sampling.to_dict() | explicit)
-    opens = trained.recipe.train.opens_controls
-    chunks = Chunks.plan(shape, length, overlap, trained.family.geometry, trained.tasks, opens_controls=opens)
+    settings.check(trained.family.boundary)
     trained.check_strength(strength)
     parallel = trained.layout(sequence)
-    texts = _prompts(prompt, prompts, Path(out), length or shape.frames)
+    files = _requests(prompt, prompts, trained.recipe.validation, Path(out), length or shape.frames)
     computed = [each for each in control if "=" not in each and "." not in each]
-    request = checked(
+    shared = checked(
         SampleRequest,
         view_prompts=_pairs(view_prompt, "--view-prompt", "NAME=TEXT"),
         image=image,
@@ -133,30 +148,50 @@ def sample(
         computed=computed,
         control_weights=_weights(control_weight),
     )
-    example = example_of(request, shape, trained.family, length)
-    _warn_of_untrained_controls(example.spec, trained.recipe.data)
-    start = start_of(example, sigma_max)
-    if video and not request.computed and start != example.targets:
-        raise InputError(f"--video {video} would not be used; add --control edge or --sigma-max, or drop it.")
-    specs = [replace(example.spec, captions=shape.captions(text, request.view_prompts)) for text in texts.values()]
+    triggers, opens = triggers_of(trained.recipe.data), trained.recipe.train.opens_controls
+    requests, plans = (
+        [shared.replace(**{key: x for key, x in each if x not in (None, (), {})}) for each in files.values()],
+        [],
+    )
+    for request in requests:
+        own = shape.asked_by(request)
+        chunks = Chunks.plan(own, length, overlap, trained.family.geometry, trained.tasks, opens_controls=opens)
+        example = example_of(with_trigger(request, triggers), own, trained.family, length)
+        start = start_of(example, sigma_max)
+        if video and not request.computed and start != example.targets:
+            raise InputError(f"--video {video} would not be used; add --control edge or --sigma-max, or drop it.")
+        plans.append((example.spec, start, chunks))
+    _warn_of_untrained_controls(plans[0][0], trained.recipe.data)
+    note_triggers(requests, triggers)
 
     from kinoloom.engine.parallel.world import join
     from kinoloom.engine.sampling.videos import Generation, encode_ahead, write_videos
     from kinoloom.engine.weights.stacking import read_stack
 
     orders = [
-        Generation(spec, seed + index, path, think, sigma_max, start, chunks)
-        for index, (spec, path) in enumerate(zip(specs, texts, strict=True))
+        Generation(spec, request.seed_or(seed + index), path, think, sigma_max, start, chunks, request.sampling)
+        for index, (path, request, (spec, start, chunks)) in enumerate(zip(files, requests, plans, strict=True))
     ]
     with join(parallel) as world, naming_exhaustion("sample"):
         trained.checkpoint(world)  # a missing one is refused before any encoder loads
         read_stack(settings.loras, trained.family, announce=True)
-        trained.check_memory(shape, world)
+        trained.check_memory(largest(map(shape.asked_by, requests)), world)
         trained.check(world)
         encoders = trained.encoders(world)
         orders = encode_ahead(encoders, orders, settings, world)
         write_videos(trained.sampler(world, settings, encoders, ema=ema, strength=strength), orders, world)
-    return list(texts)
+    return list(files)
+
+
+def _start_of(recipe: str | Path, overrides: Sequence[str], step: int | None, *, ema: bool) -> Trained:
+    """The model that a recipe starts from. Its data is scanned, as that decides the usual size and length."""
+    if step or ema:
+        raise InputError(f"{'--step' if step else '--ema'} needs a checkpoint, but {recipe} is a recipe; name its run.")
+    settings = load_recipe(recipe, overrides)
+    family = family_of(settings)
+    if run := begun_run(settings):
+        say(f"This is the model that the recipe starts from. To see what it has learnt, sample {run.folder}.")
+    return Untrained.of(settings, family, commonest_shape(draws_of(settings, family, Ranks())))
 
 
 def _pairs(values: Sequence[str], flag: str, form: str) -> dict[str, str]:
@@ -174,21 +209,24 @@ def _weights(values: Sequence[str]) -> dict[str, float]:
         raise InputError(f"--control-weight is {' '.join(values)}; give a number, or NAME=NUMBER.") from None
 
 
-def _prompts(prompt: str | None, prompts: str | Path | None, out: Path, frames: int) -> dict[Path, str]:
-    """The prompt of each file to write, from `--prompt` or `--prompts`."""
-    if (prompt is None) == (prompts is None):
+def _requests(
+    prompt: str | None, prompts: str | Path | None, validation: ValidationSettings, out: Path, frames: int
+) -> dict[Path, SampleRequest]:
+    """The request of each file to write, from `--prompt`, `--prompts`, or else the validation prompts."""
+    if (prompt is None) == (prompts is None) and (prompt is not None or not validation.has_prompts):
         raise InputError("Give either --prompt TEXT or --prompts FILE.")
     if prompt is not None:
         if out.is_dir():
             raise InputError(f"--out {out} is a folder; with --prompt, name a file such as {out / 'video.mp4'}.")
         if out.suffix.lower() in IMAGE_SUFFIXES and frames > 1:
             raise InputError(f"--out {out} is an image, which cannot hold {frames} frames; use .mp4, or --frames 1.")
-        return {out: prompt}
-    if out.is_file():
-        raise InputError(f"--out {out} is a file; with --prompts, name a folder.")
-    if not is_url(str(prompts)) and not Path(str(prompts)).is_file():
+        return {out: SampleRequest(prompt=prompt)}
+    if out.is_file() or (prompts is None and out.suffix.lower() in (".mp4", *IMAGE_SUFFIXES)):
+        raise InputError(f"--out {out} is a file; with --prompts or validation prompts, name a folder.")
+    if prompts is not None and not is_url(str(prompts)) and not Path(str(prompts)).is_file():
         raise InputError(f"--prompts {prompts} is not a file; correct the path.")
-    return {out / f"{index:04d}.mp4": line for index, line in enumerate(read_prompts(str(prompts)))}
+    requests = validation_requests(validation) if prompts is None else read_prompts(str(prompts))
+    return {out / f"{index:04d}.mp4": request for index, request in enumerate(requests)}
 
 
 def _warn_of_untrained_controls(spec: VideoSpec, tables: Sequence[DataSettings]) -> None:

@@ -8,14 +8,15 @@ from kinoloom.app.commands.common import draws_of, family_of, note_unknown_exclu
 from kinoloom.app.recipe import RecipeLike, load_recipe
 from kinoloom.app.recipe.methods import check_methods
 from kinoloom.app.runs.choices import settle
+from kinoloom.app.runs.retention import keeping_as_before
 from kinoloom.core.errors import InputError
 from kinoloom.core.machine import Machine
 from kinoloom.core.workers import world_size
 from kinoloom.data.corpus.accounts import summary
 from kinoloom.data.plan.mix import describe_mix
 from kinoloom.engine.checkpoint.run import Run
+from kinoloom.engine.sampling.prompts import note_triggers, triggers_of, validation_requests, with_trigger
 from kinoloom.engine.sampling.requests import spec_of
-from kinoloom.engine.sampling.settings import SampleRequest
 from kinoloom.engine.sampling.shape import commonest_shape
 from kinoloom.engine.training.callbacks import Callback, CallbackRunner, check_callbacks
 from kinoloom.engine.training.metrics import log_in_to_wandb
@@ -31,12 +32,14 @@ def train(recipe: RecipeLike, *overrides: str, callbacks: Sequence[Callback] = (
         callbacks: Told of each step, checkpoint, held-out loss and validation. One can stop the run.
     """
     check_callbacks(callbacks)
-    settings = load_recipe(recipe, overrides)
+    settings = keeping_as_before(load_recipe(recipe, overrides), overrides)
     family = family_of(settings)
     settings.parallel.check(world_size(), family.heads)
     check_methods(settings, world_size())
     settings.sampling.check(family.boundary)
     settings.validation.over(settings.sampling).check(family.boundary, "validation")
+    if settings.lora and settings.lora.export:
+        family.export_formats().dialect(settings.lora.export)
     run = Run(Path(settings.output))
     starts = [("lora.path", path) for path in (settings.lora.paths if settings.lora else ())]
     for key, path in (*starts, ("train.optimizer_from", settings.train.optimizer_from)):
@@ -49,15 +52,14 @@ def train(recipe: RecipeLike, *overrides: str, callbacks: Sequence[Callback] = (
             ranks.on_rank0(log_in_to_wandb)
         draws = draws_of(settings, family, ranks)
         shape = commonest_shape(draws).but(size=settings.validation.size, frames=settings.validation.frames)
-        requests = [
-            SampleRequest(prompt=each) if isinstance(each, str) else each for each in settings.validation.prompts
-        ]
-        specs = [spec_of(request, shape, family) for request in requests]
+        asked, triggers = validation_requests(settings.validation), triggers_of(settings.data)
+        previews = [(each, spec_of(with_trigger(each, triggers), shape, family)) for each in asked]
         ranks.on_rank0(lambda: stack.enter_context(run.lock()))
         for source in draws.sources:
             say(summary(source))
         say("\n".join(describe_mix(draws)))
         note_unknown_exclusions(draws)
+        note_triggers(asked, triggers)
 
         from kinoloom.app.runs.training import TrainingRun
         from kinoloom.engine.parallel.world import join
@@ -65,6 +67,6 @@ def train(recipe: RecipeLike, *overrides: str, callbacks: Sequence[Callback] = (
         world = stack.enter_context(join(settings.parallel, ranks))
         settings, family = settle(settings, family, draws, Machine.of(world.device), world)
         TrainingRun(settings.suited_to(family), family, draws, run, world).train(
-            specs, CallbackRunner(callbacks, world)
+            previews, CallbackRunner(callbacks, world)
         )
     return run.folder

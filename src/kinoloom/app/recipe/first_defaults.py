@@ -137,9 +137,18 @@ ADDED: dict[str, dict[str, Any]] = {
         "prodigy_bias_correction": False,
         "prodigy_safeguard_warmup": True,
     },
-    "lora": {"plus_ratio": 1.0, "dropout_on": "input", "shared": False, "method": "lora", "factor": None},
+    "lora": {
+        "plus_ratio": 1.0,
+        "dropout_on": "input",
+        "shared": False,
+        "method": "lora",
+        "factor": None,
+        "export": None,
+        "export_dtype": "float32",
+    },
     "sampling": {"loras": []},
-    "validation": {"loras": None},
+    "validation": {"loras": None, "prompts_file": None, "at_start": False},
+    "eval": {"drift_windows": 0},
     "cache": {"vae_dtype": "auto", "stream_encoders": None, "latents": "sample"},
 }
 """Each key that has been added since, with the value that runs from before it had in effect."""

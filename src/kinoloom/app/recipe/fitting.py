@@ -138,7 +138,9 @@ def prompts_from(corpus: Corpus) -> list[str]:
     """A few captions from across the data, if the model is to learn from prompts alone."""
 
     def captions() -> Iterator[str]:
-        for source in (source for source in corpus.sources if "t2v" in source.serves):
+        for source in (
+            source for source in corpus.sources if "t2v" in source.serves and not source.settings.regularisation
+        ):
             rows = np.flatnonzero(source.serves["t2v"])
             for row in (*rows[:: max(len(rows) // _PROMPTS, 1)], *rows[:100]):
                 texts = [caption.text for caption in source.index[int(row)].captions if caption.text]

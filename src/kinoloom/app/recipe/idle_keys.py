@@ -94,10 +94,14 @@ def _of_others(recipe: Recipe, corpus: Corpus) -> dict[str, Causes]:
         causes["train"]["profile"] = f"as the run ends at step {steps}"
     if recipe.cache.mode == "off":
         causes["cache"] = {"imported": 'with mode = "off"'}
-    if not recipe.validation.prompts:
+    if not recipe.validation.has_prompts:
         causes["validation"] = dict.fromkeys(type(recipe.validation).model_fields, "without validation.prompts")
     if not any(table.held_out for table in recipe.data):
-        causes["eval"] = dict.fromkeys(("every", "keep_best"), "as no source sets `held_out`")
+        causes["eval"] = dict.fromkeys(("every", "keep_best", "drift_windows"), "as no source sets `held_out`")
+    elif not (recipe.lora and any(table.trigger for table in recipe.data)):
+        causes["eval"] = {"drift_windows": "without a [lora] table and a `trigger`"}
+    if recipe.lora and not recipe.lora.export:
+        causes["lora"] = {"export_dtype": "without lora.export"}
     return causes
 
 

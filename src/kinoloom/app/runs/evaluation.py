@@ -1,6 +1,5 @@
 """Evaluating a trained run, once its items have been checked."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import product
@@ -11,7 +10,7 @@ from kinoloom.app.runs.trained import Trained
 from kinoloom.core.exhaustion import naming_exhaustion
 from kinoloom.engine.cache.cache import Cache
 from kinoloom.engine.parallel.world import World
-from kinoloom.engine.sampling.shape import Shape
+from kinoloom.engine.sampling.shape import Shape, largest
 from kinoloom.engine.training.objectives import open_objective
 from kinoloom.io.console import warn
 from kinoloom.io.storage import redact
@@ -71,5 +70,4 @@ def run_evaluation(
 def _largest(cells: Sequence[SweepCell], usual: Shape) -> Shape:
     """The largest shape that is made at once, or with no cells the `usual` one."""
     specs = ((cell.example.spec, cell.chunks or cell.example.spec) for cell in cells)
-    shapes = (usual.but(size=spec.size, frames=part.frames, view_ids=spec.view_ids) for spec, part in specs)
-    return max(shapes, key=lambda each: math.prod([*each.size, each.frames, len(each.view_ids)]), default=usual)
+    return largest([usual.but(size=x.size, frames=part.frames, view_ids=x.view_ids) for x, part in specs] or [usual])

@@ -34,7 +34,7 @@ from kinoloom.engine.sampling.shape import Shape
 from kinoloom.engine.weights.settings import StackedLora, stacked_keys
 from kinoloom.families import open_family
 from kinoloom.families.base import Family, ModelSettings
-from kinoloom.io.console import warn
+from kinoloom.io.console import say, warn
 
 if TYPE_CHECKING:
     from kinoloom.engine.cache.encoding import Encoders
@@ -59,6 +59,8 @@ class Trained:
     """The recipe that it was trained with, which `recipe` is but for overrides."""
     starts_a_run: bool = False
     """Whether a new run starts from these weights. That one may have other encoders and configs."""
+    reads_exports: bool = False
+    """Whether the files of `lora.export` stand in for a step whose checkpoint has been pruned."""
     _verified: dict[int | None, Checkpoint] = field(default_factory=dict)
     """By step. Verifying reads every byte, so it is done once."""
     _checked: Listing = field(default_factory=dict)
@@ -95,6 +97,21 @@ class Trained:
         more = [StackedLora.checked(keys, "--lora") for keys in (*paths, *map(stacked_keys, loras))]
         sampling = recipe.sampling.replace(loras=(*recipe.sampling.loras, *more))
         return replace(self, recipe=recipe.replace(sampling=sampling, lora=self.saved.lora))
+
+    def previewing(self, overrides: Sequence[str]) -> "Trained":
+        """The same run, sampling as its validation does, but for the keys of `[sampling]` that `overrides` set."""
+        recipe, keys = self.recipe, {each.partition("=")[0].strip() for each in overrides}
+        own = {key: None for key in SamplingSettings.model_fields if f"sampling.{key}" in keys}
+        return replace(self, recipe=recipe.replace(sampling=recipe.validation.replace(**own).over(recipe.sampling)))
+
+    def with_exports(self) -> "Trained":
+        return replace(self, reads_exports=True)
+
+    @property
+    def exported(self) -> list[Path]:
+        """The files that stand in for the step's checkpoint, if any do."""
+        files = self.run.lora_files(self.step) if self.step and self.reads_exports else []
+        return files if files and self.step not in self.run.checkpoints.steps() else []
 
     def at(self, step: int) -> "Trained":
         return replace(self, step=step)
@@ -141,8 +158,8 @@ class Trained:
         world.on_rank0(lambda: refuse_what_cannot_fit(recipe, self.family, shape, machine, 1, ["sample"]))
 
     def checkpoint(self, ranks: Ranks) -> Checkpoint | None:
-        """That of the step, or else the newest whole one. Step 0 has none."""
-        if self.step != 0 and self.step not in self._verified:
+        """That of the step, or else the newest whole one. Step 0 has none, nor has one that is `exported`."""
+        if self.step != 0 and self.step not in self._verified and not self.exported:
             found = self.run.checkpoint(self.step, ranks)
             self._verified[self.step] = self._verified[found.step] = found
         return self._verified.get(self.step)
@@ -202,10 +219,16 @@ class Trained:
         self.check(ranks, encoders=False)
         checkpoint = self.checkpoint(ranks)
 
+        from kinoloom.engine.weights.adapter_files import read_adapter
         from kinoloom.engine.weights.deltas import WeightDelta, read_deltas
 
+        inherited = read_deltas(self.run.inherited)
+        if files := list(map(str, self.exported)):
+            say(f"Step {self.step:,} has no checkpoint any more, so its files in {self.run.loras} are used as they are")
+            below = [] if all(delta.is_adapter for delta in inherited) else inherited  # else the files hold them too
+            return [*below, replace(read_adapter(files, self.family), strength=strength)]
         own = [WeightDelta.of(checkpoint, ema=ema, strength=strength)] if checkpoint else []
-        return [*read_deltas(self.run.inherited), *own]
+        return [*inherited, *own]
 
     def encoders(self, world: "World") -> "Encoders":
         from kinoloom.engine.cache.cache import Cache

@@ -16,6 +16,7 @@ from kinoloom.app.runs.choices import kept_values
 from kinoloom.app.runs.dependencies import Listing
 from kinoloom.app.runs.fingerprint import VERSION, resume_fingerprint
 from kinoloom.app.runs.lineage import Lineage
+from kinoloom.app.runs.lora_files import LoraFiles
 from kinoloom.app.runs.resuming import check_fingerprint
 from kinoloom.app.runs.trained_clips import warn_of_trained_held_out
 from kinoloom.core.errors import InputError, KinoloomError
@@ -23,7 +24,7 @@ from kinoloom.core.exhaustion import naming_exhaustion
 from kinoloom.core.files import write_text
 from kinoloom.core.machine import Machine
 from kinoloom.data.plan.draws import Draws
-from kinoloom.data.specs import VideoSpec
+from kinoloom.data.specs import Example
 from kinoloom.engine.cache.cache import Cache
 from kinoloom.engine.cache.fill import fill
 from kinoloom.engine.cache.long_prompts import warn_of_cut_captions
@@ -48,7 +49,7 @@ from kinoloom.engine.training.meter import Meter
 from kinoloom.engine.training.metrics import open_metrics_logger
 from kinoloom.engine.training.objectives import open_objective
 from kinoloom.engine.training.trainer import Trainer
-from kinoloom.engine.training.validation import Validation, listing
+from kinoloom.engine.training.validation import Preview, Validation, listing
 from kinoloom.engine.weights.building import compute_dtype, for_training, load, start_adapter
 from kinoloom.engine.weights.deltas import WeightDelta, read_deltas, stack
 from kinoloom.engine.weights.stacking import read_stack
@@ -60,6 +61,7 @@ from kinoloom.io.console import count, say, warn
 from kinoloom.io.storage import redact
 from kinoloom.io.tensors.distributed import CheckpointTensors
 from kinoloom.tools.compat.omniweaving_optimizer import carry_over
+from kinoloom.tools.evaluation.drift import drift_examples, encode_prompts
 from kinoloom.tools.evaluation.held_out import HeldOutLoss
 from kinoloom.tools.report.data import describe
 from kinoloom.tools.report.run import write_run_report
@@ -88,21 +90,22 @@ class TrainingRun:
         """What its checkpoints stand on, once that is known."""
 
     @naming_exhaustion("loading")
-    def train(self, specs: Sequence[VideoSpec], callbacks: CallbackRunner) -> None:
+    def train(self, previews: Sequence[Preview], callbacks: CallbackRunner) -> None:
         recipe, settings, run, world = self.recipe, self.recipe.train, self.run, self.world
         self._check_fingerprint()
-        done = self.start.step if self.start else 0
-        if done >= settings.steps and not (done == settings.steps and self._unjudged(specs)):
+        done, loras = self.start.step if self.start else 0, LoraFiles(recipe, self.family, run)
+        if done >= settings.steps and not (done == settings.steps and self._unjudged(previews)):
             length = "train.epochs" if settings.epochs else "train.steps"
             if not self.resumed:
                 raise InputError(f"train.branch_from is at step {done} already; raise {length} above that.")
+            world.on_rank0(loras.catch_up)
             self._report()
             say(f"{run.folder} has already trained {done} steps; raise {length} to go on.")
             return
         dtype = compute_dtype(settings.precision, world.device)
         try_device(world.device, dtype)
         tasks = {pool.task for pool in self.draws.plan.pools}
-        if specs:  # a file that does not fit is refused now, and not at the first round
+        if previews:  # a file that does not fit is refused now, and not at the first round
             read_stack(recipe.validation.over(recipe.sampling).loras, self.family, announce=True)
         adapter = None
         if not self.resumed:
@@ -114,8 +117,9 @@ class TrainingRun:
         world.on_rank0(lambda: warn_of_cut_captions(self.draws.corpus, self.family))
         self.dependencies = world.on_rank0(self._checked_dependencies)
         self._fill_cache()
-        validation = Validation(self.cache, specs, recipe.validation, recipe.sampling, run.samples, world)
+        validation = Validation(self.cache, previews, recipe.validation, recipe.sampling, run.samples, world)
         validation.encode()
+        untriggered = self._drift_examples()
         if not self.resumed:
             world.on_rank0(lambda: run.damage.rewind(0))
         damage = world.on_rank0(run.damage.read)
@@ -125,30 +129,40 @@ class TrainingRun:
             workload = Workload.of(self.draws, self.family, recipe.lora, open_objective(recipe.train.objective))
             check_step_memory(trainer, workload)
             world.on_rank0(lambda: self._write_folder(done))
+            world.on_rank0(loras.catch_up)
             self._introduce(trainer, done)
-            saver = Saver(self.claim, world, settings.keep, partial(callbacks.notify, "on_checkpoint"))
+
+            def on_saved(checkpoint: dict[str, Any]) -> None:
+                if world.rank == 0:
+                    loras.write(checkpoint["step"])
+                callbacks.notify("on_checkpoint", checkpoint)
+
+            saver = Saver(self.claim, world, settings.keep, on_saved)
             with open_metrics_logger(run, done, world.rank, settings.wandb_project) as logger, closing(saver):
                 loop = Loop(trainer, run, saver, logger, callbacks, self._notes, self.draws.epoch_steps, done)
                 meter = Meter(world, settings.profile, run.folder, FlopCounter(workload).of)
-                loop.train(step_data, meter, self._hooks(loop, validation))
+                if previews and recipe.validation.at_start and not self.resumed:
+                    validation(trainer, done, partial(callbacks.notify, "on_validation"))
+                    self._report()
+                loop.train(step_data, meter, self._hooks(loop, validation, untriggered))
         self._report()
         say(f"Saved step {loop.done}; see {run.report}")
 
     def _refuse_what_cannot_fit(self) -> None:
         """A run that resumes has filled its cache, and one that has finished needs no memory."""
         recipe, resumed, world = self.recipe, self.resumed, self.world
-        due: dict[Phase, object] = {"cache": not resumed, "train": True, "validation": recipe.validation.prompts}
+        due: dict[Phase, object] = {"cache": not resumed, "train": True, "validation": recipe.validation.has_prompts}
         if not resumed or resumed.step < recipe.train.steps:
             phases, machine = [phase for phase in due if due[phase]], Machine.of(world.device)
             refuse_what_cannot_fit(recipe, self.family, self.draws, machine, world.size, phases, resumed=bool(resumed))
 
-    def _unjudged(self, specs: Sequence[VideoSpec]) -> bool:
+    def _unjudged(self, previews: Sequence[Preview]) -> bool:
         """Whether the run stopped between its newest checkpoint and that step's loss or videos."""
         if not self.resumed:
             return False
         step, held_out = self.resumed.step, bool(self.draws.corpus.held_out())
         return self.world.on_rank0(
-            lambda: (held_out and self._lacks_loss(step)) or (bool(specs) and self._lacks_videos(step))
+            lambda: (held_out and self._lacks_loss(step)) or (bool(previews) and self._lacks_videos(step))
         )
 
     def _lacks_loss(self, step: int) -> bool:
@@ -163,6 +177,20 @@ class TrainingRun:
         self.cache.writes = mode != "off"
         if mode == "ahead":
             fill(self.cache, self.draws, self.world)
+
+    def _drift_examples(self) -> list[Example]:
+        """The windows that a LoRA's drift is measured on, with their prompts encoded."""
+        recipe = self.recipe
+        examples = (
+            drift_examples(self.draws.corpus, recipe.eval, recipe.train.preservation_class) if recipe.lora else []
+        )
+        try:
+            if examples:
+                encode_prompts(examples, self.cache, self.world)
+        except KinoloomError as error:
+            warn(f"Drift from the base will not be measured, and training goes on: {error}")
+            return []
+        return examples
 
     def _resume_fingerprint(self, step: int) -> dict[str, Any]:
         more = {"encoders": self.encoders, "weights": self.weights, "earlier run": self.parent and self.parent["id"]}
@@ -214,9 +242,11 @@ class TrainingRun:
             carry_over(trainer.optimizer, Path(recipe.train.optimizer_from))
         return trainer
 
-    def _hooks(self, loop: Loop, validation: Validation) -> list[PeriodicHook]:
+    def _hooks(self, loop: Loop, validation: Validation, untriggered: Sequence[Example]) -> list[PeriodicHook]:
         recipe, run, cache, trainer = self.recipe, self.run, self.cache, loop.trainer
-        held_out = HeldOutLoss(trainer, cache, self.draws, run, loop.logger, loop.saver, recipe.eval, loop.done)
+        held_out = HeldOutLoss(
+            trainer, cache, self.draws, run, loop.logger, loop.saver, recipe.eval, loop.done, untriggered
+        )
 
         def measure(step: int) -> None:
             if held_out(step, partial(loop.callbacks.notify, "on_held_out_loss")):
@@ -229,7 +259,7 @@ class TrainingRun:
 
         return [
             PeriodicHook(held_out.every, measure, self._lacks_loss),
-            *([PeriodicHook(recipe.validation.every, validate, self._lacks_videos)] if validation.specs else []),
+            *([PeriodicHook(recipe.validation.every, validate, self._lacks_videos)] if validation.previews else []),
             PeriodicHook(recipe.train.save_every, self._report),
         ]
 

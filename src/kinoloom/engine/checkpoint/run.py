@@ -1,7 +1,9 @@
 """A run's folder: where its files are, its record, its lock and its logs."""
 
+import glob
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -55,6 +57,26 @@ class Run:
     @property
     def samples(self) -> Path:
         return self.folder / "samples"
+
+    @property
+    def loras(self) -> Path:
+        """The files that `lora.export` writes."""
+        return self.folder / "loras"
+
+    def export_name(self, step: int) -> str:
+        """How the files exported from a step begin, where several steps share a folder."""
+        return f"{self.folder.resolve().name}-{step}"
+
+    def exported_steps(self) -> list[int]:
+        """The steps that `lora.export` has written, oldest first."""
+        pattern = re.compile(rf"{re.escape(self.folder.resolve().name)}-([1-9]\d*)(-.*)?")
+        found = (pattern.fullmatch(file.stem) for file in self.loras.glob("*.safetensors"))
+        return sorted({int(match[1]) for match in found if match})
+
+    def lora_files(self, step: int) -> list[Path]:
+        """What `lora.export` has written of a step: one file, or one for each expert."""
+        name = glob.escape(self.export_name(step))
+        return sorted(file for end in ("", "-*") for file in self.loras.glob(f"{name}{end}.safetensors"))
 
     @property
     def report(self) -> Path:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -21,7 +21,9 @@ class Saver:
     A checkpoint is committed once every rank has written its files, and only then are old ones pruned.
     """
 
-    def __init__(self, claim: Claim, world: World, keep: int, on_saved: Callable[[dict[str, Any]], None]) -> None:
+    def __init__(
+        self, claim: Claim, world: World, keep: int | Literal["all"], on_saved: Callable[[dict[str, Any]], None]
+    ) -> None:
         """`wait` calls `on_saved` with each complete checkpoint's `step` and `location`, before it can be pruned."""
         self.claim, self.world, self.keep, self.on_saved = claim, world, keep, on_saved
         self.checkpoints = claim.run.checkpoints

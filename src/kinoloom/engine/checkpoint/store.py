@@ -5,7 +5,7 @@ import re
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from kinoloom.core.errors import InputError
 from kinoloom.core.files import check_format
@@ -171,10 +171,10 @@ class CheckpointStore:
             storage.put_text(f"{self.place(later)}/{_SET_ASIDE}", storage.read_bytes(manifest).decode(errors="replace"))
             storage.remove(manifest)
 
-    def prune(self, keep: int, spare: set[int]) -> None:
+    def prune(self, keep: int | Literal["all"], spare: set[int]) -> None:
         """Keep the newest checkpoints and some `spare` ones. Remove the rest, and what killed saves left behind."""
         listing = self._listing()
-        if sum(MANIFEST in names for names in listing.values()) > keep:  # else no manifest need be read
+        if keep != "all" and sum(MANIFEST in names for names in listing.values()) > keep:  # else read no manifest
             for step in set(self.steps()[:-keep]) - spare:
                 self.remove(step)
         for step, names in listing.items():

@@ -16,7 +16,8 @@ from kinoloom.engine.cache.sizing import worth_filling
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.forecast.job import JobSettings
 from kinoloom.engine.forecast.workload import ONE_FORWARD, Workload
-from kinoloom.engine.sampling.shape import Shape, commonest_shape
+from kinoloom.engine.sampling.prompts import validation_requests
+from kinoloom.engine.sampling.shape import Shape, commonest_shape, largest
 from kinoloom.engine.training.objectives import open_objective
 from kinoloom.families.base import CODEC, TEXT, Family
 
@@ -50,6 +51,7 @@ class Demands:
         usual = commonest_shape(data)
         sample = replace(step, size=usual.size, frames=usual.frames, views=len(usual.view_ids), objective=ONE_FORWARD)
         asked = usual.but(size=recipe.validation.size, frames=recipe.validation.frames)
+        asked = largest([asked.asked_by(request) for request in validation_requests(recipe.validation)] or [asked])
         encoders, random = _encoders(family, data)
         windows = sum(len(pool.windows) // pool.windows.settings.repeats for pool in data.plan.pools)
         mode, steps = recipe.cache.mode, recipe.train.in_steps(data.epoch_steps).steps

@@ -91,6 +91,8 @@ class JobForecaster:
         yield _Moment(held.device + peak.gradients + peak.activations, held.host + offloaded)
         weights = self.step.weights(train, parallel.shard or self.ranks)
         yield _Moment(weights.device + weights.converting, weights.host)
+        if recipe.lora and recipe.lora.export:  # between two steps, when pinned memory is still held
+            yield from (_Moment(held.device, held.host + offloaded + each.host) for each in self._export(recipe))
         for name in self.demands.live:
             yield _Moment(held.device + self._encoder(recipe, name) - self._encoder_weights(recipe, name), held.host)
 

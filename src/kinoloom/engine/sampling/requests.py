@@ -15,21 +15,10 @@ from kinoloom.data.specs import ConditionInput, Example, FrameSlice, VideoSpec
 from kinoloom.engine.sampling.settings import SampleRequest
 from kinoloom.engine.sampling.shape import Shape
 from kinoloom.families.base import Family
-from kinoloom.io import storage
-from kinoloom.io.text import read_text
 
 _VIEW = "{view}"
 _BESIDE_CONTROLS = {"first_frame": "i2v", "opening": "extend", "reference": "multi_imgs_to_v"}
 """The inputs that the control task may also be given, each with the task that takes it alone."""
-
-
-def read_prompts(location: str) -> list[str]:
-    """The lines of a text file, but for the blank ones."""
-    name = storage.redact(location)
-    lines = [line.strip() for line in read_text(storage.read_bytes(location), name).split("\n") if line.strip()]
-    if not lines:
-        raise InputError(f"{name} is empty; write one prompt on each line.")
-    return lines
 
 
 def spec_of(request: SampleRequest, shape: Shape, family: Family) -> VideoSpec:
@@ -42,6 +31,7 @@ def example_of(request: SampleRequest, shape: Shape, family: Family, length: int
 
     `length` is the frames of a long video, which is generated `shape.frames` at a time.
     """
+    shape = shape.asked_by(request)
     geometry, frames = family.geometry, length or shape.frames
     geometry.check_frames(shape.frames, "The sample")
     geometry.check_size(shape.size, "The sample")

@@ -6,7 +6,7 @@ from typing import Any, Self, TypeVar
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
 from kinoloom.core.errors import InputError
-from kinoloom.core.settings import Location, Settings
+from kinoloom.core.settings import Count, Location, Settings
 from kinoloom.core.settings.marks import KeepsStep, OnlyLocation
 from kinoloom.core.tasks import TaskName
 from kinoloom.engine.weights.settings import StackedLoras
@@ -89,6 +89,30 @@ class SampleRequest(Settings):
     """The weight of each control by name, by default 1. The name `all` stands for the rest."""
     task: KeepsStep[TaskName | None] = None
     """The task, if it is to be checked against the inputs. Frames that it needs and is not given come from `video`."""
+    width: KeepsStep[Count | None] = None
+    """This video's own width. Like the keys below, it takes the place of what the other videos share."""
+    height: KeepsStep[Count | None] = None
+    """Its own height."""
+    frames: KeepsStep[Count | None] = None
+    """Its own length."""
+    seed: KeepsStep[NonNegativeInt | None] = None
+    """Its own seed."""
+    steps: KeepsStep[PositiveInt | None] = None
+    """Its own steps of the solver."""
+    guidance: KeepsStep[NonNegativeFloat | None] = None
+    """Its own classifier-free guidance."""
+    shift: KeepsStep[PositiveFloat | None] = None
+    """Its own timestep shift."""
+    negative_prompt: KeepsStep[str | None] = None
+    """Its own negative prompt."""
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """The keys of `[sampling]` that it sets for itself."""
+        return {name: value for name, value in self if name in SamplingSettings.model_fields and value is not None}
+
+    def seed_or(self, usual: int) -> int:
+        return usual if self.seed is None else self.seed
 
     def with_paths(self, change: Callable[[str], str]) -> Self:
         singles = {name: getattr(self, name) for name in ("image", "source_video", "extend", "video")}
@@ -105,6 +129,10 @@ class ValidationSettings(Settings):
 
     prompts: KeepsStep[tuple[str | SampleRequest, ...]] = ()
     """What to generate: prompts, or tables with a task's inputs such as `{ prompt = "a cat", image = "cat.png" }`."""
+    prompts_file: Location | None = None
+    """A file of more prompts, one on each line, which may have musubi-tuner's flags; or its TOML or JSON."""
+    at_start: KeepsStep[bool] = True
+    """Also have a round before the first step, which shows where the run starts."""
     every: KeepsStep[PositiveInt] = 250
     """Steps between rounds. The last step always has one."""
     frames: KeepsStep[PositiveInt | None] = None
@@ -123,6 +151,10 @@ class ValidationSettings(Settings):
     """The first prompt's seed. It stays the same from round to round, so that rounds can be compared."""
     ema: KeepsStep[bool] = True
     """Use the averaged weights, where `train.ema` keeps them."""
+
+    @property
+    def has_prompts(self) -> bool:
+        return bool(self.prompts or self.prompts_file)
 
     def over(self, sampling: SamplingSettings) -> SamplingSettings:
         shared = SamplingSettings.model_fields

@@ -1,7 +1,8 @@
 """The size, length, rate and cameras of the videos that a run makes."""
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from fractions import Fraction
 from functools import partial
@@ -16,6 +17,7 @@ from kinoloom.data.plan.draws import Draws
 from kinoloom.data.plan.examples import draw_example
 from kinoloom.data.settings import DataSettings
 from kinoloom.data.specs import VideoSpec
+from kinoloom.engine.sampling.settings import SampleRequest
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,10 @@ class Shape:
         """A copy with these fields changed, leaving out changes that are None."""
         return replace(self, **{name: value for name, value in changes.items() if value is not None})
 
+    def asked_by(self, request: SampleRequest) -> "Shape":
+        """A copy with the width, height and frames that a request sets for itself."""
+        return self.but(size=(request.width or self.size[0], request.height or self.size[1]), frames=request.frames)
+
     @property
     def views(self) -> tuple[View, ...]:
         """The cameras, or with no rig, a view named after each id."""
@@ -76,13 +82,20 @@ class Shape:
         return tuple(" ".join(filter(None, parts)) for parts in texts)
 
 
+def largest(shapes: Iterable[Shape]) -> Shape:
+    return max(shapes, key=lambda each: math.prod([*each.size, each.frames, len(each.view_ids)]))
+
+
 def commonest_shape(draws: Draws) -> Shape:
-    """The size, length and rate that a run trains on most."""
+    """The size, length and rate that a run trains on most. Any video comes before stills, however many they are."""
     shares: defaultdict[tuple[Size, int], float] = defaultdict(float)
+    subjects = set()
     for pool in draws.plan.pools:
         for shape, count in zip(pool.windows.shapes, np.diff(pool.windows.shape_bounds).tolist(), strict=True):
             shares[shape] += pool.weight * count / len(pool.windows)
-    shape = max(shares, key=shares.__getitem__)
+            if not draws.sources[pool.source].settings.regularisation:
+                subjects.add(shape)
+    shape = max(shares, key=lambda each: (each[1] > 1, each in subjects, shares[each]))
     pool = max((pool for pool in draws.plan.pools if shape in pool.windows.shapes), key=lambda pool: pool.weight)
     (window,) = pool.windows.at(pool.windows.shape_bounds[[pool.windows.shapes.index(shape)]])
     spec = draw_example(draws.sources[pool.source], window, pool.task, partial(rng.generator, 0)).spec

@@ -1,12 +1,13 @@
 """Generating many videos, with the work shared among ranks. `sample`, `eval` and validation all come here."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 
@@ -48,6 +49,8 @@ class Generation:
     """For each view, the video that is noised to `sigma_max` and denoised again."""
     chunks: Chunks | None = None
     """How a long video is split. It needs an unsharded network on each rank."""
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    """The sampling settings in which it differs from the others."""
 
     @property
     def first_spec(self) -> VideoSpec:
@@ -82,7 +85,7 @@ def encode_ahead(
         requests: dict[str, EncodeRequest] = {}
         for at in own:
             generation = done[at] = _expand_prompt(encoders, generations[at])
-            for spec in guiding_specs(family, generation.first_spec, settings):
+            for spec in guiding_specs(family, generation.first_spec, settings.replace(**generation.sampling)):
                 requests |= {repr(each): each for each in conditioning_requests(family, spec) if each.encoder != CODEC}
         held = sum(tensor.nbytes for each in encoders.remembered.values() for tensor in each.values())
         for name in sorted({request.encoder for request in requests.values()}):
@@ -99,6 +102,12 @@ def write_videos(sampler: Sampler, generations: Sequence[Generation], world: Wor
 
     All the ranks of a Ulysses sequence group denoise together, and its first rank does the encoding and decoding.
     """
+    for own, alike in groupby(generations, key=lambda generation: generation.sampling):
+        _write_alike(replace(sampler, settings=sampler.settings.replace(**own)) if own else sampler, list(alike), world)
+    sampler.encoders.release()
+
+
+def _write_alike(sampler: Sampler, generations: Sequence[Generation], world: World) -> None:
     short, most = [generation for generation in generations if not generation.chunks], _VIDEOS_AT_ONCE * world.data_size
     for first in range(0, len(short), most):
         _write_short(sampler, short[first : first + most], world)
@@ -110,7 +119,6 @@ def write_videos(sampler: Sampler, generations: Sequence[Generation], world: Wor
             save(generation.path, frames, generation.spec)
         else:
             deque(frames, maxlen=0)
-    sampler.encoders.release()
 
 
 def long_video(sampler: Sampler, generation: Generation, world: World) -> Iterator[Pixels]:

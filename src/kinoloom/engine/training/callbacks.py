@@ -67,6 +67,10 @@ class HeldOutMetrics(TypedDict):
     """The mean at each noise level, keyed like "0.5"."""
     fingerprint: str
     """Losses are comparable if this is equal: it covers the windows, the noise and its levels."""
+    by_clip: dict[str, float]
+    """The mean for each clip."""
+    drift: float | None
+    """The mean squared change that a LoRA makes to the prediction without the trigger, where that is measured."""
 
 
 class ValidationVideos(TypedDict):

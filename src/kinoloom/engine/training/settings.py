@@ -98,8 +98,8 @@ class TrainSettings(DrawSettings):
     """Steps between checkpoints. The last step is always saved."""
     save_every_epochs: KeepsStep[PositiveInt | None] = None
     """Epochs between checkpoints, in place of `save_every`."""
-    keep: KeepsStep[PositiveInt] = 3
-    """How many checkpoints to keep."""
+    keep: KeepsStep[PositiveInt | Literal["all"]] = 3
+    """How many checkpoints to keep, or "all". A run that has begun keeps fewer only if an override says so."""
     checkpoints: Location | None = None
     """A folder or object-store URL for checkpoints, in place of the run's own `checkpoints`."""
     branch_from: Location | None = None

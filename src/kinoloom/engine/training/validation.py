@@ -12,11 +12,14 @@ from kinoloom.data.specs import VideoSpec
 from kinoloom.engine.cache.cache import Cache
 from kinoloom.engine.parallel.world import World
 from kinoloom.engine.sampling.sampler import Sampler
-from kinoloom.engine.sampling.settings import SamplingSettings, ValidationSettings
+from kinoloom.engine.sampling.settings import SampleRequest, SamplingSettings, ValidationSettings
 from kinoloom.engine.sampling.videos import Generation, SamplingError, encode_ahead, write_inputs, write_videos
 from kinoloom.engine.training.callbacks import ValidationVideos
 from kinoloom.engine.training.trainer import Trainer
 from kinoloom.io.console import warn
+
+Preview = tuple[SampleRequest, VideoSpec]
+"""What the recipe asks for, and the video that this comes to."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Validation:
     """Writes `step-N/0000.mp4`… and beside them `samples.json`, which lists each file's prompt, task and inputs."""
 
     cache: Cache
-    specs: Sequence[VideoSpec]
+    previews: Sequence[Preview]
     settings: ValidationSettings
     sampling: SamplingSettings
     folder: Path
@@ -45,12 +48,17 @@ class Validation:
                 write_videos(sampler, generations, self.world)
             if self.world.rank == 0:
                 write_text(listing(self.folder, step), json.dumps(list(map(_describe, generations)), indent=1))
-            files, prompts = [str(each.path) for each in generations], [spec.captions[0] for spec in self.specs]
+            files, prompts = [str(each.path) for each in generations], [x.spec.captions[0] for x in generations]
             on_written({"step": step, "files": files, "prompts": prompts})
 
     def _generations(self, step: int) -> list[Generation]:
         folder = listing(self.folder, step).parent
-        return [Generation(spec, self.settings.seed + n, folder / f"{n:04d}.mp4") for n, spec in enumerate(self.specs)]
+        return [
+            Generation(
+                spec, request.seed_or(self.settings.seed + n), folder / f"{n:04d}.mp4", sampling=request.sampling
+            )
+            for n, (request, spec) in enumerate(self.previews)
+        ]
 
     @contextmanager
     def _nonfatal(self, when: str) -> Iterator[None]:

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_v
 
 from kinoloom.core.settings import Location, Settings
 from kinoloom.core.settings.marks import ChangesStep, KeepsStep, OnlyLocation
+from kinoloom.families.formats import FormatName
 
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
 _SUFFIXES = re.compile(rf"(?is)(?P<path>..+?)(?::(?P<strength>{_NUMBER}))?(?::(?P<expert>high|low))?")
@@ -35,6 +36,10 @@ class LoraSettings(Settings):
     """The linear layers to adapt: those of the `blocks`, `all`, or a list of name endings such as "attn.to_q"."""
     path: OnlyLocation[Location | tuple[Location, ...] | None] = None
     """An adapter to start from, or a list of files, such as one for each expert."""
+    export: KeepsStep[FormatName | None] = None
+    """At each save, also write the adapter for this program to the run's `loras` folder, which is never pruned."""
+    export_dtype: KeepsStep[Literal["float32", "bfloat16", "float16"]] = "float32"
+    """The dtype of those files."""
 
     @model_validator(mode="after")
     def _keys_suit_the_method(self) -> Self:
@@ -44,6 +49,8 @@ class LoraSettings(Settings):
             raise ValueError(
                 f"dropout and plus_ratio act on a LoRA's A and B, which {self.method} lacks; leave them out"
             )
+        if self.method != "lora" and self.export not in (None, "comfyui"):
+            raise ValueError(f'the {self.export} format does not hold a {self.method}; set export = "comfyui"')
         return self
 
     @property

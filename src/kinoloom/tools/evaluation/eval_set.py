@@ -16,6 +16,7 @@ from kinoloom.data.settings import DataSettings
 from kinoloom.data.specs import Example
 from kinoloom.data.windows.mode import window_mode
 from kinoloom.engine.sampling.chunks import Chunks, lengthen
+from kinoloom.engine.sampling.prompts import note_triggers, triggers_of, with_trigger
 from kinoloom.engine.sampling.requests import example_of
 from kinoloom.engine.sampling.settings import SampleRequest
 from kinoloom.engine.sampling.shape import Shape
@@ -23,9 +24,12 @@ from kinoloom.families.base import Family
 from kinoloom.io import storage
 from kinoloom.io.console import count, warn
 from kinoloom.tools.evaluation.examples import fixed_examples, held_out_lots
-from kinoloom.tools.evaluation.item_sets import Item, clip_items, item_of, listed_items
+from kinoloom.tools.evaluation.item_sets import Item, clip_items, item_of, listed_items, request_items
 from kinoloom.tools.evaluation.settings import EvalSettings
 from kinoloom.tools.evaluation.sweep import Sweep, SweepCell
+
+_OF_A_CLIP = SampleRequest()
+"""A clip's window asks for no seed or settings of its own."""
 
 
 class EvalOptions(Settings):
@@ -56,6 +60,10 @@ class EvalSet:
     """The `lot` of each clip that it trained on, which tells that clip under any name or caption."""
     opens_controls: bool = False
     """Whether it trained the control task with clean opening frames."""
+    requests: Sequence[SampleRequest] = ()
+    """What to generate from in place of held-out clips, unless the options name items."""
+    sweeps_guidance: bool = False
+    """Whether the sweep's guidance was asked for, and so takes the place of an item's own."""
 
     title: str = ""
     held_out: bool | None = None
@@ -81,6 +89,8 @@ class EvalSet:
         if options.items:
             found = self._items(options.items, task, settings, scanner)
             self.title = storage.redact(options.items)
+        elif self.requests:
+            found, self.title = request_items(self.requests), "Validation prompts"
         else:
             found = self._own_clips(task, settings, scanner)
         if found or options.items:
@@ -98,12 +108,14 @@ class EvalSet:
                 ready[number] = self._read(item)
             except InputError as error:
                 self.left_out[item.name] = str(error)
+        asked = [request for _, _, request in ready.values() if request is not _OF_A_CLIP]
+        note_triggers(asked, triggers_of(self.tables))
         cells = []
         for point in sweep.points():
-            for number, (example, chunks) in ready.items():
+            for number, (example, chunks, request) in ready.items():
                 name = self.items[number].name
                 try:
-                    cells.append(SweepCell.of(name, number, example, point, chunks, contexts[point["step"]]))
+                    cells.append(SweepCell.of(name, number, example, point, chunks, contexts[point["step"]], request))
                 except InputError as error:
                     self.left_out.setdefault(name, str(error))
         return self.usable(cells)
@@ -173,13 +185,15 @@ class EvalSet:
         divides_clips = window_mode(data, self.family.geometry).divides_clips
         return data.replace(windows="head") if options.length and not divides_clips else data
 
-    def _read(self, item: Item) -> tuple[Example, Chunks | None]:
+    def _read(self, item: Item) -> tuple[Example, Chunks | None, SampleRequest]:
         found, length = item.read(), self.options.length
         if isinstance(found, SampleRequest):
-            return example_of(found, self.shape, self.family, length), self._chunks(self.shape.frames)
+            found = found.replace(guidance=None) if self.sweeps_guidance else found
+            example = example_of(with_trigger(found, triggers_of(self.tables)), self.shape, self.family, length)
+            return example, self._chunks(found.frames or self.shape.frames), found
         self.family.check(found.spec.task, len(found.spec.captions))
         chunks = self._chunks(found.spec.frames) if found.spec.frames > 1 else None
-        return (lengthen(found, length) if chunks and length else found), chunks
+        return (lengthen(found, length) if chunks and length else found), chunks, _OF_A_CLIP
 
     def _chunks(self, frames: int) -> Chunks | None:
         options, shape = self.options, self.shape.but(frames=frames)

@@ -1,17 +1,20 @@
 """Measuring the held-out loss while a run trains, and telling which checkpoint is the best."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from kinoloom.core.errors import KinoloomError
 from kinoloom.core.exhaustion import naming_exhaustion
 from kinoloom.data.plan.draws import Draws
+from kinoloom.data.specs import Example
 from kinoloom.engine.cache.cache import Cache
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.checkpoint.saver import Saver
 from kinoloom.engine.training.metrics import MetricsLogger
+from kinoloom.engine.training.preservation import Preservation
 from kinoloom.engine.training.trainer import Trainer
+from kinoloom.families.network import Network
 from kinoloom.io.console import count, say, warn
 from kinoloom.tools.evaluation.examples import fixed_examples
 from kinoloom.tools.evaluation.loss import FixedLoss
@@ -21,7 +24,8 @@ from kinoloom.tools.evaluation.settings import EvalSettings
 class HeldOutLoss:
     """The validation loss of a training run, logged to `held_out.jsonl`.
 
-    Every rank makes one and calls it. `done` is the step that training resumes from.
+    Every rank makes one and calls it. `done` is the step that training resumes from. Drift is measured on the
+    `untriggered` examples.
     """
 
     def __init__(
@@ -34,12 +38,15 @@ class HeldOutLoss:
         saver: Saver,
         settings: EvalSettings,
         done: int,
+        untriggered: Sequence[Example] = (),
     ) -> None:
         self.trainer, self.cache, self.logger, self.saver, self.settings = trainer, cache, logger, saver, settings
         self.every = settings.every or trainer.settings.save_every
         self.examples = fixed_examples(draws.corpus, draws.corpus.held_out(), settings.window_count, settings.seed)
         self.log = run.held_out
+        self.untriggered = untriggered
         self._loss: FixedLoss | None = None
+        self._drift: FixedLoss | None = None
         self._best = trainer.world.on_rank0(lambda: self._resume(done))
         if self._best:
             saver.spare = {self._best["step"]}
@@ -61,8 +68,11 @@ class HeldOutLoss:
             return False
         with trainer.evaluating(ema=self.settings.ema) as network:
             losses = self._loss.measure(network, trainer.dtype, trainer.settings.micro_batch)
+            drift = self._measure_drift(network)
         entry: dict[str, Any] = {"step": step} | self._loss.summary(losses)
-        say(f"Step {step:,}: held-out loss {entry['loss']:.4f} on {count(entry['windows'], 'window')}")
+        entry |= {"by_clip": self._loss.by_clip(losses), "drift": drift}
+        drifted = "" if drift is None else f", and drift {drift:.3g} without the trigger"
+        say(f"Step {step:,}: held-out loss {entry['loss']:.4f} on {count(entry['windows'], 'window')}{drifted}")
         on_loss(entry)
         if not math.isfinite(entry["loss"]):
             return False
@@ -70,12 +80,28 @@ class HeldOutLoss:
             self.log.append(entry)
             self.log.sync()
         by_task = {f"held_out/{task}": loss for task, loss in entry["tasks"].items()}
-        self.logger.plot(step, {"held_out/loss": entry["loss"]} | by_task)
+        self.logger.plot(
+            step, {"held_out/loss": entry["loss"]} | by_task | ({} if drift is None else {"held_out/drift": drift})
+        )
         if not (self.settings.keep_best and _beats(entry, self._best)):
             return False
         self.saver.wait()  # or a save in flight could prune the last best before this one is stored
         self._best, self.saver.spare = entry, {step}
         return True
+
+    def _measure_drift(self, network: Network) -> float | None:
+        """The mean squared difference between the predictions with the adapter and without, if there are examples."""
+        if not self.untriggered:
+            return None
+        trainer = self.trainer
+        try:
+            self._drift = self._drift or FixedLoss(
+                self.untriggered, Preservation(), self.settings, self.cache, trainer.world
+            )
+        except KinoloomError as error:
+            warn(f"Drift from the base was not measured, and training goes on: {error}")
+            return None
+        return self._drift.summary(self._drift.measure(network, trainer.dtype, trainer.settings.micro_batch))["loss"]
 
     def _resume(self, done: int) -> dict[str, Any] | None:
         """Drop the log's entries after step `done`. Returns the best entry whose checkpoint still exists."""

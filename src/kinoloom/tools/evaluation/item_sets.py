@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePath
@@ -18,7 +18,7 @@ from kinoloom.data.formats.manifest.columns import Columns, blank
 from kinoloom.data.formats.manifest.tables import TABLE_SUFFIXES, Row, read_table
 from kinoloom.data.plan.examples import draw_example
 from kinoloom.data.specs import Example
-from kinoloom.engine.sampling.requests import read_prompts
+from kinoloom.engine.sampling.prompts import read_prompts
 from kinoloom.engine.sampling.settings import SampleRequest, checked
 from kinoloom.io import storage
 
@@ -44,11 +44,14 @@ def listed_items(location: str, access: storage.Access, task: str | None) -> lis
         raise InputError(f"The items {location} do not exist; correct the path.")
     suffix = PurePath(location).suffix.lower()
     if suffix == ".txt":
-        lines = read_prompts(location)
-        return [Item(f"{index:04d}", partial(SampleRequest, prompt=line)) for index, line in enumerate(lines)]
+        return request_items(read_prompts(location))
     if suffix in TABLE_SUFFIXES:
         return None if location.endswith("wdinfo.json") else _table(location)
     return None if suffix in (".tar", ".toml") else _folder(ItemFolder(location, access), task)
+
+
+def request_items(requests: Sequence[SampleRequest]) -> list[Item]:
+    return [Item(f"{index:04d}", request.replace) for index, request in enumerate(requests)]
 
 
 def clip_items(corpus: Corpus, seed: int) -> list[Item]:

@@ -95,6 +95,13 @@ class FixedLoss:
                     own[index_of[id(sample)]].append(loss)
         return dict(sorted({index: row for each in self.world.gather(own) for index, row in each.items()}.items()))
 
+    def by_clip(self, losses: dict[int, list[float]]) -> dict[str, float]:
+        """Each clip's mean loss over its windows and noise levels."""
+        found: dict[str, list[float]] = {}
+        for index, row in losses.items():
+            found.setdefault(self.examples[index].clip, []).extend(row)
+        return {clip: fmean(values) for clip, values in found.items()}
+
     def summary(self, losses: dict[int, list[float]]) -> dict[str, Any]:
         """The mean loss overall, by task and by noise level, as an entry of `held_out.jsonl`."""
         tasks: dict[str, list[float]] = {}

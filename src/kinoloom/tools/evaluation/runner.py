@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from kinoloom.core.errors import UnusableError
@@ -63,10 +62,8 @@ class SweepRunner:
         if not loss:
             return None
         losses = loss.measure(sampler.network, sampler.dtype, micro_batch)
-        by_clip: dict[str, list[float]] = {}
-        for index, row in losses.items():
-            by_clip.setdefault(loss.examples[index].clip, []).extend(row)
-        summary, spread = loss.summary(losses), interval(list(map(fmean, by_clip.values())))
+        by_clip = loss.by_clip(losses)
+        summary, spread = loss.summary(losses), interval(list(by_clip.values()))
         # A clip's windows are not independent, so the interval's width comes from the clips.
         bounds = {end: spread[end] and spread[end] - spread["mean"] + summary["loss"] for end in ("low", "high")}
         return {**weights, **summary, **bounds, "clips": len(by_clip)}
@@ -101,8 +98,16 @@ class SweepRunner:
 
     def _generation(self, cell: SweepCell) -> Generation:
         path = self.folder / cell.file
-        seed, sigma_max = cell.settings["seed"] + cell.number, cell.settings["sigma_max"]
-        return Generation(cell.example.spec, seed, path, sigma_max=sigma_max, start=cell.start, chunks=cell.chunks)
+        seed, sigma_max = cell.settings["seed"] + cell.request.seed_or(cell.number), cell.settings["sigma_max"]
+        return Generation(
+            cell.example.spec,
+            seed,
+            path,
+            sigma_max=sigma_max,
+            start=cell.start,
+            chunks=cell.chunks,
+            sampling=cell.request.sampling,
+        )
 
     def _describe(self, cell: SweepCell) -> dict[str, Any]:
         spec = cell.example.spec

@@ -23,5 +23,7 @@ class EvalSettings(Settings):
     """Chooses the windows, captions and noise. It is apart from the recipe's seed, so that runs can be compared."""
     ema: KeepsStep[bool] = True
     """Measure the averaged weights, where `train.ema` keeps them."""
+    drift_windows: KeepsStep[NonNegativeInt] = 4
+    """On how many of them to measure a LoRA's drift from the base, without the trigger. Each costs as two do."""
     keep_best: KeepsStep[bool] = False
     """Save a checkpoint whenever the loss is the lowest so far, and never prune the best one."""

@@ -14,7 +14,7 @@ from kinoloom.core.settings import Settings
 from kinoloom.data.specs import Example, FrameSlice
 from kinoloom.engine.sampling.chunks import Chunks
 from kinoloom.engine.sampling.requests import start_of, steer
-from kinoloom.engine.sampling.settings import Guidance
+from kinoloom.engine.sampling.settings import Guidance, SampleRequest
 from kinoloom.tools.evaluation.examples import identity
 
 
@@ -50,16 +50,25 @@ class SweepCell:
     chunks: Chunks | None
     context: str
     """A digest of all else that decides the video, such as the weights."""
+    request: SampleRequest
+    """What the item asks for, of which its own seed and sampling settings count here."""
 
     @classmethod
     def of(
-        cls, item: str, number: int, example: Example, settings: dict[str, Any], chunks: Chunks | None, context: str
+        cls,
+        item: str,
+        number: int,
+        example: Example,
+        settings: dict[str, Any],
+        chunks: Chunks | None,
+        context: str,
+        request: SampleRequest,
     ) -> "SweepCell":
         """Raises `InputError` if the item lacks what the settings need."""
         control, weight = settings.get("control"), settings.get("control_weight")
         if control or weight is not None:
             example = steer(example, control.split("+") if control else (), {} if weight is None else {"all": weight})
-        return cls(item, number, example, start_of(example, settings["sigma_max"]), settings, chunks, context)
+        return cls(item, number, example, start_of(example, settings["sigma_max"]), settings, chunks, context, request)
 
     @property
     def name(self) -> str:
@@ -82,7 +91,10 @@ class SweepCell:
     def file(self) -> str:
         """Where its video goes. The name covers all that decides the content, so a file that exists is up to date."""
         chunks = self.chunks and (self.chunks.frames, self.chunks.overlap)
-        return f"{self.name}_{digest(self.context, self.settings, self.inputs, chunks)[:10]}.mp4"
+        own = (
+            [self.request.seed, self.request.sampling] if self.request.seed is not None or self.request.sampling else []
+        )
+        return f"{self.name}_{digest(self.context, self.settings, self.inputs, chunks, *own)[:10]}.mp4"
 
 
 def _text(value: Any) -> str:

@@ -1,6 +1,7 @@
 """An evaluation's results as text."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from kinoloom.io.console import count
@@ -24,6 +25,8 @@ def show(result: dict[str, Any]) -> str:
         parts.append(_table(rows))
     notes = ["± is a 95% interval, and n counts clips or items.", *(f"Left out {each}" for each in result["left_out"])]
     notes.append(f"{count(len(result['cells']), 'video')} and results.json are in {result['folder']}")
+    if result["cells"]:
+        notes.append(f"See them side by side in {Path(result['folder']).parents[1] / 'report.html'}")
     return "\n\n".join([*parts, "\n".join(notes)])
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,7 +25,7 @@ from kinoloom.families.formats import FormatName, Piece
 from kinoloom.io.console import say
 from kinoloom.tools.export.adapters import Adapters
 from kinoloom.tools.export.checking import Comparison, ExportChecker
-from kinoloom.tools.export.staging import staged
+from kinoloom.tools.export.staging import exported_step, staged
 from kinoloom.tools.export.writing import SUFFIX, Writer
 
 _PEFT_FILE = "pytorch_lora_weights.safetensors"
@@ -46,6 +46,8 @@ class Export:
     """The strictest comparison that was made, or None if the export is unchecked."""
     warnings: list[str] = field(default_factory=list)
     """What the user should know, such as what could not be checked."""
+    replaced: dict[Path, int] = field(default_factory=dict)
+    """The earlier exports that were at `paths`, each with its step."""
 
     @contextmanager
     def checking(self, otherwise: str) -> Iterator[None]:
@@ -60,10 +62,12 @@ class Export:
 
 
 class Exporter:
-    """Exports a family's weights in one format."""
+    """Exports a family's weights in one format. A `name` goes before each file's, so that steps can share a folder."""
 
-    def __init__(self, family: Family, format: FormatName, dtype: torch.dtype, header: Mapping[str, str]) -> None:
-        self.family, self.formats = family, family.export_formats()
+    def __init__(
+        self, family: Family, format: FormatName, dtype: torch.dtype, header: Mapping[str, str], name: str = ""
+    ) -> None:
+        self.family, self.formats, self.name = family, family.export_formats(), name
         self.writer = Writer(format, self.formats.dialect(format), dtype, header)
         self.checker = ExportChecker(family, dtype)
 
@@ -75,15 +79,20 @@ class Exporter:
         for name in chain(adapters.layers, *self.formats.fused(self.writer.dialect, adapters.rescaled)):
             part, module = self.formats.split(name)
             parts[part][module] = partial(adapters.exported, name)
-        usual = self.writer.for_peft and len(parts) == 1 and not self.formats.labels
-        folder, names = self._destinations(out, {part: _PEFT_FILE if usual else self._file(part) for part in parts})
-        export = Export([folder / name for name in names.values()])
+        folder, names = self._adapter_destinations(parts, out)
+        export = self._export(folder, names)
         with staged(folder, names.values(), self._inputs()) as stage:
             for part, name in names.items():
                 self.writer.adapter(stage / name, part, parts[part])
             with export.checking(_UNCHECKED):
                 export.comparison = self.checker.adapter(stage, adapters)
         return export
+
+    def adapter_paths(self, deltas: Sequence[WeightDelta], out: Path) -> list[Path]:
+        """The files that `adapter` would write. No tensor is read."""
+        parts = {self.formats.split(layer)[0] for delta in deltas for layer in delta.layers}
+        folder, names = self._adapter_destinations(parts, out)
+        return [folder / name for name in names.values()]
 
     def weights(self, deltas: Sequence[WeightDelta], out: Path) -> Export:
         """Write the base model with the deltas applied."""
@@ -98,8 +107,9 @@ class Exporter:
             raise InputError(f"--out {out} names a file, but diffusers keeps whole weights in a folder; name one.")
         in_folders = (writer.format == "diffusers" or dialect.config) and not _is_file(out)
         pieces = {part: self.formats.pieces(dialect, part) for part in self._parts_to_write(deltas)}
+        out = out / self.name if in_folders else out
         folder, names = self._destinations(out, {part: part if in_folders else self._file(part) for part in pieces})
-        export, trained = Export([folder / name for name in names.values()]), partial(self._trained, deltas)
+        export, trained = self._export(folder, names), partial(self._trained, deltas)
         if stored_schemes(self.family):
             export.warnings.append(_QUANTIZED)
         with staged(folder, names.values(), self._inputs()) as stage:
@@ -141,7 +151,26 @@ class Exporter:
                 yield name.removeprefix(inside), tensor
 
     def _file(self, part: str) -> str:
-        return self.formats.labels.get(part, part) + SUFFIX
+        label = self.formats.labels.get(part, "" if self.name and len(self.formats.parts) == 1 else part)
+        return "-".join(filter(None, (self.name, label))) + SUFFIX
+
+    def _adapter_destinations(self, parts: Collection[str], out: Path) -> tuple[Path, dict[str, str]]:
+        if len(parts) == 1 and not self.formats.labels and (self.name or self.writer.for_peft):
+            return self._destinations(out, dict.fromkeys(parts, self.name + SUFFIX if self.name else _PEFT_FILE))
+        return self._destinations(out, {part: self._file(part) for part in parts})
+
+    def _export(self, folder: Path, names: Mapping[str, str]) -> Export:
+        """An export to these places, with what it replaces, and a warning if it leaves another expert's old file."""
+        paths = [folder / name for name in names.values()]
+        export = Export(paths, replaced={path: step for path in paths if (step := exported_step(path)) is not None})
+        in_folder = all(name == self._file(part) for part, name in names.items())
+        for other in (folder / self._file(part) for part in self.formats.labels if in_folder and part not in names):
+            if (step := exported_step(other)) is not None:
+                export.warnings.append(
+                    f"{other} is left from an earlier export, of step {step}, and this one has no such expert; "
+                    "remove it, unless you mean to use the two as a pair."
+                )
+        return export
 
     def _destinations(self, out: Path, names: dict[str, str]) -> tuple[Path, dict[str, str]]:
         """The folder, and each part's name in it."""

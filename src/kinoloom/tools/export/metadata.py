@@ -17,6 +17,7 @@ from kinoloom.io.storage.redaction import split_secrets
 
 VERSION = "kinoloom.version"
 """The key that every export has."""
+STEP = "kinoloom.step"
 
 
 def origin(family: Family, recipe: Settings, triggers: Sequence[str], step: int, *, ema: bool) -> dict[str, str]:
@@ -30,7 +31,7 @@ def origin(family: Family, recipe: Settings, triggers: Sequence[str], step: int,
         "kinoloom.family": family.settings.family,
         "kinoloom.base_model": base,
         HAS_EXPERTS: json.dumps(family.boundary is not None),
-        "kinoloom.step": str(step),
+        STEP: str(step),
         "kinoloom.ema": json.dumps(ema),
         "kinoloom.recipe": json.dumps(public(recipe)),
         "modelspec.trigger_phrase": ", ".join(dict.fromkeys(filter(None, triggers))),

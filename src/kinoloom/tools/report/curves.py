@@ -33,6 +33,11 @@ def loss_charts(runs: Sequence[Records]) -> list[Chart]:
         ]
         overall = [Curve.of(run.name, at, run.held_out_steps, run.held_out_losses) for at, run in enumerate(runs)]
         losses.append(chart("Held-out loss", overall))
+    drifts = [
+        Curve.of(run.name if len(runs) > 1 else "", at, run.held_out_steps, [x.get("drift") for x in run.held_out])
+        for at, run in enumerate(runs)
+    ]
+    losses.append(chart("Drift from the base", drifts, "without the trigger", from_zero=True))
     return [each for each in losses if each]
 
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -67,6 +68,8 @@ class Row(NamedTuple):
     """The inputs that all its cells share."""
     cells: list[list[Tile]]
     """The tiles in each column."""
+    settings: Settings = ()
+    """What tells it from the other rows of its prompt."""
 
 
 @dataclass(frozen=True)
@@ -82,9 +85,14 @@ class Gallery:
 
     @classmethod
     def of(cls, cells: Sequence[Tile]) -> "Gallery":
-        by_row = defaultdict(list)
+        # Checkpoints by strengths would make one long row, so each strength gets its own.
+        down = ["strength"] if {"step", "strength"} <= {*varying([cell.settings for cell in cells])} else []
+        by_prompt = defaultdict(list)
         for cell in cells:
-            by_row[cell.row].append(cell)
+            by_prompt[cell.row].append(cell)
+        by_row = defaultdict(list)
+        for cell in chain(*by_prompt.values()):
+            by_row[cell.row, tuple((name, cell.settings.get(name)) for name in down)].append(cell)
         names = {name: None for row in by_row.values() for name in varying([cell.settings for cell in row])}
 
         def column(cell: Tile) -> Settings:
@@ -95,11 +103,11 @@ class Gallery:
             columns, rows = [], [Row(*cell.row[1:], cell.inputs, [[cell]]) for cell in spread(cells, _MOST_CELLS)]
         else:
             columns, rows = spread(columns, _MOST_CELLS // 8), []
-            for (_, prompt, task), row in spread(list(by_row.items()), _MOST_CELLS // len(columns)):
+            for ((_, prompt, task), own), row in spread(list(by_row.items()), _MOST_CELLS // len(columns)):
                 placed = [[cell for cell in row if column(cell) == each] for each in columns]
                 # Checkpoints and seeds see the same inputs, but a sweep may change them.
                 same = set(names) <= {"run", "step", "seed"} or all(cell.inputs == row[0].inputs for cell in row)
-                rows.append(Row(prompt, task, row[-1].inputs if same else [], placed))
+                rows.append(Row(prompt, task, row[-1].inputs if same else [], placed, own))
         changing = varying([cell.settings for cell in cells])
         shared = tuple(item for cell in cells[:1] for item in cell.settings.items() if item[0] not in changing)
         return cls(columns, rows, shared, len(cells) - sum(len(each) for row in rows for each in row.cells))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kinoloom.engine.checkpoint.run import Run
-from kinoloom.io.console import count
+from kinoloom.io.console import count, quoted
 from kinoloom.tools.report.charts import Reals
 from kinoloom.tools.report.choosing import highest, spread, varying
 from kinoloom.tools.report.curves import health_charts, loss_charts
@@ -20,6 +20,7 @@ from kinoloom.tools.report.evaluations import evaluations
 from kinoloom.tools.report.galleries import Gallery, Tile
 from kinoloom.tools.report.page import figure, write_page
 from kinoloom.tools.report.records import Records
+from kinoloom.tools.report.verdict import Verdict, verdict_of
 
 _CHECKPOINTS = 8
 _STEPS_LISTED = 8
@@ -38,6 +39,17 @@ class Step(NamedTuple):
     """Its clips with their own losses, highest first. A loss that is not finite is None."""
 
 
+class Choice(NamedTuple):
+    """A run's verdict, with what to do next."""
+
+    run: Records
+    verdict: Verdict
+    files: list[str]
+    """What `lora.export` wrote of the chosen step."""
+    commands: dict[str, str]
+    """Command lines, by what they are for."""
+
+
 def write_run_report(runs: Sequence[Run], path: Path) -> None:
     """Write the page. Videos are linked, not copied, so it must stay with the runs' folders."""
     found = [Records(run, name) for run, name in zip(runs, _names(runs), strict=True)]
@@ -48,6 +60,7 @@ def write_run_report(runs: Sequence[Run], path: Path) -> None:
         families=sorted({each.record.get("model", {}).get("family", "") for each in found}),
         size=found[0].record.get("shape", {}).get("size", (16, 9)),
         headlines=[_headlines(each) for each in found],
+        choices=[choice for each in found if (choice := _choice(each))],
         evaluations=evaluations(found, path),
         samples=_samples(found, path),
         losses=loss_charts(found),
@@ -55,6 +68,19 @@ def write_run_report(runs: Sequence[Run], path: Path) -> None:
         steps=[_notable_steps(each) for each in found],
         differences=_differences([each.recipe for each in found]),
     )
+
+
+def _choice(run: Records) -> Choice | None:
+    with run.reading(run.run.held_out.path):
+        verdict, folder = verdict_of(run.run, run.held_out), quoted(str(run.run.folder))
+        files = [f"loras/{file.name}" for file in run.run.lora_files(verdict.step)] if verdict.step else []
+        commands = {}
+        if verdict.step and not files:
+            commands["To export it"] = f"kinoloom export {folder} --step {verdict.step} --format FORMAT --out FOLDER"
+        items = "" if any(run.run.samples.glob("step-*")) else " --items PROMPTS.txt"
+        commands["To judge by eye, as a loss cannot see likeness"] = f"kinoloom eval {folder} --grid{items}"
+        return Choice(run, verdict, files, commands) if len(run.history) else None
+    return None
 
 
 def _differences(recipes: list[dict[str, Any]]) -> dict[str, list[str]]:
