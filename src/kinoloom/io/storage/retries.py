@@ -84,6 +84,8 @@ def _refusal(error: BaseException, item: str) -> InputError | None:
         return None
     # fsspec calls any failed HTTP request a missing file, and keeps the truth as the cause.
     root = list(_causes(error))[-1]
+    if isinstance(root, KeyError):  # a store that is a table, such as memory://, has looked the name up in it
+        root = error
     if code == "NoSuchBucket":
         return MissingError(f"The bucket of {item} does not exist; check its name and the endpoint, or create it.")
     if status in (404, 410) or isinstance(root, FileNotFoundError | NotADirectoryError):
