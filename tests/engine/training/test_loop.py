@@ -27,7 +27,11 @@ def test_a_run_folder_holds_all_that_is_promised(recipe, capsys):
     assert [line["step"] for line in lines] == [1, 2, 3, 4, 5]
     assert set(lines[0]) >= {"task", "samples", "loss", "grad_norm", "learning_rate", "seconds", "data_wait_seconds"}
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step-00000004", "step-00000005"]
-    assert [len(kinoloom.read_video(path)) for path in sorted(run.glob("samples/*/0000.mp4"))] == [5, 5]
+    assert [len(kinoloom.read_video(path)) for path in sorted(run.glob("samples/*/0000.mp4"))] == [
+        5,
+        5,
+        5,
+    ]  # 0, 3 and 5
     assert tomllib.loads((run / "recipe.toml").read_text())["train"]["optimizer"] == "muon"
     assert "step-00000005/0000.mp4" in (run / "report.html").read_text()
     board = EventAccumulator(str(run / "tensorboard")).Reload()
