@@ -107,6 +107,7 @@ def evaluate(
         if not steps:
             checkpoint = trained.checkpoint(ranks)
             steps = [checkpoint.step if checkpoint else 0]
+        trained.note_exports(steps)
         sweep = checked(Sweep, step=steps, **{axis: values or None for axis, values in (axes | steering).items()})
         contexts = {each: _model_digest(trained, each) for each in steps}
         eval_set = EvalSet(choice, recipe.data, trained.family, trained.shape_of(one_view=one_view), trained.tasks)

@@ -163,6 +163,7 @@ def sample(
         plans.append((example.spec, start, chunks))
     _warn_of_untrained_controls(plans[0][0], trained.recipe.data)
     note_triggers(requests, triggers)
+    trained.note_exports([step] if step else [])
 
     from kinoloom.engine.parallel.world import join
     from kinoloom.engine.sampling.videos import Generation, encode_ahead, write_videos

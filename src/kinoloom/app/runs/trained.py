@@ -113,6 +113,10 @@ class Trained:
         files = self.run.lora_files(self.step) if self.step and self.reads_exports else []
         return files if files and self.step not in self.run.checkpoints.steps() else []
 
+    def note_exports(self, steps: Sequence[int]) -> None:
+        if pruned := [str(step) for step in steps if self.at(step).exported]:
+            say(f"The files in {self.run.loras} stand in for the pruned checkpoints of step {', '.join(pruned)}")
+
     def at(self, step: int) -> "Trained":
         return replace(self, step=step)
 
@@ -224,7 +228,6 @@ class Trained:
 
         inherited = read_deltas(self.run.inherited)
         if files := list(map(str, self.exported)):
-            say(f"Step {self.step:,} has no checkpoint any more, so its files in {self.run.loras} are used as they are")
             below = [] if all(delta.is_adapter for delta in inherited) else inherited  # else the files hold them too
             return [*below, replace(read_adapter(files, self.family), strength=strength)]
         own = [WeightDelta.of(checkpoint, ema=ema, strength=strength)] if checkpoint else []

@@ -6,6 +6,9 @@ from typing import Any
 
 from kinoloom.io.console import count
 
+_MOST_COLUMNS = 6
+"""A table with more is turned on its side, to fit a terminal."""
+
 
 def show(result: dict[str, Any]) -> str:
     """A table of losses and a table of scores, each with a column for every checkpoint or group."""
@@ -43,5 +46,7 @@ def _estimate(mean: float, low: float | None, high: float | None, count: int) ->
 
 def _table(rows: dict[str, list[str]]) -> str:
     lines = [[name, *row] for name, row in rows.items()]
+    if len(lines[0]) > 1 + _MOST_COLUMNS:
+        lines = [[cell.strip() for cell in column] for column in zip(*lines, strict=True)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("   ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
