@@ -11,6 +11,7 @@ from kinoloom.loaders import image_loader, multiview_loader, video_loader
 from tests.data.controls.objects import coded
 from tests.data.formats.cosmos.sets import SIZE, metas, png, video, wdinfo, write
 from tests.io.media.clips import flat, numbers
+from tests.support import write_clip
 
 
 @pytest.fixture(autouse=True)
@@ -164,3 +165,13 @@ def test_the_manuals_first_example_runs(tmp_path):
 def test_a_mistyped_option_gets_the_nearest_name(tmp_path):
     with pytest.raises(InputError, match="no option batchsize; did you mean batch_size"):
         video_loader(tmp_path, batchsize=2)
+
+
+def test_a_training_loader_flips_and_refuses_keys_that_only_the_trainer_acts_on(tmp_path):
+    write_clip(tmp_path / "clips/a.mp4", 0, "a")
+    options = {"frames": 9, "size": (32, 32), "batch_size": 8}
+    plain = next(iter(video_loader(tmp_path / "clips", **options)))["video"][0]
+    videos = next(iter(video_loader(tmp_path / "clips", flip=True, **options)))["video"]
+    assert {(each.equal(plain), each.equal(plain.flip(-1))) for each in videos} == {(True, False), (False, True)}
+    with pytest.raises(InputError, match="A loader has no option caption_dropout"):
+        video_loader(tmp_path / "clips", caption_dropout=0.1)

@@ -21,6 +21,8 @@ from kinoloom.loaders.loader import Builder, Loader
 from kinoloom.loaders.options import Options
 from kinoloom.loaders.urls import Urls
 
+_OF_THE_TRAINER = {"loss_weight", "caption_dropout", "dropout_keeps_trigger"}
+"""The keys of `[[data]]` that only Kinoloom's own trainer acts on."""
 _GEOMETRY = Geometry(temporal=1, fps=30)
 """Any number of frames will do, and an image counts as 30 fps."""
 
@@ -86,7 +88,7 @@ def _loader(
 
 
 def _parse(table: dict[str, Any]) -> DataSettings:
-    known = [*DataSettings.model_fields, "size", *(field.name for field in fields(Options))]
+    known = [*(DataSettings.model_fields.keys() - _OF_THE_TRAINER), "size", *(field.name for field in fields(Options))]
     for key in table.keys() - known:
         raise InputError(f"A loader has no option {key}{nearest(key, known) or '; remove it.'}")
     return DataSettings.checked(table, "The loader's options")

@@ -1,6 +1,7 @@
 """Regularisation, output preservation and Prodigy: what each computes, that it is forecast, and that it resumes."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import pytorch_optimizer
@@ -10,11 +11,16 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import kinoloom
 from benchmarks.common import peak_bytes
+from benchmarks.models import recipe_of
 from kinoloom.app.recipe.methods import check_methods
+from kinoloom.core.machine import GIB, Machine
 from kinoloom.engine.cache.cache import collate
 from kinoloom.engine.cache.encoding import Encoders
+from kinoloom.engine.forecast.advice import Limits, propose
+from kinoloom.engine.forecast.demands import Demands
 from kinoloom.engine.forecast.flops import FlopCounter
 from kinoloom.engine.forecast.peak import Forecaster
+from kinoloom.engine.forecast.phases import JobForecaster
 from kinoloom.engine.parallel.settings import ParallelSettings
 from kinoloom.engine.training.optimizer import Optimizer
 from kinoloom.engine.training.settings import TrainSettings
@@ -154,6 +160,30 @@ def test_each_expert_takes_the_steps_of_a_prodigy_of_its_own():
 def test_a_method_that_cannot_work_is_refused(recipe, changes, message):
     with pytest.raises(kinoloom.InputError, match=message):
         kinoloom.plan(recipe, *changes.split(), ranks=2 if "shard" in message else 1)
+
+
+@pytest.mark.slow
+def test_no_proposal_replaces_prodigy_or_shards_it():
+    workload = workload_of(NANO)
+    forecaster = JobForecaster(Demands(workload, workload, workload), "float32", Machine(32 * GIB, 24 * GIB), 2)
+    recipe = recipe_of(workload, optimizer="prodigy", batch=2, micro_batch=1).replace(
+        parallel=ParallelSettings(shard=1)
+    )
+    floor = forecaster.step.floor(recipe.train, recipe.parallel)
+    assert propose(forecaster, recipe, Limits(floor - 1), ["train"]) is None
+    assert propose(
+        forecaster, recipe.replace(train=recipe.train.replace(optimizer="adamw")), Limits(floor - 1), ["train"]
+    )
+
+
+def test_the_manuals_example_is_a_recipe_whose_every_key_has_an_effect(tmp_path, capsys):
+    page = (Path(__file__).parents[3] / "docs/methods.md").read_text("utf-8")
+    (tmp_path / "recipe.toml").write_text(page.split("```")[1].removeprefix("toml"))
+    for name in ("jane", "other-women"):
+        write_clips(tmp_path / name, 1)
+    check_methods(kinoloom.load_recipe(tmp_path / "recipe.toml"), 1)
+    assert "50%" in kinoloom.scan(tmp_path / "recipe.toml")["summary"]
+    assert "has no effect" not in capsys.readouterr().err
 
 
 def test_keys_of_a_method_that_is_not_in_use_get_a_warning(recipe, capsys):

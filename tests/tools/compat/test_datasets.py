@@ -63,6 +63,16 @@ def test_pixels_latents_or_both_train_alike(tmp_path):
     assert losses("latents", latents=latents) == pytest.approx(from_pixels, rel=1e-4)
 
 
+def test_stored_latents_are_not_taken_for_those_of_the_flipped_picture(tmp_path):
+    for name, item in {"both": {"pixel_values": pixels(1)}, "alone": {}}.items():
+        fill_cache(recipe_of(tmp_path / name, [item | {"text": "a", "latents": latents(1)}]), "data.flip=true")
+        store = Store.under(tmp_path / name / ".kinoloom")
+        means = [tensors(store.read(key))["mean"] for key in store if store.about(key)["encoder"] == "vae"]
+        mirrored = CosineCodec()(None, [frames_of(1)[:, :, ::-1].copy()])["mean"]
+        errors = sorted(float((mean - mirrored).norm() / (latents(1) - mirrored).norm()) for mean in means)
+        assert errors == pytest.approx([0, 1], abs=0.2)
+
+
 def test_given_both_the_latents_are_the_target_and_the_pixels_its_first_frame(tmp_path):
     fill_cache(recipe_of(tmp_path, [{"text": "a", "pixel_values": pixels(1), "latents": latents(2)}], "i2v"))
     store = Store.under(tmp_path / ".kinoloom")
