@@ -106,6 +106,17 @@ class PromptLimit:
     """The tokens that a prompt needs. It loads a tokenizer when it is first called."""
 
 
+@dataclass(frozen=True)
+class Release:
+    """One of a family's published models, with what `init` needs to know before it is downloaded."""
+
+    weights: str
+    """Its Hub id."""
+    tasks: tuple[str, ...] = ("t2v",)
+    geometry: Geometry | None = None
+    """Where it is not the family's."""
+
+
 class Family(ABC):
     """A kind of model, with one user's choice of weights. Making one is quick and loads nothing."""
 
@@ -115,6 +126,8 @@ class Family(ABC):
     """Its `[model]` table."""
     usual_weights: ClassVar[str | None] = None
     """The Hub id that `init` suggests. A family with none is small, and trains from scratch."""
+    releases: ClassVar[Mapping[str, Release]] = {}
+    """Its published models, by the names that `init --model` takes."""
     tasks: tuple[str, ...]
     """The tasks that the model can do, such as `t2v`."""
     geometry: Geometry

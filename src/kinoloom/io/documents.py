@@ -1,4 +1,4 @@
-"""JSON and TOML that people wrote, within limits that keep them quick to parse and safe to walk."""
+"""JSON, TOML and YAML that people wrote, within limits that keep them quick to parse and safe to walk."""
 
 import json
 import re
@@ -11,6 +11,7 @@ from kinoloom.core.errors import InputError, UnusableError
 from kinoloom.io.text import read_text
 
 MAX_NESTING = 32
+_MOST_ALIASES = 20
 _TOO_DEEP = f"it is nested over the limit of {MAX_NESTING} levels"
 # tomllib's time and memory grow with the square of a dotted key's length.
 _LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){100}""")
@@ -32,6 +33,19 @@ def read_toml(path: str | Path) -> dict[str, Any]:
         return parse_toml(text)
     except ValueError as error:
         raise InputError(f"{path} is not valid TOML ({error}); {remedy(error)}") from None
+
+
+def read_yaml(path: str | Path) -> Any:
+    """The value in a YAML file, in the types that JSON has."""
+    import yaml
+
+    text = read_text(path)
+    try:
+        if sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)) > _MOST_ALIASES:  # they multiply
+            raise ValueError(f"it has over {_MOST_ALIASES} aliases")
+        return parse_json(json.dumps(yaml.safe_load(text), default=str, skipkeys=True))
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid YAML ({' '.join(str(error).split())}); {remedy(error)}") from None
 
 
 def read_json(source: str | Path | bytes, name: str, fault: str = "unreadable") -> Any:
@@ -70,7 +84,7 @@ def parse_json(text: str, *, mark_repeats: bool = False) -> Any:
     return document
 
 
-def remedy(error: ValueError) -> str:
+def remedy(error: Exception) -> str:
     """The end of the sentence that reports a parser's error."""
     of_escapes = re.search("escape|hex value", str(error))
     return "in a path, write / or \\\\ for each backslash." if of_escapes else "correct it."

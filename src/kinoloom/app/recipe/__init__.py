@@ -14,6 +14,7 @@ from kinoloom.core.errors import InputError
 from kinoloom.core.settings import Folder, Settings, locate
 from kinoloom.core.settings.faults import nearest, refusal
 from kinoloom.core.settings.marks import ChangesStep, KeepsStep
+from kinoloom.data.formats.musubi_config import is_config
 from kinoloom.data.settings import DataSettings
 from kinoloom.engine.cache.settings import CacheSettings
 from kinoloom.engine.checkpoint.run import Run
@@ -23,7 +24,9 @@ from kinoloom.engine.training.settings import IN_EPOCHS, TrainSettings
 from kinoloom.engine.weights.settings import LoraSettings
 from kinoloom.families import FAMILIES
 from kinoloom.families.base import Family, ModelSettings
+from kinoloom.io.console import quoted
 from kinoloom.io.documents import MAX_NESTING, read_toml
+from kinoloom.tools.compat.trainers import TRAINERS, names_a_family, their_names, trainer_of
 from kinoloom.tools.evaluation.settings import EvalSettings
 
 
@@ -100,7 +103,21 @@ def _read(path: Path) -> dict[str, Any]:
         raise InputError(f"The recipe {path} is a folder; name {path / 'recipe.toml'}.")
     if not path.is_file():
         raise InputError(f"The recipe {path} is not a file; correct the path, or write one with `kinoloom init`.")
+    refuse_other_trainers(path)
+    if is_config(path) and not names_a_family(path):
+        raise InputError(
+            f"{path} is a dataset config, and not a recipe; write one with `kinoloom init {quoted(path)}`."
+        )
     return read_toml(path)
+
+
+def refuse_other_trainers(path: Path) -> None:
+    """Point to `init` if a file is another trainer's config or script, and no recipe."""
+    if trainer := trainer_of(path):
+        raise InputError(
+            f"{path} is {TRAINERS[trainer].title}'s, and not a recipe; write one from it with "
+            f"`kinoloom init {quoted(path)} --from {trainer}`."
+        )
 
 
 def _follow_run(values: dict[str, Any], path: Path) -> None:
@@ -133,8 +150,13 @@ def _plain_copy(value: Any, depth: int = 0) -> Any:
 def parse_recipe(values: Mapping[str, Any], folder: Path, item: str, run: Run | None = None) -> Recipe:
     model = values.get("model")
     name = model.get("family") if isinstance(model, dict) else None
+    if isinstance(model, dict) and name not in FAMILIES.names() and str(name).lower() in FAMILIES.names():
+        name = str(name).lower()
+        values = {**values, "model": model | {"family": name}}
     if name not in FAMILIES.names():
-        fault = "is not set." if name is None else f"is {name!r}{nearest(str(name).lower(), FAMILIES.names()) or '.'}"
+        owners = [each for each in FAMILIES.names() if str(name).lower() in FAMILIES[each].releases]
+        hint = f"; did you mean {owners[0]}?" if owners else nearest(str(name), FAMILIES.names())
+        fault = "is not set." if name is None else f"is {name!r}{hint or '.'}"
         raise InputError(f"{item}: model.family {fault} Set it to one of {', '.join(FAMILIES.names())}.")
     tables = {key: values.get(key, {}) for key in ("train", "parallel", "cache", "sampling", "validation", "eval")}
     if isinstance(cache := tables["cache"], dict):  # a precision of "auto" is one that is left to the run
@@ -148,4 +170,4 @@ def parse_recipe(values: Mapping[str, Any], folder: Path, item: str, run: Run | 
                 raise InputError(f"{item}: train.{in_steps} and train.{in_epochs} are both set; leave one out.")
         return recipe.with_defaults(defaults_of(recipe, run or begun_run(recipe)))
     except ValidationError as error:
-        raise refusal(error, item, Recipe, model=FAMILIES[name].settings_type) from None
+        raise refusal(error, item, Recipe, their_names(), model=FAMILIES[name].settings_type) from None

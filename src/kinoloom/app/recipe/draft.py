@@ -13,14 +13,14 @@ from kinoloom.core.settings import is_url, locate
 
 @dataclass
 class Draft:
-    """A recipe's values by dotted key, each with its remark."""
+    """A recipe's values by dotted key, each with its remark. A second source's keys are as `data.1.source`."""
 
     folder: Path
     values: dict[str, Any] = field(default_factory=dict)
     remarks: dict[str, str] = field(default_factory=dict)
 
     def set(self, key: str, value: Any, remark: str = "") -> None:
-        self.values[key], self.remarks[key] = value, remark
+        self.values[key], self.remarks[key] = value, " ".join(remark.split())
 
     def suggest(self, key: str, value: Any, remark: str = "") -> None:
         """Set a key unless it is already set."""
@@ -39,19 +39,27 @@ class Draft:
         for key, value in self.values.items():
             table, _, name = key.rpartition(".")
             (tables.setdefault(table, {}) if table else tables)[name] = value
-        return parse_recipe(tables | {"data": [tables["data"]]}, self.folder, "The recipe to be written")
+        sources = [tables.pop(table) for table in self.sources()]
+        return parse_recipe(tables | {"data": sources}, self.folder, "The recipe to be written")
+
+    def sources(self) -> list[str]:
+        """What the keys of each `[[data]]` table begin with."""
+        return list(dict.fromkeys(key.rpartition(".")[0] for key in self.values if key.startswith("data.")))
 
     def text(self) -> str:
         """The draft as TOML, with each remark as a comment."""
         blocks = []
-        for table in ("", *Recipe.model_fields):
+        headers = {"": ""}
+        for name in Recipe.model_fields:
+            headers |= dict.fromkeys(self.sources(), "[[data]]") if name == "data" else {name: f"[{name}]"}
+        for table, header in headers.items():
             keys = [key for key in self.values if key.rpartition(".")[0] == table]
             lines = [
                 f"{key.rpartition('.')[2]} = {_toml(self.values[key])}  # {self.remarks[key]}".removesuffix("  # ")
                 for key in keys
             ]
             if lines:
-                blocks.append("\n".join([{"": "", "data": "[[data]]"}.get(table, f"[{table}]"), *lines]).strip())
+                blocks.append("\n".join([header, *lines]).strip())
         return "\n\n".join(blocks) + "\n"
 
 

@@ -3,10 +3,10 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from pathlib import Path, PureWindowsPath
-from typing import Annotated, Any, Self, cast
+from typing import Annotated, Any, Literal, Self, cast, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -33,8 +33,8 @@ class Settings(BaseModel):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], folder: Path | None = None) -> Self:
-        """Check plain values, as a TOML file gives them. Relative paths resolve from `folder`."""
-        return cls.model_validate_json(json.dumps(values, default=str), context=folder)
+        """Check plain values, as a TOML file gives them. Paths resolve from `folder`, and choices ignore case."""
+        return cls.model_validate_json(json.dumps(_respelt(values, cls), default=str), context=folder)
 
     @classmethod
     def checked(cls, values: Mapping[str, Any], item: str, folder: Path | None = None) -> Self:
@@ -130,6 +130,27 @@ class Settings(BaseModel):
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
+
+
+def _respelt(value: Any, annotation: Any) -> Any:
+    """A value with each of its choices in the case that its type gives, as `adamw8bit` for `AdamW8bit`."""
+    if isinstance(value, str):
+        choices = list(_choices(annotation))
+        return value if value in choices else next((each for each in choices if each.lower() == value.lower()), value)
+    if isinstance(value, list | tuple):
+        return [_respelt(each, annotation) if isinstance(each, Mapping) else each for each in value]
+    if isinstance(value, Mapping) and (table := table_in(annotation)):
+        fields = table.model_fields
+        return {key: _respelt(each, fields[key].annotation) if key in fields else each for key, each in value.items()}
+    return value
+
+
+def _choices(annotation: Any) -> Iterator[str]:
+    for each in get_args(annotation):
+        if get_origin(annotation) is not Literal:
+            yield from _choices(each)
+        elif isinstance(each, str):
+            yield each
 
 
 def is_url(location: str) -> bool:

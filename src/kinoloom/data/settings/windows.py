@@ -23,6 +23,8 @@ WINDOW_MODES = Registry[WindowModeBase](WindowModeBase, "kinoloom.data.windows.m
 
 
 def _registered(name: Any) -> Any:
+    if isinstance(name, str) and name not in WINDOW_MODES.names():
+        name = name.lower()
     try:
         WINDOW_MODES[str(name)]
     except KeyError:

@@ -20,6 +20,7 @@ from kinoloom.families.base import (
     ModelSettings,
     Noise,
     PromptLimit,
+    Release,
     Tables,
 )
 from kinoloom.families.common.family import (
@@ -94,6 +95,10 @@ class Hunyuan(ReleasedFamily):
     name = "hunyuan15"
     settings_type: ClassVar[type[ModelSettings]] = HunyuanSettings
     usual_weights = "hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_t2v"
+    releases: ClassVar[Mapping[str, Release]] = {
+        "hunyuan1.5": Release(usual_weights),
+        "hunyuan1.5-i2v": Release("hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_i2v", ("i2v",)),
+    }
     part_names = (*ReleasedFamily.part_names, "text_encoder_2", "image_encoder")
     classes = ("HunyuanVideo15Transformer3DModel", "HunyuanVideo_1_5_DiffusionTransformer")
     telltale_modules = ("context_embedder_2", "byt5_in")

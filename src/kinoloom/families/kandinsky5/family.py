@@ -12,7 +12,18 @@ from kinoloom.core.geometry import Geometry
 from kinoloom.core.settings import LocationOrName
 from kinoloom.core.settings.marks import ChangesStep
 from kinoloom.data.specs import VideoSpec
-from kinoloom.families.base import CODEC, TEXT, Encoder, EncodeRequest, EncoderSpec, Noise, PromptLimit, Sources, Tables
+from kinoloom.families.base import (
+    CODEC,
+    TEXT,
+    Encoder,
+    EncodeRequest,
+    EncoderSpec,
+    Noise,
+    PromptLimit,
+    Release,
+    Sources,
+    Tables,
+)
 from kinoloom.families.common.family import QWEN_PARAMETERS, ReleasedFamily, in_comfyui, qwen_limit
 from kinoloom.families.common.files import Shapes
 from kinoloom.families.common.literals import diffusers_constant
@@ -88,6 +99,10 @@ class Kandinsky(ReleasedFamily):
     name = "kandinsky5"
     settings_type = KandinskySettings
     usual_weights = "kandinskylab/Kandinsky-5.0-T2V-Lite-sft-5s-Diffusers"
+    releases: ClassVar[Mapping[str, Release]] = {
+        "kandinsky5-lite": Release(usual_weights),
+        "kandinsky5-pro": Release(_OTHER_WIDTHS[4096]),
+    }
     part_names = (*ReleasedFamily.part_names, "text_encoder_2")
     tokenizer_names = ("tokenizer", "tokenizer_2")
     derivations = DERIVATIONS

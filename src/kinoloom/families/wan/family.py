@@ -12,7 +12,18 @@ from kinoloom.core.errors import InputError
 from kinoloom.core.flow import Solver
 from kinoloom.core.geometry import Geometry
 from kinoloom.data.specs import ConditionInput, VideoSpec
-from kinoloom.families.base import CODEC, TEXT, Encoder, EncodeRequest, EncoderSpec, Noise, PromptLimit, Sources, Tables
+from kinoloom.families.base import (
+    CODEC,
+    TEXT,
+    Encoder,
+    EncodeRequest,
+    EncoderSpec,
+    Noise,
+    PromptLimit,
+    Release,
+    Sources,
+    Tables,
+)
 from kinoloom.families.common.family import VISION, ReleasedFamily, needs_no_files
 from kinoloom.families.common.files import Shapes, read_config, read_shapes
 from kinoloom.families.common.hub import TOP
@@ -90,6 +101,21 @@ class Wan(ReleasedFamily):
     names = TRANSFORMER
     tasks: tuple[str, ...] = ("t2v", "i2v", "key_frames_to_v")
     geometry = Geometry(spatial=8, patch=2, fps=16, resolution=(832, 480), frames=81)
+    releases: ClassVar[Mapping[str, Release]] = {
+        "wan2.1": Release("Wan-AI/Wan2.1-T2V-14B-Diffusers"),
+        "wan2.1-14b": Release("Wan-AI/Wan2.1-T2V-14B-Diffusers"),
+        "wan2.1-1.3b": Release(usual_weights),
+        "wan2.1-i2v": Release("Wan-AI/Wan2.1-I2V-14B-480P-Diffusers", ("i2v",)),
+        "wan2.1-flf2v": Release("Wan-AI/Wan2.1-FLF2V-14B-720P-diffusers", ("key_frames_to_v",)),
+        "wan2.2": Release("Wan-AI/Wan2.2-T2V-A14B-Diffusers"),
+        "wan2.2-t2v": Release("Wan-AI/Wan2.2-T2V-A14B-Diffusers"),
+        "wan2.2-i2v": Release("Wan-AI/Wan2.2-I2V-A14B-Diffusers", ("i2v", "key_frames_to_v")),
+        "wan2.2-5b": Release(
+            "Wan-AI/Wan2.2-TI2V-5B-Diffusers",
+            ("t2v", "i2v"),
+            Geometry(spatial=16, patch=2, multiple=32, fps=24, resolution=(1280, 704), frames=121),
+        ),
+    }
     defaults: ClassVar[Tables] = {
         "train": {
             "learning_rate": 1e-5,

@@ -4,7 +4,6 @@ import argparse
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,6 +11,7 @@ from kinoloom.core.errors import InputError
 from kinoloom.families.hunyuan15.checkpoints import trained_transformer
 from kinoloom.families.omniweaving.templates import MODES, UPSTREAM_FILE
 from kinoloom.tools.compat.omniweaving_layers import describe_adapter, targets
+from kinoloom.tools.compat.trainers.translation import Translation, boolean
 
 _SAME = {
     "seed": ("seed", 42),
@@ -49,17 +49,6 @@ _OTHERS = {
     **dict.fromkeys(("resume_from_checkpoint", "pretrained_lora_path"), ""),
 }
 _DEFAULTS: dict[str, Any] = _OTHERS | {flag: value for flag, (_, value) in (_SAME | _COUNTED | _LORA).items()}
-_BOOLEANS = {**dict.fromkeys(("true", "1", "yes", "on"), True), **dict.fromkeys(("false", "0", "no", "off"), False)}
-
-
-@dataclass
-class Translation:
-    """Recipe values for a command line, notes on what differs from upstream, and the ranks that it assumes."""
-
-    values: dict[str, Any] = field(default_factory=dict)
-    """By dotted key. A `Path` is relative to the working directory."""
-    notes: list[str] = field(default_factory=list)
-    ranks: int = 1
 
 
 class _Parser(argparse.ArgumentParser):
@@ -120,12 +109,6 @@ def _parse(arguments: Sequence[str]) -> dict[str, Any]:
         if explicit.get(flag, 1) < 1:
             parser.error(f"--{flag} is {explicit[flag]}, but must be at least 1")
     return explicit
-
-
-def boolean(text: str) -> bool:
-    if (value := _BOOLEANS.get(text.strip().lower())) is None:
-        raise ValueError(text)
-    return value
 
 
 def _tasks(text: str) -> dict[str, float]:
