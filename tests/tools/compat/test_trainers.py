@@ -120,12 +120,16 @@ def values(flags):
 @pytest.mark.parametrize(
     "script",
     [
-        'accelerate launch wan_train_network.py \\\n  --dit "my models/low.pt" \\  \n#  --seed 1 \\\n --network_dim 16 --sdpa',
-        "#!/bin/sh\nexport M='my models'\naccelerate launch wan_train_network.py --dit \"${M}/low.pt\" --network_dim ${R:-16} --sdpa > log 2>&1",
+        'accelerate launch wan_train_network.py \\\n  --dit "my models/low.pt" \\  \n'
+        "#  --seed 1 \\\n --network_dim 16 --sdpa",
+        "#!/bin/sh\nexport M='my models'\naccelerate launch wan_train_network.py "
+        '--dit "${M}/low.pt" --network_dim ${R:-16} --sdpa > log 2>&1',
         "accelerate launch wan_train_network.py --dit my\\ models/low.pt --network_dim 16 --sdpa  # don't forget",
-        'REM Jane\'s\nset "M=my models"\naccelerate launch wan_train_network.py ^\n --dit "%m%/low.pt" ^\n --network_dim 16 --sdpa',
+        'REM Jane\'s\nset "M=my models"\naccelerate launch wan_train_network.py ^\n'
+        ' --dit "%m%/low.pt" ^\n --network_dim 16 --sdpa',
         '$m = "my models"\n& accelerate launch wan_train_network.py `\n --dit "$m/low.pt" `\n --network_dim 16 --sdpa',
-        "accelerate\u00a0launch wan_train_network.py\n \u2013dit \u201cmy models/low.pt\u201d\n --network_dim 16 --sdpa",
+        "accelerate\u00a0launch wan_train_network.py\n \u2013dit \u201cmy models/low.pt\u201d\n"
+        " --network_dim 16 --sdpa",
     ],
 )
 def test_a_command_is_the_same_from_any_shell(script):
