@@ -238,6 +238,7 @@ def test_one_expert_is_told_by_its_range(limits, expert):
     assert values(f"--task t2v-A14B --dit a.pt --timestep_sampling shift {limits}")["model.trains"] == expert
 
 
+@pytest.mark.slow
 def test_a_folder_and_another_model_take_the_place_of_the_jobs_and_it_trains():
     flags = f"{WAN} --dit a.pt --max_train_epochs 1 --gradient_accumulation_steps 2 --output_name trial"
     recipe, left = moved("musubi", "clips", *flags.split(), model="nano")

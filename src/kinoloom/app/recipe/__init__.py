@@ -68,7 +68,7 @@ class Recipe(Settings):
     def to_toml(self) -> str:
         """With defaults filled in, but in `[model]` and `[[data]]`, where an earlier run or a source may give them."""
         given = {"model": self.model.explicit(), "data": [table.explicit() for table in self.data]}
-        values = self.to_dict() | given
+        values: dict[str, Any] = self.to_dict() | given
         for in_steps, in_epochs in IN_EPOCHS.items():
             if in_epochs in values["train"]:
                 del values["train"][in_steps]

@@ -16,6 +16,8 @@ Aliases = Mapping[str, Sequence[str]]
 
 _MOST_FAULTS = 40
 _LONGEST_NAME = 100
+_SHORT_NAME = 5
+"""A name of so few letters is near some key of another table by chance."""
 _ALIKE = 0.8
 """How alike two names must be for one to be suggested. A far-fetched guess is worse than none."""
 
@@ -106,4 +108,5 @@ def _meant(name: str, top: str, table: Table, homes: dict[str, str], aliases: Al
         return beside
     if exact := homes.get(plain) or (theirs[0] if len(set(theirs)) == 1 else None):
         return exact
-    return _near(plain, list(table.model_fields)) or homes.get(_near(plain, list(homes)) or "")
+    elsewhere = _near(plain, list(homes)) if len(plain) > _SHORT_NAME else None
+    return _near(plain, list(table.model_fields)) or homes.get(elsewhere or "")

@@ -57,6 +57,8 @@ def flags(words: Sequence[str]) -> dict[str, Any]:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
             values = found[name.replace("-", "_")] = [value] if equals else []
+        elif word.endswith(".py"):  # the script ends its launcher's last flag
+            values = []
         elif word.strip() not in _MARKS:
             values.append(word)
     return {name: each[0] if len(each) == 1 else each or True for name, each in found.items() if name}
