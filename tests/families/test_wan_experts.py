@@ -51,14 +51,22 @@ def test_swapped_files_are_refused(comfyui):
         open_model(comfyui | {HIGH: comfyui[LOW], LOW: comfyui[HIGH]})
 
 
-def test_so_are_those_of_a_merge_whose_names_run_their_words_together(comfyui, tmp_path):
-    high, low = (
-        str(shutil.copy(comfyui[part], tmp_path / f"dreamMix_t2v{name}.safetensors"))
-        for part, name in ((HIGH, "High"), (LOW, "Low"))
-    )
-    assert open_model(comfyui | {HIGH: high, LOW: low}).experts == tuple(RANGES.values())
+@pytest.mark.parametrize(
+    "names", [("dreamMix_t2vHigh", "dreamMix_t2vLow"), ("mix_HN", "mix_LN"), ("high/model", "low/model")]
+)
+def test_so_are_those_whose_names_say_less(comfyui, tmp_path, names):
+    high, low = (tmp_path / f"{name}.safetensors" for name in names)
+    for part, file in ((HIGH, high), (LOW, low)):
+        file.parent.mkdir(exist_ok=True)
+        shutil.copy(comfyui[part], file)
+    assert open_model(comfyui | {HIGH: str(high), LOW: str(low)}).experts == tuple(RANGES.values())
     with pytest.raises(InputError, match="if the files are swapped"):
-        open_model(comfyui | {HIGH: low, LOW: high})
+        open_model(comfyui | {HIGH: str(low), LOW: str(high)})
+
+
+@pytest.mark.parametrize("key", [HIGH, LOW])
+def test_diffusers_folder_of_the_high_noise_expert_is_told_by_its_neighbour(comfyui, a14b, key):
+    assert open_model(alone(comfyui, a14b / HIGH, key)).experts == (RANGES[HIGH],)
 
 
 def test_one_file_twice_is_refused_under_any_name(comfyui, tmp_path):
@@ -67,6 +75,13 @@ def test_one_file_twice_is_refused_under_any_name(comfyui, tmp_path):
     copy = shutil.copy(comfyui[HIGH], tmp_path / "low_noise.safetensors")
     with pytest.raises(InputError, match="are the same weights"):
         open_model(comfyui | {LOW: str(copy)}).check_weights()
+
+
+def test_a_folder_with_the_files_of_both_is_not_read_as_one_model(comfyui, tmp_path):
+    for part in (HIGH, LOW):
+        shutil.copy(comfyui[part], tmp_path)
+    with pytest.raises(InputError, match=r"holds more than one model, as \S*high_noise\S* and \S*low_noise"):
+        open_model(alone(comfyui, tmp_path), trains="high").check_weights()
 
 
 @pytest.mark.parametrize(

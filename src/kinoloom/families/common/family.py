@@ -14,7 +14,7 @@ from kinoloom.core.errors import InputError
 from kinoloom.data.specs import VideoSpec
 from kinoloom.families import FAMILIES
 from kinoloom.families.base import CODEC, TEXT, EncoderSpec, Family, PromptLimit, Sources
-from kinoloom.families.common.files import Shapes, read_config, read_shapes, read_weights
+from kinoloom.families.common.files import Shapes, check_one_model, read_config, read_shapes, read_weights
 from kinoloom.families.common.hub import HubError, is_hub_id
 from kinoloom.families.common.names import SAME, Named, Names
 from kinoloom.families.common.parts import Layout, Parts, PartSettings, Pretrained, check_part
@@ -195,7 +195,8 @@ class ReleasedFamily(Family):
 
     def stored(self, part: str) -> Iterator[Named]:
         """The tensors of one of the network's parts, under diffusers' names."""
-        return self.names.from_native(read_weights(self.parts.weights(part)))
+        check_one_model(path := self.parts.weights(part))
+        return self.names.from_native(read_weights(path))
 
     def stored_names(self, part: str) -> Iterable[str]:
         return read_shapes(self.parts.weights(part))

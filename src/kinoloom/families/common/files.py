@@ -70,6 +70,20 @@ def read_shapes(path: Path) -> Shapes:
     return {name.removeprefix(_PREFIX): shape for name, shape in shapes.items() if not name.endswith(_EXTRAS)}
 
 
+def check_one_model(path: Path) -> None:
+    """Refuse a folder whose files are not shards of one model, such as both experts or one model in two precisions."""
+    if not path.is_dir():
+        return
+    holders: dict[str, Path] = {}
+    for shard in _shards(path):
+        for name in Safetensors(shard).shapes():
+            if not name.endswith(_EXTRAS) and (other := holders.setdefault(name, shard)) != shard:
+                raise InputError(
+                    f"{path} holds more than one model, as {other.name} and {shard.name} both have {name}; "
+                    "give the one file that you mean."
+                )
+
+
 def _shards(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]

@@ -21,7 +21,7 @@ OWN_FOLDERS = {HIGH: "high_noise_model", LOW: "low_noise_model"}
 _PART = {noise: part for part, noise in NOISE.items()}
 _SAYS_NOISE = re.compile(r"(high|low)[ _.-]?noise")
 _SAYS_A14B = re.compile(r"(?<![a-z0-9])a14b|wan[ _-]?2[._]?2.*14b")
-_FOLDER = re.compile(r"(high|low)[ _-]?noise(_model)?")
+_FOLDER = re.compile(r"(high|low)([ _-]?noise(_model)?)?")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
 _NOISE_WORDS = {"high": HIGH, "hn": HIGH, "low": LOW, "ln": LOW}
 _AFTER_EXPERT = re.compile(r"\d*|[a-z]|lora|rank|dim|epochs?|ep|steps?|fp|bf|final|model|comfy|comfyui|wan")
@@ -55,11 +55,13 @@ def named_expert(location: str, *, surely_one: bool) -> str | None:
     path = Path(location.lower())
     words = _SAYS_NOISE.findall(path.name)
     if not words and (surely_one or (_SAYS_22.search(path.name) and not _SAYS_5B.search(path.name))):
-        words = [word for word in map(str.lower, _WORD.findall(Path(location).name)) if word in _PART]
-    if words:
-        return _PART[words[0]] if len(set(words)) == 1 else None
-    if folder := _FOLDER.fullmatch(path.parent.name):
+        words = [word.lower() for word in _WORD.findall(Path(location).name)]
+    if parts := {_NOISE_WORDS[word] for word in words if word in _NOISE_WORDS}:
+        return parts.pop() if len(parts) == 1 else None
+    if (folder := _FOLDER.fullmatch(path.parent.name)) and (surely_one or folder[2]):
         return _PART[folder[1]]
+    if path.name == HIGH and Path(location).with_name(LOW).is_dir():
+        return HIGH
     return LOW if LOW in (path.name, path.parent.name) else None
 
 
@@ -81,7 +83,7 @@ def adapter_expert(file: Path) -> str | None:
         if len(parts := {_NOISE_WORDS[word.lower()] for word in said}) == 1:
             return parts.pop()
     for folder in file.parents[:2]:  # diffusion-pipe saves FOLDER/epochN/adapter_model.safetensors
-        if word := re.fullmatch(r"(high|low)([ _-]?noise(_model)?)?", folder.name.lower()):
+        if word := _FOLDER.fullmatch(folder.name.lower()):
             return _PART[word[1]]
     return file.parent.name if file.parent.name in NOISE and file.parent.with_name(LOW).is_dir() else None
 
