@@ -26,6 +26,7 @@ def recipe(tmp_path_factory):
         ("data.anonymous=true", "data[0].anonymous has no effect, as no file of the source is at a URL"),
         ("data.columns={caption='story'}", "`columns` has no effect"),
         ("train.decay_steps=9", 'train.decay_steps has no effect with schedule = "constant"'),
+        ("train={warmup_steps=0,warmup_from_zero=true}", "train.warmup_from_zero has no effect without"),
         ("train.condition_dropout={reference=0.5}", "train.condition_dropout.reference has no effect"),
         ("train.profile=9", "train.profile has no effect, as the run ends at step 4"),
         ("validation.every=2", "validation.every has no effect without validation.prompts"),

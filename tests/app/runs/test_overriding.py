@@ -35,6 +35,29 @@ def test_sample_names_each_key_that_it_does_not_read(run, tmp_path, capsys):
         assert f"use {flag}." in said
 
 
+def test_sample_names_each_flag_that_another_makes_idle(run, tmp_path, capsys):
+    flags = {"prompt": "a", "negative_prompt": "blurry", "strength": 2, "out": tmp_path / "a.mp4"}
+    kinoloom.sample(run, **flags)
+    assert "no effect" not in capsys.readouterr().err
+    kinoloom.sample(run, **flags, step=0, guidance=1)
+    assert re.findall(r"(--\S+) has no effect", capsys.readouterr().err) == ["--strength", "--negative-prompt"]
+
+
+def test_evaluation_makes_its_videos_again_once_a_stacked_adapter_is_replaced(run, tmp_path):
+    adapter = tmp_path / "style.safetensors"
+
+    def video():
+        result = kinoloom.evaluate(run, f"sampling.loras=['{adapter}']", videos=1, name="stacked")
+        return (run / "eval/stacked" / result["cells"][0]["file"]).read_bytes()
+
+    with pytest.raises(kinoloom.InputError, match=r"style\.safetensors does not exist"):
+        video()
+    kinoloom.export_weights(run, format="kohya", out=adapter)
+    before = video()
+    kinoloom.export_weights(run, format="kohya", out=adapter, strength=30)
+    assert video() != before
+
+
 def test_an_export_describes_what_was_trained_whatever_is_overridden(run, tmp_path, capsys):
     overrides = "lora.rank=64", "data.trigger=ohwx", "train={learning_rate=1.0}"
     (plain,), (other,) = (

@@ -13,6 +13,8 @@ from kinoloom.app.runs.trained_clips import trained_lots
 from kinoloom.core.errors import InputError
 from kinoloom.core.files import digest, legal_name
 from kinoloom.data.index.scanner import Scanner
+from kinoloom.engine.cache.hashes import file_hash
+from kinoloom.engine.cache.keys import files_in
 from kinoloom.engine.sampling.prompts import validation_requests
 from kinoloom.engine.sampling.settings import checked
 from kinoloom.io.storage.redaction import split_secrets
@@ -156,4 +158,7 @@ def _model_digest(trained: Trained, step: int) -> str:
     files = exported or (step and run.checkpoints.at(step).manifest["files"])
     weights = run.record["id"], trained.family.settings.explicit(), files
     sampling = recipe.sampling.model_dump(exclude={"guidance"} if recipe.sampling.loras else {"guidance", "loras"})
-    return digest(weights, trained.evaluates_ema, recipe.train.precision, sampling, *trained.overridden())
+    adapters = filter(Path.exists, (Path(lora.path) for lora in recipe.sampling.loras))  # loading names a missing one
+    adapter_files = (file for file in files_in(adapters) if file.suffix == ".safetensors")
+    stacked = [file_hash(file, Path(recipe.cache.path, "hashes")) for file in adapter_files]
+    return digest(weights, trained.evaluates_ema, recipe.train.precision, sampling, *trained.overridden(), *stacked)

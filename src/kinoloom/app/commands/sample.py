@@ -131,6 +131,10 @@ def sample(
     settings = checked(SamplingSettings, **trained.recipe.sampling.to_dict() | explicit)
     settings.check(trained.family.boundary)
     trained.check_strength(strength)
+    if strength != 1 and trained.step == 0 and not is_recipe(run):
+        warn("--strength has no effect with --step 0, which is the model before this run's LoRA; leave one out.")
+    if negative_prompt and not settings.guided:
+        warn("--negative-prompt has no effect at a guidance of 1; raise --guidance, or leave it out.")
     parallel = trained.layout(sequence)
     files = _requests(prompt, prompts, trained.recipe.validation, Path(out), length or shape.frames)
     computed = [each for each in control if "=" not in each and "." not in each]

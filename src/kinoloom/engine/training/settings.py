@@ -164,6 +164,8 @@ class TrainSettings(DrawSettings):
         causes = {key: f'with optimizer = "{self.optimizer}"' for keys in others for key in keys}
         if self.schedule == "constant":
             causes |= dict.fromkeys(("decay_steps", "final_rate_share"), 'with schedule = "constant"')
+            if not self.warmup_steps:
+                causes["warmup_from_zero"] = "without `warmup_steps` or a decaying schedule"
         if not self.output_preservation:
             causes["preservation_class"] = "without `output_preservation`"
         return causes
