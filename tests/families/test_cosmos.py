@@ -19,7 +19,7 @@ from diffusers import (
 )
 from diffusers.models.controlnets import controlnet_cosmos
 from diffusers.models.transformers import transformer_cosmos
-from diffusers.pipelines.cosmos import pipeline_cosmos2_5_transfer
+from diffusers.pipelines.cosmos import pipeline_cosmos2_5_predict, pipeline_cosmos2_5_transfer
 from PIL import Image
 from transformers import AutoTokenizer, Qwen2_5_VLForConditionalGeneration, Siglip2Config, Siglip2Model
 
@@ -104,7 +104,8 @@ def stock(folder, monkeypatch):
     )
     for module in (transformer_cosmos, controlnet_cosmos):
         monkeypatch.setattr(module, "transforms", nearest, raising=False)
-    monkeypatch.setattr(pipeline_cosmos2_5_transfer, "retrieve_latents", lambda out, *_, **__: out.latent_dist.mode())
+    for module in (pipeline_cosmos2_5_predict, pipeline_cosmos2_5_transfer):
+        monkeypatch.setattr(module, "retrieve_latents", lambda out, *_, **__: out.latent_dist.mode())
     return {
         "text_encoder": Qwen2_5_VLForConditionalGeneration.from_pretrained(folder / "text_encoder"),
         "tokenizer": AutoTokenizer.from_pretrained(folder / "tokenizer"),
@@ -170,7 +171,7 @@ def test_samples_equal_the_predict_pipelines(folder, encoders, stock, tmp_path, 
     noise, video = latents(0, frames=3), random_video(given, 2)
     inputs = {"video": images(video), "num_latent_conditional_frames": 1 + given // 4} if given else {}
     theirs = Cosmos2_5_PredictBasePipeline(**stock)(
-        **inputs, **REQUEST, num_frames=9, guidance_scale=3.0, latents=noise
+        **inputs, **REQUEST, num_frames=9, guidance_scale=3.0, latents=noise, conditional_frame_timestep=0.0001
     )
     conditions = [encoded(encoders, "frames", video)] if given else []
     ours = sample(open_model(tmp_path, **AS_DIFFUSERS), encoders, noise, *conditions)

@@ -5,6 +5,7 @@ import re
 import shutil
 from dataclasses import replace
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from diffusers import (
 )
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from diffusers.models.transformers import transformer_kandinsky
+from packaging.version import Version
 from transformers import AutoTokenizer, CLIPTextModel, Qwen2_5_VLForConditionalGeneration
 
 from kinoloom.core.errors import InputError
@@ -81,7 +83,7 @@ def pipeline_of(kind, table, spelling="prompt"):
         tokenizer_2=AutoTokenizer.from_pretrained(folder / "tokenizer_2"),
         scheduler=FlowMatchEulerDiscreteScheduler.from_pretrained(folder / "scheduler"),
     )
-    pipeline.prompt_template = pipeline.prompt_template.replace("a prompt engineer", f"a {spelling} engineer")
+    pipeline.prompt_template = re.sub("a promp?t engineer", f"a {spelling} engineer", pipeline.prompt_template)
     # The pipelines hold the length of the opening in the released tokenizer's tokens.
     opening = pipeline.prompt_template.partition("{}")[0]
     pipeline.prompt_template_encode_start_idx = len(pipeline.tokenizer.tokenizer(opening)["input_ids"])
@@ -101,11 +103,17 @@ def model(tmp_path_factory):
     return cache(lambda variant: kandinsky5.make(tmp_path_factory.mktemp("kandinsky5"), variant))
 
 
+MENDED_I2V = pytest.mark.skipif(
+    Version(version("diffusers")) < Version("0.40"),
+    reason="this pipeline also puts the image in the condition's channels",
+)
+
+
 @pytest.mark.parametrize(
     ("variant", "kind", "size", "frames"),
     [
         ("video", Kandinsky5T2VPipeline, (48, 32), 9),
-        ("video", Kandinsky5I2VPipeline, (48, 32), 25),
+        pytest.param("video", Kandinsky5I2VPipeline, (48, 32), 25, marks=MENDED_I2V),
         ("image", Kandinsky5T2IPipeline, (48, 32), 1),
         ("nabla", Kandinsky5T2VPipeline, (256, 128), 9),
     ],

@@ -65,9 +65,12 @@ def load_model(
     always_float32 = (model_type._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
     tensors = Placeholders(rename(read_weights(weights)), dtype, always_float32)
     with loading(weights):
+        parsed = read(copy.deepcopy(config), **changes)
+        # A flat config names the whole model, whose renaming of tensors does not suit a part.
+        parsed.model_type = model_type.config_class.model_type
         model, report = model_type.from_pretrained(
             None,
-            config=read(copy.deepcopy(config), **changes),
+            config=parsed,
             state_dict=tensors.state,
             dtype=dtype,
             ignore_mismatched_sizes=True,
