@@ -36,7 +36,8 @@ def test_a_musubi_command_and_a_folder_give_a_pair_of_files(tmp_path, monkeypatc
 
     last = len(metrics("output/jane"))
     assert len(list(Path("output/jane/loras").glob("*.safetensors"))) == 4 * 2
-    assert len(list(Path("output/jane/samples").rglob("*.mp4"))) == (1 + 4) * 2
+    previewed = sorted(int(video.parent.name[5:]) for video in Path("output/jane/samples").rglob("0000.mp4"))
+    assert previewed == [*range(0, last, 4 * 6), last]
     assert len(list(Path("output/jane/eval/grid").rglob("*.mp4"))) == 4 * 3 * 2
     verdict = re.search(r"Keep step (\d+)|evidence is too thin", Path("output/jane/report.html").read_text("utf-8"))
     for file in copy[1:-1]:

@@ -33,7 +33,7 @@ def test_the_recipe_for_nano_trains_as_written(tmp_path, capsys):
     assert tomllib.loads(recipe.read_text())["data"][0]["source"] == "../clips"
     run = train(recipe, "train.steps=1", "cache.workers=0", "sampling.steps=1")
     assert len(metrics(run)) == 1
-    assert len(list(run.glob("samples/**/*.mp4"))) == 3
+    assert len(list(run.glob("samples/**/*.mp4"))) == 3 * 2  # before the step, and after it
 
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES.names() if name != "nano"])

@@ -328,6 +328,13 @@ def test_diffusion_pipe(capsys):
     assert "hunter2" not in said + left
 
 
+def test_a_folder_stands_in_for_a_missing_dataset_file():
+    Path("lost.toml").write_text(PIPE.replace("folders.toml", "gone.toml"))
+    with pytest.raises(InputError, match=r"gone\.toml, which is not found; .* name a folder"):
+        moved("diffusion-pipe", "lost.toml")
+    assert moved("diffusion-pipe", "clips", "lost.toml")[0]["data"][0]["source"] == "clips"
+
+
 def test_data_on_another_machine_is_a_warning(capsys):
     Path("far.yaml").write_text(JOB.replace("folder_path: clips", r"folder_path: 'E:\data\jane'"))
     assert moved("ai-toolkit", "far.yaml")[0]["data"][0]["source"] == "E:/data/jane"

@@ -103,10 +103,13 @@ def translate(job: Job) -> Translation:
     set_batch(result, int(micro_batch), accumulation, max(result.ranks // stages, 1))
     options.take("video_clip_mode", {"single_beginning": "head"}, "head")
     dataset = file if "directory" in given else options.take("dataset", path)
-    if dataset and (dataset.is_file() or not job.data):
+    if dataset and dataset.is_file():
         _directories(options if dataset == file else Options(read_toml(dataset), result, dataset), result)
     elif not job.data:
-        raise InputError(f"{file} has no `dataset`; add it, or name a folder of clips before the file.")
+        fault = f"names the dataset {dataset}, which is not found" if dataset else "has no `dataset`"
+        raise InputError(f"{file} {fault}; correct that, or name a folder of clips before the file.")
+    elif dataset:
+        result.leave("dataset", f"{job.data} takes its place")
     job.replace_source(result)
     for each in (launcher, options):
         each.close(_REASONS)

@@ -179,7 +179,8 @@ def translate(job: Job) -> Translation:
 
 def _gather(job: Job, result: Translation) -> tuple[str, dict[str, Any]]:
     """The training script's name, and its options: those of its TOML, and over them those of its command line."""
-    training, caching = [], {}
+    training: list[tuple[str, dict[str, Any], list[str]]] = []
+    caching: dict[str, Any] = {}
     for words in job.commands:
         place = next((n for n, word in enumerate(words) if _SCRIPT.search(word) and _is_script(word)), None)
         if place is None:
