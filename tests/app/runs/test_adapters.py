@@ -49,6 +49,8 @@ def test_one_expert_trains_after_the_other_which_is_kept(experts, capsys):
     high = kinoloom.train(experts, "model.trains=high", "output=runs/high")
     with pytest.raises(kinoloom.InputError, match=r"(?s)model\.trains.*model\.path=\S+$"):  # and offers no branch
         kinoloom.train(experts, "model.trains=low", "output=runs/high", "train.steps=3")
+    with pytest.raises(kinoloom.InputError, match=r"did not train the low_noise expert.*model\.path instead"):
+        kinoloom.train(experts, "model.trains=low", "train.branch_from=runs/high", "output=runs/low", "train.steps=3")
     low = kinoloom.train(experts, "model.path=runs/high", "model.trains=low", "output=runs/low")
     assert "The adapter of the high_noise expert is kept as it is" in capsys.readouterr().err
     family, first, pair = Trained.open(low).family, exported(high), exported(low)

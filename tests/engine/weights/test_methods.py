@@ -100,6 +100,9 @@ def test_an_export_with_fused_layers_starts_a_run_where_the_first_ended(method, 
     torch.testing.assert_close(dict(stack(family.weights(), [begun])), expected)
     with pytest.raises(InputError, match=f'set lora.method = "{method}"'):
         check_start({}, LoraSettings(), start)
+    smaller = lora.replace(rank=1)
+    with pytest.raises(InputError, match=r"set lora\.rank to (at least )?2"):
+        check_start(trainer_of(workload_of(NANO, smaller)).weights, smaller, start)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -98,6 +98,8 @@ def test_a_faulty_adapter_is_refused_by_name(tensors, message, miniature, tmp_pa
 
 
 def test_a_path_with_no_adapter_is_refused(miniature, tmp_path):
+    with pytest.raises(InputError, match=r"as in FILE:0\.8:high"):
+        read_adapter(tmp_path / "a.safetensors:0,8", miniature("nano"))
     (tmp_path / "lora.pt").write_bytes(b"not tensors")
     for name, message in ("gone", "does not exist"), ("", "holds no .safetensors"), ("lora.pt", "not a whole"):
         with pytest.raises(InputError, match=message):

@@ -188,6 +188,12 @@ class Lineage:
         """Inherit the checkpoint's weights that this run does not train, such as those of the other expert."""
         trainable = set(self._trainable(tasks))
         trained = WeightDelta.of(checkpoint)
+        if self.family.boundary and (untrained := {name.partition(".")[0] for name in trainable} - trained.parts):
+            raise InputError(
+                f"train.branch_from {checkpoint.location} did not train the "
+                f"{self.family.export_formats().labels[min(untrained)]} expert, so it has no optimizer for it; give it "
+                "as model.path instead, which keeps what the other expert learned."
+            )
         if trainable < set(trained.tensors):  # if it lacks any, restoring it will say so
             rest = trained.without(trainable)
             say(f"This branch freezes {count(len(rest.tensors), 'tensor')} of its checkpoint, as trained so far")

@@ -138,7 +138,7 @@ def check_start(weights: Mapping[str, Tensor], settings: LoraSettings, start: We
             theirs, ours = update.factors[factor], weights.get(f"{layer}.{factor}")
             if ours is None or not _holds(factor, ours.shape, theirs.shape):
                 own = "has none" if ours is None else f"has {list(ours.shape)}"
-                remedy = f"set lora.rank to at least {update.rank}"
+                remedy = f"set lora.rank to at least {max(start.update(each).rank or 0 for each in start.layers)}"
                 if method == "lokr":
                     rank = update.rank or max(update.factors[updates.LOKR_2].shape)
                     remedy = f"set lora.rank to {rank} and lora.factor as it was trained"

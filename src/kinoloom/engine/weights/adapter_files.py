@@ -223,5 +223,7 @@ def _files(path: Path) -> list[Path]:
     for pattern in ("lora/*/*.safetensors", "*.safetensors", "*/*.safetensors"):
         if files := sorted(path.glob(pattern)):
             return files
+    if ".safetensors:" in path.name:
+        raise InputError(f"The adapter {path} does not exist; a strength and an expert follow it as in FILE:0.8:high.")
     fault = "holds no .safetensors file" if path.exists() else "does not exist"
     raise InputError(f"The adapter {path} {fault}; give a LoRA's safetensors file, or its folder.")
