@@ -45,6 +45,7 @@ def exported(run, *overrides):
     return {Path(path).stem.removesuffix("_noise"): Path(path) for path in paths}
 
 
+@pytest.mark.slow
 def test_one_expert_trains_after_the_other_which_is_kept(experts, capsys):
     high = kinoloom.train(experts, "model.trains=high", "output=runs/high")
     with pytest.raises(kinoloom.InputError, match=r"(?s)model\.trains.*model\.path=\S+$"):  # and offers no branch
@@ -113,9 +114,8 @@ def test_a_run_starts_from_a_pair_of_files_and_keeps_that_of_a_resting_expert(ex
         kinoloom.train(experts, 'lora.path=["pair", "gone.safetensors"]', "output=runs/gone")
 
 
-@pytest.mark.parametrize(
-    "method", [*METHODS[:1], *(pytest.param(each, marks=pytest.mark.slow) for each in METHODS[1:])]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("method", METHODS)
 def test_each_method_resumes_exactly_and_exports(method, recipe):
     keys = f"lora.method={method}", "lora.rank=2", "train.ema=0.5"
     whole = kinoloom.train(recipe, *keys, "train.steps=4", "output=runs/whole")
@@ -129,7 +129,7 @@ def test_each_method_resumes_exactly_and_exports(method, recipe):
         kinoloom.train(recipe, "lora.rank=2", "train.ema=0.5", "train.steps=5")
 
 
-def test_previews_stack_other_adapters_and_leave_training_bit_identical(experts, tmp_path, capsys):
+def test_previews_stack_other_adapters_and_leave_training_bit_identical(experts, tmp_path, capsys, monkeypatch):
     keys = *PREVIEWS, "train.swap_blocks=4", "train.fp8=true", "train.ema=0.5"
     plain = kinoloom.train(experts, *keys, "output=runs/plain")
     write_distillation(file := tmp_path / "distil.safetensors", Trained.open(plain).family)
@@ -145,7 +145,9 @@ def test_previews_stack_other_adapters_and_leave_training_bit_identical(experts,
     stacked, unstacked = (next((each / "samples/step-00000002").glob("0000.*")).read_bytes() for each in (run, plain))
     assert stacked != unstacked
     assert sampled(lora=[f"{file}:2:high", f"{file}:2:low"]) == stacked
-    assert sampled(f"lora.path={file}") == sampled(lora=[str(file)]) != unstacked
+    monkeypatch.chdir(tmp_path)
+    assert sampled(f"lora.path={file.name}") == sampled(lora=[file.name]) != unstacked
+    assert sampled(f'sampling.loras=["{file.name}:2"]') == stacked
     with pytest.raises(kinoloom.InputError, match=r"gone\.safetensors does not exist"):
         kinoloom.train(experts, *keys, 'validation.loras=["gone.safetensors"]', "output=runs/gone")
 

@@ -93,6 +93,7 @@ def test_init_tries_shorter_windows_in_turn(tmp_path):
     assert [draft.values["data.frames"] for draft in drafts] == [[33, 81], [33, 41], [21]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "lora"), [("lora", LORA), ("dora", None), ("loha", None)])
 def test_a_stacked_adapter_is_forecast_above_what_it_takes(method, lora, tmp_path):
     workload = workload_of({"family": "nano", "blocks": 2, "heads": 2}, lora, (128, 128))

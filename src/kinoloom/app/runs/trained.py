@@ -44,6 +44,7 @@ if TYPE_CHECKING:
 
 _PATIENCE_MINUTES = 7 * 24 * 60
 """A rank with nothing to make waits for as long as another's video takes. One that fails stops them all at once."""
+_ADAPTER_KEYS = ("lora.path", "sampling.loras", "validation.loras")
 _NOT_COMPARED = "The base model was not compared with the one that the run was trained on"
 
 
@@ -78,7 +79,7 @@ class Trained:
         if overrides and reads:
             overrides = reads.honoured(overrides, saved, load_recipe(run.recipe, overrides, run))
         if overrides:
-            recipe = load_recipe(run.recipe, overrides, run)
+            recipe = _with_local_adapters(load_recipe(run.recipe, overrides, run), saved, overrides, run)
         if recipe.train.checkpoints != saved.train.checkpoints:
             run = _Relocated(run.folder, recipe.train.checkpoints)
         family = reopen(_base_model(run, saved, recipe), run)
@@ -270,6 +271,18 @@ class _Relocated(Run):
     @property
     def checkpoints(self) -> CheckpointStore:
         return self.checkpoints_in(self.location)
+
+
+def _with_local_adapters(recipe: Recipe, saved: Recipe, overrides: Sequence[str], run: Run) -> Recipe:
+    """`recipe`, with the adapters that `overrides` name taken from the working directory, as `--lora` takes them."""
+    if not (naming := [each for each in overrides if each.startswith(_ADAPTER_KEYS)]):
+        return recipe
+    here = load_recipe(saved, naming, run)
+    return recipe.replace(
+        lora=recipe.lora and here.lora and recipe.lora.replace(path=here.lora.path),
+        sampling=recipe.sampling.replace(loras=here.sampling.loras),
+        validation=recipe.validation.replace(loras=here.validation.loras),
+    )
 
 
 def _base_model(run: Run, saved: Recipe, recipe: Recipe) -> ModelSettings:
