@@ -17,6 +17,7 @@ from kinoloom.data.formats.registry import is_config
 from kinoloom.data.index.scanner import Scanner
 from kinoloom.data.plan.draws import Draws, DrawSettings
 from kinoloom.data.settings import DataSettings
+from kinoloom.data.settings.windows import WINDOW_MODES
 from tests.data.formats.files import image, video, write
 from tests.fuzz.mutation import any_value, changed, damaged
 
@@ -111,7 +112,7 @@ def test_data_tables(fuzz, index):
         "key_frame_indices": [0, -1],
         "tasks": {"t2v": 1, "extend": 1, "key_frames_to_v": 1},
     }
-    modes = DataSettings.model_fields["windows"].annotation.__args__
+    modes = WINDOW_MODES.names()
 
     def case(chance):
         table = changed(TABLE | numbers | {"windows": chance.choice(modes)}, chance, list(DataSettings.model_fields))

@@ -12,6 +12,7 @@ from kinoloom.data.formats.folder import FolderFormat
 from kinoloom.data.formats.manifest.tables import TABLE_SUFFIXES
 from kinoloom.data.index.clip import Stream
 from kinoloom.data.settings import DataSettings
+from kinoloom.io.console import warn
 from kinoloom.io.storage import redact
 
 FORMAT_KEYS = {
@@ -25,7 +26,13 @@ FORMAT_KEYS = {
 def formats() -> tuple[Format, ...]:
     """Every format, plugins included, in the order in which they are asked about a source."""
     registry: Registry[Format] = Registry(Format, "kinoloom.data.formats", "kinoloom.formats")
-    return tuple(sorted((registry[name]() for name in registry.names()), key=lambda each: each.order))
+    found = []
+    for name in registry.names():
+        try:
+            found.append(registry[name]())
+        except InputError as error:  # every source is shown to every format, so this would stop every recipe
+            warn(str(error))
+    return tuple(sorted(found, key=lambda each: each.order))
 
 
 def format_of(settings: DataSettings) -> Format:

@@ -36,7 +36,7 @@ class Run:
     @classmethod
     def holding(cls, path: str | Path | None) -> "Run | None":
         """The run that a path names, as its folder or as one of its checkpoints. None if it names neither."""
-        if path is None:
+        if path is None or not os.path.isdir(path):  # noqa: PTH112 (Path raises for a name that is too long)
             return None
         folder = Path(path).absolute()
         inside = (folder / MANIFEST).exists() and folder.parent.name == "checkpoints"
