@@ -107,17 +107,14 @@ def test_a_failed_validation_is_reported_and_stops_nothing(recipe, monkeypatch, 
 
 
 def poison(monkeypatch, *names):
-    encode = CosineCodec.__call__
+    """Make some clips' samples infinite. That happens after encoding, which refuses such latents itself."""
+    sample = Cache.sample
 
-    def poisoned(self, request, pixels):
-        result = encode(self, request, pixels)
-        return (
-            {**result, "mean": result["mean"] * torch.inf}
-            if request.slices[0].stream.location.endswith(names)
-            else result
-        )
+    def poisoned(cache, draw, fetched):
+        found = sample(cache, draw, fetched)
+        return replace(found, latents=found.latents * torch.inf) if found.clip.endswith(names) else found
 
-    monkeypatch.setattr(CosineCodec, "__call__", poisoned)
+    monkeypatch.setattr(Cache, "sample", poisoned)
 
 
 def test_a_non_finite_step_names_its_clip_and_changes_nothing(recipe, monkeypatch, capsys):

@@ -1,6 +1,7 @@
 """Regularisation, output preservation and Prodigy: what each computes, that it is forecast, and that it resumes."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import kinoloom
 from benchmarks.common import peak_bytes
-from benchmarks.models import recipe_of
+from benchmarks.models import make_trainer, recipe_of
 from kinoloom.app.recipe.methods import check_methods
 from kinoloom.core.machine import GIB, Machine
 from kinoloom.engine.cache.cache import collate
@@ -23,6 +24,7 @@ from kinoloom.engine.forecast.peak import Forecaster
 from kinoloom.engine.forecast.phases import JobForecaster
 from kinoloom.engine.parallel.settings import ParallelSettings
 from kinoloom.engine.training.optimizer import Optimizer
+from kinoloom.engine.training.preservation import Preservation
 from kinoloom.engine.training.settings import TrainSettings
 from kinoloom.engine.training.trainer import RankBatch
 from tests.engine.memory.networks import LORA, trainer_of, workload_of
@@ -98,6 +100,25 @@ def test_the_gradient_is_that_of_the_weighted_loss_and_the_distance_from_a_separ
     torch.testing.assert_close(
         [weight.grad for weight in trainer.weights.values()], list(expected), rtol=1e-3, atol=1e-6
     )
+
+
+@pytest.mark.parametrize(
+    ("method", "compile"),
+    [("dora", False), ("lokr", False), ("loha", False), pytest.param("lora", True, marks=pytest.mark.slow)],
+)
+def test_preservation_turns_off_every_kind_of_adapter(method, compile, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    workload = workload_of(NANO, LORA.replace(method=method))
+    trainer = make_trainer(workload, compile=compile)  # whose adapter begins with no effect
+    batch, network = collate([workload.sample(trainer.network)]), trainer.network
+    noisy, predictions = torch.lerp(batch.latents, batch.noise, batch.sigma.item()), []
+    with torch.no_grad():
+        for change in (0.0, 0.1):
+            for weight in trainer.weights.values():
+                weight.add_(change * torch.randn_like(weight))
+            predictions.append(network(noisy, batch.sigma, batch.conditionings))
+    (loss,) = Preservation()(network, batch, torch.float32).values()
+    assert 0 < loss.item() == pytest.approx((predictions[1] - predictions[0]).square().mean().item(), rel=1e-3)
 
 
 @pytest.mark.slow
