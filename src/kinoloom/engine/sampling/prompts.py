@@ -118,7 +118,7 @@ def _request(entry: str | Mapping[str, Any], place: str, folders: Sequence[str])
     given = _flags(entry) if isinstance(entry, str) else dict(entry)
     if not isinstance(given.get("prompt"), str):
         raise InputError(f"{place} has no `prompt`; give it the text.")
-    values = {"prompt": given.pop("prompt")}
+    values: dict[str, Any] = {"prompt": given.pop("prompt")}
     for flag, (key, ours, kind) in _OPTIONS.items():
         name = key if key in given else f"--{flag}"
         if (value := given.pop(name, None)) is None:

@@ -67,9 +67,9 @@ class HeldOutMetrics(TypedDict):
     """The mean at each noise level, keyed like "0.5"."""
     fingerprint: str
     """Losses are comparable if this is equal: it covers the windows, the noise and its levels."""
-    by_clip: dict[str, float]
-    """The mean for each clip."""
-    drift: float | None
+    by_clip: NotRequired[dict[str, float]]
+    """The mean for each clip. Like `drift`, it is there only in training."""
+    drift: NotRequired[float | None]
     """The mean squared change that a LoRA makes to the prediction without the trigger, where that is measured."""
 
 

@@ -34,7 +34,12 @@ def loss_charts(runs: Sequence[Records]) -> list[Chart]:
         overall = [Curve.of(run.name, at, run.held_out_steps, run.held_out_losses) for at, run in enumerate(runs)]
         losses.append(chart("Held-out loss", overall))
     drifts = [
-        Curve.of(run.name if len(runs) > 1 else "", at, run.held_out_steps, [x.get("drift") for x in run.held_out])
+        Curve.of(
+            run.name if len(runs) > 1 else "",
+            at,
+            run.held_out_steps,
+            np.array([x.get("drift") for x in run.held_out], float),
+        )
         for at, run in enumerate(runs)
     ]
     losses.append(chart("Drift from the base", drifts, "without the trigger", from_zero=True))
