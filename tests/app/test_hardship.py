@@ -87,7 +87,7 @@ def test_ctrl_c_that_a_library_turns_into_another_error_is_still_ctrl_c(recipe, 
         except KeyboardInterrupt:
             raise RuntimeError("Failed to import") from None
 
-    monkeypatch.setattr("kinoloom.app.commands.scan.open_corpus", importing)
+    monkeypatch.setattr("kinoloom.app.commands.scan.scan_recipe", importing)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
     with pytest.raises(SystemExit) as stop:
         main(["scan", str(recipe)])

@@ -143,7 +143,12 @@ def stock(family, part="transformer"):
     return from_pretrained(Path(family.settings.path, part))
 
 
-@pytest.mark.parametrize("name", ["hunyuan15", "cosmos"])
+COSMOS_LOADS_LORAS = pytest.mark.skipif(
+    not hasattr(diffusers.CosmosTransformer3DModel, "load_lora_adapter"), reason="diffusers has this since 0.39"
+)
+
+
+@pytest.mark.parametrize("name", ["hunyuan15", pytest.param("cosmos", marks=COSMOS_LOADS_LORAS)])
 def test_load_lora_adapter_loads_stacked_adapters_of_mixed_rank(name, miniature, tmp_path):
     """These families' pipelines have no LoRA loader, but their transformers do."""
     family = miniature(name)

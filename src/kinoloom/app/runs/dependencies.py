@@ -18,6 +18,7 @@ from typing import Any
 
 from kinoloom.app.runs.changes import flatten
 from kinoloom.core.errors import InputError
+from kinoloom.core.exhaustion import naming_exhaustion
 from kinoloom.core.files import digest
 from kinoloom.core.settings.marks import Mark
 from kinoloom.engine.cache.hashes import file_hash, remembered
@@ -133,6 +134,7 @@ class Dependencies:
     def _hashes(self) -> Path:
         return Path(self.cache.path, "hashes")
 
+    @naming_exhaustion("loading")
     def _base(self) -> dict[str, str]:
         from kinoloom.engine.weights.checksums import checksums
 
