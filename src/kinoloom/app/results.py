@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, NotRequired, TypedDict
 
-from kinoloom.engine.training.callbacks import HeldOutMetrics
+from kinoloom.engine.training.callbacks import LossSummary
 
 
 class ScannedWindow(TypedDict):
@@ -240,7 +240,7 @@ class CheckResult(TypedDict):
     """The keys set in the recipe's main tables, without paths or credentials."""
 
 
-class EvalLoss(HeldOutMetrics):
+class EvalLoss(LossSummary):
     """The loss of one checkpoint at one LoRA strength."""
 
     strength: float

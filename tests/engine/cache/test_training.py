@@ -45,7 +45,7 @@ def test_with_all_cached_no_encoder_loads_until_validation(recipe, loaded):
     losses(recipe, "plain", *options, "train.steps=4")
     assert loaded == []
     losses(recipe, "validated", *options, 'validation.prompts=["a square"]')
-    assert sorted(loaded) == ["text", "vae"]
+    assert sorted(loaded) == ["text", "vae", "vae"]  # the VAE for the round at step 0, and for the last
 
 
 def test_a_damaged_entry_is_encoded_again_and_changes_no_loss(recipe):

@@ -53,8 +53,8 @@ class SavedCheckpoint(TypedDict):
     """Its folder or URL."""
 
 
-class HeldOutMetrics(TypedDict):
-    """The loss on the held-out clips, as a line of `held_out.jsonl`."""
+class LossSummary(TypedDict):
+    """A step's loss on fixed windows."""
 
     step: int
     loss: float
@@ -67,9 +67,14 @@ class HeldOutMetrics(TypedDict):
     """The mean at each noise level, keyed like "0.5"."""
     fingerprint: str
     """Losses are comparable if this is equal: it covers the windows, the noise and its levels."""
-    by_clip: NotRequired[dict[str, float]]
-    """The mean for each clip. Like `drift`, it is there only in training."""
-    drift: NotRequired[float | None]
+
+
+class HeldOutMetrics(LossSummary):
+    """The loss on the held-out clips, as a line of `held_out.jsonl`."""
+
+    by_clip: dict[str, float]
+    """The mean for each clip."""
+    drift: float | None
     """The mean squared change that a LoRA makes to the prediction without the trigger, where that is measured."""
 
 
