@@ -107,6 +107,9 @@ MENDED_I2V = pytest.mark.skipif(
     Version(version("diffusers")) < Version("0.40"),
     reason="this pipeline also puts the image in the condition's channels",
 )
+OLDER_ROUNDING = pytest.mark.xfail(
+    Version(version("torch")) < Version("2.12"), reason="rounding puts one value of 6,144 off by 1.8e-4, not 0.7e-4"
+)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +118,7 @@ MENDED_I2V = pytest.mark.skipif(
         ("video", Kandinsky5T2VPipeline, (48, 32), 9),
         pytest.param("video", Kandinsky5I2VPipeline, (48, 32), 25, marks=MENDED_I2V),
         ("image", Kandinsky5T2IPipeline, (48, 32), 1),
-        ("nabla", Kandinsky5T2VPipeline, (256, 128), 9),
+        pytest.param("nabla", Kandinsky5T2VPipeline, (256, 128), 9, marks=OLDER_ROUNDING),
     ],
 )
 @torch.no_grad()

@@ -130,7 +130,8 @@ def _request(entry: str | Mapping[str, Any], place: str, folders: Sequence[str])
             raise InputError(f"{place}: {name} is {value!r}; give {wanted}, and put the prompt before it.") from None
     if given:
         warn(f"{place}: Kinoloom has no use for {', '.join(given)}, and makes the video without.")
-    ends = {key: resolve(values.pop(key).strip('"'), folders) for key in ("image", "end_image") if key in values}
+    keys: list[str] = [key for key in ("image", "end_image") if key in values]
+    ends = {key: resolve(values.pop(key).strip('"'), folders) for key in keys}
     if len(ends) == 2:
         values["key_frames"] = list(ends.values())
     elif "end_image" in ends:
