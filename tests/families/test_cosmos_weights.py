@@ -119,6 +119,14 @@ def test_other_models_are_named_as_such(folder, tmp_path):
         network_of(folder, transformer=str(tmp_path))
 
 
+@pytest.mark.parametrize("part", ["transformer", "controlnet"])
+def test_a_folder_with_two_versions_is_not_read_as_one_model(folder, tmp_path, part):
+    shutil.copytree(folder / part, tmp_path / part)
+    shutil.copy(folder / part / WEIGHTS, tmp_path / part / "tuned.safetensors")
+    with pytest.raises(InputError, match=rf"holds more than one model, as {WEIGHTS} and tuned\.safetensors"):
+        network_of(folder, **{part: str(tmp_path / part)})
+
+
 def test_cache_keys_need_no_heavy_imports(folder):
     script = """
 import json, sys

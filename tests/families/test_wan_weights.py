@@ -152,6 +152,14 @@ def test_a_missing_tensor_is_named_as_the_file_would_name_it(table, native, tmp_
         dict(open_model(table, transformer=saved(native, tmp_path / "dit.safetensors")).weights())
 
 
+@pytest.mark.parametrize("family", ["wan", "hunyuan15", "omniweaving", "kandinsky5", "cosmos"])
+@pytest.mark.parametrize("name", ["decoder.conv1.weight", "diffusion_model.blocks.0.ffn.0.lora_A.weight"])
+def test_a_vae_or_a_lora_given_as_the_transformer_is_refused_before_the_hub_is_asked(tmp_path, family, name):
+    file = saved({name: torch.zeros(1)}, tmp_path / "wrong.safetensors")
+    with pytest.raises(InputError, match=f"is not a {family} transformer: it has tensors such as {name}"):
+        open_model({"family": family}, transformer=file)
+
+
 def test_a_checkpoint_of_another_family_is_named(table, native, tmp_path):
     other = kandinsky5.make(tmp_path / "other")
     with pytest.raises(InputError, match="is of a kandinsky5 model, not wan"):

@@ -251,7 +251,15 @@ class ReleasedFamily(Family):
             return {}
         own = parts.weights(name)
         shapes = read_shapes(own) if own.is_file() or any(own.glob("*.safetensors")) else {}
-        self.refuse_other_family(own, {tensor.partition(".")[0] for tensor in shapes})
+        modules = {tensor.partition(".")[0] for tensor in shapes}
+        self.refuse_other_family(own, modules)
+        described = self.settings.path and parts.own_config(name)  # then its config's class is checked
+        if modules and modules.isdisjoint(self.telltale_modules) and not described:
+            raise InputError(
+                f"model.{name} {own} is not a {self.name} transformer: it has tensors such as {min(shapes)}, and no "
+                f"{self.telltale_modules[0]}. Give a VAE as model.vae, a text encoder as model.text_encoder, and a "
+                "LoRA as lora.path."
+            )
         return shapes
 
     def _can_derive(self, shapes: Shapes) -> bool:

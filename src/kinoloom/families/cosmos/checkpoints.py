@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kinoloom.core.errors import InputError
-from kinoloom.families.common.files import Shapes, read_shapes, read_weights
+from kinoloom.families.common.files import Shapes, check_one_model, read_shapes, read_weights
 from kinoloom.families.common.names import Named, Names
 from kinoloom.families.common.shapes import depth, renamed, within
 from kinoloom.families.cosmos.names import BOOKKEEPING, BRANCH, CONTROLNET, PREFIX, TRANSFORMER, reads_images
@@ -60,6 +60,7 @@ class StoredWeights:
         return ((name, tensor) for name, tensor in self._renamed() if self.images or not reads_images(name))
 
     def _renamed(self) -> Iterator[Named]:
+        check_one_model(self.path)
         if not self.native:
             return read_weights(self.path)
         bare = ((name.removeprefix(PREFIX), tensor) for name, tensor in read_weights(self.path))
