@@ -173,3 +173,21 @@ def test_each_method_trains_with_the_other_options(method, experts):
     assert np.isfinite(metrics(run, "loss", "grad_norm")).all()
     high, low = (load_file(file) for file in exported(run).values())
     assert all(high[name].equal(low[name]) for name in high if "dora_scale" not in name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["dora", "lokr"])
+def test_a_shared_adapter_is_exported_at_each_save_and_one_experts_file_starts_both(method, experts, tmp_path):
+    keys = f"lora.method={method}", "lora.shared=true", "train.learning_rate=0.05"
+    first = kinoloom.train(experts, *keys, "lora.export=comfyui", "output=runs/first")
+    for expert, file in exported(first).items():
+        saved = load_file(first / f"loras/first-2-{expert}_noise.safetensors")
+        torch.testing.assert_close(saved, load_file(file), rtol=0, atol=0)
+
+    write_distillation(tmp_path / "distil.safetensors", Trained.open(first).family)
+    start = f"lora.path={first}/loras/first-2-high_noise.safetensors", 'validation.loras=["distil.safetensors"]'
+    keys = *keys, *PREVIEWS, *start, "validation.steps=4", "train.steps=1"
+    (tried,) = kinoloom.sample(experts, *keys, out=tmp_path / "tried")
+    shown = next((kinoloom.train(experts, *keys) / "samples/step-00000000").glob("0000.*"))
+    ours, theirs = (np.asarray(kinoloom.read_video(each, frames=1), float) for each in (tried, shown))
+    assert np.abs(ours - theirs).mean() < 0.5

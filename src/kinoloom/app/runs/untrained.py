@@ -48,11 +48,17 @@ class Untrained(Trained):
         return self.earlier.check(ranks, encoders=encoders, needs_base=needs_base) if self.earlier else []
 
     def deltas(self, ranks: Ranks, *, ema: bool = False, strength: float = 1.0) -> list["WeightDelta"]:
+        from kinoloom.engine.weights.adapter import for_every_expert
         from kinoloom.engine.weights.adapter_files import read_adapter
 
         deltas = self.earlier.deltas(ranks) if self.earlier else []
         if self._files:
-            deltas.append(replace(read_adapter(self._files, self.family, announce=True), strength=strength))
+            start = read_adapter(self._files, self.family, announce=True)
+            if self.saved.lora and self.saved.lora.shared:
+                formats = self.family.export_formats()
+                modules = (formats.split(layer)[1] for layer in start.layers)
+                start = for_every_expert(start, ([f"{part}.{each}" for part in formats.labels] for each in modules))
+            deltas.append(replace(start, strength=strength))
         return deltas
 
     @property

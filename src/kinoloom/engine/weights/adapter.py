@@ -104,10 +104,10 @@ def tied_weights(network: Network, weights: Container[str]) -> list[list[str]]:
     return fused_weights(network, weights, DOWN) + [names for names in groups if len(names) > 1]
 
 
-def for_every_expert(start: WeightDelta, network: Network) -> WeightDelta:
+def for_every_expert(start: WeightDelta, shared_layers: Iterable[Sequence[str]]) -> WeightDelta:
     """A starting adapter in which the layers that share an adapter all have the one that it holds for any of them."""
     tensors = dict(start.tensors)
-    for layers, factor in product(network.shared_layers, TRAINED_FACTORS):
+    for layers, factor in product(shared_layers, TRAINED_FACTORS):
         names = [f"{layer}.{factor}" for layer in layers]
         if held := [tensors[name] for name in names if name in tensors]:
             if not all(each.equal(held[0]) for each in held):

@@ -142,7 +142,7 @@ def start_adapter(
     Only a DoRA reads `base`, the weights under it.
     """
     adapter = {name: weight for name, weight in named_weights(network).items() if split_factor(name)}
-    start = start and for_every_expert(start, network)
+    start = start and for_every_expert(start, network.shared_layers)
     values = initial_adapter(adapter, lora, seed, start, tied_weights(network, adapter))
     magnitudes = initial_magnitudes(adapter, base, start) if lora.method == "dora" else ()
     load_into(adapter, chain(values, magnitudes), "The adapter")
