@@ -212,6 +212,11 @@ def test_keys_of_a_method_that_is_not_in_use_get_a_warning(recipe, capsys):
     assert capsys.readouterr().err.count("; remove the key.") == 3
 
 
+def test_the_class_word_serves_drift_without_preservation(recipe, capsys):
+    kinoloom.scan(recipe, "train.preservation_class=dog", "data.0.held_out=0.5")
+    assert "preservation_class" not in capsys.readouterr().err
+
+
 def test_prodigy_has_a_rate_of_1_and_warns_of_one_meant_for_adamw(recipe, capsys):
     assert kinoloom.load_recipe(recipe, "train.optimizer=prodigy").train.learning_rate == 1
     check_methods(kinoloom.load_recipe(recipe, "train.optimizer=prodigy", "train.learning_rate=1e-4"), 1)

@@ -100,6 +100,8 @@ def _of_others(recipe: Recipe, corpus: Corpus) -> dict[str, Causes]:
         causes["eval"] = dict.fromkeys(("every", "keep_best", "drift_windows"), "as no source sets `held_out`")
     elif not (recipe.lora and any(table.trigger for table in recipe.data)):
         causes["eval"] = {"drift_windows": "without a [lora] table and a `trigger`"}
+    elif recipe.eval.drift_windows:
+        causes["train"].pop("preservation_class", None)  # drift is measured with it in the trigger's place
     if recipe.lora and not recipe.lora.export:
         causes["lora"] = {"export_dtype": "without lora.export"}
     return causes
