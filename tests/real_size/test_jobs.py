@@ -62,8 +62,8 @@ def job(request, tmp_path_factory):
 def test_the_job_leaves_a_step_its_videos_and_a_lora(job):
     folder, _, _ = job
     assert metrics(folder / "runs/recipe", "step") == [[1]]
-    (validated,) = folder.glob("runs/recipe/samples/**/*.mp4")
-    for video in validated, folder / "sample.mp4":
+    before, after = folder.glob("runs/recipe/samples/**/*.mp4")
+    for video in before, after, folder / "sample.mp4":
         assert read_video(video).shape == (FRAMES, SIZE[1], SIZE[0], 3)
     assert sum(file.stat().st_size for file in folder.glob("export/*.safetensors")) > 100e6
 

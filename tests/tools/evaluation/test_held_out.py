@@ -149,7 +149,8 @@ def test_sharded_ranks_measure_the_same_loss_even_with_more_ranks_than_windows(t
     on_ranks(3, "train", recipe, "output=three", *options)
     for three, one in zip(logged(tmp_path / "three"), logged(train(recipe, *options)), strict=True):
         assert three["sigmas"] == pytest.approx(one["sigmas"], rel=1e-4)
-    assert len(list((tmp_path / "three").glob("samples/*/*.mp4"))) == 2
+    rounds = (tmp_path / "three").glob("samples/*/")  # before the first step and after the last
+    assert [len(list(each.glob("*.mp4"))) for each in rounds] == [2, 2]
 
 
 @pytest.mark.slow

@@ -35,7 +35,7 @@ _STREAMED_SHARE = 0.01
 """The share of its weights that a streamed encoder holds: the matrix in use."""
 _EXPORT_COPIES = 0.9
 """The memory that renaming and writing a LoRA takes, as a share of its float32 weights."""
-_PADDING_COPIES = 0.5
+_PADDING_COPIES = 0.25
 """The share that fused layers add to that, as their LoRAs are padded with zeros."""
 
 
@@ -103,7 +103,11 @@ class JobForecaster:
         held = _Moment(held.device, held.host + sum(map(self._pinned, offloaded)))
         widened = self.step.weights(recipe.train, recipe.parallel.shard or self.ranks).widened
         loras = recipe.validation.over(recipe.sampling).loras
-        yield from self._generating(recipe, self.demands.validation, held, widened, loras)
+        denoising, decoding = self._generating(recipe, self.demands.validation, held, widened, loras)
+        yield denoising
+        # A CPU takes longer to denoise than to write the step's checkpoint, whose copy is then freed.
+        written = 0 if self.machine.gpu_bytes else self._checkpoint_copy(recipe)
+        yield _Moment(decoding.device, decoding.host - written)
 
     def _sample(self, recipe: JobSettings) -> Iterator[_Moment]:
         yield from (_Moment(self._encoder(recipe, name)) for name in self.demands.encoders - {CODEC})
@@ -145,8 +149,12 @@ class JobForecaster:
         latents = 4 * demands.step.tokens * self.family.channels * self.family.geometry.patch**2
         each = 3 * latents + self.family.prompt_bytes + (CODEC in demands.live) * demands.step.pixel_bytes
         prefetched = workers * _WORKER_BYTES + 2 * (workers + micro_batches) * samples * each
-        saving = trained.weights + trained.optimizer
-        return _Moment(taken + encoders, weights.host + prefetched + saving)
+        return _Moment(taken + encoders, weights.host + prefetched + self._checkpoint_copy(recipe))
+
+    def _checkpoint_copy(self, recipe: JobSettings) -> int:
+        """The host's copy of the trained state, which a checkpoint is written from."""
+        trained = self.step.trained(recipe.train, recipe.parallel.shard or self.ranks)
+        return trained.weights + trained.optimizer
 
     def _generating(
         self, recipe: JobSettings, video: Workload, held: _Moment, widened: int, loras: StackedLoras
