@@ -40,9 +40,12 @@ test-lowest: install browser
 test-store: install
 	$(PYTEST) -m store
 
+# A crash under Wine exits with status 0, so pytest must also leave its report.
 test-windows: install
 	tests/windows/install build/windows
-	build/windows/python -m pytest -p no:cacheprovider @tests/windows/selection.txt
+	rm -f build/windows/report.xml
+	build/windows/python -m pytest -p no:cacheprovider --junitxml build/windows/report.xml @tests/windows/selection.txt
+	grep --quiet 'errors="0" failures="0"' build/windows/report.xml
 	$(PYTEST) -m wine tests/windows
 
 test-slow: install

@@ -104,10 +104,10 @@ class JobForecaster:
         widened = self.step.weights(recipe.train, recipe.parallel.shard or self.ranks).widened
         loras = recipe.validation.over(recipe.sampling).loras
         denoising, decoding = self._generating(recipe, self.demands.validation, held, widened, loras)
-        yield denoising
-        # A CPU takes longer to denoise than to write the step's checkpoint, whose copy is then freed.
+        # The VAE loads after the first video is denoised. A CPU has written the step's checkpoint by then.
+        yield _Moment(denoising.device - self._encoder_weights(recipe, CODEC), denoising.host)
         written = 0 if self.machine.gpu_bytes else self._checkpoint_copy(recipe)
-        yield _Moment(decoding.device, decoding.host - written)
+        yield from (_Moment(each.device, each.host - written) for each in (denoising, decoding))
 
     def _sample(self, recipe: JobSettings) -> Iterator[_Moment]:
         yield from (_Moment(self._encoder(recipe, name)) for name in self.demands.encoders - {CODEC})
