@@ -65,10 +65,7 @@ class Source:
 
     def captions(self) -> tuple[Ints, pa.Table]:
         """Every caption of the used clips as a flat table, and the row of the clip that each belongs to."""
-        import pyarrow.compute as pc
-
-        lists = self.index.table["captions"]
-        rows, table = pc.list_parent_indices(lists).to_numpy(), pa.Table.from_struct_array(pc.list_flatten(lists))
+        rows, table = self.index.items("captions")
         used = self.used[rows]
         return rows[used], table if used.all() else table.filter(used)
 

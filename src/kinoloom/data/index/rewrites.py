@@ -33,12 +33,10 @@ def _members(index: Index) -> pa.Table:
     """The streams that lie in shards: the `id` of the clip, the stream's `place` in it, and what tells its content."""
     import pyarrow.compute as pc
 
-    clips = index.table.select(["id", "streams"])
-    streams = pa.Table.from_struct_array(pc.list_flatten(clips["streams"]))
-    rows = pc.list_parent_indices(clips["streams"]).to_numpy()
+    rows, streams = index.items("streams")
     remote = streams["checksum"] if "checksum" in streams.column_names else ""  # the first release stored none
     members = {
-        "id": clips["id"].take(rows),
+        "id": index.table["id"].take(rows),
         "place": np.arange(len(rows)) - np.searchsorted(rows, rows),
         "location": streams["location"],
         "digest": streams["digest"],

@@ -135,13 +135,21 @@ class Index:
         """A flat column. The numerator and denominator of a fraction are `fps.n` and `fps.d`."""
         return self.table.select([name.partition(".")[0]]).flatten()[name].to_numpy()
 
+    def items(self, column: str) -> tuple[NDArray[np.int64], pa.Table]:
+        """The items of a column of lists, such as `captions`, as a table, and the row that each belongs to."""
+        import pyarrow.compute as pc
+
+        lists = self.table[column]
+        structs = pc.list_flatten(lists)
+        return pc.list_parent_indices(lists).to_numpy(), pa.table(structs.flatten(), names=structs.type.names)
+
     def streams(self, role: str) -> tuple[NDArray[np.int64], pa.Table]:
         """Every stream of a role as a flat table, and the row of the clip that each belongs to."""
         import pyarrow.compute as pc
 
-        table = pa.Table.from_struct_array(pc.list_flatten(self.table["streams"])).flatten()
-        chosen = pc.equal(table["role"], role)
-        return pc.list_parent_indices(self.table["streams"]).filter(chosen).to_numpy(), table.filter(chosen)
+        rows, table = self.items("streams")
+        chosen = pc.equal(table["role"], role).to_numpy()
+        return rows[chosen], table.flatten().filter(chosen)
 
     def count(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
         """How many times each row of the index occurs in `rows`, such as those that `streams` returns."""
