@@ -158,7 +158,7 @@ def test_no_prompt_encoder_is_loaded_beside_the_network(model, tmp_path, monkeyp
     assert events == ["text", "release", "text", "release", "network"]  # the clips' captions, and then validation's
     events.clear()
     kinoloom.train(recipe, "train.steps=3")
-    assert events == ["network"] and len(list(run.glob("samples/*/0000.mp4"))) == 3
+    assert events == ["network"] and len(list(run.glob("samples/*/0000.mp4"))) == 4  # steps 0 to 3
     for command in (
         lambda: kinoloom.sample(run, prompt="a dog", out=tmp_path / "a.mp4"),
         lambda: kinoloom.evaluate(run),
