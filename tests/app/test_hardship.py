@@ -64,6 +64,7 @@ def test_a_refused_write_names_its_file_and_leaves_nothing(tmp_path, recipe, com
     assert not list((tmp_path / command.split()[-1]).iterdir())
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_does_not_fit_gives_the_systems_reason(recipe):
     done = with_files_of_at_most(200_000, "train", recipe)
     assert done.returncode == 1

@@ -79,6 +79,7 @@ def test_a_recipe_saved_on_windows_reads_the_same(path, encoding):
 
 @settings(max_examples=1500, deadline=None, derandomize=True)
 @given(st.lists(st.tuples(st.sampled_from(KEYS), st.sampled_from(VALUES)), min_size=1, max_size=2))
+@pytest.mark.slow
 def test_any_value_for_any_key_is_taken_or_refused_by_name(path, pairs):
     try:
         load_recipe(path, [f"{key}={value}" for key, value in pairs])

@@ -173,6 +173,7 @@ def agent(recipe, port, host):
     return subprocess.Popen(command, env=os.environ | variables)
 
 
+@pytest.mark.slow
 def test_two_nodes_recover_after_one_is_killed_and_restarted(recipe):
     port = free_port()
     nodes = [agent(recipe, port, 1), agent(recipe, port, 0)]

@@ -68,18 +68,18 @@ def assert_same_on_layouts(recipe, layouts, part, tolerance, *overrides):
             assert max(errors.values()) < tolerance, (name, max(errors, key=errors.get))
 
 
-@pytest.mark.parametrize("name", ["nano", "omniweaving"])
+@pytest.mark.parametrize("name", ["nano", pytest.param("omniweaving", marks=pytest.mark.slow)])
 def test_every_layout_has_the_gradient_of_one_process(tmp_path, name):
     assert_same_on_layouts(prepare(tmp_path, name), LAYOUTS, "optimizer/mean/", 1e-5)
 
 
-@pytest.mark.parametrize("name", sorted(set(FAMILIES.names()) - {"nano", "omniweaving"}))
+@pytest.mark.parametrize("name", sorted(set(FAMILIES.names()) - {"nano"}))
 def test_every_family_agrees_under_sharding_and_sequence_parallelism(tmp_path, name):
     layouts = {2: {"data": "{}", "sequence": "{sequence=2}"}}
     assert_same_on_layouts(prepare(tmp_path, name), layouts, "optimizer/mean/", ROUNDING.get(name, 1e-5))
 
 
-@pytest.mark.parametrize("lora", [[], ["lora.rank=3"]], ids=["full", "lora"])
+@pytest.mark.parametrize("lora", [[], pytest.param(["lora.rank=3"], marks=pytest.mark.slow)], ids=["full", "lora"])
 def test_muon_and_the_average_equal_those_of_one_process(tmp_path, lora):
     overrides = "train.optimizer=muon", "train.learning_rate=0.002", "train.steps=3", "train.batch=3", "train.ema=0.5"
     layouts = {4: {"sharded": "{}", "hybrid": "{shard=2, sequence=2}", "replicated": "{shard=1}"}}
