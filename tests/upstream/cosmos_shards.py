@@ -21,7 +21,7 @@ CAMERAS = {
     "camera_cross_left_120fov": 1,
     "camera_front_tele_30fov": 6,
 }
-"""Each camera's position in a set that names its tars by position."""
+"""Each camera's position in a set that names its tars by position, in the order of their view ids."""
 _GRID = (3, 4)
 _RIG_SIZE = (384, 192)
 

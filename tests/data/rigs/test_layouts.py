@@ -11,25 +11,16 @@ from kinoloom.data.settings import DataSettings
 from kinoloom.data.settings.rigs import RIGS, views
 from tests.data.formats.cosmos.sets import drawn, faults, metas, scanned, video, wdinfo, write
 from tests.io.media.clips import numbers
+from tests.upstream.cosmos_shards import CAMERAS
 
-POSITIONS = {
-    "camera_front_wide_120fov": 0,
-    "camera_cross_right_120fov": 2,
-    "camera_rear_right_70fov": 4,
-    "camera_rear_tele_30fov": 5,
-    "camera_rear_left_70fov": 3,
-    "camera_cross_left_120fov": 1,
-    "camera_front_tele_30fov": 6,
-}
-"""In the order of their view ids."""
-NAMES = list(POSITIONS)
+NAMES = list(CAMERAS)
 HDMAP = {"tasks": {"control": 1}, "controls": ["hdmap"]}
 
 
 def driving(style):
     """Camera v shows numbers from 100·v, and its HD map from 1000 + 100·v."""
     sample, listed = {}, [None] * 7
-    for view, (name, position) in enumerate(POSITIONS.items()):
+    for view, (name, position) in enumerate(CAMERAS.items()):
         listed[position] = metas((0, 8), label=f"view {view}")
         pictures, maps = video(8, 100 * view), video(8, 1000 + 100 * view)
         if style == "name":
