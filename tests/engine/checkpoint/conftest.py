@@ -1,6 +1,6 @@
 import pytest
 
-from tests.io.storage.fixtures import moto_server, s3, short_waits_and_no_stores  # noqa: F401
+from tests.io.storage.fixtures import gate, moto_server, s3, seaweed_server, short_waits_and_no_stores  # noqa: F401
 from tests.support import write_clips, write_recipe
 
 

@@ -12,7 +12,8 @@ from s3fs import S3FileSystem
 import kinoloom
 from kinoloom.app.runs.training import TrainingRun
 from kinoloom.data.index.table import Index
-from kinoloom.engine.checkpoint.run import Log, Run
+from kinoloom.engine.checkpoint.log import Log
+from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.training.trainer import Trainer
 from kinoloom.io import storage
 from tests.support import metrics, write_clip
@@ -102,11 +103,11 @@ def test_a_torn_line_costs_only_itself(tmp_path):
 def test_a_scan_during_start_up_does_not_replace_the_runs_index(recipe, tmp_path, monkeypatch):
     fill, sent = TrainingRun._fill_cache, []
 
-    def after_a_scan(self):
+    def after_a_scan(self, heartbeat):
         write_clip(tmp_path / "clips/late.mp4", 9, "added meanwhile")
         assert len(kinoloom.scan(recipe)["clips"]) == 3
         sent.append(pickle.dumps(self.draws.sources[0].index))  # as to a worker that is not forked
-        fill(self)
+        fill(self, heartbeat)
 
     monkeypatch.setattr(TrainingRun, "_fill_cache", after_a_scan)
     run = Run(kinoloom.train(recipe, "train.steps=1"))

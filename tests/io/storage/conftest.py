@@ -1,1 +1,1 @@
-from tests.io.storage.fixtures import moto_server, s3, short_waits_and_no_stores, site  # noqa: F401
+from tests.io.storage.fixtures import gate, moto_server, s3, seaweed_server, short_waits_and_no_stores, site  # noqa: F401

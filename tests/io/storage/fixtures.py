@@ -1,5 +1,7 @@
 """Fixtures for the tests of storage and of shards."""
 
+import secrets
+
 import pytest
 
 from kinoloom.io.storage import access, retries
@@ -28,8 +30,25 @@ def s3(moto_server, monkeypatch):
     return moto_server
 
 
+@pytest.fixture(scope="package")
+def seaweed_server(tmp_path_factory):
+    with servers.seaweed(tmp_path_factory.mktemp("seaweed")) as store:
+        yield store
+
+
+@pytest.fixture(params=["moto_server", pytest.param("seaweed_server", marks=pytest.mark.store)])
+def gate(request, monkeypatch):
+    """Each kind of store, behind a relay. `gate.store.url` is a folder of this test's own."""
+    with servers.gated(request.getfixturevalue(request.param)) as gate:
+        gate.store = gate.store._replace(url=f"{gate.store.url}/{secrets.token_hex(4)}")
+        for name, value in gate.store.env.items():
+            monkeypatch.setenv(name, value)
+        yield gate
+
+
 @pytest.fixture(autouse=True)
 def short_waits_and_no_stores(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+    monkeypatch.delenv("KINOLOOM_DISK_CACHE", raising=False)
     monkeypatch.setattr(retries, "_FIRST_WAIT_SECONDS", 0.001)
     monkeypatch.setattr(access, "table", {})

@@ -3,12 +3,15 @@
 import hashlib
 import json
 import logging
+import math
 import os
 import shutil
 import socket
+import socketserver
 import subprocess
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -198,3 +201,51 @@ def _answer(site: Site, request: BaseHTTPRequestHandler) -> tuple[int, dict[str,
     if start >= len(data):
         return 416, {"ETag": f'"{tag}"', "Content-Range": f"bytes */{len(data)}"}, b""
     return 206, {"ETag": f'"{tag}"', "Content-Range": f"bytes {start}-{end - 1}/{len(data)}"}, data[start:end]
+
+
+@dataclass
+class Gate:
+    """A relay in front of a store, which counts the bytes that pass, and can cut a transfer or turn everyone away."""
+
+    store: Store
+    """The store, as reached through the relay."""
+    closed: bool = False
+    passed: Counter[str] = field(default_factory=Counter)
+    """The bytes that have gone `up` and `down`."""
+    cut_at: dict[str, int] = field(default_factory=dict)
+    """The count, in either direction, at which one connection is to break."""
+
+
+@contextmanager
+def gated(store: Store) -> Iterator[Gate]:
+    target = urlsplit(store.env["AWS_ENDPOINT_URL"])
+
+    def relay(source: socket.socket, sink: socket.socket, direction: str) -> None:
+        with suppress(OSError):
+            while (data := source.recv(1 << 16)) and not gate.closed:
+                gate.passed[direction] += len(data)
+                if gate.passed[direction] > gate.cut_at.get(direction, math.inf) and gate.cut_at.pop(direction, None):
+                    break
+                sink.sendall(data)
+        for end in (source, sink):
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self) -> None:
+            with socket.create_connection((target.hostname, target.port)) as server:
+                for end in (server, self.request):
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                threading.Thread(target=relay, args=(server, self.request, "down"), daemon=True).start()
+                relay(self.request, server, "up")
+
+    class Server(socketserver.ThreadingTCPServer):
+        daemon_threads, request_queue_size = True, 64
+
+    with Server(("127.0.0.1", 0), Handler) as listener:
+        gate = Gate(store_at(f"http://127.0.0.1:{listener.server_address[1]}"))
+        threading.Thread(target=listener.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield gate
+        finally:
+            listener.shutdown()

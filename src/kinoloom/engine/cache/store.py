@@ -7,11 +7,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kinoloom.core.errors import KinoloomError
 from kinoloom.core.files import PARTIAL_SUFFIX, atomic, check_format
-from kinoloom.families.base import Tensors
+
+if TYPE_CHECKING:
+    from kinoloom.families.base import Tensors
 
 FORMAT = 1
 
@@ -29,6 +31,14 @@ class Store:
     def under(cls, folder: str | Path) -> "Store":
         """The store in the folder that `cache.path` names."""
         return cls(Path(folder, "cache"))
+
+    @property
+    def location(self) -> str:
+        return str(self.folder)
+
+    def place(self, key: str) -> str:
+        """An entry's path or URL."""
+        return str(self.path(key))
 
     def path(self, key: str) -> Path:
         return self.folder / key[:2] / f"{key}.safetensors"
@@ -57,36 +67,41 @@ class Store:
         """The note of what an entry was made from, to show to people. None if the entry is missing or cut short."""
         try:
             with self.path(key).open("rb") as file:
-                length = int.from_bytes(file.read(8), "little")
-                header = json.loads(file.read(min(length, 1 << 24)))
-                about = header.pop("__metadata__")
-                whole = file.seek(0, 2) == 8 + length + max(entry["data_offsets"][1] for entry in header.values())
-        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+                length = file.read(8)
+                header = length + file.read(min(int.from_bytes(length, "little"), 1 << 24))
+                return whole_note(header, file.seek(0, 2))
+        except OSError:
             return None
-        return about if whole else None
 
     def read(self, key: str) -> bytes | None:
         """The entry's bytes, for `tensors`. This needs no torch, so workers can do it."""
+        return self.read_stored(key)
+
+    def read_stored(self, key: str) -> bytes | None:
+        """`read`, from where the entry is stored and never from a copy of it."""
         try:
             data = self.path(key).read_bytes()
-            start = 8 + int.from_bytes(data[:8], "little")
-            about = json.loads(data[8:start])["__metadata__"]
-            check_format(self.path(key), int(about["format"]), FORMAT)
-            return data if about["crc32"] == _checksum(memoryview(data)[start:]) else None
-        except (OSError, ValueError, KeyError, TypeError):
+        except OSError:
             return None
+        return data if is_intact(data, self.place(key)) else None
 
-    def write(self, key: str, tensors: Tensors, about: Mapping[str, Any]) -> None:
+    def remove(self, key: str) -> None:
+        self.path(key).unlink(missing_ok=True)
+
+    def write(self, key: str, tensors: "Tensors", about: Mapping[str, Any]) -> None:
         from safetensors.torch import save
 
         metadata = {name: str(value) for name, value in about.items()} | {"format": str(FORMAT), "crc32": _BLANK}
         data = memoryview(save(tensors, metadata))
         start = 8 + int.from_bytes(data[:8], "little")
         blank, checked = (f'"crc32":"{value}"'.encode() for value in (_BLANK, _checksum(data[start:])))
+        self._put(key, bytes(data[:start]).replace(blank, checked), data[start:])
+
+    def _put(self, key: str, header: bytes, payload: memoryview) -> None:
         try:
             with atomic(self.path(key), durable=False) as partial, partial.open("wb") as file:
-                file.write(bytes(data[:start]).replace(blank, checked))
-                file.write(data[start:])
+                file.write(header)
+                file.write(payload)
         except OSError as error:
             raise KinoloomError(
                 f"The cache at {self.folder} cannot be written ({error.strerror}); free some space, move it with "
@@ -94,11 +109,32 @@ class Store:
             ) from error
 
 
-def tensors(entry: bytes) -> Tensors:
+def tensors(entry: bytes) -> "Tensors":
     """The tensors of an entry that `Store.read` returned."""
     from safetensors.torch import load
 
     return load(entry)
+
+
+def whole_note(start: bytes, size: int) -> dict[str, str] | None:
+    """The note in an entry's first bytes, if an entry of `size` bytes is as long as they say."""
+    length = int.from_bytes(start[:8], "little")
+    try:
+        header = json.loads(start[8 : 8 + length])
+        about = header.pop("__metadata__")
+        return about if size == 8 + length + max(entry["data_offsets"][1] for entry in header.values()) else None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return None
+
+
+def is_intact(entry: bytes, place: str) -> bool:
+    start = 8 + int.from_bytes(entry[:8], "little")
+    try:
+        about = json.loads(entry[8:start])["__metadata__"]
+        check_format(place, int(about["format"]), FORMAT)
+        return about["crc32"] == _checksum(memoryview(entry)[start:])
+    except (ValueError, KeyError, TypeError):
+        return False
 
 
 def _checksum(payload: memoryview) -> str:

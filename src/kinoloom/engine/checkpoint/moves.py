@@ -24,6 +24,11 @@ def relocated(location: str, homes: Sequence[str], folder: Path) -> str:
     return next(filter(_exists, (_seen_from(folder, path, home) for home in reversed(earlier))), location)
 
 
+def resolved(location: str) -> str:
+    """A location in the one form that tells whether it is another."""
+    return location.rstrip("/") if is_url(location) else str(Path(location).resolve())
+
+
 def _seen_from(folder: Path, path: PurePath, home: PurePath) -> str:
     """The place that lies to `folder` as `path` does to `home`. It is `path` itself if those are on two drives."""
     for levels, shared in enumerate(home.parents, 1):

@@ -67,6 +67,7 @@ class Saver:
         """Remove what a killed save, or a damaged checkpoint, has left at a step's place."""
         self.claim.check_held(step)
         self.checkpoints.remove(step)
+        storage.abandon_uploads(f"{self.checkpoints.location}/step-")
 
     def _commit(self, saving: Future[Any], own: dict[str, Any], manifest: dict[str, Any]) -> int:
         wait_for(saving)
@@ -74,6 +75,7 @@ class Saver:
         step = manifest["step"]
         if self.world.rank == 0:
             self.claim.check_held(step)
+            self.claim.run.publish()  # so that the log on a store is never behind a checkpoint
             Checkpoint.commit(self.checkpoints.place(step), manifest | {"writer": self.claim.writer, "files": files})
             self.claim.note_saved(step)
             try:

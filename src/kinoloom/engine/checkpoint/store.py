@@ -2,7 +2,6 @@
 
 import json
 import re
-import zlib
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -61,17 +60,14 @@ class Checkpoint:
         return [fault for fault in ranks.collect(found) if fault]
 
     def _fault(self, name: str) -> str | None:
-        files, path = storage.filesystem(f"{self.location}/{name}")
+        location = f"{self.location}/{name}"
 
         def measure() -> list[int]:
-            size = crc = 0
-            with files.open(path, "rb") as file:
-                while chunk := file.read(1 << 24):
-                    size, crc = size + len(chunk), zlib.crc32(chunk, crc)
-            return [size, crc]
+            with storage.open_object(location) as file:
+                return storage.measure(file)
 
         try:
-            found = storage.retry(measure, f"{self.location}/{name}")
+            found = storage.retry(measure, location)  # for a disk; each read from a store has its own retries
         except storage.MissingError:
             return f"{name} is missing"
         return None if found == self.manifest["files"][name] else f"{name} is altered"

@@ -4,6 +4,7 @@ import os
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from kinoloom.core.files import atomic, digest
@@ -13,20 +14,35 @@ _SUFFIX = ".range"
 _AFTER_EVICTION = 0.8  # Making room lists the folder, so make plenty.
 
 
+@dataclass(frozen=True)
+class DiskCache:
+    """A folder of checksummed entries, which any number of processes may share. If it fails, it holds nothing."""
+
+    folder: Path
+    gigabytes: float
+
+    def get(self, key: str) -> bytes | None:
+        path = self.folder / (key + _SUFFIX)
+        with suppress(OSError), path.open("rb") as file:
+            checksum, data = file.read(4), file.read()
+            if checksum == _checksum(data):
+                os.utime(path)
+                return data
+        return None
+
+    def put(self, key: str, data: bytes) -> None:
+        with suppress(OSError):
+            _keep(self.folder / (key + _SUFFIX), _checksum(data) + data, int(self.gigabytes * 1e9))
+
+
 def cached(location: str, identity: object, fetch: Callable[[], bytes]) -> bytes:
     """The result of `fetch`, from the location's disk cache if it has one. If the cache fails, it is fetched."""
     access = lookup(location)[0]
     if access.disk_cache is None:
         return fetch()
-    path = Path(access.disk_cache, digest(location, identity) + _SUFFIX)
-    with suppress(OSError), path.open("rb") as file:
-        checksum, data = file.read(4), file.read()
-        if checksum == _checksum(data):
-            os.utime(path)
-            return data
-    data = fetch()
-    with suppress(OSError):
-        _keep(path, _checksum(data) + data, int(access.disk_cache_gb * 1e9))
+    disk, key = DiskCache(Path(access.disk_cache), access.disk_cache_gb), digest(location, identity)
+    if (data := disk.get(key)) is None:
+        disk.put(key, data := fetch())
     return data
 
 

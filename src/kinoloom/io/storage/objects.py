@@ -79,13 +79,19 @@ def _version(location: str) -> Version:
     bucket, _, key = path.partition("/")
     if scheme(location) in S3:
         answer = client.call_s3("head_object", Bucket=bucket, Key=key)
-        return _tagged(answer["ContentLength"], answer.get("ETag"))
+        return tagged(answer["ContentLength"], answer.get("ETag"))
     info = client.call("GET", "b/{}/o/{}", bucket, key, json_out=True) if scheme(location) in GCS else client.info(path)
-    marks = (info.get(name) for name in ("md5Hash", "generation", "etag", "mtime", "created"))
-    return _tagged(int(info["size"]), next(filter(None, marks), ""))
+    return described(info)
 
 
-def _tagged(size: int, tag: object) -> Version:
+def described(info: dict[str, Any]) -> Version:
+    """The version of an object that fsspec has described."""
+    marks = (info.get(name) for name in ("ETag", "md5Hash", "generation", "etag", "mtime", "created"))
+    return tagged(int(info["size"]), next(filter(None, marks), ""))
+
+
+def tagged(size: int, tag: object) -> Version:
+    """The version of an object with this ETag, or another mark of its content."""
     return Version(size, f"{size}:" + str(tag or "").removeprefix("W/").strip('"'))
 
 
@@ -126,7 +132,7 @@ async def _get_s3(client: Any, path: str, span: str) -> tuple[bytes, Version]:
     finally:
         answer["Body"].close()
     size = int(answer["ContentRange"].rpartition("/")[2]) if answer.get("ContentRange") else answer["ContentLength"]
-    return data, _tagged(size, answer.get("ETag"))
+    return data, tagged(size, answer.get("ETag"))
 
 
 async def _get_http(client: Any, url: str, span: str, start: int, end: int | None) -> tuple[bytes, Version]:
@@ -139,12 +145,12 @@ async def _get_http(client: Any, url: str, span: str, start: int, end: int | Non
         tag = answer.headers.get("ETag") or answer.headers.get("Last-Modified")
         total = answer.headers.get("Content-Range", "").rpartition("/")[2]
         if answer.status == _PAST_THE_END:
-            return b"", _tagged(int(total) if total.isdigit() else 0, tag)
+            return b"", tagged(int(total) if total.isdigit() else 0, tag)
         answer.raise_for_status()
         if answer.status == 206:
             if not total.isdigit():
                 raise InputError(f"The server of {redact(url)} does not give its size; serve it from another.")
-            return await answer.read(), _tagged(int(total), tag)
+            return await answer.read(), tagged(int(total), tag)
         # A server that knows no ranges sends everything.
         kept, seen = [], 0
         async for chunk in answer.content.iter_chunked(_CHUNK):
@@ -152,4 +158,4 @@ async def _get_http(client: Any, url: str, span: str, start: int, end: int | Non
             seen += len(chunk)
             if end is not None and seen >= end and answer.content_length is not None:
                 break
-        return b"".join(kept), replace(_tagged(answer.content_length or seen, tag), ranges=not span)
+        return b"".join(kept), replace(tagged(answer.content_length or seen, tag), ranges=not span)

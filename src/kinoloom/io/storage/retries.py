@@ -1,21 +1,27 @@
 """Retrying a store's transient faults, and reporting its refusals at once."""
 
 import errno
+import math
 import random
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
 from pathlib import Path
 from typing import TypeVar
 
 from kinoloom.core.errors import InputError, KinoloomError, OutageError
 from kinoloom.core.files import patiently
 from kinoloom.core.settings import is_url
-from kinoloom.io.storage.access import lookup
+from kinoloom.core.workers import hand_to_workers
+from kinoloom.io.storage.access import Access, lookup
 from kinoloom.io.storage.redaction import redact
 
 Result = TypeVar("Result")
 
 _FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.1, 20.0
+_WARNING_EVERY_SECONDS = 120
 _CLIENTS = ("aiobotocore", "aiohttp", "botocore", "fsspec", "gcsfs", "google", "requests", "s3fs")
 _NO_CREDENTIALS = ("NoCredentialsError", "DefaultCredentialsError")
 _EXPIRED = ("RefreshError", "SSOTokenLoadError", "TokenRetrievalError", "UnauthorizedSSOTokenError")
@@ -36,31 +42,84 @@ class DeniedError(InputError):
     """The store answered that this user may not do that."""
 
 
+@dataclass
+class _Patience:
+    """How long this process waits for a store once a call's retries are spent."""
+
+    seconds: float = 0
+    answered: set[str] = field(default_factory=set)
+    """The stores that have answered. One that never has is more likely mistyped than away, and is not waited for."""
+    warned_at: float = -math.inf
+
+    def lasts(self, store: str, began: float, fault: str) -> bool:
+        """Whether to go on with a call that has failed since `began`. If so, the user is told now and then."""
+        from kinoloom.io.console import warn  # which imports this package
+
+        now = time.monotonic()
+        if not store or store not in self.answered or now - began >= self.seconds:
+            return False
+        if now - self.warned_at >= _WARNING_EVERY_SECONDS:
+            self.warned_at, left = now, timedelta(seconds=round(began + self.seconds - now))
+            warn(f"{store} does not answer ({fault}); waiting for it for up to {left} more.", any_rank=True)
+        return True
+
+
+_patience = _Patience()
+
+
+def _adopt(parents: _Patience) -> None:
+    vars(_patience).update(vars(parents))
+
+
+hand_to_workers(lambda: _patience, _adopt)
+
+
+@contextmanager
+def outlasting_outages(minutes: float) -> Iterator[None]:
+    """For the length of the block, every thread and worker waits up to `minutes` for a store that has gone away."""
+    before = _patience.seconds
+    _patience.seconds, _patience.answered = minutes * 60, set()
+    try:
+        yield
+    finally:
+        _patience.seconds = before
+
+
 def retry(work: Callable[[], Result], item: str | Path) -> Result:
     """Do a storage call on `item`, again after throttling, server errors, timeouts and short reads.
 
     Errors are raised without their causes, whose text may hold a signed URL.
     """
     check_name(str(item))
-    retries = lookup(str(item))[0].retries
-    attempt = 0
+    retries, store = lookup(str(item))[0].retries, _store_of(str(item))
+    attempt, began = 0, time.monotonic()
     while True:
         try:
-            return work() if is_url(str(item)) else patiently(work)
+            result = work() if store else patiently(work)
         except KinoloomError:
             raise
         except Exception as error:
             if not _from_storage(error):
                 raise
             if refusal := _refusal(error, redact(str(item))):
+                _patience.answered.add(store)
                 raise refusal from None
-            if attempt == retries:
+            is_hurried = retries < Access.retries  # a user who lowers them wants to hear of an outage early
+            if attempt >= retries and (is_hurried or not _patience.lasts(store, began, _describe(error))):
                 raise OutageError(
                     f"{redact(str(item))} did not answer in {attempt + 1} tries ({_describe(error)}); "
                     "run again when the storage is back."
                 ) from None
-        time.sleep(min(_FIRST_WAIT_SECONDS * 2**attempt, _LONGEST_WAIT_SECONDS) * _jitter.uniform(0.5, 1))
+        else:
+            _patience.answered.add(store)
+            return result
+        time.sleep(min(_FIRST_WAIT_SECONDS * 2 ** min(attempt, 30), _LONGEST_WAIT_SECONDS) * _jitter.uniform(0.5, 1))
         attempt += 1
+
+
+def _store_of(location: str) -> str:
+    """The scheme and bucket or host of a URL, or "" for a path."""
+    return "/".join(redact(location).split("/")[:3]) if is_url(location) else ""
 
 
 def check_name(location: str) -> None:

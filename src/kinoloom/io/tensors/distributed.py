@@ -7,11 +7,9 @@ import warnings
 import zlib
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from contextlib import contextmanager
 from pathlib import Path, PurePath
-from tempfile import TemporaryDirectory
-from typing import Any
+from typing import IO, Any
 
 import torch
 import torch.distributed as dist
@@ -19,15 +17,14 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.tensor import DTensor
 
 from kinoloom.core.errors import InputError, KinoloomError
+from kinoloom.core.settings import is_url
 from kinoloom.io import storage
 from kinoloom.io.pickles import Bounded, Budget, Refused
 
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)", UserWarning)
-
-_READ_AHEAD = 1 << 16
-"""Bytes to read ahead. It is small, as a rank reads scattered pieces of each file."""
 
 
 def start_saving(
@@ -38,7 +35,8 @@ def start_saving(
     Once the future is done, the dict holds the size and CRC-32 of each file that this rank wrote.
     """
     writer: Any = dcp.FileSystemWriter(".", sync_files=False)
-    writer.fs = _Files(location)
+    shards = (each.to_local() if isinstance(each, DTensor) else each for each in state.values())
+    writer.fs = _Files(location, sum(each.numel() * each.element_size() for each in shards))
     writer.path = writer.fs.root
     future: Any = dcp.async_save(state, storage_writer=writer, process_group=group, no_dist=group is None)
     return future, writer.fs.written
@@ -86,7 +84,7 @@ class CheckpointTensors(Mapping[str, Tensor]):
                 dcp.load(named, storage_reader=self._reader, planner=planner, no_dist=True)
 
         try:
-            storage.retry(load, self.location)
+            storage.retry(load, self.location)  # for a disk; each read from a store has its own retries
         except (KinoloomError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -181,48 +179,52 @@ class _MetadataUnpickler(Bounded):
 class _Files(FileSystem):
     """torch's file interface over any store, measuring what is written on the way."""
 
-    def __init__(self, location: str) -> None:
-        self.store, self.root = storage.filesystem(location)
+    def __init__(self, location: str, expected_bytes: int = 0) -> None:
+        self.root, self.expected_bytes = location, expected_bytes
         self.written: dict[str, list[int]] = {}
-        self._retry = partial(storage.retry, item=location)
-        self._local = "file" in self.store.protocol
 
     @contextmanager
     def create_stream(self, path: Any, mode: str) -> Iterator[Any]:
         if "r" in mode:
-            with self.store.open(path, mode, block_size=_READ_AHEAD) as file:
+            with storage.open_object(path) as file:
                 yield file
             return
-        # A stream to a store cannot be taken up again after a fault, but the upload of a file can be repeated.
-        with nullcontext("") if self._local else TemporaryDirectory() as folder:
-            local = Path(path) if self._local else Path(folder, "upload")
-            with local.open("wb") as file:
-                try:
-                    yield (measured := _Measured(file))
-                except RuntimeError as error:  # torch's zip writer reports a failed write as an unexpected position
-                    raise measured.fault or error from None
-                if self._local:
-                    file.flush()
-                    os.fsync(file.fileno())
-            if not self._local:
-                self._retry(lambda: self.store.put_file(str(local), path))
+        with storage.uploading(path, self.expected_bytes) if is_url(path) else _durable(Path(path)) as file:
+            try:
+                yield (measured := _Measured(file))
+            except RuntimeError as error:  # torch's zip writer reports a failed write as an unexpected position
+                raise measured.fault or error from None
         self.written[path.rpartition("/")[2].removesuffix(".tmp")] = [measured.size, measured.crc]
 
     def concat_path(self, path: Any, suffix: str) -> str:
         return f"{path}/{suffix}"
 
     def rename(self, path: Any, new_path: Any) -> None:
-        self._retry(lambda: self.store.mv(path, new_path))
+        """torch renames only its table of contents, which is small."""
+        storage.put_bytes(new_path, storage.read_bytes(path))
+        storage.remove(path)
 
     def mkdir(self, path: Any) -> None:
-        if self._local:  # an object store has no folders, and would try to make the bucket
-            self.store.makedirs(path, exist_ok=True)
+        if not is_url(path):  # an object store has no folders
+            Path(path).mkdir(parents=True, exist_ok=True)
 
     def exists(self, path: Any) -> bool:
-        return self._retry(lambda: self.store.exists(path))
+        try:
+            storage.version(path)
+        except storage.MissingError:
+            return False
+        return True
 
     def rm_file(self, path: Any) -> None:
-        self._retry(lambda: self.store.rm_file(path))
+        storage.remove(path)
+
+
+@contextmanager
+def _durable(path: Path) -> Iterator[IO[bytes]]:
+    with path.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
 
 
 class _Measured(io.RawIOBase):
@@ -230,7 +232,7 @@ class _Measured(io.RawIOBase):
 
     def __init__(self, file: Any) -> None:
         self.file, self.size, self.crc = file, 0, 0
-        self.fault: OSError | None = None
+        self.fault: OSError | KinoloomError | None = None
 
     def writable(self) -> bool:
         return True
@@ -241,7 +243,7 @@ class _Measured(io.RawIOBase):
     def write(self, data: Any) -> int:
         try:
             self.file.write(data)
-        except OSError as error:
+        except (OSError, KinoloomError) as error:
             self.fault = error
             raise
         self.size, self.crc = self.size + len(data), zlib.crc32(data, self.crc)
