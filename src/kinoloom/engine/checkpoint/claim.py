@@ -12,6 +12,7 @@ from pathlib import Path
 
 from kinoloom.core.errors import InputError, KinoloomError
 from kinoloom.core.settings import is_url
+from kinoloom.engine.checkpoint.moves import resolved
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.checkpoint.saves import Saves
 from kinoloom.engine.checkpoint.store import CheckpointStore
@@ -34,7 +35,7 @@ class Claim:
 
     def check_free(self) -> None:
         """Refuse a store that another run, or a copy of this one, has saved in last or is using."""
-        folder, committed = self.run.folder, self.checkpoints.committed()
+        folder, committed = self.run.location, self.checkpoints.committed()
         if committed and self.checkpoints.is_foreign(committed[-1]):
             branch = f"train.branch_from={storage.redact(self.checkpoints.place(committed[-1]))}"
             raise InputError(
@@ -45,7 +46,7 @@ class Claim:
         if self._shared and (rival := next(filter(self._is_rival, self._known_users()), None)):
             copy = rival.record["id"] == self.run.record.get("id")
             raise InputError(
-                f"{rival.folder} keeps its checkpoints in {self._where}, so {folder} cannot; "
+                f"{rival.location} keeps its checkpoints in {self._where}, so {folder} cannot; "
                 + (
                     "copy them to a new place and set train.checkpoints to that, or delete the other folder."
                     if copy
@@ -56,7 +57,7 @@ class Claim:
     def take(self, saved: int) -> None:
         """Make this process the store's writer. `saved` is the step that it resumes from, or 0."""
         self.check_free()  # again, as the model may have taken long to load
-        before, here = self.run.saves, str(self.run.folder)
+        before, here = self.run.saves, self.run.location
         homes = [home for home in self.run.homes if home != here]
         writers = {*(before.writers if before else ()), *self.checkpoints.writers(), self.writer}
         self.spared = self._steps_to_spare()
@@ -70,7 +71,7 @@ class Claim:
         if holder.get("writer", self.writer) != self.writer or any(s >= step for s in self.checkpoints.committed()):
             raise KinoloomError(
                 f"{holder.get('folder', 'Another run')} has begun to keep its checkpoints in {self._where}, so step "
-                f"{step} of {self.run.folder} was not saved; give each run its own train.checkpoints."
+                f"{step} of {self.run.location} was not saved; give each run its own train.checkpoints."
             )
         if not holder:
             warn(f"{storage.redact(self._file)} has gone, and is written again; check that its disk is still mounted.")
@@ -79,6 +80,7 @@ class Claim:
     def note_saved(self, step: int) -> None:
         if saves := self.run.saves:
             replace(saves, step=step, folders=saves.folders[-1:]).write(self.run.folder)
+            self.run.publish("saves.json")
 
     def _steps_to_spare(self) -> list[int]:
         """A folder that has moved cannot tell itself from a copy whose original has, and which needs its steps."""
@@ -89,13 +91,13 @@ class Claim:
             return saves.spared if (saves := run.saves) else []
         if steps := self.checkpoints.steps():
             say(
-                f"{run.folder} was at {run.homes[-1]}. The checkpoints up to step {steps[-1]} in {self._where} will "
+                f"{run.location} was at {run.homes[-1]}. The checkpoints up to step {steps[-1]} in {self._where} will "
                 "not be pruned, as a copy of the run may need them; delete them when none does."
             )
         return steps
 
     def _write_owner(self) -> None:
-        owner = {"format": FORMAT, "folder": str(self.run.folder), "writer": self.writer}
+        owner = {"format": FORMAT, "folder": self.run.location, "writer": self.writer}
         storage.put_text(self._file, json.dumps(owner, indent=1))
 
     def _holder(self) -> dict[str, str]:
@@ -109,17 +111,18 @@ class Claim:
     def _known_users(self) -> list[Run]:
         """The folders that may use the store: its holder, the one that this was copied from, and any around it."""
         holder, location = self._holder(), self.checkpoints.location
-        folders = [Path(each) for each in self.run.homes[-1:] + ([holder["folder"]] if holder else [])]
-        return [Run(folder) for folder in folders + ([] if is_url(location) else [Path(location).parent])]
+        folders = self.run.homes[-1:] + ([holder["folder"]] if holder else [])
+        folders += [] if is_url(location) else [str(Path(location).parent)]
+        users = []
+        for folder in folders:
+            with suppress(InputError):  # a store that the run was copied from may be closed to this user
+                users.append(Run.at(folder, records_only=True))
+        return users
 
     def _is_rival(self, other: Run) -> bool:
         """Whether another run folder needs the store. One that stopped before its first checkpoint does not."""
         with suppress(OSError):  # another user's folder may be closed to this one
             if other.record and not other.folder.samefile(self.run.folder):
-                same_store = _resolved(other.checkpoints.location) == _resolved(self.checkpoints.location)
+                same_store = resolved(other.checkpoints.location) == resolved(self.checkpoints.location)
                 return same_store and (other.has_saved() or other.is_locked())
         return False
-
-
-def _resolved(location: str) -> str:
-    return location.rstrip("/") if is_url(location) else str(Path(location).resolve())

@@ -1,38 +1,43 @@
 """The charts of a run's page. One run has a curve for each task, and several have a curve for each run."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
-from kinoloom.tools.report.charts import Chart, Curve, chart
+from kinoloom.tools.report.charts import Change, Chart, Curve, chart
 from kinoloom.tools.report.choosing import keys_of
 from kinoloom.tools.report.records import Records
 
 
 def loss_charts(runs: Sequence[Records]) -> list[Chart]:
+    marked = partial(chart, changes=_changes(runs))
     tasks = keys_of([*(run.history.tasks for run in runs), *(run.held_out_by("tasks") for run in runs)])
     sigmas = sorted(keys_of(run.held_out_by("sigmas") for run in runs), key=float)
-    experts = sorted(filter(None, keys_of(run.history.experts for run in runs)))
+    experts = sorted(keys_of(run.history.experts for run in runs))
     if len(runs) == 1:
         (run,) = runs
-        losses = [chart("Loss", [each for at, task in enumerate(tasks) for each in _loss(run, task, task, at)])]
-        losses.append(chart("Loss by expert", [_expert_loss(run, each, each, at) for at, each in enumerate(experts)]))
+        losses = [marked("Loss", [each for at, task in enumerate(tasks) for each in _loss(run, task, task, at)])]
+        losses.append(marked("Loss by expert", [_expert_loss(run, each, each, at) for at, each in enumerate(experts)]))
         levels = [
             Curve.of(f"σ {sigma}", at, run.held_out_steps, run.held_out_by("sigmas")[sigma])
             for at, sigma in enumerate(sigmas)
         ]
-        losses.append(chart("Held-out loss by noise level", levels))
+        losses.append(marked("Held-out loss by noise level", levels))
     else:
         losses = [
-            chart(f"Loss, {task}", [each for at, run in enumerate(runs) for each in _loss(run, task, run.name, at)])
+            marked(f"Loss, {task}", [each for at, run in enumerate(runs) for each in _loss(run, task, run.name, at)])
             for task in tasks
         ]
         losses += [
-            chart(f"Loss, {expert}", [_expert_loss(run, expert, run.name, at) for at, run in enumerate(runs)])
+            marked(f"Loss, {expert}", [_expert_loss(run, expert, run.name, at) for at, run in enumerate(runs)])
             for expert in experts
         ]
         overall = [Curve.of(run.name, at, run.held_out_steps, run.held_out_losses) for at, run in enumerate(runs)]
-        losses.append(chart("Held-out loss", overall))
+        losses.append(marked("Held-out loss", overall))
+    for part in keys_of(run.history.named_losses for run in runs):
+        curves = [each for at, run in enumerate(runs) for each in _part(run, part, run.name if runs[1:] else part, at)]
+        losses.append(marked(f"Loss, {part}", curves))
     drifts = [
         Curve.of(
             run.name if len(runs) > 1 else "",
@@ -42,35 +47,55 @@ def loss_charts(runs: Sequence[Records]) -> list[Chart]:
         )
         for at, run in enumerate(runs)
     ]
-    losses.append(chart("Drift from the base", drifts, "without the trigger", from_zero=True))
+    losses.append(marked("Drift from the base", drifts, "without the trigger", from_zero=True))
     return [each for each in losses if each]
 
 
 def health_charts(runs: Sequence[Records]) -> list[Chart]:
     def curves(column: str, scale: float = 1.0) -> list[Curve]:
         return [
-            Curve.of(run.name if len(runs) > 1 else "", at, run.history["step"], run.history[column] * scale)
+            Curve.over(run.name if len(runs) > 1 else "", at, run.history.column(column), scale)
             for at, run in enumerate(runs)
         ]
 
+    marked = partial(chart, changes=_changes(runs))
     charts = [
-        chart("Gradient norm", curves("grad_norm")),
-        chart("Learning rate", curves("learning_rate"), from_zero=True),
-        chart("Throughput", curves("tokens_per_second"), "tokens a second", from_zero=True),
-        chart("Step time", curves("seconds"), "seconds", from_zero=True),
-        chart("Data wait", curves("data_wait_seconds"), "seconds a step", from_zero=True),
-        chart("Peak memory", curves("peak_memory_bytes", 1e-9), "GB", from_zero=True),
+        marked("Gradient norm", curves("grad_norm")),
+        marked("Learning rate", curves("learning_rate"), from_zero=True),
+        marked("Throughput", curves("tokens_per_second"), "tokens a second", from_zero=True),
+        marked("Step time", curves("seconds"), "seconds", from_zero=True),
+        marked("Data wait", curves("data_wait_seconds"), "seconds a step", from_zero=True),
+        marked("Peak memory", curves("peak_memory_bytes", 1e-9), "GB", from_zero=True),
     ]
     return [each for each in charts if each]
 
 
+def _changes(runs: Sequence[Records]) -> list[Change]:
+    return [
+        Change(
+            stage.first_step,
+            str(stage.number),
+            "\n".join([f"Stage {stage.number} of {run.name}, from step {stage.first_step:,}", *stage.changes]),
+            at if len(runs) > 1 else None,
+        )
+        for at, run in enumerate(runs)
+        for stage in run.stages[1:]
+    ]
+
+
 def _expert_loss(run: Records, expert: str, name: str, colour: int) -> Curve:
-    rows = run.history.experts.get(expert, np.arange(0))
-    return Curve.of(name, colour, run.history["step"][rows], run.history["loss"][rows])
+    return Curve.over(name, colour, run.history.loss(expert=expert))
+
+
+def _part(run: Records, part: str, name: str, colour: int) -> Iterator[Curve]:
+    """The curves of one named loss, such as a stream's."""
+    if part in run.history.named_losses:
+        yield Curve.over(name, colour, run.history.named_losses[part])
+    if losses := run.held_out_by("losses").get(part):
+        yield Curve.of(f"{name} held out", colour, run.held_out_steps, losses, dashed=True)
 
 
 def _loss(run: Records, task: str, name: str, colour: int) -> Iterator[Curve]:
-    rows = run.history.tasks.get(task, np.arange(0))
-    yield Curve.of(name, colour, run.history["step"][rows], run.history["loss"][rows])
+    yield Curve.over(name, colour, run.history.loss(task=task))
     if losses := run.held_out_by("tasks").get(task):
         yield Curve.of(f"{name} held out", colour, run.held_out_steps, losses, dashed=True)

@@ -1,16 +1,19 @@
 """Reading a run's folder for its report. Any file may be absent, and an unreadable one costs only its own section."""
 
 import json
+import math
 import tomllib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from kinoloom.engine.checkpoint.run import Log, Run
+from kinoloom.engine.checkpoint.log import Log
+from kinoloom.engine.checkpoint.run import Run
 from kinoloom.io.storage import redact
 from kinoloom.tools.report.choosing import keys_of
 from kinoloom.tools.report.history import History
+from kinoloom.tools.report.stages import Stage, read_stages
 
 
 class Records:
@@ -19,11 +22,12 @@ class Records:
     def __init__(self, run: Run, name: str) -> None:
         self.run, self.name = run, name
         self.faults: list[str] = []
-        self.history = History(run.metrics.path)
+        self.history = History.of(run.metrics, saves.step if (saves := run.saves) else math.inf)
         self.record = self.read(run.folder / "run.json")
         self.data = self.read(run.folder / "data.json", lambda text: json.loads(text)["sources"]) or []
         self.recipe_text = redact(run.recipe.read_text("utf-8", "replace")) if run.recipe.is_file() else ""
         self.recipe = dict(_flat(self.read(run.recipe, lambda text: tomllib.loads(redact(text)))))
+        self.stages: list[Stage] = self.read(run.stages, read_stages) or []
         self.damage = self._log(run.damage)
         self.held_out = self._log(run.held_out)
         self.held_out_steps = [entry["step"] for entry in self.held_out]
