@@ -45,7 +45,7 @@ def test_every_epoch_shows_every_window_once(clips, batch, seed):
 
 
 def test_the_cheapest_windows_fill_the_step_that_two_epochs_share():
-    """The example in the docstring of `Plan._numbers`."""
+    """The example in the docstring of `Plan._order`."""
     plan = plan_of([9] * 10, 4, sizes=[(90, 160)] * 6 + [(64, 64)] * 4)
     assert plan.pools[0].windows.shape_bounds.tolist() == [0, 6, 10]
     steps = [plan._numbers(step)[1].tolist() for step in range(1, 6)]

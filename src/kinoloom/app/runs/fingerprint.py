@@ -12,6 +12,7 @@ from kinoloom.app.recipe import Recipe, load_recipe
 from kinoloom.app.recipe.defaults import Defaults, begun_run, defaults_of
 from kinoloom.app.recipe.first_defaults import RELEASED
 from kinoloom.app.recipe.idle_keys import never_dropped
+from kinoloom.app.recipe.staging import from_step, staged
 from kinoloom.app.runs.changes import changed_settings, flatten
 from kinoloom.core.settings import Settings
 from kinoloom.core.settings.marks import Mark
@@ -31,7 +32,7 @@ VERSION = 2
 
 
 def resume_fingerprint(recipe: Recipe, family: Family, corpus: Corpus, step: int, **more: Any) -> Fingerprint:
-    """The fingerprint of the steps up to `step`. Files count by their content, so they may move.
+    """The fingerprint of a stage's steps up to `step`. Files count by their content, so they may move.
 
     `more` holds what the recipe cannot tell, such as the hashes of the weights and encoders.
     """
@@ -42,9 +43,9 @@ def resume_fingerprint(recipe: Recipe, family: Family, corpus: Corpus, step: int
 
 
 def stored_fingerprint(
-    checkpoint: Checkpoint, run: Run, recipe: Recipe, corpus: Corpus, now: Mapping[str, Any]
+    past: Fingerprint, checkpoint: Checkpoint, run: Run, recipe: Recipe, corpus: Corpus, now: Mapping[str, Any]
 ) -> Fingerprint:
-    """A checkpoint's fingerprint, with the keys filled in that it must have to be compared with `now`."""
+    """A fingerprint that a checkpoint holds, with the keys filled in that it must have to be compared with `now`."""
     defaults = flatten({"train": defaults_of(recipe, run)["train"]})
     then = {key: value for key, value in defaults.items() if key in now and value is not None}
     if "past_version" not in checkpoint.manifest:
@@ -52,7 +53,7 @@ def stored_fingerprint(
         for key, value in saved.items():
             if _left_out_by_first_release(key, value):
                 then[key] = now[key] if _redacted(now.get(key)) == value else value
-    return then | checkpoint.manifest["past"]
+    return then | past
 
 
 def differences(then: Mapping[str, Any], now: Mapping[str, Any], recipe: Recipe, corpus: Corpus) -> list[str]:
@@ -68,7 +69,7 @@ def differences(then: Mapping[str, Any], now: Mapping[str, Any], recipe: Recipe,
 
 
 def trained_alike(recipe: Recipe, run: Run, corpus: Corpus, step: int) -> bool:
-    """Whether a run's saved recipe and this one agree in every setting that the steps up to `step` depend on."""
+    """Whether a run's saved recipe agrees with that of a step's stage in every setting that the step depends on."""
     if not run.recipe.exists():
         return False
     then = _saved_values(run, corpus, step)
@@ -85,6 +86,7 @@ def _step_values(recipe: Recipe, sources: Sequence[DataSettings], defaults: Defa
     keys of `[train]` and `[lora]` are the exception: its checkpoints list them all.
     """
     values = recipe.marked(Mark.STEP)
+    del values["stages"]  # each has a fingerprint of its own
     del values["data"]  # a fingerprint has a table for each source, and one `[[data]]` table may hold several
     for name in values.keys() & recipe.tables().keys():
         table, default = getattr(recipe, name), defaults[name]
@@ -104,8 +106,8 @@ def _step_values(recipe: Recipe, sources: Sequence[DataSettings], defaults: Defa
 
 
 def _saved_values(run: Run, corpus: Corpus, step: int) -> Fingerprint:
-    """`_step_values` of the recipe in a run's folder, whose URLs are redacted."""
-    saved = load_recipe(run.recipe, (), run)
+    """`_step_values` of the recipe in a run's folder, whose URLs are redacted, in the stage of a step."""
+    saved = from_step(staged(load_recipe(run.recipe, (), run), run), step)[step]
     return _step_values(saved, _by_source(saved, corpus), defaults_of(saved, run), step)
 
 

@@ -2,12 +2,13 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path, PurePath
 
+import numpy as np
 import pyarrow as pa
 
 from kinoloom.app.recipe import Recipe
@@ -29,38 +30,62 @@ _KEPT = ("role", "name", "view", "at_seconds", "frames", "fps", "duration", "gap
 """The fields of a stream that decide its draws."""
 
 
-def as_trained(corpus: Corpus, recipe: Recipe) -> Corpus:
-    """The corpus, with a run's stored index for each source that differs from it in ways that must not stop the run.
+def as_trained(corpus: Corpus, recipe: Recipe, stored: Sequence[Path]) -> Corpus:
+    """The corpus, with a run's `stored` index for each source that differs from it in ways that must not stop the run.
 
-    Those are changes to damaged or excluded clips alone, and what the first release read in another way.
+    Those are changes to damaged or excluded clips alone, and what the first release read in another way. With
+    `train.on_change = "ignore"`, they are all changes. With `amend`, a source that has anything new is taken as it is.
     """
-    run = Run(Path(recipe.output))
+    run, ignores = Run.at(recipe.output), recipe.train.on_change == "ignore"
     damaged = {entry["clip"] for entry in run.damage.read()}
     places = {source: place for place, source in enumerate(corpus.sources)}
 
     def restored(source: Source, table: int) -> Source:
         forgiven = damaged | {each.clip for each in recipe.train.exclude if each.covers(table)}
-        path, now, is_old = run.index(places[source]), source.index, source.settings.edition == 1
-        if not (forgiven or is_old) or not path.exists() or not run.has_saved():
+        place, now, is_old = places[source], source.index, source.settings.edition == 1
+        if not (forgiven or is_old or ignores) or place >= len(stored) or not stored[place].exists():
             return source
-        if _usable(then := Index(path)).equals(_usable(now)):
+        if _usable(then := Index(stored[place])).equals(_usable(now)):
             return source
-        if not _only_forgiven_differ(then, now, forgiven):
+        if ignores:
+            changes = "; ".join(describe_clips(changed_clips(then, now))) or "another order"
+            warn(f'As train.on_change is "ignore", the changes to {source.settings.source} have no effect: {changes}.')
+        elif recipe.train.on_change == "amend" and _has_new_content(then, source):
+            return source
+        elif not _only_forgiven_differ(then, now, forgiven):
             only_renamed = _usable(then).drop("id").equals(_usable(now).drop("id"))
             if not is_old or only_renamed or _was_edited(then, now, forgiven):
                 return source
             changes = "; ".join(describe_clips(changed_clips(then, now))) or "other sizes, lengths or order"
             warn(
-                f"{run.folder} keeps the clips and captions that it began with. A new run would read "
-                f"{source.settings.source} differently ({changes}). Files that now give other pixels are encoded again."
+                f"{run.location} keeps the clips and captions that it began with. A new run would read "
+                f"{source.settings.source} differently ({changes}). Files that now give other pixels are encoded "
+                "again. To take new clips and captions, add train.on_change=amend."
             )
         return Source(source.settings, _relocated(then, now), source.geometry)
 
     return Corpus([[restored(source, table) for source in parts] for table, parts in enumerate(corpus.parts)])
 
 
+def where_it_is(then: Corpus, now: Corpus, *, renamed: bool) -> Corpus:
+    """An earlier stage's corpus, reading its files where `now` has them, if a source has moved or any is `renamed`."""
+    today = dict(zip(then.sources, now.sources, strict=False))
+
+    def found(source: Source) -> Source:
+        if source not in today or not (renamed or source.settings.source != today[source].settings.source):
+            return source
+        return Source(source.settings, _relocated(source.index, today[source].index), source.geometry)
+
+    return Corpus([list(map(found, parts)) for parts in then.parts])
+
+
 def _usable(index: Index) -> pa.Table:
     return index.table.select(_MEASURES).filter(index.table["usable"])
+
+
+def _has_new_content(then: Index, now: Source) -> bool:
+    """Whether a source uses a clip or a caption that a stored index lacks, under any name."""
+    return not np.isin(now.index.column("content")[now.used], then.column("content")[then.column("usable")]).all()
 
 
 def _only_forgiven_differ(then: Index, now: Index, forgiven: set[str]) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 from kinoloom.app.recipe import Recipe, load_recipe
 from kinoloom.app.recipe.defaults import defaults_of
 from kinoloom.app.runs.dependencies import last_saved
+from kinoloom.app.runs.history import History
 from kinoloom.core.settings import is_url
 from kinoloom.data.corpus.corpus import Corpus
 from kinoloom.data.index.table import Index
@@ -44,9 +45,19 @@ def _earlier_runs(recipe: Recipe) -> list[Run]:
 
 
 def _own_lots(run: Run, usual_share: float) -> Iterator[np.ndarray]:
-    """For each source, by the index and the `held_out` share that the run trained with."""
+    """For each source of each stage, by the index and the `held_out` share that the run trained with."""
     checkpoint, place = last_saved(run), 0
+    if checkpoint and (history := History.read(run)) and len(history.stages) > 1:
+        for stage in history.until(checkpoint.step):
+            tables = (table for parts in stage.sources for table in parts)
+            for table, name in zip(tables, stage.indexes, strict=True):
+                yield _lots(Index(run.folder / name), table["given"].get("held_out", usual_share))
+        return
     while checkpoint and run.index(place).exists():
         index, share = Index(run.index(place)), checkpoint.manifest["past"].get(f"data[{place}].held_out", usual_share)
-        yield index.column("lot")[index.column("usable") & (index.column("lot") >= share)]
+        yield _lots(index, share)
         place += 1
+
+
+def _lots(index: Index, held_out: float) -> np.ndarray:
+    return index.column("lot")[index.column("usable") & (index.column("lot") >= held_out)]

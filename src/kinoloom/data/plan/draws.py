@@ -19,11 +19,13 @@ from kinoloom.data.choices import Choices, every_outcome
 from kinoloom.data.corpus.corpus import Corpus
 from kinoloom.data.corpus.source import Source
 from kinoloom.data.index.captions import without_trigger
+from kinoloom.data.plan.epochs import Epochs
 from kinoloom.data.plan.examples import draw_example
-from kinoloom.data.plan.order import Plan
+from kinoloom.data.plan.order import Plan, PoolKey, Progress
 from kinoloom.data.plan.sigmas import SigmaSettings, expert_name
 from kinoloom.data.settings import DataSettings
 from kinoloom.data.specs import ConditionInput, Example, VideoSpec
+from kinoloom.data.windows.numbering import Window
 
 MOST_ATTEMPTS = 64
 
@@ -51,6 +53,8 @@ class DrawSettings(SigmaSettings):
     """How often each kind of condition (`frames`, `reference`, `aligned`) is left out."""
     clean_frames: ChangesStep[Annotated[tuple[NonNegativeFloat, ...], Field(min_length=1)]] = (1.0,)
     """The weights of opening a `control` sample with 0, 1, 2… clean latent frames, which teaches it to continue."""
+    all_clean: ChangesStep[bool] = False
+    """Let `clean_frames` cover the whole of a short clip, which then has no loss. Otherwise one frame is left."""
     output_preservation: ChangesStep[NonNegativeFloat] = 0.0
     """The weight of a loss that holds a LoRA's prediction without the trigger to the base model's. Try 1."""
     preservation_class: ChangesStep[str] = ""
@@ -76,12 +80,13 @@ class DrawSettings(SigmaSettings):
         return any(self.clean_frames[1:])
 
     def opened(self, example: Example, geometry: Geometry, choices: Choices) -> VideoSpec:
-        """An example's video spec with a drawn number of clean frames. One latent frame is always left to predict."""
+        """An example's video spec with a drawn number of clean frames. A still gets none."""
         spec = example.spec
         if spec.task != "control" or not self.opens_controls:
             return spec
         drawn = choices.pick("clean frames", range(len(self.clean_frames)), self.clean_frames)
-        if not (count := min(drawn, geometry.latent_frames(spec.frames) - 1)):
+        most = geometry.latent_frames(spec.frames) - (0 if self.all_clean and spec.frames > 1 else 1)
+        if not (count := min(drawn, most)):
             return spec
         slices = tuple(target.pick(*range(1 + (count - 1) * geometry.temporal)) for target in example.targets)
         return replace(spec, conditions=(*spec.conditions, ConditionInput("frames", "opening", slices)))
@@ -110,22 +115,49 @@ class Draw:
     loss_weight: float = 1.0
     untriggered: VideoSpec | None = None
     """The example's spec without its trigger, under output preservation."""
+    audio_sigma: float | None = None
+    """The noise level of its sound, if that has one of its own."""
+
+
+@dataclass(frozen=True)
+class Opening:
+    """What a stage takes over from those before it."""
+
+    epochs: Epochs
+    progress: Mapping[PoolKey, Progress]
 
 
 class Draws:
-    """Every draw of a run. `experts` are the ranges of sigma that its networks serve, and a step keeps to one."""
+    """Every draw of a run, or of the stage of one that has this `opening`.
+
+    `experts` are the ranges of sigma that its networks serve, and a step keeps to one.
+    """
 
     def __init__(
-        self, corpus: Corpus, settings: DrawSettings, seed: int, experts: Sequence[tuple[float, float]] = ((0, 1),)
+        self,
+        corpus: Corpus,
+        settings: DrawSettings,
+        seed: int,
+        experts: Sequence[tuple[float, float]] = ((0, 1),),
+        opening: Opening | None = None,
     ) -> None:
         self.corpus, self.settings, self.seed, self.experts = corpus, settings, seed, experts
         self.sources = corpus.sources
         self._tables = [table for table, parts in enumerate(corpus.parts) for _ in parts]
-        self.plan = Plan(corpus.pools(), settings.batch, seed)
+        self._opening, self.first_step = opening, opening.epochs.first_step if opening else 1
+        self.plan = Plan(corpus.pools(), settings.batch, seed, self.first_step, opening.progress if opening else None)
         self._step = lru_cache(1)(self.plan.at)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Draws, (self.corpus, self.settings, self.seed, self.experts)
+        return Draws, (self.corpus, self.settings, self.seed, self.experts, self._opening)
+
+    def over(self, corpus: Corpus) -> "Draws":
+        """The same draws from the same clips, which `corpus` finds elsewhere."""
+        return Draws(corpus, self.settings, self.seed, self.experts, self._opening)
+
+    @property
+    def epochs(self) -> Epochs:
+        return self._opening.epochs if self._opening else Epochs(self.corpus.window_count, self.settings.batch)
 
     @property
     def epoch_steps(self) -> int:
@@ -152,13 +184,15 @@ class Draws:
             example = draw_example(source, window, pool.task, chance, augment=True)
             if example.clip not in excluded:
                 dropped = [part for part, rate in dropout.items() if chance("drop", part).random() < rate]
-                expert = self._expert(step, geometry.latent_size(windows[0].size))
+                tokens = geometry.tokens(window.size, example.spec.frames) * len(example.targets)
+                expert = self._expert(step, geometry, windows[0])
                 size, quantile = geometry.latent_size(window.size), self._quantile(step, slot)
-                sigma = settings.draw_sigma(chance("sigma"), size, expert, quantile)
+                sigma = settings.draw_sigma(chance("sigma"), size, expert, quantile, tokens)
                 spec = settings.opened(example, geometry, Choices(chance))
                 example = replace(example, spec=_without(spec, dropped, source.settings))
                 key, untriggered = rng.key(self.seed, step, slot), settings.untriggered(spec, dropped, source.settings)
-                return Draw(example, sigma, key, number, source.settings.loss_weight, untriggered)
+                audio_sigma = self._audio_sigma(step, slot, example, geometry)
+                return Draw(example, sigma, key, number, source.settings.loss_weight, untriggered, audio_sigma)
         raise InputError(
             f"Step {step} finds no clip in {source.settings.source} that is neither excluded "
             "nor damaged; shorten train.exclude, or put the files back."
@@ -182,24 +216,33 @@ class Draws:
                 where = " and ".join(f"data[{table}]" for table in tables)
                 yield f"train.exclude leaves {each.clip} out of {where}; to mean one, add `source` with its number."
 
-    def _expert(self, step: int, latent_size: tuple[int, int]) -> tuple[float, float]:
+    def _audio_sigma(self, step: int, slot: int, example: Example, geometry: Geometry) -> float | None:
+        """The noise level of an example's sound, which is drawn apart from the picture's and from its own tokens."""
+        if not (example.sound and geometry.audio):
+            return None
+        spec, generator = example.spec, rng.generator(self.seed, step, slot, "audio sigma")
+        quantile, tokens = self._quantile(step, slot, "audio"), geometry.audio.tokens(spec.frames, spec.fps)
+        return self.settings.draw_sigma(generator, geometry.latent_size(spec.size), quantile=quantile, tokens=tokens)
+
+    def _expert(self, step: int, geometry: Geometry, window: Window) -> tuple[float, float]:
         """The sigma range of a step's expert. By default a drawn sigma picks it, which keeps sigma's distribution."""
         if len(self.experts) == 1:
             return self.experts[0]
         generator = rng.generator(self.seed, step, "expert")
         if self.settings.high_noise_share is not None:
             return max(self.experts) if generator.random() < self.settings.high_noise_share else min(self.experts)
-        sigma = self.settings.draw_sigma(generator, latent_size)
+        size, tokens = geometry.latent_size(window.size), geometry.tokens(window.size, window.frames)
+        sigma = self.settings.draw_sigma(generator, size, tokens=tokens)
         return next(expert for expert in self.experts if self.settings.serves(expert, sigma))
 
-    def _quantile(self, step: int, slot: int) -> float | None:
+    def _quantile(self, step: int, slot: int, *stream: str) -> float | None:
         """Where in its distribution a slot's sigma falls, if stratified. Each cycle of samples shuffles the buckets."""
         buckets = self.settings.timestep_buckets
         if buckets == 1:
             return None
         cycle, place = divmod((step - 1) * self.settings.batch + slot, buckets)
-        bucket = rng.generator(self.seed, cycle, "timestep buckets").permutation(buckets)[place]
-        return (int(bucket) + rng.generator(self.seed, step, slot, "quantile").random()) / buckets
+        bucket = rng.generator(self.seed, cycle, "timestep buckets", *stream).permutation(buckets)[place]
+        return (int(bucket) + rng.generator(self.seed, step, slot, "quantile", *stream).random()) / buckets
 
 
 def replaced_attempts(damage: Sequence[Mapping[str, Any]]) -> dict[tuple[int, int], int]:

@@ -17,14 +17,14 @@ _QUANTILES = 1000
 
 def describe_mix(draws: Draws) -> Iterator[str]:
     """The lines in which `scan` and `train` give the mix."""
-    windows = sum(source.window_count for source in draws.sources)
+    windows = draws.corpus.window_count
     yield f"Epoch: {count(draws.epoch_steps, 'step')}, for {count(windows, 'window')} at batch {draws.settings.batch}"
     yield "Share of the steps:"
     sources, tasks, shapes = _shares(draws)
     for number, source in enumerate(draws.sources):
         kind = ", regularisation" * source.settings.regularisation
         name = redact(source.settings.source)
-        yield f"  {_percent(sources[number]):>4}  {name} ({count(source.window_count, 'window')}{kind})"
+        yield f"  {_percent(sources.get(number, 0)):>4}  {name} ({count(source.window_count, 'window')}{kind})"
     stills = sum(share for (_, frames), share in shapes.items() if frames == 1)
     clips = sum(share for (_, frames), share in shapes.items() if frames > 1)
     yield f"  By length: {_listed({'stills': stills, 'clips': clips})}"

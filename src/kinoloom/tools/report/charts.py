@@ -19,6 +19,34 @@ _LOG_RATIO = 10
 """Values that span more than this get a logarithmic axis, or the first steps would flatten the rest."""
 
 
+class Stretches(NamedTuple):
+    """A series in stretches of steps. Each has the count, sum and extremes of its finite values."""
+
+    counts: Reals
+    step_sums: Reals
+    sums: Reals
+    lows: Reals
+    highs: Reals
+
+    @classmethod
+    def of(cls, steps: ArrayLike, values: ArrayLike) -> "Stretches":
+        """A stretch for each step."""
+        at, found = np.asarray(steps, float), np.asarray(values, float)
+        at, found = at[np.isfinite(found)], found[np.isfinite(found)]
+        return cls(np.ones(len(at)), at, found, found, found)
+
+    @classmethod
+    def none(cls) -> "Stretches":
+        return cls.of([], [])
+
+    def merged(self, labels: ArrayLike) -> "Stretches":
+        """One stretch for each label, in the labels' order."""
+        order = np.argsort(labels, kind="stable")
+        starts = np.unique(np.asarray(labels)[order], return_index=True)[1]
+        ways = np.add, np.add, np.add, np.minimum, np.maximum
+        return Stretches(*(way.reduceat(each[order], starts) for way, each in zip(ways, self, strict=True)))
+
+
 @dataclass(frozen=True)
 class Curve:
     """A downsampled series. Each point has the mean, minimum and maximum of a stretch of steps."""
@@ -33,13 +61,14 @@ class Curve:
 
     @classmethod
     def of(cls, name: str, colour: int, steps: ArrayLike, values: ArrayLike, *, dashed: bool = False) -> "Curve":
-        at, found = np.asarray(steps, float), np.asarray(values, float)
-        at, found = at[np.isfinite(found)], found[np.isfinite(found)]
-        starts = np.linspace(0, len(at), min(len(at), _POINTS), endpoint=False).astype(int)
-        sizes = np.diff(starts, append=len(at))
-        at, sums = np.add.reduceat(at, starts) / sizes, np.add.reduceat(found, starts)
-        lows, highs = np.minimum.reduceat(found, starts), np.maximum.reduceat(found, starts)
-        return cls(name, colour, at.round(), sums / sizes, lows, highs, dashed)
+        return cls.over(name, colour, Stretches.of(steps, values), dashed=dashed)
+
+    @classmethod
+    def over(cls, name: str, colour: int, stretches: Stretches, scale: float = 1, *, dashed: bool = False) -> "Curve":
+        total = len(stretches.counts)
+        counts, step_sums, sums, lows, highs = stretches.merged(np.arange(total) * _POINTS // max(total, 1))
+        steps = (step_sums / counts).round()
+        return cls(name, colour, steps, scale * sums / counts, scale * lows, scale * highs, dashed)
 
 
 class Tick(NamedTuple):
@@ -58,15 +87,29 @@ class Line(NamedTuple):
     """Each point's place across the chart, step and value, for the pointer to read."""
 
 
+class Change(NamedTuple):
+    """The start of a stage, which a chart marks with an upright line."""
+
+    step: int
+    label: str
+    description: str
+    colour: int | None = None
+    """That of its run, where there are several."""
+
+
 class Chart(NamedTuple):
     title: str
     note: str
     lines: list[Line]
     across: list[Tick]
     up: list[Tick]
+    changes: list[tuple[float, Change]]
+    """Each with its place across the chart."""
 
 
-def chart(title: str, curves: Sequence[Curve], note: str = "", *, from_zero: bool = False) -> Chart | None:
+def chart(
+    title: str, curves: Sequence[Curve], note: str = "", *, from_zero: bool = False, changes: Sequence[Change] = ()
+) -> Chart | None:
     """Lay out curves on shared axes. None if there is nothing to draw."""
     curves = [curve for curve in curves if len(curve.steps)]
     if not curves:
@@ -88,7 +131,8 @@ def chart(title: str, curves: Sequence[Curve], note: str = "", *, from_zero: boo
         return Line(curve, points(steps, curve.means), band, len(steps) <= _DOTS, readings)
 
     note = ", ".join(filter(None, [note, "log scale" if log else ""]))
-    return Chart(title, note, list(map(line, curves)), across.ticks(finest=1), up.ticks())
+    marks = [(round(float(across.place(each.step)), 2), each) for each in changes if each.step <= across.high]
+    return Chart(title, note, list(map(line, curves)), across.ticks(finest=1), up.ticks(), marks)
 
 
 class _Axis(NamedTuple):

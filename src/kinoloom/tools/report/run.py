@@ -9,12 +9,9 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.io.console import count, quoted
-from kinoloom.tools.report.charts import Reals
-from kinoloom.tools.report.choosing import highest, spread, varying
+from kinoloom.tools.report.choosing import spread, varying
 from kinoloom.tools.report.curves import health_charts, loss_charts
 from kinoloom.tools.report.evaluations import evaluations
 from kinoloom.tools.report.galleries import Gallery, Tile
@@ -23,8 +20,6 @@ from kinoloom.tools.report.records import Records
 from kinoloom.tools.report.verdict import Verdict, verdict_of
 
 _CHECKPOINTS = 8
-_STEPS_LISTED = 8
-_RECENT_STEPS = 50
 
 
 class Step(NamedTuple):
@@ -64,6 +59,7 @@ def write_run_report(runs: Sequence[Run], path: Path) -> None:
         evaluations=evaluations(found, path),
         samples=_samples(found, path),
         losses=loss_charts(found),
+        staged=[each for each in found if len(each.stages) > 1],
         health=health_charts(found),
         steps=[_notable_steps(each) for each in found],
         differences=_differences([each.recipe for each in found]),
@@ -79,7 +75,7 @@ def _choice(run: Records) -> Choice | None:
             commands["To export it"] = f"kinoloom export {folder} --step {verdict.step} --format FORMAT --out FOLDER"
         items = "" if any(run.run.samples.glob("step-*")) else " --items PROMPTS.txt"
         commands["To judge by eye, as a loss cannot see likeness"] = f"kinoloom eval {folder} --grid{items}"
-        return Choice(run, verdict, files, commands) if len(run.history) else None
+        return Choice(run, verdict, files, commands) if run.history.step else None
     return None
 
 
@@ -105,31 +101,28 @@ def _names(runs: Sequence[Run]) -> list[str]:
 def _headlines(run: Records) -> dict[str, tuple[str, str]]:
     """Figures by name, each with a note."""
     history, planned = run.history, run.record.get("steps") or run.recipe.get("train.steps")
-    done = int(history["step"][-1]) if len(history) else 0
+    done = history.step
     lines = {"Steps": (figure(done), f"of {figure(planned)}" if planned else "")}
-    if epoch_steps := run.record.get("epoch_steps"):
+    if begun := [stage.epochs for stage in run.stages[1:] if stage.first_step <= done]:
+        lines["Epochs"] = figure(round(begun[-1].done_by(done), 1)), f"now of {count(begun[-1].steps, 'step')} each"
+    elif epoch_steps := run.stages[0].epochs.steps if run.stages else run.record.get("epoch_steps"):
         lines["Epochs"] = figure(round(done / epoch_steps, 1)), f"each of {count(epoch_steps, 'step')}"
-    if len(losses := history["loss"][np.isfinite(history["loss"])]):
-        recent = _recent(losses)
+    if len(recent := history.recent_losses()):
         lines["Loss"] = figure(recent.mean()), f"mean of the last {len(recent)}" if len(recent) > 1 else "at the end"
-    for expert, rows in sorted(history.experts.items()):
-        if expert and len(losses := history["loss"][rows][np.isfinite(history["loss"][rows])]):
-            lines[f"Loss, {expert}"] = figure(_recent(losses).mean()), f"after {count(len(losses), 'step')} of its own"
+    for expert in history.experts:
+        own = count(int(history.loss(expert=expert).counts.sum()), "step")
+        lines[f"Loss, {expert}"] = figure(history.recent_losses(expert).mean()), f"after {own} of its own"
     # Losses compare only while the held-out clips are the same ones.
     alike = [entry for entry in run.held_out if entry.get("fingerprint") == run.held_out[-1].get("fingerprint")]
     if held := [(entry["loss"], entry["step"]) for entry in alike if entry.get("loss") is not None]:
         lines["Held-out loss"] = figure(held[-1][0]), "best {} at step {}".format(*map(figure, min(held)))
-    if seconds := float(np.nansum(history["seconds"])):
-        waited = np.nansum(history["data_wait_seconds"]) / seconds
+    if seconds := float(history.column("seconds").sums.sum()):
+        waited = history.column("data_wait_seconds").sums.sum() / seconds
         lines["Training time"] = str(timedelta(seconds=round(seconds))), f"{waited:.0%} waiting for data"
     if run.data:
         rejected = sum(group["count"] for source in run.data for group in source["rejected"])
         lines["Clips"] = figure(sum(source["used"] for source in run.data)), f"{rejected:,} left out"
     return lines
-
-
-def _recent(losses: Reals) -> Reals:
-    return losses[-min(_RECENT_STEPS, math.ceil(len(losses) / 10)) :]
 
 
 def _samples(runs: Sequence[Records], page: Path) -> Gallery:
@@ -144,21 +137,17 @@ def _samples(runs: Sequence[Records], page: Path) -> Gallery:
 
 
 def _notable_steps(run: Records) -> dict[str, list[Step]]:
-    history = run.history
-    usual = history.usual_loss()
-
-    def step(row: int) -> Step:
-        entry, level = history.entry(row), float(usual[row]) if np.isfinite(usual[row]) else None
+    def listed(line: str, usual: float) -> Step:
+        entry = json.loads(line)
         clips = zip_longest(entry.get("samples", ()), entry.get("sample_losses", ()))
         ranked = sorted(clips, key=lambda each: -math.inf if each[1] is None else -each[1])
+        level = usual if math.isfinite(usual) else None
         return Step(entry["step"], entry.get("task", ""), entry.get("loss"), level, ranked)
 
-    # The first steps nearly always have the highest loss, and would hide a bad clip met later.
-    with np.errstate(divide="ignore", invalid="ignore"):
-        excess = np.where(history["loss"] > usual, history["loss"] / usual, np.nan)
+    high, above = run.history.notable()
     lists = {
-        "Highest loss": highest(history["loss"], _STEPS_LISTED),
-        "Furthest above their neighbours": highest(excess, _STEPS_LISTED),
-        f"Skipped as not finite: {len(history.skipped):,}": history.skipped[-_STEPS_LISTED:],
+        "Highest loss": high,
+        "Furthest above their neighbours": above,
+        f"Skipped as not finite: {run.history.skipped_count:,}": run.history.skipped,
     }
-    return {title: list(map(step, rows.tolist())) for title, rows in lists.items() if len(rows)}
+    return {title: [listed(each.line, each.usual) for each in steps] for title, steps in lists.items() if steps}
