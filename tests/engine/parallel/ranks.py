@@ -7,10 +7,10 @@ import time
 
 import torch.distributed as dist
 
+from kinoloom.io import storage
+
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["kinoloom.app.runs.training", "kinoloom.families.nano.network", "torch.distributed.fsdp", "peft", __name__]
-)
+_CONTEXT.set_forkserver_preload([__name__, "tests.engine.parallel.preloaded"])
 
 
 def free_port():
@@ -55,6 +55,20 @@ def run_commands(*commands):
 
     for command in commands:
         main([str(word) for word in command])
+
+
+def run_as_nodes(disks, *commands):
+    """`run_commands`, with each rank's own disk in `disks/RANK`, and a short wait for a killed job."""
+    from kinoloom.engine.checkpoint import status
+
+    os.environ["KINOLOOM_DISK_CACHE"] = str(disks / os.environ["RANK"])
+    status.BEAT_SECONDS, status.SILENCE_SECONDS = 0.3, 1
+    run_commands(*commands)
+
+
+def copy_on_rank0(url, disks):
+    """The folder in which rank 0 of `run_as_nodes` works on a run."""
+    return disks.joinpath("0", *storage.local_folder(url).parts[-2:])
 
 
 def _run(environment, joined, function, arguments):

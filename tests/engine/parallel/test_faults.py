@@ -1,7 +1,6 @@
 """Resizing, signals, errors and kills, with real processes."""
 
 import os
-import random
 import signal
 import subprocess
 import sys
@@ -213,24 +212,3 @@ def test_a_run_trains_from_and_checkpoints_to_s3(recipe, monkeypatch):
 def test_a_run_trains_from_and_checkpoints_to_a_real_store(recipe, monkeypatch, tmp_path_factory):
     with seaweed(tmp_path_factory.mktemp("seaweed")) as store:
         check_training_on_a_store(recipe, store, monkeypatch)
-
-
-@pytest.mark.slow
-def test_fifty_kills_at_random_moments_change_nothing(recipe):
-    """Every other step saves, so many kills land in a save."""
-    chance, run, in_saves = random.Random(0), run_of(recipe), 0
-    for _ in range(50):
-        count = chance.choice([1, 2, 2, 3, 4])
-        layout = f"parallel.sequence={chance.choice([1, 2]) if count % 2 == 0 else 1}"
-        ranks = start(count, run_commands, ("train", recipe, "train.steps=9999", layout), joined=False)
-        if chance.random() < 0.8:  # the rest die while starting up
-            wait_for_step(recipe, len(run.metrics.read()) + 1, ranks[0].is_alive)
-        time.sleep(chance.random() * 0.6)
-        chance.choice(ranks).kill()
-        time.sleep(chance.random() * 0.1)
-        assert all(code in (None, 1, -9) for code in finish(ranks, 0))
-        in_saves += len(list(run.folder.glob("checkpoints/*"))) > len(run.checkpoints.steps())
-    kinoloom.train(recipe, f"train.steps={len(run.metrics.read()) + 1}")
-    print(f"{len(run.metrics.read())} steps; {in_saves} kills left a half-written checkpoint")
-    assert in_saves > 0
-    assert_same_as_unbroken(recipe, tolerance=1e-2)

@@ -10,7 +10,7 @@ from kinoloom.app.recipe import load_recipe
 from kinoloom.families import FAMILIES
 from tests.engine.parallel.ranks import on_ranks, run_commands
 from tests.engine.training.test_loop import weights
-from tests.support import metrics, write_manifest, write_recipe
+from tests.support import frames_for, metrics, write_manifest, write_recipe
 
 LAYOUTS = {
     2: {"data": "{}", "sequence": "{sequence=2}", "replicated": "{shard=1}"},
@@ -24,12 +24,14 @@ rounds its queries and keys to bfloat16, as its pipeline does."""
 def prepare(folder, name):
     """A recipe that takes each task once, and leaves a weighted sum of the steps' gradients in AdamW's mean.
 
-    Its steps mix buckets, caption lengths and dropped conditions. 48×16 gives an odd number of tokens, and a batch of
-    five divides among no ranks and makes each accumulate.
+    Its steps mix buckets, caption lengths, dropped conditions, and clips with a track and without. 48×16 gives an odd
+    number of tokens, and a batch of five divides among no ranks and makes each accumulate.
     """
     model = import_module(f"tests.miniatures.{name}").make(folder / "model")
-    rows = write_manifest(folder, other=(48, 16) if "hunyuan" in name or name == "omniweaving" else (48, 32))
-    tasks = family_of(load_recipe(write_recipe(folder, rows, model=model))).tasks
+    other = (48, 16) if "hunyuan" in name or name == "omniweaving" else (48, 32)
+    family = family_of(load_recipe(write_recipe(folder, "rows.jsonl", model=model)))
+    rows = write_manifest(folder, other=other, sound=True, frames=frames_for(family))
+    tasks = family.tasks
     train = {
         "steps": len(tasks),
         "save_every": 99,
@@ -43,6 +45,7 @@ def prepare(folder, name):
         "condition_dropout": {"frames": 0.5, "reference": 0.5, "aligned": 0.5},
     }
     data = {"tasks": dict.fromkeys(tasks, 1), "resolution": [64, 64], "upscale": False, "fps": 24}
+    data |= {"audio": bool(family.geometry.audio), "frames": [frames_for(family)]}
     return write_recipe(folder, rows, model=model, data=data, train=train)
 
 
@@ -73,7 +76,9 @@ def test_every_layout_has_the_gradient_of_one_process(tmp_path, name):
     assert_same_on_layouts(prepare(tmp_path, name), LAYOUTS, "optimizer/mean/", 1e-5)
 
 
-@pytest.mark.parametrize("name", sorted(set(FAMILIES.names()) - {"nano"}))
+@pytest.mark.parametrize(
+    "name", [*sorted(set(FAMILIES.names()) - {"nano", "ltx2"}), pytest.param("ltx2", marks=pytest.mark.slow)]
+)
 def test_every_family_agrees_under_sharding_and_sequence_parallelism(tmp_path, name):
     layouts = {2: {"data": "{}", "sequence": "{sequence=2}"}}
     assert_same_on_layouts(prepare(tmp_path, name), layouts, "optimizer/mean/", ROUNDING.get(name, 1e-5))
@@ -89,11 +94,33 @@ def test_muon_and_the_average_equal_those_of_one_process(tmp_path, lora):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["nano", "cosmos", "kandinsky5"])
+def test_heads_exchanged_in_groups_give_the_gradient_of_one_process(tmp_path, name):
+    layouts, level = {2: {"groups": "{sequence=2, head_groups=2}"}}, "train.checkpointing=attention"
+    assert_same_on_layouts(prepare(tmp_path, name), layouts, "optimizer/mean/", ROUNDING.get(name, 1e-5), level)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [[], ["lora.rank=3", "lora.targets=all"]], ids=["full", "lora"])
 def test_fused_layers_train_as_in_one_process(tmp_path, lora):
     overrides = "train.optimizer=muon", "train.learning_rate=0.002", "train.steps=2", "train.batch=2"
     recipe = prepare(tmp_path, "omniweaving")
     assert_same_on_layouts(recipe, {2: {"sharded": "{}"}}, "model/transformer.", 1e-3, *overrides, *lora)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["input", "hidden"])
+def test_lora_dropout_is_that_of_one_process(tmp_path, place):
+    lora = f'lora={{rank=3, targets="all", dropout=0.4, dropout_on="{place}"}}'
+    layouts = {2: {"data": "{}", "sequence": "{sequence=2}"}}
+    assert_same_on_layouts(prepare(tmp_path, "nano"), layouts, "optimizer/mean/", 1e-5, lora)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAMILIES.names())
+def test_token_routing_is_that_of_one_process(tmp_path, name):
+    layouts, tolerance = {2: {"data": "{}", "sequence": "{sequence=2}"}}, ROUNDING.get(name, 1e-5)
+    assert_same_on_layouts(prepare(tmp_path, name), layouts, "optimizer/mean/", tolerance, "train.token_routing=0.4")
 
 
 @pytest.mark.slow

@@ -12,10 +12,12 @@ class ParallelSettings(Settings):
 
     sequence: KeepsStep[PositiveInt] = 1
     """Ranks that share each sample's tokens. The rest are data parallel."""
+    head_groups: KeepsStep[PositiveInt] = 1
+    """With `sequence`, exchange each rank's heads in up to this many groups, one while attention runs on another."""
     shard: KeepsStep[PositiveInt | None] = None
     """Ranks that share one copy of the weights: by default all. A node's worth is hybrid sharding, and 1 replicates."""
     timeout_minutes: KeepsStep[PositiveInt] = 120
-    """How long ranks wait for one another."""
+    """How long ranks wait for one another, other than for downloads, hashing and loading, which take what they take."""
 
     def check(self, ranks: int, heads: int) -> None:
         shards = [size for size in range(1, ranks + 1) if ranks % size == 0]
