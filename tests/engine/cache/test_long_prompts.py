@@ -49,7 +49,8 @@ def test_a_family_reads_the_end_of_a_prompt_within_its_limit_and_not_beyond(name
 
     def encoded(prompt):
         [request] = family.prompt_requests(VideoSpec("t2v", (32, 32), 5, 16, (prompt,)), 0)
-        return encoders.encode(request)["text"][: limit.tokens]
+        embeddings = encoders.encode(request)
+        return embeddings["text" if "text" in embeddings else "video_text"][: limit.tokens]
 
     fitting = next(words for words in range(2000) if limit.count("a " * (words + 1) + "red") > limit.tokens)
     for words, is_read in ((fitting - 3, True), (fitting + 5, False)):

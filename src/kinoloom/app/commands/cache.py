@@ -2,13 +2,15 @@
 
 from typing import TYPE_CHECKING, Literal
 
-from kinoloom.app.commands.common import Dtype, draws_of, family_of, ranks_of
+from kinoloom.app.commands.common import Dtype, family_of, ranks_of, steering_of
 from kinoloom.app.recipe import Recipe, RecipeLike, load_recipe
 from kinoloom.app.results import CacheCounts, FillCacheResult
 from kinoloom.app.runs.cache_users import remember
 from kinoloom.app.runs.choices import settle
+from kinoloom.app.runs.ignoring import ignoring_changes
 from kinoloom.core.errors import InputError
 from kinoloom.core.machine import Machine
+from kinoloom.core.parts import JobPart
 from kinoloom.core.workers import Ranks
 from kinoloom.data.plan.draws import Draws
 from kinoloom.families.base import Family
@@ -29,6 +31,7 @@ def fill_cache(
     device: str | None = None,
     dtype: Dtype | None = None,
     batch_size: int = 1,
+    part: str | None = None,
 ) -> FillCacheResult:
     """Encode the latents and text embeddings that are not yet cached, and count those encoded and reused.
 
@@ -39,15 +42,18 @@ def fill_cache(
         device: Where to encode, such as cpu or cuda:1. By default a GPU, if there is one.
         dtype: The encoders' precision. It is short for cache.dtype, so training must use the same.
         batch_size: The batch size of encoders that support one. Above 1, results differ by rounding.
+        part: Encode only share I of N, given as I/N with I from 1, in a job that needs none of the others.
     """
     if batch_size < 1:
         raise InputError(f"--batch-size is {batch_size}; give 1 or more.")
-    settings = load_recipe(recipe, [*overrides, *([f"cache.dtype={dtype}"] if dtype else [])])
+    share = JobPart.parse(part)
+    settings = ignoring_changes(load_recipe(recipe, [*overrides, *([f"cache.dtype={dtype}"] if dtype else [])]))
     family = family_of(settings)
-    with ranks_of() as ranks:
-        draws = draws_of(settings, family, ranks)
+    with ranks_of(settings) as ranks:
+        timeline = steering_of(settings, family, ranks).timeline()
+        draws = timeline.draws_of(timeline.largest)
 
-        from kinoloom.engine.cache.fill import KINDS, fill
+        from kinoloom.engine.cache.fill import KINDS, FillCounts, fill
         from kinoloom.engine.cache.long_prompts import warn_of_cut_captions
         from kinoloom.engine.forecast.refusal import refuse_what_cannot_fit
 
@@ -58,7 +64,12 @@ def fill_cache(
         cache = settled_cache(settings, family, draws, device, ranks, only)
         if only != "latents":
             ranks.on_rank0(lambda: warn_of_cut_captions(draws.corpus, family))
-        counts = fill(cache, draws, ranks, [only] if only else KINDS, batch_size)
+        counts = FillCounts()
+        for stage in timeline.ahead:
+            filled = fill(cache, timeline.draws_of(stage), ranks, [only] if only else KINDS, batch_size, share)
+            counts = FillCounts(
+                counts.encoded + filled.encoded, counts.reused + filled.reused, counts.damaged + filled.damaged
+            )
     if dtype:
         say(f'Only runs that encode in the same precision use these entries; set cache.dtype = "{cache.keys.dtype}".')
     return {

@@ -8,6 +8,8 @@ from typing import cast
 from kinoloom.app.recipe import Recipe, RecipeLike, load_recipe
 from kinoloom.app.results import CacheEntry, ListCacheResult
 from kinoloom.core.errors import InputError
+from kinoloom.core.settings import is_url
+from kinoloom.engine.cache.settings import CacheSettings
 from kinoloom.engine.cache.store import Store
 from kinoloom.io.console import byte_size, count
 
@@ -18,7 +20,7 @@ def list_cache(recipe: RecipeLike, *overrides: str) -> ListCacheResult:
     """List a cache's entries, each with the clip or prompt that it was first encoded from.
 
     Args:
-        recipe: A TOML file, or the folder that its cache.path names.
+        recipe: A TOML file, or the folder or URL that its cache.path names.
         overrides: Changes to the recipe, as key=value.
     """
     store = open_store(recipe, overrides)
@@ -27,13 +29,15 @@ def list_cache(recipe: RecipeLike, *overrides: str) -> ListCacheResult:
         about = {name: value for name, value in (store.about(key) or {}).items() if name not in ("crc32", "format")}
         entries.append(cast(CacheEntry, {"key": key, "bytes": store.size(key), "encoder": "damaged"} | about))
     entries.sort(key=lambda entry: [str(entry.get(name, "")) for name in ("encoder", "file", "text")])
-    return {"folder": str(store.folder), "entries": entries}
+    return {"folder": store.location, "entries": entries}
 
 
 def open_store(target: RecipeLike, overrides: Sequence[str]) -> Store:
     """The store of a recipe's cache, or of a cache folder that is named directly."""
+    if isinstance(target, str) and is_url(target) and not overrides:
+        return CacheSettings.checked({"path": target}, target).store()
     if isinstance(target, Recipe | Mapping) or not Path(target).is_dir():
-        return Store.under(load_recipe(target, overrides).cache.path)
+        return load_recipe(target, overrides).cache.store()
     if overrides or not Store.under(Path(target)).folder.is_dir():
         raise InputError(f"{target} is a folder, but not a cache, or has overrides; name a recipe, or .kinoloom alone.")
     return Store.under(Path(target))
@@ -42,7 +46,9 @@ def open_store(target: RecipeLike, overrides: Sequence[str]) -> Store:
 def show(result: ListCacheResult) -> str:
     lines, sizes = [], Counter[str]()
     for entry in result["entries"]:
-        made_from = "{file}, frames {frames} at {size}  ".format_map(entry) if "file" in entry else ""
+        made_from = "{file}, frames {frames} at {size}  ".format_map(entry) if "frames" in entry else ""
+        if "seconds" in entry:
+            made_from = "{file}, sound of {seconds} s  ".format_map(entry)
         text = repr(entry["text"][:60]) if entry.get("text") else ""
         size = byte_size(entry["bytes"])
         lines.append(f"{entry['key'][:_KEY_SHOWN]}  {entry['encoder']:<7} {size:>9}  {made_from}{text}".rstrip())

@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from kinoloom.app.commands.common import draws_of, family_of
+from kinoloom.app.commands.common import family_of, steering_of
 from kinoloom.app.recipe import Recipe, RecipeLike, load_recipe
 from kinoloom.app.results import PruneCacheResult
-from kinoloom.app.runs.cache_users import note_of, notes_beside, remember
+from kinoloom.app.runs.cache_users import note_of, noted_recipe, notes_beside, remember
 from kinoloom.app.runs.choices import settle
+from kinoloom.app.runs.ignoring import ignoring_changes
 from kinoloom.core.errors import InputError, KinoloomError
 from kinoloom.core.machine import Machine
 from kinoloom.core.workers import Ranks
 from kinoloom.data.formats.registry import format_of
 from kinoloom.engine.cache.keys import CacheKeys
-from kinoloom.engine.cache.store import Store
+from kinoloom.io import storage
 from kinoloom.io.console import byte_size, count
 
 
@@ -30,9 +31,9 @@ def prune_cache(
         dry_run: Only say what would be deleted.
     """
     named = [load_recipe(recipe, overrides), *map(load_recipe, keep)]
-    store, own = Store.under(named[0].cache.path), {note_of(each).name for each in named}
+    store, own = named[0].cache.store(), {_name(note_of(each)) for each in named}
     stored = list(store)  # first, so that what a run adds meanwhile is spared
-    others = [note for note in notes_beside(named[0]) if note.name not in own]
+    others = [note for note in notes_beside(named[0]) if _name(note) not in own]
     needed = [(each.output, _needed(each)) for each in named]  # not keyed by output, which two recipes may share
     if not alone:
         needed += map(_needed_by_other, others)
@@ -40,8 +41,9 @@ def prune_cache(
     unneeded = [key for key in stored if key not in spared]
     size = sum(map(store.size, unneeded))
     if not dry_run:
-        for path in (*map(store.path, unneeded), *store.abandoned(), *(others if alone else ())):
-            path.unlink(missing_ok=True)
+        storage.at_once(store.remove, unneeded)
+        for location in (*map(str, store.abandoned()), *(others if alone else ())):
+            storage.remove(location)
         remember(named[0])
     return {
         "removed": unneeded,
@@ -52,24 +54,31 @@ def prune_cache(
     }
 
 
+def _name(note: str) -> str:
+    return Path(note).name
+
+
 def _needed(recipe: Recipe) -> set[str]:
     """The keys of every entry that a recipe could use, in either precision."""
     from kinoloom.engine.cache.fill import planned_encodes
     from kinoloom.engine.parallel.world import default_device
 
+    recipe = ignoring_changes(recipe)
     family = family_of(recipe)
-    draws = draws_of(recipe, family, Ranks())
+    timeline = steering_of(recipe, family, Ranks()).timeline()
+    draws = timeline.draws_of(timeline.largest)
     # This may not be the machine that trains, so the entries made without a VAE tile are kept too.
     forms = (recipe, family), settle(recipe, family, draws, Machine.of(default_device()))
     every = [CacheKeys.under(each.cache, model, dtype) for each, model in forms for dtype in ("float32", "bfloat16")]
     every = [keys for place, keys in enumerate(every) if keys not in every[:place]]
-    return {keys.of(each.request) for each in planned_encodes(draws, family) for keys in every}
+    planned = (each for stage in timeline.own for each in planned_encodes(timeline.draws_of(stage), family))
+    return {keys.of(each.request) for each in planned for keys in every}
 
 
-def _needed_by_other(note: Path) -> tuple[str, set[str]]:
+def _needed_by_other(note: str) -> tuple[str, set[str]]:
     """The output and needed keys of a recipe that left a copy of itself in the cache."""
     try:
-        recipe = load_recipe(note)
+        recipe = noted_recipe(note)
         if any(format_of(data).runs_code for data in recipe.data):
             raise InputError("Its source is Python code, which is run only for a recipe that you name.")
         return recipe.output, _needed(recipe)

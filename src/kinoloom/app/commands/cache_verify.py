@@ -13,7 +13,7 @@ def verify_cache(recipe: RecipeLike, *overrides: str, remove: bool = False) -> V
     """Check every entry against its checksum. It fails if one is damaged and is left in place.
 
     Args:
-        recipe: A TOML file, or the folder that its cache.path names.
+        recipe: A TOML file, or the folder or URL that its cache.path names.
         overrides: Changes to the recipe, as key=value.
         remove: Delete damaged entries, so that `kinoloom cache` encodes them again.
     """
@@ -21,17 +21,17 @@ def verify_cache(recipe: RecipeLike, *overrides: str, remove: bool = False) -> V
     keys, damaged = list(store), []
     with progress("Verifying", len(keys)) as advance:
         for key in keys:
-            if store.read(key) is None:
-                damaged.append(store.path(key))
+            if store.read_stored(key) is None:
+                damaged.append(key)
             advance()
     if damaged and not remove:
         raise KinoloomError(
             f"The cache has {count(len(damaged), 'damaged file')} among {len(keys):,}. Training never uses those; "
-            "add --remove to delete them.\n  " + "\n  ".join(map(str, damaged[:_FILES_SHOWN]))
+            "add --remove to delete them.\n  " + "\n  ".join(map(store.place, damaged[:_FILES_SHOWN]))
         )
-    for path in damaged:
-        path.unlink(missing_ok=True)
-    return {"sound": len(keys) - len(damaged), "removed": [path.stem for path in damaged]}
+    for key in damaged:
+        store.remove(key)
+    return {"sound": len(keys) - len(damaged), "removed": damaged}
 
 
 def show(result: VerifyCacheResult) -> str:

@@ -3,9 +3,14 @@
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
+from kinoloom.core.geometry import Box, Region, Size, region_of
+from kinoloom.core.sound import Track
+
 TARGET = "target"
 MASK = "mask"
 CONTROL = "control"
+AUDIO = "audio"
+"""The role of a file whose sound takes the place of the target's own."""
 EMBEDDING = "embedding"
 """The role of stored text embeddings. Like `RLE`, it is not media and is never probed."""
 RLE = "rle"
@@ -46,6 +51,8 @@ class Stream:
     """What the first release read wrongly in it, in the names of `io.media.amendments`. It goes into cache keys."""
     fault: str = ""
     """Why it cannot be read. A clip still serves the tasks that do not need it."""
+    track: Track | None = None
+    """Its sound, or None if the scan did not listen to it."""
 
     @property
     def still(self) -> bool:
@@ -90,6 +97,12 @@ class Clip:
     """A few words that clips rejected for the same cause share. Empty for a usable clip."""
     reason: str = ""
     """The rejection in full, with its remedy."""
+    crop: Box | None = None
+    """The part of the target's picture to use. Streams that line up with the target lose the same share."""
+    group: str = ""
+    """Clips that share this are held out together. Without one, the clips of one file are."""
+    scores: tuple[tuple[str, float], ...] = ()
+    """Named measures that a recipe may filter on."""
 
     def __post_init__(self) -> None:
         """Make the times exact, as a format may give a float such as 2.1, or None for no start."""
@@ -111,6 +124,22 @@ class Clip:
         return self.having(TARGET)[0]
 
     @property
+    def sound(self) -> Stream | None:
+        """The stream that gives the clip's sound: its sound file, or else the first view that has a track."""
+        own = (each for each in self.having(TARGET) if each.track and (each.track.channels or each.track.fault))
+        return None if self.target.still else next(iter((*self.having(AUDIO), *own)), None)
+
+    @property
+    def size(self) -> Size:
+        """The target's size after any crop."""
+        return self.crop[2:] if self.crop else (self.target.width, self.target.height)
+
+    @property
+    def region(self) -> Region | None:
+        """The crop, for a stream of any size."""
+        return self.crop and region_of(self.crop, (self.target.width, self.target.height))
+
+    @property
     def shortest_view(self) -> Stream:
         return min(self.having(TARGET), key=lambda stream: stream.duration)
 
@@ -127,7 +156,7 @@ class ClipInFrames(Clip):
 
     def in_seconds(self) -> Clip:
         rate = self.target.fps
-        return Clip(self.id, self.streams, self.captions, self.start / rate, self.end and self.end / rate)
+        return replace(Clip(**vars(self)), start=self.start / rate, end=self.end and self.end / rate)
 
 
 def rejection(name: str, location: str, fault: str, reason: str) -> Clip:

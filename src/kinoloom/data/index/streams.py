@@ -9,9 +9,10 @@ from pathlib import Path
 from kinoloom.core.errors import InputError, OutageError, UnusableError
 from kinoloom.core.files import digest, digest_file, stamp
 from kinoloom.core.settings import is_url
-from kinoloom.data.index.clip import Stream
+from kinoloom.data.index.clip import AUDIO, Stream
 from kinoloom.io import storage
-from kinoloom.io.media import Source, frame_files, probe
+from kinoloom.io.media import NO_PICTURE, Source, frame_files, listen, probe
+from kinoloom.io.media.audio import no_track
 
 
 def open_stream(stream: Stream) -> Path | bytes:
@@ -32,6 +33,12 @@ def open_stream(stream: Stream) -> Path | bytes:
             if stamp(location) == stream.stamp or digest_bytes(data) == stream.digest:
                 return data
     raise storage.ChangedError("changed", f"{location} has changed since the scan; put the earlier file back.")
+
+
+def stream_label(stream: Stream) -> str:
+    """The name of a stream in messages."""
+    name = storage.redact(stream.location)
+    return name if stream.length is None else f"The member at byte {stream.offset:,} of {name}"
 
 
 def stream_bytes(stream: Stream) -> bytes:
@@ -68,8 +75,16 @@ def digest_remote(stream: Stream) -> str:
 
 
 def measure(stream: Stream, source: Source, name: str) -> Stream:
-    """The stream with the timing of its content, which messages call `name`. Raises `UnusableError`."""
-    return replace(stream, **vars(probe(source, name=name)))
+    """The stream with the timing of its content, which messages call `name`. Raises `UnusableError`.
+
+    A sound file has no frames. It is returned with a `fault` that says so, and is not refused.
+    """
+    try:
+        return replace(stream, **vars(probe(source, name=name)))
+    except UnusableError as error:
+        if error.kind == NO_PICTURE:
+            return replace(stream, fault=error.message)
+        raise
 
 
 def inspect(stream: Stream) -> Stream:
@@ -90,6 +105,13 @@ def inspect(stream: Stream) -> Stream:
 def loose_stream(path: str | Path, role: str) -> Stream:
     """A file that the user names outside any source, such as the first frame of a sample."""
     try:
-        return inspect(Stream(str(path), role))
+        stream = inspect(Stream(str(path), role))
+        if role == AUDIO:
+            track = listen(path)
+            fault = "" if track.channels else track.fault or no_track(stream_label(stream)).message
+            stream = replace(stream, fault=fault, track=track)
     except UnusableError as error:
         raise InputError(str(error)) from error
+    if stream.fault:
+        raise InputError(stream.fault)
+    return stream

@@ -1,8 +1,8 @@
 """The main process's half of loading: encode what was not cached, and make samples of the results."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -11,15 +11,16 @@ import torch
 from torch import Tensor
 
 from kinoloom.core import rng
+from kinoloom.core.tasks import AUDIO
 from kinoloom.data.plan.draws import Draw
 from kinoloom.data.specs import FrameSlice
-from kinoloom.engine.cache.encoding import Encoders, assemble
-from kinoloom.engine.cache.fetch import Fetched, is_encoded, repeats
+from kinoloom.engine.cache.encoding import Encoders, assemble, audio_latents, file_name
+from kinoloom.engine.cache.fetch import Fetched, heard_tokens, is_encoded, repeats
 from kinoloom.engine.cache.keys import CacheKeys
 from kinoloom.engine.cache.settings import CacheSettings
 from kinoloom.engine.cache.store import Store, tensors
-from kinoloom.families.base import CODEC, EncodeRequest, Family, Tensors
-from kinoloom.families.batch import Batch, Conditioning
+from kinoloom.families.base import CODECS, EncodeRequest, Family, Tensors
+from kinoloom.families.batch import Batch, Conditioning, LatentStream
 from kinoloom.io.console import warn
 from kinoloom.io.media.amendments import explain
 from kinoloom.io.storage import redact
@@ -41,6 +42,17 @@ class Sample:
     loss_weight: float = 1.0
     untriggered: Conditioning | None = None
     """Its conditioning without the trigger, under output preservation."""
+    others: Mapping[str, LatentStream] = field(default_factory=dict)
+    """Its latent streams beside the video, each as a batch of one."""
+
+    @property
+    def shapes(self) -> tuple[torch.Size, ...]:
+        """The shape of each latent stream. Samples that share a micro-batch agree in all."""
+        return self.latents.shape, *(stream.latents.shape for stream in self.others.values())
+
+    def tokens(self, patch: int) -> int:
+        """The tokens of all its streams, where the video's are `patch` latent pixels on a side."""
+        return self.latents[:, 0].numel() // patch**2 + sum(x.latents[:, 0].numel() for x in self.others.values())
 
 
 class Cache:
@@ -49,9 +61,10 @@ class Cache:
     def __init__(self, family: Family, settings: CacheSettings, device: torch.device) -> None:
         self.family, self.settings = family, settings
         self.keys = keys = CacheKeys.under(settings, family, "float32" if device.type == "cpu" else "bfloat16")
-        dtypes = defaultdict(partial(getattr, torch, keys.dtype), {CODEC: getattr(torch, keys.codec_dtype)})
+        of_codecs = dict.fromkeys(CODECS, getattr(torch, keys.codec_dtype))
+        dtypes = defaultdict(partial(getattr, torch, keys.dtype), of_codecs)
         self.encoders = Encoders(family, device, dtypes, settings.stream_encoders, keys.verify)
-        self.store = None if settings.mode == "off" else Store.under(settings.path)
+        self.store = None if settings.mode == "off" else settings.store()
         self.writes = True
         """Turned off where the cache would not fit. What it already holds is still used."""
         self.workers = settings.worker_count
@@ -67,11 +80,14 @@ class Cache:
             }
             for frame_slice in request.slices[:1]:
                 about |= {
-                    "file": legible(Path(redact(frame_slice.stream.location)).name),
+                    "file": legible(file_name(request)),
                     "fps": str(frame_slice.fps),
                     "size": "{}x{}".format(*frame_slice.size),
                 }
                 about["frames"] = f"{frame_slice.frames[0]}-{frame_slice.frames[-1]}"
+            if sound := request.sound:
+                about["file"] = legible(file_name(request))
+                about["seconds"] = f"{float(sound.start):.2f}-{float(sound.start + sound.seconds):.2f}"
             self._note_amendments(key, request, self.store)
             self.store.write(key, result, about)
 
@@ -124,13 +140,26 @@ class Cache:
         conditioning = assemble(self.family, example.spec, result)
         sample = Sample(example.clip, latents, torch.from_numpy(fetched.noise), draw.sigma, conditioning, mask)
         untriggered = assemble(self.family, draw.untriggered, result) if draw.untriggered else None
-        return replace(sample, loss_weight=draw.loss_weight, untriggered=untriggered)
+        others = {AUDIO: self._audio(draw, result)} if example.spec.audio else {}
+        return replace(sample, loss_weight=draw.loss_weight, untriggered=untriggered, others=others)
+
+    def _audio(self, draw: Draw, result: Callable[[EncodeRequest], Tensors]) -> LatentStream:
+        """A draw's sound, as a batch of one. It has no tokens if the clip has no track, which is not silence."""
+        family, audio, spec, sound = self.family, self.family.geometry.audio, draw.example.spec, draw.example.sound
+        assert audio
+        latents, mask = torch.zeros(audio.latent_channels, 0), torch.zeros(0)
+        if sound:
+            latents = audio_latents(family, spec, result(family.sound_request(sound)))
+            mask = torch.from_numpy(heard_tokens(sound, latents.shape[1], audio))
+        noise = torch.from_numpy(rng.normal(latents.shape, draw.key, "audio noise"))
+        sigma = torch.tensor([draw.sigma if draw.audio_sigma is None else draw.audio_sigma])
+        return LatentStream(latents[None], noise[None], sigma, mask[None, None])
 
 
 def micro_batches(samples: Sequence[Sample], most: int) -> Iterator[list[Sample]]:
     """Samples in micro-batches of one shape, each of at most `most`."""
-    ordered = sorted(samples, key=lambda sample: sample.latents.shape)
-    for _, group in groupby(ordered, key=lambda sample: sample.latents.shape):
+    ordered = sorted(samples, key=lambda sample: sample.shapes)
+    for _, group in groupby(ordered, key=lambda sample: sample.shapes):
         alike = list(group)
         yield from (alike[start : start + most] for start in range(0, len(alike), most))
 
@@ -147,4 +176,5 @@ def collate(samples: Sequence[Sample]) -> Batch:
         torch.tensor([sample.sigma for sample in samples], dtype=torch.float32),
         [sample.conditioning for sample in samples],
         masks,
+        others={name: LatentStream.join([sample.others[name] for sample in samples]) for name in samples[0].others},
     )

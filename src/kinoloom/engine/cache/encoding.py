@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path, PurePath
-from typing import Protocol, cast, runtime_checkable
+from typing import Any, Protocol, cast, runtime_checkable
 
 import torch
 
@@ -15,11 +15,21 @@ from kinoloom.data.formats.base import Latents, shown_frames
 from kinoloom.data.specs import FrameSlice, Pixels, VideoSpec
 from kinoloom.engine.cache.fetch import Input, decode_requests, is_encoded
 from kinoloom.engine.cache.keys import files_in
-from kinoloom.families.base import CODEC, Codec, Encoder, EncodeRequest, Family, Tensors
+from kinoloom.families.base import (
+    AUDIO_CODEC,
+    CODEC,
+    CODECS,
+    AudioCodec,
+    Codec,
+    Encoder,
+    EncodeRequest,
+    Family,
+    Tensors,
+)
 from kinoloom.families.batch import Condition, Conditioning
 from kinoloom.families.common.streaming import streaming
 from kinoloom.families.trials import try_products
-from kinoloom.io.media import Fit, resize
+from kinoloom.io.media import Fit, Samples, resize
 from kinoloom.io.storage import redact
 
 _WORTH_COLLECTING = 64 << 20
@@ -37,7 +47,8 @@ class Batching(Protocol):
 
 def batch_kind(request: EncodeRequest) -> Hashable:
     """A value that is equal for encode requests that can share a batch."""
-    return request.encoder, is_encoded(request), tuple((each.size, len(each.frames)) for each in request.slices)
+    shapes = tuple((each.size, len(each.frames)) for each in request.slices)
+    return request.encoder, is_encoded(request), shapes, request.sound and request.sound.seconds
 
 
 class Encoders:
@@ -124,14 +135,14 @@ class Encoders:
         if all(tensor.isfinite().all() for tensor in result.values()):
             return None
         name, dtype = request.encoder, self.dtype(request.encoder)
-        item = PurePath(redact(request.slices[0].stream.location)).name if request.slices else repr(request.text[:60])
+        item = file_name(request) or repr(request.text[:60])
         remedy = 'Check its weights, or set cache.dtype = "float32"'
         if dtype == torch.float16:
             remedy = 'That type overflows at 65,504; set cache.dtype = "bfloat16" or "float32"'
         return (
             f"The {'VAE' if name == CODEC else name} encoder gave values that are not finite for {item}, "
             f"computing in {str(dtype).removeprefix('torch.')}. {remedy}"
-            f"{', or cache.vae_dtype for the VAE alone' if name == CODEC else ''}."
+            f"{', or cache.vae_dtype for the VAE alone' if name in CODECS else ''}."
         )
 
     @torch.no_grad()
@@ -139,12 +150,17 @@ class Encoders:
         """Latents [C, F, h, w] as frames, uint8 [T, H, W, 3]."""
         return cast(Codec, self[CODEC]).decode(latents.to(self.device, torch.float32))
 
+    @torch.no_grad()
+    def decode_sound(self, latents: torch.Tensor) -> Samples:
+        """Audio latents [C, T] as samples [channels, n], at `AudioGeometry.decoded_rate`."""
+        return cast(AudioCodec, self[AUDIO_CODEC]).decode(latents.to(self.device, torch.float32))
+
     def _stored_result(self, frame_slice: FrameSlice, latents: Latents) -> Tensors:
         frames = self.family.geometry.latent_frames(len(frame_slice.frames))
         mean = torch.from_numpy(latents.checked(self.family.channels)[:, :frames])
         return {"mean": mean, "std": torch.zeros(1, 1, 1, 1)}
 
-    def _pixels(self, request: EncodeRequest, inputs: Sequence[Input]) -> list[Pixels]:
+    def _pixels(self, request: EncodeRequest, inputs: Sequence[Input]) -> list[Any]:
         return [
             self._decode_latents(request.slices[at], x) if isinstance(x, Latents) else x for at, x in enumerate(inputs)
         ]
@@ -156,7 +172,10 @@ class Encoders:
         if frame_slice.picture != frame_slice.size or frame_slice.mask:
             raise InputError(f"{latents.item} cannot be padded or masked; give the item pixel_values too.")
         fit: Fit = "stretch" if frame_slice.fit == "pad" else frame_slice.fit
-        pixels = flipped(resize(self.decode(torch.from_numpy(needed))[frames], frame_slice.size, fit), frame_slice)
+        pixels = flipped(
+            resize(self.decode(torch.from_numpy(needed))[frames], frame_slice.size, fit, frame_slice.resampling),
+            frame_slice,
+        )
         return frame_slice.effect(pixels) if frame_slice.effect else pixels
 
     def release(self) -> None:
@@ -167,6 +186,18 @@ class Encoders:
         if large:
             gc.collect()
         torch.cuda.empty_cache()
+
+
+def file_name(request: EncodeRequest) -> str:
+    """The name of the file that a request reads first, or "" if it reads none."""
+    first = request.slices[0] if request.slices else request.sound
+    return PurePath(redact(first.stream.location)).name if first else ""
+
+
+def audio_latents(family: Family, spec: VideoSpec, result: Tensors) -> torch.Tensor:
+    """The audio codec's result as the latents of a video's sound, [C, T]. A codec may give a token more or fewer."""
+    mean = result["mean"].float()
+    return mean[:, torch.arange(family.audio_shape(spec)[1]).clamp(max=mean.shape[1] - 1)]
 
 
 def _stamps(files: Iterable[Path]) -> dict[Path, str | None]:

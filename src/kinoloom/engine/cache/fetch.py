@@ -9,17 +9,18 @@ from PIL import Image
 
 from kinoloom.core import rng
 from kinoloom.core.errors import UnusableError
-from kinoloom.core.geometry import Geometry
-from kinoloom.data.decode import decode
+from kinoloom.core.geometry import AudioGeometry, Geometry
+from kinoloom.data.decode import decode, decode_sound
 from kinoloom.data.formats.base import Latents, shown_frames
 from kinoloom.data.formats.registry import reader_of
 from kinoloom.data.plan.draws import Draw
-from kinoloom.data.specs import Example, FrameSlice, Pixels, VideoSpec
+from kinoloom.data.specs import Example, FrameSlice, Pixels, SoundSlice, VideoSpec
 from kinoloom.engine.cache.keys import CacheKeys
 from kinoloom.engine.cache.store import Store
 from kinoloom.families.base import CODEC, EncodeRequest, Family
+from kinoloom.io.media import Samples
 
-Input = Pixels | Latents
+Input = Pixels | Latents | Samples
 
 
 @dataclass(frozen=True)
@@ -40,18 +41,25 @@ def conditioning_requests(family: Family, spec: VideoSpec) -> list[EncodeRequest
     return prompts + [request for _, requests in family.condition_requests(spec) for request in requests]
 
 
+def target_requests(family: Family, example: Example) -> list[EncodeRequest]:
+    """The encode requests for what an example's loss is measured on: each view's frames, and their sound."""
+    sounds = [family.sound_request(example.sound)] if example.sound else []
+    return [*map(family.latent_request, example.targets), *sounds]
+
+
 def example_requests(family: Family, example: Example) -> list[EncodeRequest]:
     """The encode requests for an example's targets, prompts and conditions."""
-    return [*map(family.latent_request, example.targets), *conditioning_requests(family, example.spec)]
+    return target_requests(family, example) + conditioning_requests(family, example.spec)
 
 
 def repeats(request: EncodeRequest, example: Example) -> bool:
     """Whether an encode request will recur, and so is worth caching. Prompts and images do, even in a random window."""
-    return example.repeatable or all(each.stream.still and each.effect is None for each in request.slices)
+    timeless = not request.sound and all(each.stream.still and each.effect is None for each in request.slices)
+    return example.repeatable or timeless
 
 
 def decode_requests(requests: Mapping[str, EncodeRequest]) -> dict[str, list[Input]]:
-    """The pixels of several encode requests, from one pass over each file, or the latents that a source stores."""
+    """The pixels of several encode requests, from one pass over each file, or their sound or stored latents."""
     slices = [(request, frame_slice) for request in requests.values() for frame_slice in request.slices]
     decoded = iter(decode([frame_slice for request, frame_slice in slices if not _from_latents(request, frame_slice)]))
     inputs = (
@@ -60,7 +68,10 @@ def decode_requests(requests: Mapping[str, EncodeRequest]) -> dict[str, list[Inp
         else next(decoded)
         for request, frame_slice in slices
     )
-    return {key: [next(inputs) for _ in request.slices] for key, request in requests.items()}
+    return {
+        key: [decode_sound(request.sound)] if request.sound else [next(inputs) for _ in request.slices]
+        for key, request in requests.items()
+    }
 
 
 def decoded_or_fault(requests: Mapping[str, EncodeRequest]) -> dict[str, list[Input]] | UnusableError:
@@ -100,6 +111,12 @@ def fetch(draw: Draw, keys: CacheKeys, store: Store | None) -> Fetched:
     pixels = decode_requests({key: request for key, request in requests.items() if key not in entries})
     mask = _pool(decode(example.masks), keys.family.geometry) if example.masks else None
     return Fetched(entries, pixels, mask, rng.normal(keys.family.latent_shape(example.spec), draw.key, "noise"))
+
+
+def heard_tokens(sound: SoundSlice, tokens: int, audio: AudioGeometry) -> NDArray[np.float32]:
+    """The loss mask of a sound slice, [tokens]: the share of each token that its track covers."""
+    edges = np.minimum(np.arange(tokens + 1) / audio.tokens_per_second, float(sound.seconds))
+    return (np.diff(edges.clip(*sound.heard)) / np.diff(edges)).astype(np.float32)
 
 
 def _pool(masks: Iterable[Pixels], geometry: Geometry) -> NDArray[np.float32]:

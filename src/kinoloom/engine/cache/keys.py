@@ -9,7 +9,7 @@ from kinoloom.core.files import digest, entries_of
 from kinoloom.data.formats.registry import reader_of
 from kinoloom.engine.cache.hashes import file_hash
 from kinoloom.engine.cache.settings import CacheSettings
-from kinoloom.families.base import CODEC, EncodeRequest, Family
+from kinoloom.families.base import CODEC, CODECS, EncodeRequest, Family
 from kinoloom.io.media import PIXELS_VERSION
 
 
@@ -31,17 +31,19 @@ class CacheKeys:
         """The keys under a `[cache]` table. The device's `usual_dtype` stands for "auto", which early runs stored."""
         dtype = usual_dtype if settings.dtype == "auto" else settings.dtype
         codec_dtype = dtype if settings.vae_dtype == "auto" else settings.vae_dtype
-        return cls(family, dtype, codec_dtype, Path(settings.path, "hashes"), settings.imported)
+        return cls(family, dtype, codec_dtype, settings.folder / "hashes", settings.imported)
 
     def of(self, request: EncodeRequest) -> str:
         """The key of an encode request's result."""
-        dtype = self.codec_dtype if request.encoder == CODEC else self.dtype
+        dtype = self.codec_dtype if request.encoder in CODECS else self.dtype
         slices = [each.unamended() for each in request.slices] if self.imported else request.slices
         pixels = [PIXELS_VERSION, *(frame_slice.identity() for frame_slice in slices)] if slices else []
         if not all(reader_of(each.stream).has_pixels(each.stream) for each in request.slices):  # the codec makes them
             pixels.append(self.encoder(CODEC))
             if self.codec_dtype != dtype and not self.imported:
                 pixels.append(self.codec_dtype)
+        if request.sound:
+            pixels.append(request.sound.identity())
         amendment = None if self.imported else self.family.amendment(request)
         options = dict(request.options) | ({"amendment": amendment} if amendment else {})
         return digest(self.encoder(request.encoder), None if self.imported else dtype, pixels, request.text, options)

@@ -1,12 +1,16 @@
 """The `[cache]` table."""
 
+from pathlib import Path
 from typing import Literal
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, PositiveFloat
 
-from kinoloom.core.settings import Folder, Settings
+from kinoloom.core.settings import FolderOrBucket, Settings, is_url
 from kinoloom.core.settings.marks import ChangesStep, KeepsStep
 from kinoloom.core.workers import cores
+from kinoloom.engine.cache.bucket import BucketStore
+from kinoloom.engine.cache.store import Store
+from kinoloom.io.storage import local_folder
 
 Mode = Literal["auto", "ahead", "lazy", "off"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
@@ -15,8 +19,10 @@ Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 class CacheSettings(Settings):
     """Where indexes and encoded clips are kept. Only the precisions, `latents` and `imported` change a step."""
 
-    path: Folder = Field(".kinoloom", validate_default=True)
-    """The folder. Any number of recipes and runs may share one."""
+    path: FolderOrBucket = Field(".kinoloom", validate_default=True)
+    """The folder, or an object-store URL. Any number of recipes and runs may share one."""
+    disk_gb: KeepsStep[PositiveFloat] = 100.0
+    """Where `path` is a URL, the most gigabytes of its entries that each node keeps on its own disk."""
     mode: KeepsStep[Mode] = "auto"
     """Fill the cache `ahead` of training, as training goes (`lazy`), or not at all (`off`). `auto` goes by size."""
     dtype: ChangesStep[Dtype] = "auto"
@@ -31,6 +37,20 @@ class CacheSettings(Settings):
     """Stream the prompt encoders' layers from their files. By default, where they would crowd the GPU."""
     workers: KeepsStep[NonNegativeInt | None] = None
     """Processes on each rank that decode clips and read the cache. By default half the cores, up to 8."""
+
+    @property
+    def folder(self) -> Path:
+        """The folder for what each node keeps for itself, such as indexes and hashes."""
+        return local_folder(self.path) if is_url(self.path) else Path(self.path)
+
+    def place(self, *names: str) -> str:
+        """The path or URL of something in the cache that all its users share."""
+        return "/".join((self.path, *names)) if is_url(self.path) else str(Path(self.path, *names))
+
+    def store(self) -> Store:
+        if is_url(self.path):
+            return BucketStore(self.folder / "cache", self.place("cache"), self.disk_gb)
+        return Store.under(self.path)
 
     @property
     def worker_count(self) -> int:

@@ -1,11 +1,14 @@
 """Forecasting the cache's size, and choosing from that whether to fill it before training."""
 
+import math
 import shutil
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
+from kinoloom.core.settings import is_url
 from kinoloom.data.corpus.source import Source
 from kinoloom.data.index.refusals import Mask
 from kinoloom.data.plan.draws import Draws, DrawSettings
@@ -13,7 +16,7 @@ from kinoloom.data.windows.numbering import Windows
 from kinoloom.engine.cache.cache import Cache
 from kinoloom.engine.cache.fill import window_requests
 from kinoloom.engine.cache.settings import Mode
-from kinoloom.families.base import CODEC, TEXT, EncodeRequest
+from kinoloom.families.base import CODEC, TEXT, EncodeRequest, Family
 from kinoloom.io.console import byte_size, say
 
 _ALWAYS_AHEAD = 10_000
@@ -28,8 +31,11 @@ def choose_mode(cache: Cache, draws: Draws, steps: int) -> Mode:
     counts: dict[int, int] = defaultdict(int)
     for pool in draws.plan.pools:  # the tasks of a source share its windows
         counts[pool.source] = max(counts[pool.source], len(pool.windows) // pool.windows.settings.repeats)
-    windows, size = sum(counts.values()), sum(forecast_bytes(cache, draws.settings, each) for each in draws.sources)
-    free = shutil.disk_usage(next(path for path in Path(cache.settings.path, "_").parents if path.exists())).free
+    windows, size = sum(counts.values()), sum(forecast_bytes(cache, draws.settings, draws.sources[n]) for n in counts)
+    free, room = math.inf, f"in {cache.settings.path}"
+    if not is_url(cache.settings.path):
+        free = shutil.disk_usage(next(path for path in Path(cache.settings.path, "_").parents if path.exists())).free
+        room = f"with {byte_size(free)} free"
 
     mode, drawn = cache.settings.mode, steps * draws.settings.batch
     if mode == "auto":
@@ -37,7 +43,7 @@ def choose_mode(cache: Cache, draws: Draws, steps: int) -> Mode:
         if worth_filling(windows, drawn) and size < free / 2:
             mode = "ahead"
     how = {"ahead": "filling it now", "lazy": "filling it as training goes", "off": "encoding what it lacks live"}[mode]
-    say(f"Cache: about {byte_size(size)}, with {byte_size(free)} free; {how}")
+    say(f"Cache: about {byte_size(size)}, {room}; {how}")
     return mode
 
 
@@ -47,7 +53,15 @@ def worth_filling(windows: int, drawn: int) -> bool:
 
 
 def forecast_bytes(cache: Cache, settings: DrawSettings, source: Source) -> float:
-    """A source's size in the cache, extrapolated from a few windows of a few clips, including the longest.
+    """A source's size in the cache."""
+    sampled = sampled_encodes(cache.family, settings, source, cache.keys.of)
+    return sum(_bytes(cache, request) * count for request, count in sampled.values())
+
+
+def sampled_encodes(
+    family: Family, settings: DrawSettings, source: Source, key_of: Callable[[EncodeRequest], str]
+) -> dict[str, tuple[EncodeRequest, float]]:
+    """By key, the requests of a few windows of a few clips, including the longest, and how many each stands for.
 
     Latents grow with the tokens of all the windows, and embeddings with the clips. An entry that clips share counts
     once.
@@ -56,23 +70,23 @@ def forecast_bytes(cache: Cache, settings: DrawSettings, source: Source) -> floa
     ranked = used[np.argsort(source.checks.available()[used], kind="stable")]
     tried = np.zeros_like(source.used)
     tried[ranked[[*_spread(len(ranked), _CLIPS_TRIED), -1]]] = True
-    window_bytes: dict[str, float] = {}
-    clip_bytes: dict[str, int] = {}
+    of_windows: dict[str, tuple[EncodeRequest, float]] = {}
+    of_clips: dict[str, EncodeRequest] = {}
+    by_tokens = _tokens(source, source.used) / _tokens(source, tried)
     users: dict[str, set[int]] = defaultdict(set)
     for task in source.tasks:
         for windows in source.windows(task, tried).by_clip():
             indices = _spread(len(windows), _WINDOWS_TRIED)
             for window in (windows[index] for index in indices):
-                for request, kind in window_requests(cache.family, settings, source, window, task):
-                    key = cache.keys.of(request)
+                for request, kind in window_requests(family, settings, source, window, task):
+                    key = key_of(request)
                     users[key].add(window.row)
                     if kind == "latents" or not all(frame_slice.stream.still for frame_slice in request.slices):
-                        window_bytes[key] = _bytes(cache, request) * len(windows) / len(indices)
+                        of_windows[key] = request, by_tokens * len(windows) / len(indices)
                     else:
-                        clip_bytes[key] = _bytes(cache, request)
+                        of_clips[key] = request
     clips = len(used) / int(tried.sum())
-    latents = sum(window_bytes.values()) * _tokens(source, source.used) / _tokens(source, tried)
-    return latents + sum(size * (1 if len(users[key]) > 1 else clips) for key, size in clip_bytes.items())
+    return {key: (request, 1 if len(users[key]) > 1 else clips) for key, request in of_clips.items()} | of_windows
 
 
 def _tokens(source: Source, among: Mask) -> int:
@@ -93,6 +107,9 @@ def _spread(total: int, most: int) -> list[int]:
 
 def _bytes(cache: Cache, request: EncodeRequest) -> int:
     family = cache.family
+    if request.sound and (audio := family.geometry.audio):
+        values = audio.latent_channels * audio.tokens_per_second * request.sound.seconds
+        return round(values) * cache.encoders.dtype(request.encoder).itemsize
     if request.encoder != CODEC:
         return family.prompt_bytes * (request.encoder == TEXT)
     tokens = sum(family.geometry.tokens(frame_slice.size, len(frame_slice.frames)) for frame_slice in request.slices)

@@ -36,8 +36,8 @@ def manifest(tmp_path, monkeypatch):
     return "rows.jsonl"
 
 
-def anywhere(clips):
-    nowhere = {"location": "", "offset": 0, "length": None, "stamp": ""}
+def anywhere(clips, **changes):
+    nowhere = {"location": "", "offset": 0, "length": None, "stamp": "", **changes}
     usable = (clip for clip in clips if not clip.fault)
     return [replace(clip, streams=tuple(replace(each, **nowhere) for each in clip.streams)) for clip in usable]
 
@@ -47,7 +47,11 @@ def test_shards_scan_back_to_the_same_clips(manifest, tmp_path, capsys):
     for source, dest in ((manifest, "rows"), (str(wdinfo), "cosmos")):
         before = anywhere(open_corpus(source).sources[0].index)
         assert len(before) == 3
-        assert anywhere(scan(pack(source, dest, shard_clips=2), tmp_path)) == before
+        # The spans of one file stay together when they are packed, by a group.
+        before = [replace(clip, group=clip.target.digest) if clip.start else clip for clip in before]
+        packed = pack(source, dest, shard_clips=2)
+        assert anywhere(open_corpus(packed).sources[0].index) == before
+        assert anywhere(scan(packed, tmp_path)) == anywhere(before, track=None)  # this scan does not listen
     assert re.search(r"Left out 1: unreadable\. .*\.mp4", capsys.readouterr().err)
 
 

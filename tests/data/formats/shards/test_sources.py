@@ -60,12 +60,13 @@ def test_only_new_and_changed_shards_are_read(tmp_path, monkeypatch):
     def read():
         return log.read_text().split()
 
-    def watched(settings, deep, look, part):
+    def watched(*arguments):
+        part = arguments[-1]
         with log.open("a") as file:
             print(part.shard.location[-6:-4], file=file)
         if read() == ["00", "01"]:
             raise OutageError("The store is down.")
-        write_part(settings, deep, look, part)
+        write_part(*arguments)
 
     monkeypatch.setattr(indexing, "_write_part", watched)
     monkeypatch.setattr("kinoloom.data.index.scanner.isolation.cores", lambda: 1)

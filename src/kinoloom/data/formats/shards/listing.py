@@ -4,6 +4,7 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 from pathlib import Path, PurePosixPath
 
 from kinoloom.core.errors import InputError
@@ -11,7 +12,7 @@ from kinoloom.core.files import with_slashes
 from kinoloom.core.settings import is_url
 from kinoloom.data.formats.cosmos.members import MEDIA
 from kinoloom.data.formats.folder.tree import Folder, walk
-from kinoloom.data.formats.shards.shard import Shard
+from kinoloom.data.formats.shards.shard import Shards, ShardSet
 from kinoloom.data.formats.shards.wdinfo import list_set, read_entry
 from kinoloom.data.index.clip import Clip
 from kinoloom.data.index.remarks import REMARKS
@@ -40,7 +41,7 @@ def is_shards(settings: DataSettings) -> bool:
     return found
 
 
-def list_shards(settings: DataSettings) -> tuple[list[Shard], list[Clip]]:
+def list_shards(settings: DataSettings) -> tuple[Shards, list[Clip]]:
     """The shards, and an entry for each set that is left out and each other file in a local folder of tars."""
     chosen = settings.shard_keys
     if settings.catalogue_entry:
@@ -53,16 +54,18 @@ def list_shards(settings: DataSettings) -> tuple[list[Shard], list[Clip]]:
     else:
         files = _expand([settings.source], settings)
 
-    def shards_of(file: str) -> list[Shard] | Clip:
-        return list_set(file, settings, chosen) if file.lower().endswith(".json") else [Shard({"": file})]
-
-    found = storage.at_once(shards_of, files)
-    shards = {shard.location: shard for each in found if isinstance(each, list) for shard in each}
+    found: list[ShardSet | Clip] = []
+    for are_sets, alike in groupby(files, lambda file: file.lower().endswith(".json")):
+        if are_sets:
+            found += storage.at_once(lambda file: list_set(file, settings, chosen), alike)
+        else:
+            found.append(ShardSet(list(alike), {"": ""}))
+    shards = Shards([each for each in found if isinstance(each, ShardSet)])
     left_out = [each for each in found if isinstance(each, Clip)]
     if not any(file.lower().endswith(".json") for file in files):
         for key in settings.model_dump(include=_OF_SETS, exclude_defaults=True):
             warn(f"`{key}` has no effect, as {storage.redact(settings.source)} has no wdinfo set; remove the key.")
-    return list(shards.values()), left_out + ([] if settings.shards else list(_loose_files(settings.source)))
+    return shards, left_out + ([] if settings.shards else list(_loose_files(settings.source)))
 
 
 def _loose_files(root: str) -> Iterator[Clip]:

@@ -1,6 +1,6 @@
 """Reading one shard's samples into clips."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,9 +12,11 @@ from kinoloom.data.formats.cosmos.members import MEDIA, to_clip
 from kinoloom.data.formats.cosmos.packed import with_caption
 from kinoloom.data.formats.shards.names import is_data, keyed_place, plain_places
 from kinoloom.data.formats.shards.tar import Member, Tar
-from kinoloom.data.index.clip import EMBEDDING, RLE, TARGET, Clip, Stream, rejection
+from kinoloom.data.formats.sound_files import without_sound_files
+from kinoloom.data.index.clip import AUDIO, EMBEDDING, RLE, TARGET, Clip, Stream, rejection
 from kinoloom.data.index.remarks import not_unicode
-from kinoloom.data.index.scanner.findings import Finding, as_finding, filled
+from kinoloom.data.index.scanner import Listening
+from kinoloom.data.index.scanner.findings import Finding, as_finding, filled, with_sound
 from kinoloom.data.index.streams import digest_bytes, digest_remote
 from kinoloom.data.settings import DataSettings
 from kinoloom.io import storage
@@ -23,8 +25,8 @@ from kinoloom.io.text import decoding
 
 _LONGEST_TEXT = 1 << 26
 
-Look = Callable[[bytes, str], Finding]
-"""Finds what a member holds, given its bytes and its name."""
+Look = Callable[[bytes, str, bool], Finding]
+"""Finds what a member holds, given its bytes, its name and whether to listen to it."""
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,54 @@ class Shard:
     """A plain tar under the key "", or the tars of a wdinfo set that hold the same samples, each under its key."""
 
     tars: dict[str, str]
-    listed_as: tuple[str, str] | None = None
-    """The `root` of its wdinfo without any bucket, and its entry in `data_list`."""
 
     @property
     def location(self) -> str:
         return next(iter(self.tars.values()))
+
+
+@dataclass(frozen=True)
+class ShardSet:
+    """The shards of a wdinfo, or some plain tars. There may be millions, so they are kept as names."""
+
+    names: Sequence[str]
+    prefixes: dict[str, str]
+    """For each key, what a name lacks to be the location of its tar."""
+    root: str | None = None
+    """The `root` of its wdinfo, without any bucket."""
+
+
+@dataclass(frozen=True)
+class Shards:
+    """The shards of a source. Iterating gives each once, however often it is listed."""
+
+    sets: Sequence[ShardSet]
+
+    def __iter__(self) -> Iterator[Shard]:
+        listed = (
+            Shard({key: prefix + name for key, prefix in each.prefixes.items()})
+            for each in self.sets
+            for name in each.names
+        )
+        return iter({shard.location: shard for shard in listed}.values())
+
+    def tars(self) -> Iterator[str]:
+        """The location of each tar, as often as it is listed."""
+        return (prefix + name for each in self.sets for prefix in each.prefixes.values() for name in each.names)
+
+    @property
+    def tar_count(self) -> int:
+        return sum(len(each.prefixes) * len(each.names) for each in self.sets)
+
+    @property
+    def roots(self) -> dict[str, str]:
+        """The `root` of the wdinfo that each folder of tars belongs to."""
+        return {
+            prefix.removesuffix("/"): each.root
+            for each in self.sets
+            if each.root is not None
+            for prefix in each.prefixes.values()
+        }
 
 
 SampleMembers = dict[str, list[tuple[Tar, Member]]]
@@ -56,10 +100,17 @@ class ShardReader:
         deep: bool,
         *,
         replaced: bool = False,
+        listens: Listening = "never",
+        silent: Iterable[Clip] = (),
     ) -> None:
-        """`replaced` says that an earlier scan saw another version of the shard."""
+        """`replaced` says that an earlier scan saw another version of the shard.
+
+        `silent` is the clips of this version, as a scan without sound found them.
+        """
         self.shard, self.settings, self.look, self.deep = shard, settings, look, deep
         self.tars = {key: Tar(place, each) for (key, place), each in zip(shard.tars.items(), versions, strict=True)}
+        self.listens = listens
+        self._measured = {(each.location, each.offset): each for clip in silent for each in clip.streams if each.frames}
         self.known = keys_of(settings).known
         self.trusts_index = is_url(shard.location) and not deep and not replaced
         """An edit can leave a packed shard's index behind, so it is believed only where that spares a download."""
@@ -117,7 +168,9 @@ class ShardReader:
         if clip.fault:
             return [replace(clip, reason=f"In {where}, {clip.reason}")]
 
-        found = []
+        found, members = [], clip
+        if self.listens == "never":
+            clip = without_sound_files(clip)
         for stream in clip.streams:
             finding = self._inspect(stream.role, *behind[stream.location, stream.offset])
             if "fault" in finding and stream.role == TARGET:
@@ -128,7 +181,7 @@ class ShardReader:
             reason = f"{name} in {where} has no frame between its start and its end; correct them, and pack it again."
             return [replace(clip, fault="empty span", reason=reason)]
         remarks = not_unicode(replace(each, name=f"{where}/{each.name}") for each in texts)
-        return [clip, *unused, *self._strays(clip, sample), *remarks]
+        return [clip, *unused, *self._strays(members, sample), *remarks]
 
     def _text(self, tar: Tar, member: Member) -> bytes:
         if member.size > _LONGEST_TEXT:
@@ -142,15 +195,27 @@ class ShardReader:
         local, media = not is_url(tar.location), role not in (EMBEDDING, RLE)
         measures = dict(member.measures or {})
         measured = measures.pop("readers", None) == READERS_VERSION and not self.deep
+        listens = role in (TARGET, AUDIO) and self.listens != "never"
+        insists = listens and (local or self.listens == "always")
+        if (known := self._measured.get((tar.location, member.offset))) and not insists:
+            track = member.track if known.checksum == member.digest else None
+            return as_finding(replace(known, role=TARGET, name="", view="", at_seconds=None, track=track))
+        if role == AUDIO and member.track and not self.deep:  # a sound file has no frames to measure
+            measured = True
+        elif insists and not member.track:
+            measured = False
         data, checksum = b"", member.digest if tar in self._indexed else None
         if local or self.deep or (media and not (measured and checksum)):
             data = tar.read(member.offset, member.size)
             checksum = digest_bytes(data)
         finding: Finding = {}
         if media and measured and checksum == member.digest:
-            finding = as_finding(Stream("", **measures))
+            finding = as_finding(Stream("", **measures, track=None if self.listens == "never" else member.track))
         elif media:
-            finding = self.look(data, f"{member.name} in {tar.location}")
+            look = partial(self.look, data, f"{member.name} in {tar.location}")
+            finding = look(listens)
+            if listens and finding.get("kind") in ("crashed", "too slow") and "fault" not in (picture := look(False)):
+                finding = with_sound(picture, finding)
         return finding | {"digest" if local else "checksum": checksum or ""}
 
     def _strays(self, clip: Clip, sample: SampleMembers) -> Iterator[Clip]:

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt
 
 from kinoloom.core.errors import InputError
 from kinoloom.core.settings import Count, Ratio, Settings
+from kinoloom.core.sound import Track
 from kinoloom.io import storage
 
 INDEX = "__index__"
@@ -57,8 +58,9 @@ class Member:
     size: NonNegativeInt
     text: str | None = None
     measures: Measures | None = None
+    track: Track | None = None
     digest: str | None = None
-    """With `text` and `measures`, what an index says of the content as it was packed, so that it need not be read."""
+    """With `text`, `measures` and `track`, what an index says of the content as packed, so that it is not read."""
 
 
 class Contents(Settings):

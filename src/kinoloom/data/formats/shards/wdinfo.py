@@ -12,7 +12,7 @@ from kinoloom.core.errors import InputError
 from kinoloom.core.files import with_slashes
 from kinoloom.core.settings import Settings, is_url
 from kinoloom.data.formats.cosmos.keys import keys_of
-from kinoloom.data.formats.shards.shard import Shard
+from kinoloom.data.formats.shards.shard import ShardSet
 from kinoloom.data.index.clip import Clip, rejection
 from kinoloom.data.settings import DataSettings
 from kinoloom.data.settings.shards import KeyNames, Name
@@ -24,7 +24,7 @@ _LEAST = {"gt720p": 720, "gt1080p": 1080}
 
 
 def _below(path: str) -> str:
-    if ".." in path.split("/") or "\0" in path:
+    if (".." in path and ".." in path.split("/")) or "\0" in path:
         raise ValueError("a path may not lead out of its folder")
     return path
 
@@ -51,7 +51,7 @@ def read_entry(catalogue: str, name: str) -> Entry:
     return Entry.checked(entries[name], f"{catalogue}, data set {name!r}")
 
 
-def list_set(location: str, settings: DataSettings, chosen: KeyNames | None) -> list[Shard] | Clip:
+def list_set(location: str, settings: DataSettings, chosen: KeyNames | None) -> ShardSet | Clip:
     """The shards of a set, or one rejection for all of it if the resolution filter leaves it out."""
     wdinfo = _Wdinfo.checked(_read_object(location), location)
     root = re.sub(r"^\w+://[^/]*", "", wdinfo.root).strip("/")
@@ -60,14 +60,11 @@ def list_set(location: str, settings: DataSettings, chosen: KeyNames | None) -> 
         reason = f"The {samples} of {location} are below {settings.resolution_filter}; lower resolution_filter."
         return rejection(root, location, "resolution filter", reason)
     if not wdinfo.data_list:
-        return []
+        return ShardSet((), {})
     keys = _keys(settings, chosen)
     folder = _find_root(location, root, f"{next(iter(keys.values()))}/{wdinfo.data_list[0]}", settings)
     stated = re.sub(r"^\w+://[^/]*/?", "", wdinfo.root)
-    return [
-        Shard({key: f"{folder}/{stored}/{tar}" for key, stored in keys.items()}, (stated, tar))
-        for tar in wdinfo.data_list
-    ]
+    return ShardSet(wdinfo.data_list, {key: f"{folder}/{stored}/" for key, stored in keys.items()}, stated)
 
 
 def _read_object(location: str) -> dict[str, Any]:

@@ -9,10 +9,10 @@ from tempfile import TemporaryDirectory
 from typing import IO, Any
 
 from kinoloom.core.errors import InputError
-from kinoloom.data.formats.cosmos.members import MEDIA
+from kinoloom.data.formats.cosmos.members import MEDIA, SOUND
 from kinoloom.data.formats.cosmos.packed import record_of
 from kinoloom.data.formats.shards.tar import INDEX, Contents, Measures, Member, padded
-from kinoloom.data.index.clip import EMBEDDING, RLE, TARGET, Clip, Stream
+from kinoloom.data.index.clip import AUDIO, EMBEDDING, RLE, TARGET, Clip, Stream
 from kinoloom.data.index.streams import digest_bytes, measure, open_stream
 from kinoloom.io.media import READERS_VERSION, read_frames, write_video
 
@@ -23,6 +23,10 @@ _SIGNATURES = {
     "gif": rb"GIF8",
     "webp": rb"RIFF....WEBP",
     "avi": rb"RIFF....AVI ",
+    "wav": rb"RIFF....WAVE",
+    "flac": rb"fLaC",
+    "mp3": rb"ID3",
+    "m4a": rb"....ftypM4A",
     "bmp": rb"BM",
     "tiff": rb"II\*|MM\0\*",
     "avif": rb"....ftypavi",
@@ -57,7 +61,8 @@ class ShardWriter:
         self._put(f"{key}.txt", clip.captions[0].text.encode() if clip.captions else b"")
         for field, (stream, content) in fields.items():
             measures = _measures(stream) if stream.frames else None
-            self._put(f"{key}.{field}", content, measures=measures, digest=_digest(stream, content))
+            track = None if stream.track and stream.track.fault else stream.track  # a fault names the original
+            self._put(f"{key}.{field}", content, measures=measures, track=track, digest=_digest(stream, content))
         self.clips += 1
 
     def save(self, path: Path) -> None:
@@ -122,13 +127,14 @@ def _fields(loaded: list[tuple[Stream, Content]]) -> list[str]:
         number = seen[stream.role]
         seen[stream.role] += 1
         key = f"{stream.role}_{number}." if number else "" if stream.role == TARGET else f"{stream.role}."
-        fields.append(key + _extension(stream, content))
+        fields.append(key + extension_of(stream, content))
     return fields
 
 
-def _extension(stream: Stream, content: Content) -> str:
+def extension_of(stream: Stream, content: Content) -> str:
+    """A member's extension: its file's own, or else the one that its first bytes call for."""
     if isinstance(content, Path):
-        if content.suffix[1:].lower() in MEDIA:
+        if content.suffix[1:].lower() in (MEDIA | SOUND if stream.role == AUDIO else MEDIA):
             return content.suffix[1:].lower()
         with content.open("rb") as file:
             content = file.read(64)
