@@ -8,7 +8,8 @@ import numpy as np
 import tomli_w
 
 from kinoloom.app.commands.common import open_corpus
-from kinoloom.engine.checkpoint.run import Log, Run
+from kinoloom.engine.checkpoint.log import Log
+from kinoloom.engine.checkpoint.run import Run
 from kinoloom.tools.report.data import describe
 from tests.support import write_clip, write_manifest, write_recipe
 

@@ -1,10 +1,10 @@
 """Both pages in Chromium, opened as files."""
 
-import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from kinoloom.app.commands.common import open_corpus
 from kinoloom.app.commands.report import write_report
@@ -12,39 +12,13 @@ from kinoloom.app.commands.scan import scan
 from kinoloom.data.corpus.corpus import Corpus
 from kinoloom.data.corpus.source import Source
 from kinoloom.data.index.table import Index
+from kinoloom.io.media import write_video
 from kinoloom.tools.report.previews import choose
 from kinoloom.tools.report.scan import write_scan_report
+from tests.support import frames_of
 from tests.tools.report.folders import MARKUP, ODD_NAME, write_run
 
 pytestmark = pytest.mark.browser
-
-_OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert chromium, "These tests need Chromium on PATH; on Debian, `apt-get install chromium`."
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=_OFFLINE)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a page. It must then log no error, and ask for nothing but files under its own folder."""
-    page, faults = browser.new_page(), []
-    page.on("console", lambda message: faults.append(message.text) if message.type == "error" else None)
-    page.on("pageerror", lambda error: faults.append(error))
-
-    def open_page(path, *, alone=False):
-        allowed = ("data:", path.as_uri() if alone else path.parent.as_uri())
-        page.on("request", lambda request: None if request.url.startswith(allowed) else faults.append(request.url))
-        page.goto(path.as_uri())
-        return page
-
-    yield open_page
-    page.close()
-    assert faults == []
 
 
 @pytest.fixture(scope="module")
@@ -131,3 +105,21 @@ def test_a_large_source_is_searched_whole_but_drawn_a_page_at_a_time(visit, reci
     expect(page.locator(".list code")).to_have_count(200)
     page.get_by_label("Search").fill("take-2999")
     expect(page.get_by_role("status")).to_have_text("1 of 3,000")
+
+
+def test_a_preview_with_sound_can_be_listened_to_one_at_a_time(visit, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for name in "abc":
+        tone = None if name == "c" else np.sin(np.arange(8000) / 3)[None] / 2
+        write_video(tmp_path / f"clips/{name}.mp4", frames_of(ord(name), 24), 24, audio=tone, audio_rate=8000)
+        (tmp_path / f"clips/{name}.txt").write_text(name)
+    scan(tmp_path / "clips", report=tmp_path / "scan.html")
+    page = visit(tmp_path / "scan.html", alone=True)
+    page.locator("video").first.scroll_into_view_if_needed()
+    buttons = page.locator("button.listen")
+    expect(buttons).to_have_text(["Listen", "Listen"], timeout=20_000)
+    for number, labels in ((0, ["Mute", "Listen"]), (1, ["Listen", "Mute"]), (1, ["Listen", "Listen"])):
+        buttons.nth(number).click()
+        expect(buttons).to_have_text(labels)
+        muted = page.eval_on_selector_all("video", "videos => videos.map(video => video.muted)")
+        assert muted == [*(label == "Listen" for label in labels), True]

@@ -23,6 +23,7 @@ from kinoloom.core.settings import is_url
 from kinoloom.data.formats.manifest.columns import blank
 from kinoloom.data.index.captions import MAX_CAPTION_BYTES, tidy
 from kinoloom.data.index.clip import Caption
+from kinoloom.data.index.scanner.watch import watched
 from kinoloom.io.documents import MAX_NESTING, parse_json
 
 _CLOCK = re.compile(r"(?:(?:(\d{1,3}):)?(\d{1,4}):)?(\d{1,9}(?:[.,]\d{0,20})?|\.\d{1,20})\s*s?", re.ASCII)
@@ -68,7 +69,7 @@ def resolve(path: str, folders: Sequence[str]) -> str:
         for form in dict.fromkeys(forms)
         for folder in folders
     ]
-    return next(filter(os.path.exists, places), places[0]) if len(places) > 1 else places[0]
+    return next(filter(os.path.exists, map(watched, places)), places[0]) if len(places) > 1 else places[0]
 
 
 def unpacked(value: Any) -> Any:
@@ -97,14 +98,14 @@ def seconds_in(value: Any, what: str) -> Fraction:
         if re.fullmatch(r"[1-9]\d{0,2},\d{3}", clock[0]):
             raise malformed(what, value, "that comma could mark thousands or decimals, so write it with a point")
         seconds = 3600 * int(clock[1] or 0) + 60 * int(clock[2] or 0) + float(clock[3].replace(",", "."))
-    number = _number(seconds)
+    number = number_in(seconds)
     if not 0 <= number < _LONGEST_SECONDS:
         raise malformed(what, value, "give seconds from the start of the file, such as 12.5 or 0:00:12.5")
     return Fraction(round(number * 10**6), 10**6)
 
 
 def captions_in(value: Any, weights: Any = None) -> tuple[Caption, ...]:
-    """The captions in a cell: one text, or a list of texts or of {text, weight}. `weights` go with a list of texts."""
+    """The captions in a cell: one text, or a list of texts or of {text, weight, style}. `weights` go with texts."""
     items = unpacked(value)
     if not isinstance(items, list) or (isinstance(value, str) and not all(map(_is_caption, items))):
         items = [value]  # a caption may itself be JSON, or begin with a bracket
@@ -122,23 +123,24 @@ def _is_caption(item: Any) -> bool:
 
 
 def _caption(item: Any, weight: Any) -> Caption:
-    text = item
+    text, style = item, ""
     if isinstance(item, dict):
         text = item.get("text", item.get("caption"))
         weight = weight if blank(item.get("weight")) else item["weight"]
+        style = "" if blank(item.get("style")) else tidy(str(item["style"]))
     if type(text) not in (str, int, float):
         raise malformed("caption", item, 'give text, or a list of texts or of {"text": ..., "weight": ...}')
-    if not 0 <= _number(weight) < 1e15:
+    if not 0 <= number_in(weight) < 1e15:
         raise malformed("caption's weight", weight, "give a number, 0 or more")
     text = tidy(str(text))
     if len(text.encode()) > MAX_CAPTION_BYTES:
         raise UnusableError(
             "text too long", f"has a caption over the limit of {MAX_CAPTION_BYTES:,} bytes; shorten it."
         )
-    return Caption(text, _number(weight))
+    return Caption(text, number_in(weight), style)
 
 
-def _number(value: Any) -> float:
+def number_in(value: Any) -> float:
     """A cell as a float. Anything else gives NaN, so that any test of its range fails."""
     with suppress(ValueError, OverflowError):
         if type(value) in (int, float, str, Decimal):

@@ -28,7 +28,9 @@ _NAMES = {
     "key_frames": "key_frames",
     "control": "control | control_path control_video control_file_name",
     "controls": "controls",
+    **{name: name for name in ("rejected", "crop", "scores", "split_group", "duplicate_of")},
     "mask": "mask | mask_path loss_mask mask_file_name",
+    "audio": "audio_path | audio_file | audio_file_name | audio_url | audio",
 }
 _NUMBERED_CONTROL = re.compile(r"controlpath(\d{1,4})")  # as musubi-tuner writes them
 

@@ -16,16 +16,18 @@ from kinoloom.data.formats.manifest.cells import (
     unpacked,
 )
 from kinoloom.data.formats.manifest.columns import Columns, blank
+from kinoloom.data.formats.manifest.marks import marked, with_copies_grouped
 from kinoloom.data.formats.manifest.spans import spans_in
 from kinoloom.data.formats.manifest.tables import Row, read_table
 from kinoloom.data.index.captions import SIDECARS, read_sidecar
-from kinoloom.data.index.clip import Caption, Clip, ClipInFrames, Stream, rejection
+from kinoloom.data.index.clip import AUDIO, Caption, Clip, ClipInFrames, Stream, rejection
+from kinoloom.data.index.scanner.watch import watched
 from kinoloom.data.settings.source import Column
 from kinoloom.io.console import warn
 from kinoloom.io.storage.redaction import split_secrets
 from kinoloom.io.text import legible
 
-_ROLES = {"source_video": "source", "first_frame": "first_frame", "mask": "mask"}
+ROLES = {"source_video": "source", "first_frame": "first_frame", "mask": "mask"}
 
 
 def list_manifest(
@@ -35,7 +37,9 @@ def list_manifest(
     columns = Columns(mapping)
     folders = folders or [os.path.dirname(location)]  # noqa: PTH120 (it may be a URL)
     rows = read_table(location if data is None else data, columns.known, location)
-    clips = [clip for row in rows for clip in _clips(row, location, columns, folders)]
+    copies: list[tuple[str, str]] = []
+    clips = [clip for row in rows for clip in _clips(row, location, columns, folders, copies)]
+    clips = with_copies_grouped(clips, copies)
     if not columns.seen:
         return unique(clips)
     seen = f"its columns are {', '.join(map(repr, columns.seen[:20]))}"
@@ -68,8 +72,13 @@ def control_streams(locations: Iterable[str]) -> list[Stream]:
     return [Stream(each, "control", f"control_{n}" if n else "") for n, each in enumerate(locations)]
 
 
-def _clips(row: Row, location: str, columns: Columns, folders: Sequence[str]) -> list[Clip]:
-    """A clip for each span of a row. A rejected one keeps as much of its id and path as was read."""
+def _clips(
+    row: Row, location: str, columns: Columns, folders: Sequence[str], copies: list[tuple[str, str]]
+) -> list[Clip]:
+    """A clip for each span of a row. A rejected one keeps as much of its id and path as was read.
+
+    If the row is a copy of another, the two ids are added to `copies`.
+    """
     name, streams = f"{os.path.basename(location)} {row.place}", [Stream(location)]  # noqa: PTH119 (it may be a URL)
     try:
         if row.fault:
@@ -87,10 +96,13 @@ def _clips(row: Row, location: str, columns: Columns, folders: Sequence[str]) ->
         streams += _conditions(values, folders)
         names = [name] if len(spans) == 1 else [f"{name}{span}" for span in spans]
         captions = _captions_by_span(values, streams[0].location, len(spans))
-        return [
+        if values.get("duplicate_of") is not None:
+            copies += ((each, str(values["duplicate_of"])) for each in names)
+        clips = (
             (ClipInFrames if span.in_frames else Clip)(each, tuple(streams), own, span.start, span.end)
             for each, own, span in zip(names, captions, spans, strict=True)
-        ]
+        )
+        return [marked(clip, values, f"{os.path.basename(location)} {row.place}") for clip in clips]  # noqa: PTH119
     except UnusableError as error:
         return [rejection(name, streams[0].location, error.kind, f"{location} {row.place} {error}")]
 
@@ -115,7 +127,7 @@ def _captions(values: Mapping[str, Any], target: str) -> tuple[Caption, ...]:
     if "caption" in values:
         return captions_in(values["caption"], values.get("caption_weights"))
     stem = os.path.splitext(target)[0]  # noqa: PTH122 (it may be a URL)
-    beside = filter(os.path.isfile, (stem + ending for ending in SIDECARS))
+    beside = filter(os.path.isfile, (watched(stem + ending) for ending in SIDECARS))
     try:
         return next(filter(None, map(read_sidecar, beside)), ())
     except UnusableError as error:
@@ -128,9 +140,14 @@ def _conditions(values: Mapping[str, Any], folders: Sequence[str]) -> Iterator[S
     def at(value: Any, what: str) -> str:
         return resolve(path_in(value, what), folders)
 
-    for key, role in _ROLES.items():
+    for key, role in ROLES.items():
         if values.get(key) is not None:
             yield Stream(at(values[key], key), role)
+    if values.get("audio") is not None:
+        try:
+            yield Stream(at(values["audio"], "audio"), AUDIO)
+        except UnusableError as error:  # the row still serves a source that does not train on sound
+            yield Stream("", AUDIO, fault=f"its row {error}")
     for reference in items_in(values.get("references")):
         yield Stream(at(reference, "reference"), "reference")
     for frame in items_in(values.get("key_frames")):

@@ -1,0 +1,1 @@
+"""From raw footage to a manifest of clips, for `kinoloom curate`."""

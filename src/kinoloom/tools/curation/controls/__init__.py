@@ -1,0 +1,1 @@
+"""Depth and tracked objects, written as the controls and loss masks that training reads."""

@@ -1,0 +1,1 @@
+"""Finding where shots begin and end, from thumbnails of every frame."""
