@@ -1,4 +1,4 @@
-"""Decoding frame slices into pixels."""
+"""Decoding frame slices into pixels, and sound slices into samples."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,9 +8,9 @@ import numpy as np
 from kinoloom.data.controls.objects import read_labels
 from kinoloom.data.formats.registry import reader_of
 from kinoloom.data.index.clip import MASK, RLE
-from kinoloom.data.index.streams import stream_bytes
-from kinoloom.data.specs import WHITE, FrameSlice, Pixels
-from kinoloom.io.media import Fit
+from kinoloom.data.index.streams import open_stream, stream_bytes, stream_label
+from kinoloom.data.specs import WHITE, FrameSlice, Pixels, SoundSlice
+from kinoloom.io.media import Fit, Samples, read_samples
 
 
 def decode(slices: Sequence[FrameSlice]) -> list[Pixels]:
@@ -21,7 +21,8 @@ def decode(slices: Sequence[FrameSlice]) -> list[Pixels]:
     every = [*slices, *(frame_slice.mask for frame_slice in slices if frame_slice.mask)]
     reads = defaultdict(list)
     for place, each in enumerate(every):
-        reads[each.stream, each.start, each.fps, each.size, each.fit, each.picture, each.hold, each.flip].append(place)
+        framing = each.size, each.fit, each.picture, each.flip, each.resampling, each.region
+        reads[each.stream, each.start, each.end, each.fps, each.hold, framing].append(place)
     decoded = {}
     for places in reads.values():
         wanted = sorted({frame for place in places for frame in every[place].frames})
@@ -38,6 +39,19 @@ def decode(slices: Sequence[FrameSlice]) -> list[Pixels]:
         decoded[place] * (next(masks) > 127) if frame_slice.mask else decoded[place]
         for place, frame_slice in enumerate(slices)
     ]
+
+
+def decode_sound(sound: SoundSlice) -> Samples:
+    """The samples of a sound slice, float32 [channels, samples], with silence where its track has none."""
+    samples = read_samples(
+        open_stream(sound.stream),
+        start_seconds=sound.start,
+        seconds=sound.seconds,
+        rate=sound.rate,
+        channels=sound.channels,
+        name=stream_label(sound.stream),
+    )
+    return np.ascontiguousarray(samples[::-1]) if sound.flip and len(samples) == 2 else samples
 
 
 def flipped(pixels: Pixels, frame_slice: FrameSlice) -> Pixels:

@@ -1,3 +1,6 @@
+from statistics import NormalDist
+
+import numpy as np
 import pytest
 
 from kinoloom.core.errors import InputError
@@ -21,3 +24,15 @@ def test_each_run_of_samples_has_one_sigma_from_every_bucket(tmp_path):
 def test_limits_that_leave_an_expert_nothing_are_refused(limits, fault):
     with pytest.raises(InputError, match=fault):
         SigmaSettings(**limits).check_sigmas([(0.875, 1.0), (0.0, 0.875)])
+
+
+@pytest.mark.parametrize(("tokens", "mean"), [(93, 0.617), (1024, 0.95), (6120, 2.775), (32_640, 12.27)])
+def test_token_shift_is_a_stretched_logit_normal_with_a_tenth_uniform(tokens, mean):
+    settings, generator = SigmaSettings(timesteps="token_shift"), np.random.default_rng(0)
+    drawn = np.array([settings.draw_sigma(generator, (1, 1), tokens=tokens) for _ in range(4000)])
+    assert drawn.min() >= 0.001 and drawn.max() <= 1
+    first, last = (1 / (1 + np.exp(-mean - z)) for z in (-2.5758, 3.0902))
+    for sigma in (0.1, 0.3, 0.5, 0.7, 0.9, 0.97):
+        unstretched = first + sigma * (last - first)
+        below = 0.9 * NormalDist(mean).cdf(np.log(unstretched / (1 - unstretched))) + 0.1 * sigma
+        assert (drawn < sigma).mean() == pytest.approx(below, abs=0.025)

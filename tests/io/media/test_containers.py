@@ -1,5 +1,6 @@
 """A video in a less common container is listed, and read at the right speed."""
 
+import av
 import pytest
 
 from kinoloom.data.formats.folder import FolderFormat
@@ -42,6 +43,20 @@ def test_a_bare_stream_that_states_no_rate_has_25_fps(tmp_path):
     path = numbered_clip(tmp_path / "a.obu", 5, fps=30, codec="libsvtav1")
     assert listed(tmp_path) == [("a.obu", "")]
     assert (probe(path).fps, numbers(read_video(path))) == (25, [0, 1, 2, 3, 4])
+
+
+@pytest.mark.parametrize("b_frames", [1, 3])
+def test_an_mp4_that_lost_the_display_times_of_its_b_frames_is_read_in_order(tmp_path, b_frames):
+    sound = numbered_clip(tmp_path / "sound.mp4", 30, options={"x264-params": f"bframes={b_frames}:b-adapt=0"})
+    with av.open(sound) as reader, av.open(path := tmp_path / "a.mp4", "w") as writer:
+        stream = writer.add_stream_from_template(reader.streams.video[0])
+        for number, packet in enumerate(each for each in reader.demux(video=0) if each.size):
+            packet.pts = packet.dts = number * packet.duration
+            packet.stream = stream
+            writer.mux(packet)
+    assert numbers(read_video(path)) == list(range(30))
+    assert numbers(read_frames(path, fps=30, indices=[13], size=(144, 64))) == [13]
+    assert (probe(path).amendment, probe(sound).amendment) == ("order", "")
 
 
 def luma(frames):

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from kinoloom.core.rng import Ints
+from kinoloom.core.sound import Track
 from kinoloom.data.corpus.alignment import early_end
 from kinoloom.data.corpus.source import Source
 from kinoloom.data.corpus.statistics import Footage, Statistics, duplicates, statistics
 from kinoloom.data.index.captions import PLACEHOLDER, with_trigger
-from kinoloom.data.index.clip import TARGET
+from kinoloom.data.index.clip import TARGET, Clip
 from kinoloom.data.index.remarks import NOT_UNICODE, ORPHAN, PASSED_OVER, REMARKS, STOCK_CAPTION
 from kinoloom.data.settings.rigs import views
 from kinoloom.data.windows.numbering import Window
@@ -55,8 +56,8 @@ def accounts(source: Source, *, windows: bool) -> Iterator[dict[str, Any]]:
             "status": "used",
             "reason": None,
             "caption": with_trigger(caption, settings),
-            "width": target.width,
-            "height": target.height,
+            "width": clip.size[0],
+            "height": clip.size[1],
             "frames": target.frames if clip.duration == target.duration else math.ceil(clip.duration * target.fps),
             "fps": float(target.fps),
             "held_out": bool(source.held_out[row]),
@@ -64,12 +65,22 @@ def accounts(source: Source, *, windows: bool) -> Iterator[dict[str, Any]]:
             "not_for": not_for,
             "duplicate_of": source.index[repeats[row]].id if row in repeats else None,
         }
+        if source.checks.sounds.listened[row]:
+            entry["sound"] = _sound(source, row, clip)
         if windows:
             entry["windows"] = [
                 {"start": window.start, "frames": window.frames, "width": window.size[0], "height": window.size[1]}
                 for window in by_row[row]
             ]
         yield entry
+
+
+def _sound(source: Source, row: int, clip: Clip) -> dict[str, Any] | None:
+    if (stream := clip.sound) is None:
+        return None
+    track, path = stream.track or Track(), legible(stream.location)
+    figures = {name: value for name, value in vars(track).items() if name != "fault"}
+    return {"path": path, **figures, "flaws": source.checks.sounds.flaws_of(row)}
 
 
 def orphan_captions(source: Source) -> list[str]:
@@ -95,6 +106,7 @@ def summary(source: Source, reasons: int = 5, *, windows: bool = True) -> str:
     lines = [
         *_examples(source, found.rejected, next(iter(source.tasks)), reasons),
         *_contents(found),
+        *_sounds(source, found, windows=windows),
         *_tasks(source, found, reasons),
         *(_windows(source, found, found.footage) if found.footage and len(found.used) else ()),
         *_captions(source, found),
@@ -126,6 +138,27 @@ def _contents(found: Statistics) -> Iterator[str]:
     ]
     if len(found.used):
         yield f"Clips: {', '.join(part for part in parts if isinstance(part, str))}"
+
+
+def _sounds(source: Source, found: Statistics, *, windows: bool) -> Iterator[str]:
+    """The lines on sound. A source that has none, and trains on none, gets no line."""
+    sounds, used = source.checks.sounds, found.used
+    if not sounds.known:
+        return
+    flawed = {flaw: used[rows[used]] for flaw, rows in sounds.flaws.items() if rows[used].any()}
+    listened, present = sounds.listened[used], sounds.present[used]
+    if not (present.any() or flawed or (source.settings.audio and listened.any())):
+        return
+    line = f"Sound: {int(present.sum()):,} of {count(int(listened.sum()), 'video')}"
+    if windows and not source.settings.audio:
+        line += "; it is trained on only with audio = true" if source.geometry.audio else "; it is not trained on"
+    yield line
+    if len(without := used[listened & ~present & ~sounds.unreadable[used]]):
+        yield f"  No sound{', so no audio loss' * source.settings.audio}: {_names(source, without)}"
+    for flaw, rows in flawed.items():
+        examples = ((source.index[row].id, sounds.evidence(flaw, row)) for row in rows[:_NAMES_SHOWN].tolist())
+        shown = [f"{name} ({evidence})" if evidence else name for name, evidence in examples]
+        yield f"  {flaw.capitalize()}: {_some(shown, len(rows))}"
 
 
 def _tasks(source: Source, found: Statistics, reasons: int) -> Iterator[str]:

@@ -71,6 +71,35 @@ class Alignment:
         skew = _skew(rates, self._by_view("gap"), self.timing.base_rates() / self.settings.frame_stride)
         return np.where(self._all_still, 0, skew)
 
+    def of_crops(self) -> Check:
+        """The check that a crop lies inside its picture."""
+        import pyarrow.compute as pc
+
+        crops, outside = self.index.table["crop"], np.zeros(len(self.index), bool)
+        if crops.null_count < len(crops):
+            rows = pc.list_parent_indices(crops).to_numpy()[::4]
+            x, y, width, height = pc.list_flatten(crops).to_numpy().reshape(-1, 4).T
+            outside[rows] = (x + width > self._uncropped("width")[rows]) | (
+                y + height > self._uncropped("height")[rows]
+            )
+        return Check(
+            "crop outside the picture",
+            outside,
+            lambda clip: (
+                f"The crop {list(clip.crop or ())} of {clip.id} leaves its {clip.target.width}×{clip.target.height} "
+                "picture; give x, y, width and height in pixels."
+            ),
+        )
+
+    def _uncropped(self, side: str) -> Ints:
+        """The width or height of each clip's target. The index's own column has that of the crop."""
+        sides = self.index.column(side)
+        if self.index.table["crop"].null_count < len(sides):
+            rows, targets = self.index.streams(TARGET)
+            sides = sides.copy()
+            sides[rows] = targets[side].to_numpy()
+        return sides
+
     def of_controls(self) -> Iterator[Check]:
         """The checks that each view has the controls that the recipe names, or at least one if it names none."""
         settings, count = self.settings, views(self.settings)
@@ -134,7 +163,7 @@ class Alignment:
             width, height = (
                 self._by_view(name)[rows, np.maximum(self._places(streams), 0)]
                 if self.settings.rig
-                else column(name)[rows]
+                else self._uncropped(name)[rows]
                 for name in ("width", "height")
             )
             across, down = own["width"] * height, own["height"] * width

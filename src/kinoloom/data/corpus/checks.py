@@ -12,8 +12,10 @@ from kinoloom.core.geometry import Geometry
 from kinoloom.core.rng import Ints
 from kinoloom.core.tasks import TASKS, Aligned, Frames, Reference, given_length
 from kinoloom.data.corpus.alignment import Alignment, early_end
+from kinoloom.data.corpus.scores import score_checks
+from kinoloom.data.corpus.sounds import Sounds
 from kinoloom.data.index.clip import CONTROL, MASK, Clip
-from kinoloom.data.index.refusals import Check
+from kinoloom.data.index.refusals import Check, Mask
 from kinoloom.data.index.table import Index
 from kinoloom.data.settings import DataSettings
 from kinoloom.data.windows.mode import WindowMode, window_mode
@@ -45,6 +47,15 @@ class Checks:
     def alignment(self) -> Alignment:
         return Alignment(self.index, self.settings, self.timing)
 
+    @cached_property
+    def sounds(self) -> Sounds:
+        return Sounds(self.index)
+
+    @property
+    def has_sound(self) -> Mask:
+        """The clips whose sound is trained on."""
+        return self.sounds.present if self.settings.audio else np.zeros(len(self.index), bool)
+
     def rate(self, clip: Clip) -> Fraction:
         """The rate that a clip is resampled to."""
         return self.timing.base_rate(clip) / self.settings.frame_stride
@@ -55,7 +66,7 @@ class Checks:
 
     def shortest(self, task: str) -> Ints:
         """For each clip, the shortest window that holds the task's conditions and leaves something to learn."""
-        frames = np.ones(len(self.index), np.int64)
+        frames = np.full(len(self.index), 1 + self.geometry.temporal if TASKS[task].given else 1, np.int64)
         for condition in TASKS[task].conditions:
             if isinstance(condition, Frames):
                 length = given_length(condition, self.settings.context_frames)
@@ -67,9 +78,13 @@ class Checks:
     def of(self, task: str) -> Iterator[Check]:
         """A task's checks. The first that a clip fails is the one reported."""
         yield from self.alignment.of_views()
+        yield self.alignment.of_crops()
+        yield from score_checks(self.index, self.settings)
         if TASKS[task].needs_caption and not self.settings.default_caption and not self.settings.trigger:
             yield Check("no caption", ~self.index.column("captioned"), _no_caption)
         yield self.alignment.readable(MASK)
+        if self.settings.audio:
+            yield from self.sounds.checks(task)
         for condition in TASKS[task].conditions:
             yield self.alignment.readable(condition.role)
             if condition.role == CONTROL:

@@ -37,6 +37,12 @@ class Source:
         """The clips that serve some task, held-out ones included."""
         self.held_out: Mask = self.used & (index.column("lot") < settings.held_out)
 
+    @property
+    def is_one_group(self) -> bool:
+        """Whether it has several clips that `held_out` cannot part, as when they are cut from one video."""
+        lots = self.index.column("lot")[self.used]
+        return len(lots) > 1 and bool((lots == lots[0]).all())
+
     @cached_property
     def listed(self) -> Mask:
         """The rows that are clips, used or rejected, and not remarks."""

@@ -1,7 +1,7 @@
 """`Format`: one way of keeping data, such as a folder, a manifest or tar shards."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,16 +11,17 @@ from numpy.typing import NDArray
 from kinoloom.core.errors import InputError
 from kinoloom.core.geometry import Geometry, Size
 from kinoloom.data.formats.remote import reachable
+from kinoloom.data.formats.sound_files import with_sound_files, without_sound_files
 from kinoloom.data.index.clip import Clip, Stream
 from kinoloom.data.index.remarks import not_unicode
 from kinoloom.data.index.scanner import Scanner
-from kinoloom.data.index.streams import open_stream
+from kinoloom.data.index.streams import open_stream, stream_label
 from kinoloom.data.index.table import Index
 from kinoloom.data.settings import DataSettings
 from kinoloom.data.specs import FrameSlice, Pixels
 from kinoloom.io.media import Fit, read_frames
 from kinoloom.io.media.timeline import Timeline
-from kinoloom.io.storage.redaction import redact, split_secrets
+from kinoloom.io.storage.redaction import split_secrets
 from kinoloom.io.text import decoding
 
 Part = tuple[DataSettings, Index]
@@ -83,7 +84,7 @@ class Format(ABC):
 
     def read_pixels(self, frame_slice: FrameSlice, frames: Sequence[int], size: Size, fit: Fit) -> Pixels:
         """Some frames of a frame slice, [T, H, W, 3]. Frame k is shown at `start + k / fps` seconds."""
-        stream, name = frame_slice.stream, redact(frame_slice.stream.location)
+        stream = frame_slice.stream
         return read_frames(
             open_stream(stream),
             fps=frame_slice.fps,
@@ -91,9 +92,12 @@ class Format(ABC):
             size=size,
             start_seconds=frame_slice.start,
             fit=fit,
+            resampling=frame_slice.resampling,
             nearest=stream.categorical,
             hold=frame_slice.hold,
-            name=name if stream.length is None else f"The member at byte {stream.offset:,} of {name}",
+            region=frame_slice.region,
+            end_seconds=frame_slice.end,
+            name=stream_label(stream),
         )
 
     def has_latents(self, stream: Stream) -> bool:
@@ -119,19 +123,32 @@ class FileFormat(Format):
         """The values that name the index file, besides the source. If their form changes, all is scanned again."""
         return [getattr(settings, key) for key in self.keys]
 
+    def fingerprint(self, settings: DataSettings) -> str | None:
+        """A hash of the source, if `clips` depends only on it and on `watched` paths. It then runs only on a change."""
+        return None
+
     def index(self, settings: DataSettings, scanner: Scanner, geometry: Geometry) -> list[Part]:
         identity = split_secrets(settings.source)[0], *self.identity(settings)
-        return [(settings, index_files(lambda: self.clips(settings), settings, scanner, identity))]
+        fingerprint = scanner.ranks.on_rank0(lambda: self.fingerprint(settings))
+        return [(settings, index_files(lambda: self.clips(settings), settings, scanner, identity, fingerprint))]
 
 
 def index_files(
-    clips: Callable[[], Iterable[Clip]], settings: DataSettings, scanner: Scanner, identity: Sequence[Any]
+    clips: Callable[[], Iterable[Clip]],
+    settings: DataSettings,
+    scanner: Scanner,
+    identity: Sequence[Any],
+    fingerprint: str | None = None,
 ) -> Index:
     """List some clips, with their text read in the source's `encoding`, and index them under `identity`."""
-    with decoding(settings.encoding) as texts:
-        listed = list(reachable(clips(), settings))
-    path = scanner.path(*identity, *filter(None, [settings.encoding]))
-    return scanner.index(path, [*listed, *not_unicode(texts)])
+
+    def listed() -> Iterator[Clip]:
+        with decoding(settings.encoding) as texts:
+            paired = map(without_sound_files, clips()) if scanner.listens == "never" else with_sound_files(clips())
+            found = list(reachable(paired, settings))
+        yield from (*found, *not_unicode(texts))
+
+    return scanner.index(scanner.path(*identity, *filter(None, [settings.encoding])), listed(), fingerprint)
 
 
 def shown_frames(frame_slice: FrameSlice, frames: Sequence[int]) -> list[int]:

@@ -25,14 +25,15 @@ def conditions_of(
         match condition:
             case Frames():
                 at = key_frame_indices if key_frame_indices and len(condition.at) > 1 else condition.at
-                condition = replace(condition, at=at, length=given_length(condition, context_frames))
+                length = geometry.covering_frames(given_length(condition, context_frames))
+                condition = replace(condition, at=at, length=length)
                 # A first frame belongs to the clip's start. The first release gave it to every window.
                 opening = clip.start if edition > 1 else target.start + target.frames[0] / target.fps
                 own = _from_streams(streams, opening, condition, target, geometry)
                 yield from own or _from_target(condition, target, geometry)
             case Reference():
                 for place, stream in enumerate(streams):
-                    frame_slice = FrameSlice(stream, target.size, fit=target.fit, flip=target.flip)
+                    frame_slice = target.fitted_alike(stream)
                     yield ConditionInput(condition.kind, condition.role, (frame_slice,), place)
             case Aligned():
                 for stream in streams:
@@ -62,9 +63,7 @@ def _from_streams(
         seconds = opening if stream.at_seconds is None else stream.at_seconds
         frame = round((seconds - target.start) * target.fps) - target.frames[0]
         if 0 <= frame < len(target.frames):
-            frame_slice = FrameSlice(
-                stream, target.size, range(condition.length), target.fps, fit=target.fit, flip=target.flip
-            )
+            frame_slice = replace(target.fitted_alike(stream), frames=range(condition.length), fps=target.fps)
             conditions[geometry.latent_index(frame)] = frame_slice
     return [
         ConditionInput(condition.kind, condition.role, (frame_slice,), at)

@@ -11,9 +11,10 @@ from kinoloom.data.index.clip import CONTROL, MASK, TARGET, Clip
 from kinoloom.data.plan.captions import draw_prompts
 from kinoloom.data.plan.conditions import across_views, conditions_of
 from kinoloom.data.plan.controls import draw_controls
-from kinoloom.data.specs import WHITE, ConditionInput, Example, FrameSlice, VideoSpec
+from kinoloom.data.specs import WHITE, ConditionInput, Example, FrameSlice, SoundSlice, VideoSpec
 from kinoloom.data.windows.numbering import Window
 from kinoloom.data.windows.placement import context_time, place
+from kinoloom.io.media.timeline import END_ROUNDING
 
 IMAGE_CONTEXT = "image_context"
 
@@ -34,8 +35,20 @@ def _example(source: Source, clip: Clip, window: Window, task: str, augment: boo
     caption, prompts = draw_prompts(clip, settings, placed, choices)
     views = [clip.seen_from(stream.view) for stream in clip.having(TARGET)]
     flip = augment and settings.flip and choices.pick("flip", [False, True])
+    end = clip.end if settings.edition > 1 and clip.end and clip.end + END_ROUNDING < clip.target.duration else None
     targets = tuple(
-        FrameSlice(view.target, window.size, placed.frames, placed.fps, placed.start, settings.fit, flip=flip)
+        FrameSlice(
+            view.target,
+            window.size,
+            placed.frames,
+            placed.fps,
+            placed.start,
+            settings.fit,
+            flip=flip,
+            resampling=settings.resampling,
+            region=clip.region,
+            end=end,
+        )
         for view in views
     )
 
@@ -54,10 +67,16 @@ def _example(source: Source, clip: Clip, window: Window, task: str, augment: boo
             conditions.append(ConditionInput("reference", IMAGE_CONTEXT, slices))
 
     view_ids = tuple(camera.id for camera in settings.selected) or (0,)
-    spec = VideoSpec(task, window.size, len(placed.frames), placed.fps, prompts, tuple(conditions), view_ids)
+    spec = VideoSpec(
+        task, window.size, len(placed.frames), placed.fps, prompts, tuple(conditions), view_ids, audio=settings.audio
+    )
     padded = any(target.picture != target.size for target in targets)
     if padded and settings.learn_padding:
         spec = replace(spec, pictures=tuple(target.picture for target in targets))
     masked = clip.having(MASK) or (padded and not settings.learn_padding)
     masks = tuple(target.of((*view.having(MASK), WHITE)[0]) for view, target in zip(views, targets, strict=True))
-    return Example(clip.id, spec, targets, masks if masked else (), choices.repeatable, caption, placed.span.number)
+    sound = SoundSlice.of_clip(clip, targets[0]) if settings.audio else None
+    example = Example(
+        clip.id, spec, targets, masks if masked else (), choices.repeatable, caption, placed.span.number, sound
+    )
+    return example.with_targets(targets) if TASKS[task].given else example

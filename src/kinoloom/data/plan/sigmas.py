@@ -6,7 +6,7 @@ from statistics import NormalDist
 from typing import Annotated, Literal
 
 from numpy.random import Generator
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from kinoloom.core.errors import InputError
 from kinoloom.core.flow import shifted
@@ -27,6 +27,7 @@ Timesteps = Literal[
     "ideogram4_shift",
     "qinglong_flux",
     "qinglong_qwen",
+    "token_shift",
 ]
 SigmaRange = tuple[float, float]
 
@@ -46,10 +47,14 @@ _MIXTURES = {
 }
 """The samplers that make up each mixture, with their cumulative shares."""
 _LOW_NOISE_LOGSNR = 5.36
+_TOKEN_SHIFT = (1024, 0.95), (4096, 2.05)
+"""Two points of the line that gives the mean of logit(σ) from a stream's tokens. It goes on past both."""
+_STRETCHED_QUANTILES = 0.005, 0.999
+_LEAST_STRETCHED, _UNIFORM_SHARE = 1e-3, 0.1
 _READERS = {
     "shift": {"uniform", "lognorm", "mode"},
-    "logit_mean": {"lognorm", *_SHIFT_LINES},
-    "logit_std": {"lognorm", *_SHIFT_LINES},
+    "logit_mean": {"lognorm", "token_shift", *_SHIFT_LINES},
+    "logit_std": {"lognorm", "token_shift", *_SHIFT_LINES},
     "logsnr_mean": {"logsnr"},
     "logsnr_std": {"logsnr"},
     "mode_scale": {"mode"},
@@ -80,6 +85,8 @@ class SigmaSettings(Settings):
     """The highest noise level to train on."""
     sigma_limits: ChangesStep[Literal["rescale", "truncate"]] = "rescale"
     """Whether the whole distribution is squeezed between `min_sigma` and `max_sigma`, or cut off at them."""
+    sigma_levels: ChangesStep[PositiveInt | None] = None
+    """Round each noise level up to one of so many that are evenly spaced, such as 1000."""
     timestep_buckets: ChangesStep[Count] = 1
     """Stratify the noise levels: each run of so many samples has one from each equally likely range."""
     high_noise_share: ChangesStep[Annotated[float, Field(gt=0, lt=1)] | None] = None
@@ -93,16 +100,19 @@ class SigmaSettings(Settings):
         latent_size: tuple[int, int],
         expert: SigmaRange = (0.0, 1.0),
         quantile: float | None = None,
+        tokens: int = 0,
     ) -> float:
-        """Draw a noise level that `expert` serves, for latent frames of a (width, height).
+        """Draw a noise level that `expert` serves, for a stream of `tokens` with latent frames of a (width, height).
 
         The first try is made at `quantile` of the distribution, if one is given. Later tries are free, so a uniformly
         drawn quantile leaves the distribution as it is.
         """
         for _ in range(_MOST_TRIES):
-            sigma, quantile = self._unlimited(rng, latent_size, quantile), None
+            sigma, quantile = self._unlimited(rng, latent_size, tokens, quantile), None
             if self.sigma_limits == "rescale":
                 sigma = self.min_sigma + (self.max_sigma - self.min_sigma) * sigma
+            if self.sigma_levels:
+                sigma = math.ceil(sigma * self.sigma_levels) / self.sigma_levels
             if self.min_sigma <= sigma <= self.max_sigma and self.serves(expert, sigma):
                 return sigma
         raise InputError(
@@ -139,8 +149,10 @@ class SigmaSettings(Settings):
         samplers = _MIXTURES.get(self.timesteps, {self.timesteps})
         return {key for key, readers in _READERS.items() if readers.isdisjoint(samplers)}
 
-    def _unlimited(self, rng: Generator, latent_size: tuple[int, int], quantile: float | None) -> float:
+    def _unlimited(self, rng: Generator, latent_size: tuple[int, int], tokens: int, quantile: float | None) -> float:
         sampler: str = self.timesteps
+        if sampler == "token_shift":
+            return self._token_shifted(rng, tokens, quantile)
         if sampler in _MIXTURES:
             choice = rng.random()
             sampler = next(name for name, share in _MIXTURES[sampler].items() if choice < share)
@@ -151,8 +163,20 @@ class SigmaSettings(Settings):
         else:
             normal = rng.standard_normal() if quantile is None else NormalDist().inv_cdf(_inside(quantile))
             mean, std = self._logit(sampler, *latent_size)
-            t = 1 / (1 + math.exp(min(-(mean + std * normal), 700)))  # exp overflows above 709
+            t = _sigmoid(mean + std * normal)
         return shifted(_inside(t), self.shift if sampler in _READERS["shift"] else 1)
+
+    def _token_shifted(self, rng: Generator, tokens: int, quantile: float | None) -> float:
+        """A logit-normal draw whose mean grows with the tokens, stretched so that its tails reach 0 and 1."""
+        uniform, quantile = rng.random() < _UNIFORM_SHARE, rng.random() if quantile is None else quantile
+        if uniform:
+            return _LEAST_STRETCHED + (1 - _LEAST_STRETCHED) * quantile
+        (few, low), (many, high) = _TOKEN_SHIFT
+        logit = NormalDist(self.logit_mean + low + (high - low) * (tokens - few) / (many - few), self.logit_std)
+        # These are distances from 1, which keep their precision when a long video puts all three next to it.
+        drawn, first, last = (_sigmoid(-logit.inv_cdf(each)) for each in (_inside(quantile), *_STRETCHED_QUANTILES))
+        sigma = (first - drawn) / (first - last)
+        return min(sigma if sigma >= _LEAST_STRETCHED else 2 * _LEAST_STRETCHED - sigma, 1.0)
 
     def _logit(self, sampler: str, width: int, height: int) -> tuple[float, float]:
         """The mean and standard deviation of logit(t). A timestep shift s adds log(s) to that mean."""
@@ -174,6 +198,10 @@ def expert_name(expert: SigmaRange) -> str:
     if expert[1] < 1:
         return "low_noise"
     return "high_noise" if expert[0] > 0 else ""
+
+
+def _sigmoid(x: float) -> float:
+    return 1 / (1 + math.exp(min(-x, 700)))  # exp overflows above 709
 
 
 def _inside(t: float) -> float:

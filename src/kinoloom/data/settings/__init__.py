@@ -4,9 +4,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
-from kinoloom.core.geometry import Fit, Geometry
+from kinoloom.core.geometry import Fit, Geometry, Resampling
 from kinoloom.core.settings import Count, Probability
-from kinoloom.core.settings.marks import ChangesStep
+from kinoloom.core.settings.marks import ChangesStep, FixedForRun
 from kinoloom.core.tasks import TASKS, Aligned, Frames, Reference, TaskName
 from kinoloom.data.settings.cosmos import LayoutSettings
 from kinoloom.data.settings.shards import ShardSettings
@@ -21,8 +21,8 @@ Rate = Annotated[float, Field(ge=0.001, le=1_000_000)]
 class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
     """One source of clips, and how windows are cut from them. Repeat the table to mix sources."""
 
-    weight: ChangesStep[PositiveFloat | None] = None
-    """This source's share of the steps: its windows with their repeats, or 1 if another source sets a weight."""
+    weight: ChangesStep[NonNegativeFloat | None] = None
+    """Its share of the steps, or 0 for none: by default its windows with their repeats, or 1 if another sets one."""
     regularisation: ChangesStep[bool] = False
     """The clips show what the model should go on doing, as regularisation images do. They get no trigger."""
     loss_weight: ChangesStep[PositiveFloat] = 1.0
@@ -44,8 +44,12 @@ class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
     """How a clip takes its bucket's shape. Padding mirrors the picture, and the loss ignores it."""
     learn_padding: ChangesStep[bool] = False
     """Count the padding in the loss, and mark it for a model that takes a padding mask."""
+    resampling: ChangesStep[Resampling] = "area"
+    """The filter that scales pictures. `area` enlarges by bicubic, and `area_lanczos` by Lanczos."""
     flip: ChangesStep[bool] = False
     """Mirror half the samples from left to right, with their inputs and masks. The cache holds both forms."""
+    audio: ChangesStep[bool] = False
+    """Train on the sound too, where a clip has any. By default true for a family that is made for sound."""
 
     frames: ChangesStep[Annotated[tuple[Count, ...], Field(min_length=1)] | None] = None
     """Window lengths: a clip gives windows of each that fits, and an image one frame. By default the family's."""
@@ -73,7 +77,7 @@ class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
     key_frame_indices: ChangesStep[Annotated[tuple[int, ...], Field(min_length=1)] | None] = None
     """The latent frames that `key_frames_to_v` is given, where a row names none. By default [0, -1]."""
     context_frames: ChangesStep[Count | None] = None
-    """How many opening frames `extend` is given. By default 5."""
+    """How many opening frames `extend` is given. By default 5, or the next length that the model takes."""
     caption_styles: ChangesStep[dict[str, NonNegativeFloat] | None] = None
     """The weight of each style of caption, such as `{ long = 7, short = 1 }`. By default the source's own."""
     trigger: ChangesStep[str] = ""
@@ -86,8 +90,13 @@ class DataSettings(SourceSettings, ShardSettings, LayoutSettings):
     """The caption of clips that have none."""
     held_out: ChangesStep[Annotated[float, Field(ge=0, lt=1)]] = 0.0
     """The share of clips kept out of training, for evaluation."""
-    edition: ChangesStep[Literal[1, 2]] = 2
+    edition: FixedForRun[Literal[1, 2]] = 2
     """The rules by which clips become samples. Runs that the first release began keep 1, and so their draws."""
+
+    @property
+    def rests(self) -> bool:
+        """Whether the source gets no steps, as in a stage before the one that gives it a weight."""
+        return self.weight == 0
 
     def unread_window_keys(self) -> frozenset[str]:
         """The keys that have no effect under this table's window mode, such as `window_stride` under `chunk`."""

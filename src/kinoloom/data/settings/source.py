@@ -1,4 +1,4 @@
-"""The keys of a `[[data]]` table that say where clips are and how to list them."""
+"""The keys of a `[[data]]` table that say where clips are, how to list them, and which to take."""
 
 import codecs
 from typing import Annotated, Literal
@@ -24,7 +24,12 @@ Column = Literal[
     "key_frames",
     "control",
     "controls",
+    "rejected",
+    "crop",
+    "scores",
+    "split_group",
     "mask",
+    "audio",
 ]
 
 
@@ -43,3 +48,7 @@ class SourceSettings(Settings):
     """A manifest's own names for its columns, such as `{ video = "clip", caption = "story" }`, or "" for none."""
     encoding: ChangesStep[Annotated[str, AfterValidator(_codec)] | None] = None
     """The code page of captions and manifests that are not Unicode, such as "gbk". By default it is detected."""
+    min_scores: ChangesStep[dict[str, float]] = Field(default_factory=dict)
+    """Clips that score lower are left out, as with `{ motion = 0.01, sharpness = 50 }`. `curate` writes the scores."""
+    max_scores: ChangesStep[dict[str, float]] = Field(default_factory=dict)
+    """Clips that score higher are left out, as with `{ frozen = 0.2 }`."""

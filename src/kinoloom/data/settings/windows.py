@@ -23,7 +23,7 @@ WINDOW_MODES = Registry[WindowModeBase](WindowModeBase, "kinoloom.data.windows.m
 
 
 def _registered(name: Any) -> Any:
-    if isinstance(name, str) and name not in WINDOW_MODES.names():
+    if isinstance(name, str) and name not in WINDOW_MODES:
         name = name.lower()
     try:
         WINDOW_MODES[str(name)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,16 @@ class Window:
     """The first frame, after resampling; or None where it is drawn anew each time."""
     frames: int
     size: Size
+
+
+class Runs(NamedTuple):
+    """The pairs of clip and length, [pairs], each of whose windows are numbered from one bound up to the next."""
+
+    rows: Ints
+    lengths: Ints
+    counts: Ints
+    """The windows of each pair, without `repeats`."""
+    bounds: Ints
 
 
 class Windows:
@@ -60,6 +71,11 @@ class Windows:
 
     def __len__(self) -> int:
         return int(self._bounds[-1])
+
+    @property
+    def runs(self) -> Runs:
+        lengths = np.array([length for _, length in self.shapes], np.int64)[self._shape]
+        return Runs(self.rows, lengths, self._counts, self._bounds)
 
     def at(self, numbers: Ints) -> list[Window]:
         """The windows that have some `numbers`, [n]."""

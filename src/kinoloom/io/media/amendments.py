@@ -1,18 +1,20 @@
 """The files that the first release read wrongly. Their cache keys name the amendment, so no other entry is lost."""
 
-READERS_VERSION = 2
+READERS_VERSION = 3
 """Raise it with each new amendment. Files that an earlier version scanned are probed again, to see if it applies."""
 
 HDR = "hdr"
 GAMUT = "gamut"
 CROP = "crop"
 REPEATS = "repeats"
+ORDER = "order"
 
 _FAULTS = {
     HDR: "HDR came out too dark, or was not tone-mapped",
     GAMUT: "wide-gamut colours came out wrong",
     CROP: "the border that the container hides was shown",
     REPEATS: "Theora's repeated frames were dropped",
+    ORDER: "B-frames with no display times were dropped or misplaced",
 }
 
 

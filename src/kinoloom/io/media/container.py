@@ -6,7 +6,7 @@ from typing import TypeAlias, cast
 
 import av
 from av.container import InputContainer
-from av.stream import Discard, Disposition
+from av.stream import Discard, Disposition, Stream
 from av.video.codeccontext import VideoCodecContext
 from av.video.stream import VideoStream
 
@@ -16,7 +16,9 @@ from kinoloom.io.media.source import File
 
 Packet: TypeAlias = "av.Packet[VideoStream]"
 
-# Self-contained formats only: no playlists, manifests or scripts. Audio is here so that it is refused by its name.
+NO_PICTURE = "no video stream"
+
+# Self-contained formats only: no playlists, manifests or scripts.
 _FORMATS = (
     "mov,matroska,avi,mpegts,mpeg,mpegvideo,flv,asf,ogg,mxf,dv,nut,ivf,obu,h264,hevc,m4v,yuv4mpegpipe,"
     "mp3,wav,flac,aac,aiff"
@@ -47,11 +49,10 @@ class _Cursor:
         return self._position
 
 
-@contextmanager
-def open_stream(file: File, threads: int = 1) -> Iterator[tuple[InputContainer, VideoStream]]:
-    """The file's best video stream, positioned at its start."""
+def open_container(file: File, expected: str) -> InputContainer:
+    """The file, opened. `expected` is what a message says that it is not, such as "a video or image"."""
     try:
-        container = av.open(
+        return av.open(
             _Cursor(file),
             "r",
             container_options={"format_whitelist": _FORMATS, "protocol_whitelist": "none"},
@@ -59,27 +60,56 @@ def open_stream(file: File, threads: int = 1) -> Iterator[tuple[InputContainer, 
         )
     except av.FFmpegError as error:
         raise UnusableError(
-            "unreadable", f"{file.label} is not a video or image in a format that can be read; convert or remove it."
+            "unreadable", f"{file.label} is not {expected} in a format that can be read; convert or remove it."
         ) from error
-    with container:
-        stream = _best_stream(container, file.label)
-        for other in container.streams:
-            if other is not stream:
-                other.discard = Discard.all
+
+
+@contextmanager
+def decoding_errors(name: str) -> Iterator[None]:
+    """Report FFmpeg's errors as faults of the file."""
+    try:
+        yield
+    except av.error.MemoryError:
+        raise  # No fault of the file's.
+    except av.FFmpegError as error:
+        raise UnusableError(
+            "unreadable", f"{name} cannot be decoded ({error.strerror}); copy it again or re-encode it."
+        ) from error
+
+
+def keep_only(container: InputContainer, stream: Stream) -> None:
+    """Have the container pass over the packets of its other streams."""
+    for other in container.streams:
+        if other is not stream:
+            other.discard = Discard.all
+
+
+def moving_pictures(container: InputContainer) -> list[VideoStream]:
+    """The video streams, less any cover art."""
+    return [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
+
+
+@contextmanager
+def open_stream(file: File, threads: int = 1) -> Iterator[tuple[InputContainer, VideoStream]]:
+    """The file's best video stream, positioned at its start."""
+    with open_container(file, "a video or image") as container:
+        stream = best_video(container, file.label)
         stream.codec_context.options = {"max_pixels": str(limits.MAX_PIXELS)}
         stream.codec_context.thread_count, stream.codec_context.thread_type = threads, "AUTO"
         yield container, stream
 
 
-def _best_stream(container: InputContainer, name: str) -> VideoStream:
-    moving = [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
+def best_video(container: InputContainer, name: str) -> VideoStream:
+    """The container's best video stream, which becomes the only one that it reads."""
+    moving = moving_pictures(container)
     if not moving:
-        raise UnusableError("no video stream", f"{name} has no video stream, only sound or data; remove it.")
+        raise UnusableError(NO_PICTURE, f"{name} has no video stream, only sound or data; remove it.")
     best = container.streams.best("video")
     stream = best if best in moving else moving[0]
     if stream.codec_context is None:
         raise UnusableError("unknown codec", f"{name} uses a codec that FFmpeg cannot decode; re-encode it as H.264.")
     limits.check_pixels(name, stream.width, stream.height)
+    keep_only(container, stream)
     return stream
 
 

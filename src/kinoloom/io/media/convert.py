@@ -1,7 +1,7 @@
 """From a decoded frame to upright 8-bit RGB at the wanted size, in one pass of FFmpeg's scaler."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Literal, NamedTuple, cast
 
@@ -11,7 +11,7 @@ from av.sidedata.sidedata import Type as SideData
 from av.video.reformatter import ColorPrimaries, ColorTrc
 from numpy.typing import NDArray
 
-from kinoloom.core.geometry import Size
+from kinoloom.core.geometry import Region, Resampling, Size
 from kinoloom.io.media.aperture import Aperture
 from kinoloom.io.media.filters import FilterChain
 from kinoloom.io.media.tonemap import ColourTags, tone_map
@@ -24,6 +24,11 @@ BACKGROUND = 255
 
 Fit = Literal["crop", "stretch"]
 Pixels = NDArray[np.uint8]
+
+_KERNELS = {"area": ("area", "bicubic"), "area_lanczos": ("area", "lanczos")} | {
+    name: (name, name) for name in ("bilinear", "bicubic", "lanczos")
+}
+"""The scaler's kernels for shrinking and for enlarging. All are antialiased, as Pillow's are."""
 
 
 class Orientation(NamedTuple):
@@ -67,6 +72,22 @@ class Picture:
         width = max(round(width * self.pixel_aspect), 1)
         return (height, width) if Orientation.of(self.frame).swap else (width, height)
 
+    def within(self, region: Region) -> "Picture":
+        """The picture with only a region of it, as displayed, to show."""
+        left, top, right, bottom = region
+        swap, mirror_x, mirror_y = Orientation.of(self.frame)
+        across = (1 - right, 1 - left) if mirror_x else (left, right)
+        down = (1 - bottom, 1 - top) if mirror_y else (top, bottom)
+        whole = self.aperture or Aperture(0, 0, *self.stored_size)
+        (x, width), (y, height) = map(_pixels_between, (down, across) if swap else (across, down), self.stored_size)
+        return replace(self, aperture=Aperture(whole.left + x, whole.top + y, width, height))
+
+
+def _pixels_between(shares: tuple[Fraction, Fraction], side: int) -> tuple[int, int]:
+    """The first of the pixels between two shares of a side, and how many they are: at least one."""
+    first = min(round(shares[0] * side), side - 1)
+    return first, max(round(shares[1] * side) - first, 1)
+
 
 def flatten(rgba: Pixels) -> Pixels:
     """Composite [..., 4] RGBA with straight alpha on the background, giving [..., 3]."""
@@ -77,15 +98,26 @@ def flatten(rgba: Pixels) -> Pixels:
 class Converter:
     """Turns the pictures of one clip into RGB arrays of one size."""
 
-    def __init__(self, size: Size, fit: Fit, threads: int = 1, *, nearest: bool = False) -> None:
+    def __init__(
+        self,
+        size: Size,
+        fit: Fit,
+        threads: int = 1,
+        *,
+        nearest: bool = False,
+        region: Region | None = None,
+        resampling: Resampling = "area",
+    ) -> None:
         self.size = size
+        self._region = region
         self._fit = fit
         self._threads = threads
-        self._nearest = nearest
+        self._kernels = ("neighbor", "neighbor") if nearest else _KERNELS[resampling]
         self._chain: FilterChain | None = None
         self._built_for: object = None
 
     def __call__(self, picture: Picture) -> Pixels:
+        picture = picture.within(self._region) if self._region else picture
         frame, tags = picture.frame, ColourTags.of(picture.frame)
         if frame.format.has_palette or any(component.is_alpha for component in frame.format.components):
             # Before scaling, or the colour hidden under transparent pixels would bleed into the edges.
@@ -121,7 +153,8 @@ class Converter:
             kept_height = (kept_height + 1) // 2
         yield f"crop=w={kept_width}:h={kept_height}:exact=1"
 
-        kernel = "neighbor" if self._nearest else "area" if kept_width > width or kept_height > height else "bicubic"
+        shrinking, enlarging = self._kernels
+        kernel = shrinking if kept_width > width or kept_height > height else enlarging
         # Without the other two flags, every channel comes out one or two levels too dark.
         yield f"scale=w={width}:h={height}:flags={kernel}+accurate_rnd+full_chroma_int:threads={self._threads}"
         # The scaler has vector code for planar RGB only. Interleaving afterwards gives the same pixels twice as fast.
@@ -136,11 +169,11 @@ class Converter:
         yield "format=rgb48le" if deep else "format=rgb24"
 
 
-def resize(pixels: Pixels, size: Size, fit: Fit) -> Pixels:
+def resize(pixels: Pixels, size: Size, fit: Fit, resampling: Resampling = "area") -> Pixels:
     """Scale frames in memory, [T, H, W, 3], exactly as they would be scaled from a file."""
     if pixels.shape[2:0:-1] == size:
         return pixels
-    convert = Converter(size, fit)
+    convert = Converter(size, fit, resampling=resampling)
     return np.stack(
         [convert(Picture(av.VideoFrame.from_ndarray(np.ascontiguousarray(each), "rgb24"))) for each in pixels]
     )

@@ -1,9 +1,12 @@
 """Finding a video's frames without decoding them. Headers give wrong counts and rates, so packets are read."""
 
 from array import array
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from fractions import Fraction
+from itertools import islice
 
+import av
 import numpy as np
 from av.container import InputContainer
 from av.video.stream import VideoStream
@@ -17,6 +20,7 @@ from kinoloom.io.media.truncation import truncated
 
 _FALLBACK_FPS = Fraction(25)  # What FFmpeg assumes of a stream that states no rate.
 _LONG = 1000  # Frames. Reading every packet of a shorter local video costs next to nothing.
+_ORDER_FRAMES = 16  # How many are decoded to see if their timestamps are in order, where that is in doubt.
 _REMEMBERED = 64  # Layouts, of about 1 MB for an hour of video.
 
 
@@ -31,6 +35,10 @@ class Layout:
     """Whether a decoded frame is known by its timestamp. If not, frames can only be counted from the start."""
     with_repeats: Timeline | None = None
     """The timeline with the frames that only say to repeat the one before, if there are any. Those are not decoded."""
+    origins: tuple[Fraction, ...] = ()
+    """The container's time, in seconds, at the timeline's 0. Joined recordings have one each; a bare stream none."""
+    misordered: bool = False
+    """Whether the container claims display times, but gives those of decoding. It is then not `stamped`."""
 
 
 _recent: dict[str, Layout] = {}
@@ -48,6 +56,30 @@ def find_layout(file: File, container: InputContainer, stream: VideoStream) -> L
 
 
 def _read_layout(file: File, container: InputContainer, stream: VideoStream) -> Layout:
+    layout = _as_stated(file, container, stream)
+    if layout.stamped and _is_misordered(file, stream):
+        return replace(layout, stamped=False, misordered=True)
+    return layout
+
+
+def _is_misordered(file: File, stream: VideoStream) -> bool:
+    """Whether frames leave the decoder with their timestamps out of order, as in an MP4 remuxed from a bare stream.
+
+    Nothing is decoded if the index or the first packets state that frames are shown later than they are decoded.
+    """
+    if not stream.has_b_frames or not stream.container.format.name.startswith("mov") or not stream.index_entries:
+        return False
+    if stream.index_entries[0].timestamp != stream.start_time:
+        return False
+    with suppress(av.FFmpegError), open_stream(file) as (container, afresh):  # damage is for the read to report
+        first = list(islice(packets(container, afresh), _ORDER_FRAMES))
+        if all(packet.pts == packet.dts for packet in first):
+            ticks = [frame.pts or 0 for packet in (*first, None) for frame in afresh.decode(packet)]
+            return ticks != sorted(ticks)
+    return False
+
+
+def _as_stated(file: File, container: InputContainer, stream: VideoStream) -> Layout:
     if not _has_index(container, stream, longer_than=1 if file.remote else _LONG):
         return _from_packets(file, container, stream)
     if layout := _from_index(container, stream):
@@ -77,16 +109,19 @@ def _from_index(container: InputContainer, stream: VideoStream) -> Layout | None
     last = max(packets(container, stream), key=lambda packet: packet.pts or 0, default=None)
     if not first.is_keyframe or last is None or last.pts != ticks[-1] or not _is_written(bytes(last), stream):
         return None
-    return Layout(_timeline(ticks, last.duration, stream), [ticks[n] for n in np.flatnonzero(keys)], stamped=True)
+    timeline, key_ticks = _timeline(ticks, last.duration, stream), [ticks[n] for n in np.flatnonzero(keys)]
+    return Layout(timeline, key_ticks, stamped=True, origins=(ticks[0] * timeline.time_base,))
 
 
 def _from_packets(file: File, container: InputContainer, stream: VideoStream) -> Layout:
     """The layout of any video, from reading all its packets."""
-    budget = limits.Budget(file.label)
+    assert stream.time_base is not None
+    budget, time_base = limits.Budget(file.label), stream.time_base
     shown: list[tuple[int | None, int | None]] = []
     key_ticks: list[int] = []
     repeats: list[int] = []
-    started, ordered, last_dts, last = False, True, None, None
+    restarts: list[int] = []
+    started, last_dts, last = False, None, None
     for packet in container.demux(stream):
         budget.check()
         if not packet.size:
@@ -101,7 +136,8 @@ def _from_packets(file: File, container: InputContainer, stream: VideoStream) ->
         if started and not packet.is_discard:  # Edit lists hide frames that others need.
             shown.append((packet.pts, packet.duration))
             if packet.dts is not None:
-                ordered &= last_dts is None or packet.dts >= last_dts
+                if last_dts is not None and packet.dts < last_dts:
+                    restarts.append(len(shown) - 1)
                 last_dts = packet.dts
     if last is not None and (last.is_corrupt or not _is_written(bytes(last), stream)):
         raise truncated(file.label, "its last frame is incomplete")
@@ -109,8 +145,11 @@ def _from_packets(file: File, container: InputContainer, stream: VideoStream) ->
         raise _no_frames(file.label)
 
     timed = sorted((pts, duration or 0) for pts, duration in shown if pts is not None)
-    if len(timed) < len(shown) or not ordered:  # A bare stream has no clock, and joined recordings restart theirs.
-        return Layout(Timeline.steady(len(shown), stream.guessed_rate or _FALLBACK_FPS), [], stamped=False)
+    if len(timed) < len(shown) or restarts:  # A bare stream has no clock, and joined recordings restart theirs.
+        rate = stream.guessed_rate or _FALLBACK_FPS
+        firsts = ((number, shown[number][0]) for number in (0, *restarts))
+        origins = tuple(pts * time_base - number / rate for number, pts in firsts if pts is not None)
+        return Layout(Timeline.steady(len(shown), rate), [], stamped=False, origins=origins)
     ticks = array("q", (pts for pts, _ in timed))
     # AVI stores no display times, and the ones that FFmpeg makes up are wrong where frames are reordered.
     stamped = len(set(ticks)) == len(ticks) and not (container.format.name == "avi" and stream.has_b_frames)
@@ -119,7 +158,10 @@ def _from_packets(file: File, container: InputContainer, stream: VideoStream) ->
         origin = _first_decoded_tick(file)
         ticks = array("q", (tick for tick in ticks if tick >= origin)) or ticks
     with_repeats = _timeline(array("q", sorted({*ticks, *repeats})), timed[-1][1], stream) if repeats else None
-    return Layout(_timeline(ticks, timed[-1][1], stream), sorted(key_ticks), stamped, with_repeats)
+    origin = 0 if container.format.name == "avi" and not stamped else ticks[0]
+    return Layout(
+        _timeline(ticks, timed[-1][1], stream), sorted(key_ticks), stamped, with_repeats, (origin * time_base,)
+    )
 
 
 def _is_written(data: bytes, stream: VideoStream) -> bool:

@@ -8,6 +8,8 @@ from kinoloom.core.errors import UnusableError
 MAX_PIXELS = 2**27  # 134 megapixels in a frame: above 16K video and a phone's 108-megapixel mode
 MAX_IMAGE_BYTES = 2**30
 MAX_HOURS = 24
+MAX_SAMPLE_RATE = 768_000
+MAX_CHANNELS = 64
 MAX_CPU_SECONDS = 120
 
 

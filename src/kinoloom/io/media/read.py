@@ -7,19 +7,18 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from fractions import Fraction
-from numbers import Integral
 from typing import Protocol, get_args
 
-import av
 import numpy as np
 
 from kinoloom.core.errors import InputError, UnusableError
-from kinoloom.core.geometry import Size
+from kinoloom.core.geometry import Region, Resampling, Size
 from kinoloom.io.media import limits
+from kinoloom.io.media.container import decoding_errors
 from kinoloom.io.media.convert import Converter, Fit, Picture, Pixels
 from kinoloom.io.media.images import FrameFolder, ImageFile, image_format
 from kinoloom.io.media.source import Source, label, local_path, open_source
-from kinoloom.io.media.timeline import Number, Timeline, checked_rate, exact
+from kinoloom.io.media.timeline import Number, Timeline, checked_rate, checked_start, whole
 from kinoloom.io.media.video import open_video
 
 
@@ -47,7 +46,9 @@ class MediaInfo:
         return 1 if self.still else math.ceil(self.duration * rate)
 
 
-class _Reader(Protocol):
+class Reader(Protocol):
+    """An open video, image or folder of frames."""
+
     timeline: Timeline
 
     def displayed_size(self) -> Size: ...
@@ -65,7 +66,7 @@ def probe(source: Source, *, name: str = "") -> MediaInfo:
     Here and below, `name` is what messages call the source.
     """
     name = name or label(source)
-    with _open(source, name) as reader:
+    with open_reader(source, name) as reader:
         frames, duration = len(reader.timeline), reader.timeline.duration
         size, amendment = _displayed_size(reader, name), " ".join(reader.amendments())
         return MediaInfo(*size, frames, frames / duration, duration, reader.timeline.gap, amendment)
@@ -73,7 +74,7 @@ def probe(source: Source, *, name: str = "") -> MediaInfo:
 
 def verify(source: Source, *, name: str = "") -> None:
     """Decode every frame, and raise `UnusableError` at the first sign of damage."""
-    with _open(source, name or label(source)) as reader:
+    with open_reader(source, name or label(source)) as reader:
         reader.verify()
 
 
@@ -91,11 +92,11 @@ def read_video(
     With no `frames` the window runs to the end, and with no `fps` it holds every source frame. The picture covers
     `size`, which is (width, height), and is cropped about its centre.
     """
-    name, start = label(source), _start(start_seconds)
+    name, start = label(source), checked_start(start_seconds)
     rate = None if fps is None else checked_rate(fps)
-    wanted = None if frames is None else _whole(frames, "frames", least=1)
+    wanted = None if frames is None else whole(frames, "frames", least=1)
     size = None if size is None else _size(size)
-    with _open(source, name, _whole(threads, "threads", least=1)) as reader:
+    with open_reader(source, name, whole(threads, "threads", least=1)) as reader:
         timeline = reader.timeline
         if rate is None or len(timeline) == 1:
             first = timeline.last_before(start + timeline.interval / 2)
@@ -117,50 +118,50 @@ def read_frames(
     size: Size,
     start_seconds: Number = 0,
     fit: Fit = "crop",
+    resampling: Resampling = "area",
     nearest: bool = False,
     hold: bool = False,
+    region: Region | None = None,
+    end_seconds: Fraction | None = None,
     name: str = "",
 ) -> Pixels:
     """Read frames `indices` of the clip as resampled at `fps` from `start_seconds`, as uint8 `[T, H, W, 3]`.
 
     Indices are sorted, and may repeat or leave gaps. A still answers every index with itself. With `nearest`,
-    scaling blends no colours. With `hold`, the last frame answers for those past the end.
+    scaling blends no colours. With `hold`, the last frame answers for those past the end. Only a `region` of the
+    picture is fitted to `size`, and no frame is taken that appears at `end_seconds` or later.
     """
-    name, start, rate, size = name or label(source), _start(start_seconds), checked_rate(fps), _size(size)
-    indices = [_whole(index, "An index", least=0) for index in indices]
+    name, start, rate, size = name or label(source), checked_start(start_seconds), checked_rate(fps), _size(size)
+    indices = [whole(index, "An index", least=0) for index in indices]
     if not indices or indices != sorted(indices):
         raise InputError(f"The indices for {name} are empty or out of order; give one or more, sorted.")
     if fit not in get_args(Fit):
         raise InputError(f"fit is {fit!r}; use 'crop' or 'stretch'.")
-    with _open(source, name) as reader:
+    with open_reader(source, name) as reader:
         if hold or len(reader.timeline) == 1:
             numbers = reader.timeline.resample(start, rate, indices)
         else:
             numbers = _resample(name, reader.timeline, start, rate, indices)
-        return _gather(reader, numbers, Converter(size, fit, nearest=nearest))
+        if end_seconds is not None:
+            last = reader.timeline.last_inside(end_seconds)
+            numbers = [min(number, last) for number in numbers]
+        return _gather(reader, numbers, Converter(size, fit, nearest=nearest, region=region, resampling=resampling))
 
 
 @contextmanager
-def _open(source: Source, name: str, threads: int = 1) -> Iterator[_Reader]:
+def open_reader(source: Source, name: str, threads: int = 1) -> Iterator[Reader]:
     path = local_path(source)
     if path and os.path.isdir(path):  # noqa: PTH112 (it never raises, which leaves that to `open_source`)
         yield FrameFolder(path)
         return
-    with open_source(source, name) as file:
-        try:
-            format = image_format(file)
-            with nullcontext(ImageFile(file, format)) if format else open_video(file, threads) as reader:
-                limits.check_duration(file.label, reader.timeline.duration)
-                yield reader
-        except av.error.MemoryError:
-            raise  # No fault of the file's.
-        except av.FFmpegError as error:
-            raise UnusableError(
-                "unreadable", f"{file.label} cannot be decoded ({error.strerror}); copy it again or re-encode it."
-            ) from error
+    with open_source(source, name) as file, decoding_errors(file.label):
+        format = image_format(file)
+        with nullcontext(ImageFile(file, format)) if format else open_video(file, threads) as reader:
+            limits.check_duration(file.label, reader.timeline.duration)
+            yield reader
 
 
-def _displayed_size(reader: _Reader, name: str) -> Size:
+def _displayed_size(reader: Reader, name: str) -> Size:
     size = reader.displayed_size()
     limits.check_pixels(name, *size)
     return size
@@ -184,7 +185,7 @@ def _too_short(name: str, timeline: Timeline, start: Fraction, needed: int, avai
     )
 
 
-def _gather(reader: _Reader, numbers: list[int], convert: Converter) -> Pixels:
+def _gather(reader: Reader, numbers: list[int], convert: Converter) -> Pixels:
     """Source frames `numbers` as [T, H, W, 3], each decoded and converted once however often it repeats."""
     width, height = convert.size
     output = np.empty((len(numbers), height, width, 3), np.uint8)
@@ -196,25 +197,12 @@ def _gather(reader: _Reader, numbers: list[int], convert: Converter) -> Pixels:
     return output
 
 
-def _start(start_seconds: Number) -> Fraction:
-    start = exact(start_seconds, "start_seconds")
-    if start < 0:
-        raise InputError(f"start_seconds is {start_seconds}; give 0 or more.")
-    return start
-
-
-def _whole(value: object, name: str, *, least: int) -> int:
-    if not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} is {value!r}; give a whole number, {least} or more.")
-    return int(value)
-
-
 def _size(size: Size) -> Size:
     try:
         width, height = size
     except (TypeError, ValueError):
         raise InputError(f"size is {size!r}; give (width, height).") from None
-    width, height = _whole(width, "The width", least=1), _whole(height, "The height", least=1)
+    width, height = whole(width, "The width", least=1), whole(height, "The height", least=1)
     if width * height > limits.MAX_PIXELS:
         raise InputError(f"size is {width}×{height}; ask for at most {limits.MAX_PIXELS:,} pixels.")
     return width, height

@@ -81,8 +81,8 @@ def _open_path(path: Path) -> BinaryIO:
         if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait for ever.
             raise UnusableError("not a file", f"{path} is not a regular file; give a video or an image.")
         return path.open("rb")
-    except PermissionError:
-        raise UnusableError("no permission", f"{path} may not be read by this user; change its permissions.") from None
+    except PermissionError as error:
+        raise UnusableError("no permission", f"{path} may not be read by this user; change its permissions.") from error
     except OSError as error:
         if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
             raise _missing(path) from None

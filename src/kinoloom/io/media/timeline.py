@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
-from numbers import Rational, Real
+from numbers import Integral, Rational, Real
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from kinoloom.core.errors import InputError
 from kinoloom.core.geometry import exact_rate
 
 Number = Fraction | int | float
+
+END_ROUNDING = Fraction(1, 1000)
+"""A frame that appears no more than this many seconds before a span's end is taken to come after it."""
 
 
 def exact(value: Number, name: str) -> Fraction:
@@ -23,6 +26,21 @@ def exact(value: Number, name: str) -> Fraction:
     if isinstance(value, Rational):
         return Fraction(int(value.numerator), int(value.denominator))
     return Fraction(float(value)).limit_denominator(1_000_000)
+
+
+def whole(value: object, name: str, *, least: int, most: int | None = None) -> int:
+    """A caller's whole number, within bounds."""
+    if not isinstance(value, Integral) or int(value) < least or (most and int(value) > most):
+        bounds = f"from {least} to {most:,}" if most else f"{least} or more"
+        raise InputError(f"{name} is {value!r}; give a whole number, {bounds}.")
+    return int(value)
+
+
+def checked_start(start_seconds: Number) -> Fraction:
+    start = exact(start_seconds, "start_seconds")
+    if start < 0:
+        raise InputError(f"start_seconds is {start_seconds}; give 0 or more.")
+    return start
 
 
 def checked_rate(fps: Number) -> Fraction:
@@ -70,6 +88,10 @@ class Timeline:
         """
         slack = min(self.interval, 1 / fps) / 2
         return [self.last_before(start + k / fps + slack) for k in indices]
+
+    def last_inside(self, end: Fraction) -> int:
+        """The number of the last frame of a span that ends at `end`, which may have been rounded up a little."""
+        return self.last_before(end - min(END_ROUNDING, self.interval / 2))
 
     def last_before(self, seconds: Fraction) -> int:
         """The number of the last frame that appears before `seconds`, or 0."""

@@ -72,6 +72,8 @@ class Video:
             yield amendments.CROP
         if self._layout.with_repeats:
             yield amendments.REPEATS
+        if self._layout.misordered:
+            yield amendments.ORDER
 
     @cached_property
     def _first(self) -> Picture:

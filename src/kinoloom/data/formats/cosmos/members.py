@@ -13,15 +13,16 @@ from kinoloom.data.formats.cosmos import captions
 from kinoloom.data.formats.cosmos.keys import CAPTIONS, SKIP, Use, key_of, keys_of
 from kinoloom.data.formats.cosmos.packed import unpack
 from kinoloom.data.index.captions import read_caption
-from kinoloom.data.index.clip import TARGET, Caption, Clip, Stream
+from kinoloom.data.index.clip import AUDIO, TARGET, Caption, Clip, Stream
 from kinoloom.data.settings import DataSettings
 from kinoloom.data.settings.cosmos import LayoutSettings
-from kinoloom.io.media import MEDIA_SUFFIXES
+from kinoloom.io.media import AUDIO_SUFFIXES, MEDIA_SUFFIXES
 
 Read = Callable[[Stream], bytes]
 
 MEDIA = {suffix[1:] for suffix in MEDIA_SUFFIXES - {".ogg"}}
 """The fields that hold a video or an image. In a shard, `ogg` is the sound that goes with one."""
+SOUND = {suffix[1:] for suffix in (*AUDIO_SUFFIXES, ".ogg")}
 
 MEMBER_KEYS = ("caption_type", "embeddings", "rig", "cameras", "view_keys", "caption_camera", "controls", "control")
 """The `[[data]]` keys that decide what each member is for."""
@@ -62,6 +63,8 @@ def _assemble(item: str, members: dict[str, Stream], document: Any, read: Read, 
         if key == SKIP and read(stream).strip() == b"1":
             raise _skipped(item)
         use = Use(TARGET) if field.lower() in MEDIA and not settings.rig else keys.uses.get(key)
+        if field.lower() in SOUND or (key == AUDIO and field.lower().rpartition(".")[2] in SOUND):
+            use = Use(AUDIO)
         if key == "metas" and settings.rig:  # one list for all cameras
             for shared in (each for each in keys.needed if each.role == CAPTIONS):
                 found[shared].append(stream)

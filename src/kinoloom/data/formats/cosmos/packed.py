@@ -6,7 +6,7 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from kinoloom.core.errors import InputError, UnusableError
 from kinoloom.core.settings import Ratio, Settings
@@ -28,6 +28,9 @@ class _Record(Settings):
     start: Ratio | None = None
     end: Ratio | None = None
     streams: dict[str, _Member]
+    crop: tuple[NonNegativeInt, NonNegativeInt, PositiveInt, PositiveInt] | None = None
+    group: str = ""
+    scores: dict[str, float] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _weights_are_valid(self) -> Self:
@@ -43,7 +46,10 @@ def record_of(clip: Clip, streams: dict[str, Stream]) -> str:
         for field, each in streams.items()
     }
     record = _Record(kinoloom=1, id=clip.id, captions=clip.captions, start=clip.start, end=clip.end, streams=members)
-    return record.model_dump_json()
+    # A member has no file in common with the other spans of its video, by which they would be held out together.
+    group = clip.group or (clip.target.digest if clip.start or clip.end else "")
+    curated = {"crop": clip.crop, "group": group, "scores": dict(clip.scores)}
+    return record.replace(**curated).model_dump_json(exclude={name for name, value in curated.items() if not value})
 
 
 def with_caption(record: bytes, as_packed: str | None, read_txt: Callable[[], bytes], name: str) -> bytes | None:
@@ -94,4 +100,5 @@ def unpack(sample_id: str, document: dict[str, Any], members: dict[str, Stream],
     if cameras:
         streams.sort(key=lambda stream: cameras.index(stream.view) if stream.view else 0)
     captions = tuple(each for each in record.captions if not cameras or each.view in ("", *cameras))
-    return Clip(record.id, tuple(streams), captions, record.start or Fraction(0), record.end)
+    clip = Clip(record.id, tuple(streams), captions, record.start or Fraction(0), record.end)
+    return replace(clip, crop=record.crop, group=record.group, scores=tuple(record.scores.items()))

@@ -44,10 +44,15 @@ class DatasetFormat(Format):
             raise UnusableError("no pixels", f"{label(address.source, address.index)} {fault}")
         value = _values(frame_slice.stream)[address.pixels]
         if not isinstance(value, Path):
-            return resize(value[numbers], size, fit)
+            return resize(value[numbers], size, fit, frame_slice.resampling)
         info = probe(value)  # a target has no timestamps, so the file is matched to it frame for frame
         return read_frames(
-            value, fps=info.fps, indices=np.minimum(numbers, info.frames - 1).tolist(), size=size, fit=fit
+            value,
+            fps=info.fps,
+            indices=np.minimum(numbers, info.frames - 1).tolist(),
+            size=size,
+            fit=fit,
+            resampling=frame_slice.resampling,
         )
 
     def has_latents(self, stream: Stream) -> bool:

@@ -29,7 +29,8 @@ def index_dataset(settings: DataSettings, scanner: Scanner, geometry: Geometry) 
         warn(
             f"{Path(source).name}: byt5_text_ids, in {count(spelled, 'item')}, is not read; quote those words in text."
         )
-    clips, path = [clip for clip, _ in found], scanner.path(source, vars(geometry), fps)
+    of_pictures = {name: value for name, value in vars(geometry).items() if name != "audio"}
+    clips, path = [clip for clip, _ in found], scanner.path(source, of_pictures, fps)
     scanner.ranks.on_rank0(lambda: bool(Index.write(path, clips)))
     targets = [clip.target for clip in clips if not clip.fault]
     own = {
@@ -39,7 +40,7 @@ def index_dataset(settings: DataSettings, scanner: Scanner, geometry: Geometry) 
         "upscale": False,
     }
     unset = {key: value for key, value in own.items() if key not in settings.model_fields_set}
-    return settings.replace(**unset), Index(path)
+    return settings.replace(**unset), scanner.opened(path)
 
 
 @dataclass(frozen=True)

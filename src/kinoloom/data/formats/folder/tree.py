@@ -13,7 +13,7 @@ from kinoloom.core.errors import UnusableError
 from kinoloom.data.index.clip import Clip, rejection
 from kinoloom.data.index.remarks import PASSED_OVER
 from kinoloom.io.documents import MAX_NESTING
-from kinoloom.io.media import MEDIA_SUFFIXES
+from kinoloom.io.media import AUDIO_SUFFIXES, MEDIA_SUFFIXES, NO_PICTURE
 from kinoloom.io.text import read_bytes
 
 _SYSTEM_FOLDERS = frozenset(
@@ -23,7 +23,10 @@ _SYSTEM_FOLDERS = frozenset(
 _REFUSED = {
     suffix: refusal
     for suffixes, refusal in {
-        ".aac .aiff .flac .m4a .mp3 .opus .wav .wma": ("no video stream", "is a sound file; remove it."),
+        " ".join(AUDIO_SUFFIXES): (
+            NO_PICTURE,
+            "is a sound file; to use it, name it as its video is named and set audio = true.",
+        ),
         ".m3u .m3u8 .mpd": ("playlist", "is a playlist, and what it names is never opened; join its parts as MP4."),
         ".braw .mjpeg .mjpg .r3d .rm .rmvb .swf .wtv": ("unknown format", "is not read; convert it to MP4."),
         ".arw .cr2 .cr3 .dds .dng .dpx .exr .hdr .ico .j2k .jp2 .jxl .nef .orf .pcx .psd .qoi .raf .rw2 .svg .tga": (
