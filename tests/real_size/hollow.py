@@ -22,14 +22,14 @@ def write_json(file: Path, values: Mapping) -> Path:
     return file
 
 
-def write_file(file: Path, tensors: Tensors) -> Path:
+def write_file(file: Path, tensors: Tensors, **metadata: str) -> Path:
     """A safetensors file. Each tensor starts with one small value of its own, so that no two files are alike."""
     offsets = [0, *accumulate(tensor.nbytes for tensor in tensors.values())]
     entries = {
         name: {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets[place : place + 2]}
         for place, (name, tensor) in enumerate(tensors.items())
     }
-    header = json.dumps(entries).encode()
+    header = json.dumps(entries | ({"__metadata__": metadata} if metadata else {})).encode()
     header += b" " * (-len(header) % 8)
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.open("wb") as out:

@@ -126,6 +126,12 @@ def _kandinsky5(folder: Path, transformer: Part, vae: Part) -> Model:
     return _with_qwen(folder, "kandinsky5", transformer, vae)
 
 
+def _ltx2(folder: Path, version: str) -> Model:
+    from tests.real_size import ltx2  # which needs newer libraries than the others
+
+    return ltx2.write(folder, version)
+
+
 RELEASES: dict[str, Callable[[Path], Model]] = {
     "wan-1.3b": partial(_wan, transformer=parts.WAN_1_3B),
     "wan-5b": partial(_wan, transformer=parts.WAN_5B, vae=parts.WAN_5B_VAE, expand_timesteps=True),
@@ -140,6 +146,8 @@ RELEASES: dict[str, Callable[[Path], Model]] = {
     "kandinsky5": partial(_kandinsky5, transformer=parts.KANDINSKY_LITE, vae=parts.KANDINSKY_VAE),
     "kandinsky5-image": partial(_kandinsky5, transformer=parts.KANDINSKY_IMAGE, vae=parts.FLUX_VAE),
     "cosmos": partial(_with_qwen, family="cosmos", transformer=parts.COSMOS_PREDICT, vae=parts.WAN_VAE),
+    "ltx2.0": partial(_ltx2, version="2.0"),
+    "ltx2.3": partial(_ltx2, version="2.3"),
 }
 
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from packaging.version import Version
 
 from kinoloom.core.machine import GIB, Machine
 from kinoloom.engine.forecast.tracker import MemoryTracker
@@ -16,6 +17,10 @@ from tests.real_size import releases
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 SHAPES = [((848, 480), 49), ((480, 848), 121), ((640, 640), 1)]
+OLDER_NORM = pytest.mark.xfail(
+    Version(diffusers.__version__) < Version("0.38"),
+    reason="its norm makes no float32 copy, so the formula is 11% over",
+)
 
 
 @pytest.fixture(scope="module")
@@ -51,8 +56,8 @@ def traced_bytes(family, size, frames, dtype, decode):
         ("wan-1.3b", (832, 480), 13, 0),
         ("wan-5b", (1088, 256), 9, 512),
         ("hunyuan15", (848, 480), 1, 0),
-        ("hunyuan15", (848, 480), 25, 0),
-        ("hunyuan15", (576, 384), 9, 512),
+        pytest.param("hunyuan15", (848, 480), 25, 0, marks=OLDER_NORM),
+        pytest.param("hunyuan15", (576, 384), 9, 512, marks=OLDER_NORM),
         ("kandinsky5", (768, 512), 25, 0),
         ("kandinsky5-image", (1024, 1024), 1, 0),
     ],
@@ -66,6 +71,19 @@ def test_the_formula_is_a_little_over_the_trace(released, monkeypatch, name, siz
     assert weights == family.codec_cost().parameters * dtype.itemsize
     spare = (codec_bytes(family, size, frames, tile, dtype, decode) - weights) / activations
     assert 0.98 < spare / tiling._WORKSPACE < 1.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["wan-1.3b", "wan-5b", "hunyuan15", "kandinsky5", "ltx2.0", "ltx2.3"])
+def test_the_flops_of_encoding_are_those_of_a_trace(released, monkeypatch, name):
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda query, *_, **__: torch.empty_like(query))
+    family = releases.family_of(released(name))
+    codec, frames = family.encoder(CODEC).load(META, torch.float32), 2 * family.geometry.temporal + 1
+    codec.vae.requires_grad_(False)
+    with torch.no_grad(), MemoryTracker() as tracker:
+        codec.posterior(torch.empty(1, 3, frames, 256, 256, device=META))
+    first, later = family.codec_cost().flops
+    assert 256 * 256 * (first + later * (frames - 1)) == pytest.approx(tracker.flops, rel=0.01)
 
 
 @pytest.mark.parametrize("name", ["wan-1.3b", "wan-5b", "hunyuan15", "kandinsky5"])

@@ -50,7 +50,9 @@ def test_the_libraries_read_hollow_files(tmp_path):
         assert torch.equal(pickled[name], torch.zeros_like(stored[name]))
 
 
-@pytest.mark.parametrize("name", releases.RELEASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * name.startswith("ltx")) for name in releases.RELEASES]
+)
 def test_every_release_passes_the_check_of_its_weights(tmp_path, name):
     family = releases.family_of(releases.make(name, tmp_path))
     assert family.weights_on_disk

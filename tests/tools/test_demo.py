@@ -1,10 +1,15 @@
 """The demo's scoring, its plumbing, and with `slow` its result."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
 import kinoloom
+from kinoloom.families.nano.audio import SpectrumCodec
+from kinoloom.families.nano.encoders import CosineCodec
 from kinoloom.tools.demo.shapes import Motion, ObservedMotion
+from kinoloom.tools.demo.sound import Event, ObservedEvent
 from kinoloom.tools.demo.tasks import TASK_TESTS, from_both_cameras, views_agree
 
 MOTIONS = [Motion.draw(np.random.default_rng(seed)) for seed in range(200)]
@@ -28,6 +33,52 @@ def test_views_agree_only_with_their_own_partner():
     assert all(map(views_agree, lefts, rights))
     assert not any(map(views_agree, lefts, lefts))
     assert np.mean(list(map(views_agree, lefts[1:], rights))) < 0.1
+
+
+def test_the_scoring_passes_a_clips_own_sound_and_another_by_chance():
+    events = Event.draw(60, unseen=False)
+    own = [ObservedEvent.of(event.render(), event.sound()) for event in events]
+    assert all(seen.in_tune and seen.in_time for seen in own)
+    for event, other in pairwise(events):
+        seen = ObservedEvent.of(event.render(), other.sound())
+        assert (seen.in_tune, seen.in_time) == (event.motion.colour == other.motion.colour, event.flash == other.flash)
+
+
+def test_the_scoring_passes_what_nanos_codecs_keep_of_a_clip():
+    picture, sound = CosineCodec(), SpectrumCodec()
+    for event in Event.draw(24, unseen=True):
+        pixels = picture.decode(picture(None, [event.render()])["mean"])
+        seen = ObservedEvent.of(pixels, sound.decode(sound(None, [event.sound()])["mean"]))
+        assert (seen.motion.colour, seen.motion.direction) == (event.motion.colour, event.motion.direction)
+        assert seen.in_tune and seen.in_time
+
+
+def test_the_scoring_fails_silence_hiss_and_a_picture_with_no_flash():
+    (event,) = Event.draw(1, unseen=True)
+    for wave in (0 * event.sound(), np.random.default_rng(0).uniform(-0.5, 0.5, event.sound().shape)):
+        seen = ObservedEvent.of(event.render(), wave)
+        assert (seen.in_tune, seen.click_seconds) == (False, None)
+    assert not ObservedEvent.of(event.motion.render(), event.sound()).in_time
+
+
+def test_the_sound_demo_is_judged_on_prompts_that_it_never_trains_on():
+    seen, unseen = ({each.motion.caption for each in Event.draw(300, unseen=flag)} for flag in (False, True))
+    assert (len(seen), len(unseen), len(seen | unseen)) == (24, 8, 32)
+
+
+def test_a_short_sound_demo_scores_each_test(tmp_path):
+    short = "train.steps=2", "train.batch=2", "sampling.steps=1", "model.blocks=1", "validation.prompts=[]"
+    result = kinoloom.run_demo(*short, out=tmp_path, sound=True, clips=3, videos=1)
+    assert [score["test"] for score in result["scores"]] == ["colour", "direction", "pitch", "timing", "v2a", "a2v"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_the_sound_demo_learns_pitch_and_timing_from_clips_with_their_own_sound(tmp_path, shuffled):
+    shares = {x["test"]: x["share"] for x in kinoloom.run_demo(out=tmp_path, sound=True, shuffled=shuffled)["scores"]}
+    assert shares["colour"] >= 0.9
+    heard = [shares[test] for test in ("pitch", "timing", "v2a", "a2v")]
+    assert max(heard) < 0.45 if shuffled else min(heard) >= 0.9
 
 
 @pytest.mark.parametrize(("tasks", "tests"), [("t2v", 2), ("all", 17)])

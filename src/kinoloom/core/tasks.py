@@ -5,6 +5,9 @@ from typing import ClassVar, Literal
 
 Kind = Literal["frames", "reference", "aligned"]
 
+VIDEO, AUDIO = "video", "audio"
+"""The names of the latent streams that a batch can hold."""
+
 
 @dataclass(frozen=True)
 class Frames:
@@ -46,6 +49,8 @@ class Task:
     """The task's turn when a source's steps are dealt among its tasks. A new task takes the next number."""
     conditions: tuple[Frames | Reference | Aligned, ...] = ()
     needs_caption: bool = True
+    given: str | None = None
+    """A latent stream that the model is given whole. It is clean and has no loss, and the others are made to fit it."""
 
 
 TASKS = {
@@ -57,9 +62,13 @@ TASKS = {
     "tiv2v": Task(5, (Aligned("source"), Reference("reference")), needs_caption=False),
     "control": Task(6, (Aligned("control"),)),
     "extend": Task(7, (Frames("opening", length=5),)),
+    "v2a": Task(8, given=VIDEO),
+    "a2v": Task(9, given=AUDIO),
 }
 
-TaskName = Literal["t2v", "i2v", "key_frames_to_v", "multi_imgs_to_v", "v2v", "tiv2v", "control", "extend"]
+TaskName = Literal[
+    "t2v", "i2v", "key_frames_to_v", "multi_imgs_to_v", "v2v", "tiv2v", "control", "extend", "v2a", "a2v"
+]
 
 
 def given_length(condition: Frames, context_frames: int | None) -> int:

@@ -12,9 +12,10 @@ from kinoloom.core.geometry import Geometry
 from kinoloom.core.settings import LocationOrName, Settings
 from kinoloom.core.settings.marks import ChangesStep
 from kinoloom.core.tasks import Kind
-from kinoloom.data.specs import ConditionInput, FrameSlice, Pixels, VideoSpec
+from kinoloom.data.specs import ConditionInput, FrameSlice, Pixels, SoundSlice, VideoSpec
 from kinoloom.families.formats import Formats
 from kinoloom.families.tiling import CodecCost
+from kinoloom.io.media.samples import Samples
 
 if TYPE_CHECKING:
     import torch
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
 
 CODEC = "vae"
 """The encoder of pixels to latents, which every family has."""
+AUDIO_CODEC = "audio_vae"
+"""The encoder of sound to latents, which a family has if its geometry has `audio`."""
+CODECS = (CODEC, AUDIO_CODEC)
 TEXT = "text"
 """The encoder of prompts, which every family has."""
 
@@ -70,6 +74,7 @@ class EncodeRequest:
     slices: tuple[FrameSlice, ...] = ()
     text: str = ""
     options: Mapping[str, Any] = field(default_factory=dict)
+    sound: SoundSlice | None = None
 
 
 class Encoder(Protocol):
@@ -84,6 +89,36 @@ class Codec(Encoder, Protocol):
     """
 
     def decode(self, latents: "torch.Tensor") -> Pixels: ...
+
+
+class AudioCodec(Protocol):
+    """The VAE of sound, with its vocoder if it needs one. `Geometry.audio` gives its rates and sizes."""
+
+    def __call__(self, request: EncodeRequest, sounds: list[Samples]) -> Tensors:
+        """Encode one waveform [channels, samples] to its latents' `mean`, [C, T], scaled as the network takes them."""
+
+    def decode(self, latents: "torch.Tensor") -> Samples:
+        """Latents [C, T] as a waveform [channels, samples]."""
+
+
+class Predict(Protocol):
+    def __call__(self, *, negative: bool = False, **options: Any) -> Tensors:
+        """Run the network, under the prompt or the negative one, for each stream's float32 velocity.
+
+        `options` go to `JointNetwork.forward_streams`.
+        """
+
+
+@dataclass(frozen=True)
+class GuidanceStep:
+    """One step of sampling, for which a family may run its network several times."""
+
+    noisy: Tensors
+    """Each stream's latents."""
+    sigma: float
+    scales: Mapping[str, float]
+    """The scale of classifier-free guidance for each stream that is generated, and so for none that is given."""
+    predict: Predict
 
 
 @dataclass(frozen=True)
@@ -149,6 +184,8 @@ class Family(ABC):
     """The kinds of condition that guidance strengthens with the prompt, as the negative prediction goes without."""
     prompt_bytes: int = 1_000_000
     """The rough size of one prompt's embeddings, for the forecasts of the cache and of memory."""
+    audio_codec_bytes: int = 0
+    """The most that the audio codec holds beside its weights as it works, for the forecast of memory."""
     experts: tuple[tuple[float, float], ...] = ((0.0, 1.0),)
     """The range of sigma that each expert serves. A batch stays within one."""
     boundary: float | None = None
@@ -241,6 +278,16 @@ class Family(ABC):
         """The VAE's encode request for a frame slice."""
         return EncodeRequest(CODEC, (frame_slice,))
 
+    def sound_request(self, sound: SoundSlice) -> EncodeRequest:
+        """The audio codec's encode request for a sound slice."""
+        assert self.geometry.audio
+        return EncodeRequest(AUDIO_CODEC, sound=sound.at(self.geometry.audio.rate, self.geometry.audio.channels))
+
+    def audio_shape(self, spec: VideoSpec) -> tuple[int, int]:
+        """The shape of the latents of a video's sound, [C, T]."""
+        assert self.geometry.audio
+        return self.geometry.audio.latent_channels, self.geometry.audio.tokens(spec.frames, spec.fps)
+
     def condition_requests(self, spec: VideoSpec) -> list[tuple[ConditionInput, list[EncodeRequest]]]:
         """Each input that becomes one of `Conditioning.conditions`, with the VAE's encode request for each view."""
         return [
@@ -275,6 +322,21 @@ class Family(ABC):
     def solver(self, steps: int, shift: float, start: float = 1.0) -> Solver:
         """The ODE solver for sampling, which begins at the noise level `start`."""
         return Euler.spaced(steps, shift, start)
+
+    def solver_for(self, tokens: int, steps: int, shift: float, start: float = 1.0) -> Solver:
+        """`solver`, for a family whose schedule depends on the video's number of tokens. Each stream gets its own."""
+        return self.solver(steps, shift, start)
+
+    def guide(self, step: GuidanceStep) -> Tensors:
+        """The velocity of each stream that is generated, by classifier-free guidance.
+
+        Under FSDP every rank must run the network equally often, so only settings may decide on further passes.
+        """
+        velocities = step.predict()
+        if all(scale == 1 for scale in step.scales.values()):
+            return velocities
+        negative = step.predict(negative=True)
+        return {name: negative[name].lerp(velocities[name], scale) for name, scale in step.scales.items()}
 
     def think(self, spec: VideoSpec, pixels: Callable[[FrameSlice], Pixels], encoder: Encoder) -> str:
         """The prompt as expanded by the loaded text encoder, where that is a language model."""

@@ -4,10 +4,13 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from kinoloom.core.errors import InputError
 from kinoloom.families.common.names import SAME, Names
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 FormatName = Literal["diffusers", "kohya", "comfyui", "native"]
 
@@ -22,6 +25,14 @@ class Piece:
 
 
 @dataclass(frozen=True)
+class Companions:
+    """What a program expects in a file of whole weights beside the network, such as a VAE and a config."""
+
+    tensors: Mapping[str, "Tensor"] = field(default_factory=dict)
+    header: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Dialect:
     """How one program, such as ComfyUI, names and lays out a network's tensors."""
 
@@ -33,6 +44,8 @@ class Dialect:
     """A function from a part's name and diffusers' config to the `config.json` beside its whole weights."""
     borrowed: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """For each part, the modules of other parts that are stored in its file, each with its prefix there."""
+    companions: Callable[[], Companions] = Companions
+    """Reads what is copied from the base model into a file of whole weights."""
     renamed: Names | None = None
     """The layer names in a LoRA file, where the program renames layers as it loads the weights."""
     adapts: tuple[str, ...] = ("",)

@@ -61,6 +61,11 @@ class Chunks:
 
     def spec(self, whole: VideoSpec, start: int, opening: Sequence[FrameSlice] = ()) -> VideoSpec:
         """The video spec of the chunk that begins at `start`. `opening` has a frame slice for each view."""
+        if TASKS[whole.task].given:
+            sound = whole.given_sound
+            sound = sound and replace(sound, start=sound.start + start / whole.fps, seconds=self.frames / whole.fps)
+            views = tuple(self.part(each, start) for each in whole.given_video)
+            return replace(whole, frames=self.frames, given_video=views, given_sound=sound)
         offset, count = start // self.geometry.temporal, self.geometry.latent_frames(self.frames)
         taken = self.geometry.latent_frames(self.overlap) if opening else 0
         conditions = []
@@ -77,13 +82,16 @@ class Chunks:
         elif opening and self.task and not conditions:  # no other task has an opening beside its own inputs
             task = self.task
             conditions = [ConditionInput("frames", TASKS[task].conditions[0].role, tuple(opening))]
-        return replace(whole, task=task, frames=self.frames, conditions=tuple(conditions))
+        sound = None if start else whole.opening_sound
+        return replace(whole, task=task, frames=self.frames, conditions=tuple(conditions), opening_sound=sound)
 
 
 def lengthen(example: Example, length: int) -> Example:
     """An example with its window extended to `length` frames, or to the end of its controls if that comes first."""
     spec = example.spec
     length = min([length, *(frames_left(each) for condition in spec.of_kind("aligned") for each in condition.slices)])
+    if TASKS[spec.task].given:
+        length = min(length, *map(frames_left, example.targets))
     conditions = tuple(
         replace(condition, slices=tuple(_with_length(each, length) for each in condition.slices))
         if condition.kind == "aligned"
@@ -92,7 +100,7 @@ def lengthen(example: Example, length: int) -> Example:
     )
     shown = min(length, *map(frames_left, example.targets))
     targets = tuple(_with_length(each, shown) for each in example.targets)
-    return replace(example, spec=replace(spec, frames=length, conditions=conditions), targets=targets, masks=())
+    return replace(example, spec=replace(spec, frames=length, conditions=conditions), masks=()).with_targets(targets)
 
 
 def _with_length(part: FrameSlice, length: int) -> FrameSlice:

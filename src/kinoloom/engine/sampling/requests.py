@@ -3,22 +3,26 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from fractions import Fraction
 from functools import partial
 
 from kinoloom.core.errors import InputError
-from kinoloom.core.tasks import TASKS, Frames, Reference
+from kinoloom.core.tasks import AUDIO, TASKS, VIDEO, Frames, Reference
 from kinoloom.data.controls.effects import effect
 from kinoloom.data.index.clip import CONTROL, TARGET, Clip, Stream
 from kinoloom.data.index.streams import loose_stream
 from kinoloom.data.plan.conditions import across_views, conditions_of
-from kinoloom.data.specs import ConditionInput, Example, FrameSlice, VideoSpec
+from kinoloom.data.specs import ConditionInput, Example, FrameSlice, SoundSlice, VideoSpec
 from kinoloom.engine.sampling.settings import SampleRequest
 from kinoloom.engine.sampling.shape import Shape
 from kinoloom.families.base import Family
+from kinoloom.io.media import listen
 
 _VIEW = "{view}"
 _BESIDE_CONTROLS = {"first_frame": "i2v", "opening": "extend", "reference": "multi_imgs_to_v"}
 """The inputs that the control task may also be given, each with the task that takes it alone."""
+_GIVEN_BY = {VIDEO: "sound_for", AUDIO: "audio"}
+"""The input that gives each latent stream whole."""
 
 
 def spec_of(request: SampleRequest, shape: Shape, family: Family) -> VideoSpec:
@@ -36,7 +40,7 @@ def example_of(request: SampleRequest, shape: Shape, family: Family, length: int
     geometry.check_frames(shape.frames, "The sample")
     geometry.check_size(shape.size, "The sample")
     clips = [Clip("", tuple(_streams(each, shape, frames))) for each in _by_view(request, shape)]
-    roles = {stream.role for stream in clips[0].streams} - {TARGET}
+    roles = {stream.role for stream in clips[0].streams} - {TARGET} | ({"audio"} if request.audio else set())
     beside = sorted(roles & _BESIDE_CONTROLS.keys()) if request.controls or request.computed else []
     if request.image and request.extend and beside:
         raise InputError("An image and a video to extend both give the first frame; leave one out.")
@@ -67,7 +71,12 @@ def example_of(request: SampleRequest, shape: Shape, family: Family, length: int
         raise InputError("Two key frames fall in the same latent frame; spread key_times, or ask for more frames.")
 
     captions = shape.captions(request.prompt, request.view_prompts)
-    spec = VideoSpec(task, shape.size, frames, shape.fps, captions, conditions, shape.view_ids)
+    spec = VideoSpec(task, shape.size, frames, shape.fps, captions, conditions, shape.view_ids, audio=shape.audio)
+    if TASKS[task].given:
+        spec = _with_given(spec, clips, request.audio)
+    if request.extend and geometry.audio and geometry.audio.accompanies(frames, asked=spec.audio):
+        (opening,) = spec.of_kind("frames")
+        spec = replace(spec, opening_sound=_sound_of(opening.slices))
     shown = min(frames, *map(frames_left, wholes))
     example = Example("", spec, tuple(replace(whole, frames=range(shown)) for whole in wholes if request.video))
     if task == CONTROL or request.control_weights:
@@ -124,6 +133,30 @@ def frames_left(frame_slice: FrameSlice) -> int:
     )
 
 
+def _with_given(spec: VideoSpec, clips: Sequence[Clip], audio: str | None) -> VideoSpec:
+    """A video spec with the stream that its task is given whole: the file `audio`, or else the clips' frames."""
+    if spec.frames == 1:
+        raise InputError(f"The task {spec.task} needs a video, as an image has no sound; ask for more frames.")
+    if audio:
+        sound = SoundSlice(loose_stream(audio, AUDIO), Fraction(0), spec.frames / spec.fps)
+        return replace(spec, audio=True, given_sound=sound)
+    views = tuple(FrameSlice(clip.having("sound_for")[0], spec.size, range(spec.frames), spec.fps) for clip in clips)
+    for frame_slice in views:
+        _check_length(frame_slice)
+    return replace(spec, audio=True, given_video=views)
+
+
+def _sound_of(views: Sequence[FrameSlice]) -> SoundSlice | None:
+    """The sound of some frames of loose files, from the first view that has any."""
+    for view in views:
+        track = listen(view.stream.location)
+        if track.fault:
+            raise InputError(track.fault)
+        if sound := SoundSlice.if_heard(view, replace(view.stream, track=track)):
+            return sound
+    return None
+
+
 def _full_targets(example: Example, reason: str) -> tuple[FrameSlice, ...]:
     if not example.targets:
         raise InputError(f"{reason}, and there is none; give one as `video`.")
@@ -147,7 +180,7 @@ def _by_view(request: SampleRequest, shape: Shape) -> list[SampleRequest]:
     names = [view.name for view in shape.views]
 
     def path_for(name: str, path: str) -> str:
-        if len(names) > 1 and _VIEW not in path and path not in request.references:
+        if len(names) > 1 and _VIEW not in path and path not in (*request.references, request.audio):
             raise InputError(
                 f"The run has {len(names)} cameras, but {path} is one file; "
                 f"write {_VIEW} in the path where their names ({', '.join(names)}) go."
@@ -159,7 +192,7 @@ def _by_view(request: SampleRequest, shape: Shape) -> list[SampleRequest]:
 
 def _streams(request: SampleRequest, shape: Shape, frames: int) -> list[Stream]:
     singles = {TARGET: request.video, "first_frame": request.image}
-    singles |= {"source": request.source_video, "opening": request.extend}
+    singles |= {"source": request.source_video, "opening": request.extend, "sound_for": request.sound_for}
     last, count = float((frames - 1) / shape.fps), len(request.key_frames)
     times = request.key_times or [last * index / max(count - 1, 1) for index in range(count)]
     if len(times) != count or any(round(time * shape.fps) >= frames for time in times):
@@ -178,6 +211,7 @@ def _streams(request: SampleRequest, shape: Shape, frames: int) -> list[Stream]:
 def _task(request: SampleRequest, roles: set[str]) -> str:
     """The task whose conditions take exactly the inputs with these `roles`."""
     inputs = {name: {condition.role for condition in task.conditions} for name, task in TASKS.items()}
+    inputs |= {name: inputs[name] | {_GIVEN_BY[task.given]} for name, task in TASKS.items() if task.given}
     if request.computed:
         roles = roles | {CONTROL}
     if request.task and request.video:

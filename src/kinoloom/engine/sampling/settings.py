@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from kinoloom.core.errors import InputError
 from kinoloom.core.settings import Count, Location, Settings
 from kinoloom.core.settings.marks import KeepsStep, OnlyLocation
-from kinoloom.core.tasks import TaskName
+from kinoloom.core.tasks import AUDIO, VIDEO, TaskName
 from kinoloom.engine.weights.settings import StackedLoras
 
 Table = TypeVar("Table", bound=Settings)
@@ -33,6 +33,8 @@ class SamplingSettings(Settings):
     """Steps of the solver."""
     guidance: KeepsStep[Guidance] = 6.0
     """Classifier-free guidance, or [low, high] for two experts. At 1 the negative prompt is not run."""
+    audio_guidance: KeepsStep[NonNegativeFloat | None] = None
+    """Classifier-free guidance of the sound. By default that of the picture."""
     shift: KeepsStep[PositiveFloat] = 7.0
     """Timestep shift."""
     negative_prompt: KeepsStep[str] = ""
@@ -43,7 +45,12 @@ class SamplingSettings(Settings):
     @property
     def guided(self) -> bool:
         """Whether any step runs the negative prompt."""
-        return self.guidance not in (1, (1, 1))
+        return self.guidance not in (1, (1, 1)) or self.audio_guidance not in (None, 1)
+
+    def scales_at(self, sigma: float, boundary: float | None) -> dict[str, float]:
+        """Each latent stream's guidance at a noise level."""
+        video = self.guidance_at(sigma, boundary)
+        return {VIDEO: video, AUDIO: video if self.audio_guidance is None else self.audio_guidance}
 
     def guidance_at(self, sigma: float, boundary: float | None) -> float:
         """The guidance at a noise level. The expert for high noise serves from `boundary` up."""
@@ -79,6 +86,10 @@ class SampleRequest(Settings):
     """A video to edit."""
     extend: Location | None = None
     """A video to continue from its last frames."""
+    audio: Location | None = None
+    """A sound to make the picture for."""
+    sound_for: Location | None = None
+    """A video to make the sound for."""
     controls: dict[str, Location] = Field(default_factory=dict)
     """Control videos by name, such as `edge`."""
     video: Location | None = None
@@ -115,9 +126,10 @@ class SampleRequest(Settings):
         return usual if self.seed is None else self.seed
 
     def with_paths(self, change: Callable[[str], str]) -> Self:
-        singles = {name: getattr(self, name) for name in ("image", "source_video", "extend", "video")}
+        singles = {name: getattr(self, name) for name in ("image", "source_video", "extend", "video", "sound_for")}
         return self.replace(
             **{name: path and change(path) for name, path in singles.items()},
+            audio=self.audio and change(self.audio),
             key_frames=tuple(map(change, self.key_frames)),
             references=tuple(map(change, self.references)),
             controls={name: change(path) for name, path in self.controls.items()},
@@ -143,6 +155,8 @@ class ValidationSettings(Settings):
     """Steps of the solver."""
     guidance: KeepsStep[Guidance | None] = None
     """Classifier-free guidance, or [low, high] for two experts."""
+    audio_guidance: KeepsStep[NonNegativeFloat | None] = None
+    """Classifier-free guidance of the sound."""
     shift: KeepsStep[PositiveFloat | None] = None
     """Timestep shift."""
     loras: OnlyLocation[StackedLoras | None] = None

@@ -40,6 +40,8 @@ class Shape:
     opening: int = 5
     """How many frames `extend` is conditioned on."""
     cameras: tuple[View, ...] = ()
+    audio: bool = False
+    """Whether it has sound, as the run trained on some."""
 
     @classmethod
     def of(cls, spec: VideoSpec, data: DataSettings) -> "Shape":
@@ -55,7 +57,7 @@ class Shape:
     def parse(cls, values: dict[str, Any]) -> "Shape":
         size, fps, view_ids = tuple(values["size"]), Fraction(values["fps"]), tuple(values["view_ids"])
         cameras = tuple(View(**camera) for camera in values.get("cameras", ()))
-        return cls(size, values["frames"], fps, view_ids, values["opening"], cameras)
+        return cls(size, values["frames"], fps, view_ids, values["opening"], cameras, values.get("audio", False))
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"fps": str(self.fps)}
@@ -99,4 +101,7 @@ def commonest_shape(draws: Draws) -> Shape:
     pool = max((pool for pool in draws.plan.pools if shape in pool.windows.shapes), key=lambda pool: pool.weight)
     (window,) = pool.windows.at(pool.windows.shape_bounds[[pool.windows.shapes.index(shape)]])
     spec = draw_example(draws.sources[pool.source], window, pool.task, partial(rng.generator, 0)).spec
-    return Shape.of(spec, draws.sources[pool.source].settings)
+    audio = any(source.settings.audio for source in draws.sources)
+    source = draws.sources[pool.source]
+    usual = Shape.of(spec, source.settings)
+    return usual.but(audio=audio, opening=source.geometry.covering_frames(usual.opening))

@@ -10,10 +10,13 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from kinoloom.core import rng
 from kinoloom.core.errors import KinoloomError
-from kinoloom.data.decode import decode
+from kinoloom.core.tasks import AUDIO, TASKS, VIDEO
+from kinoloom.data.decode import decode, decode_sound
 from kinoloom.data.index.streams import loose_stream
 from kinoloom.data.specs import FrameSlice, Pixels, VideoSpec
 from kinoloom.engine.cache.encoding import Encoders
@@ -22,7 +25,7 @@ from kinoloom.engine.parallel.world import World
 from kinoloom.engine.sampling.chunks import Chunks
 from kinoloom.engine.sampling.sampler import EncodedSpec, Sampler, guiding_specs
 from kinoloom.engine.sampling.settings import SamplingSettings
-from kinoloom.families.base import CODEC, TEXT, EncodeRequest, Tensors
+from kinoloom.families.base import CODEC, CODECS, TEXT, EncodeRequest, Tensors
 from kinoloom.io.console import progress
 from kinoloom.io.media import IMAGE_SUFFIXES, write_image, write_video
 
@@ -31,6 +34,7 @@ _TOKENS_AT_ONCE = 2048
 _VIDEOS_AT_ONCE = 64
 """How many videos' inputs a rank encodes while it has the encoders loaded."""
 _FRAMES_AT_ONCE = 32
+_GIVEN_RATE = 48_000
 _REMEMBERED_BYTES = 2 << 30
 """The most bytes of embeddings to encode ahead. The rest are encoded in turn, beside the network."""
 
@@ -48,7 +52,7 @@ class Generation:
     start: tuple[FrameSlice, ...] = ()
     """For each view, the video that is noised to `sigma_max` and denoised again."""
     chunks: Chunks | None = None
-    """How a long video is split. It needs an unsharded network on each rank."""
+    """How a long video is split."""
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """The sampling settings in which it differs from the others."""
 
@@ -103,54 +107,121 @@ def write_videos(sampler: Sampler, generations: Sequence[Generation], world: Wor
     All the ranks of a Ulysses sequence group denoise together, and its first rank does the encoding and decoding.
     """
     for own, alike in groupby(generations, key=lambda generation: generation.sampling):
-        _write_alike(replace(sampler, settings=sampler.settings.replace(**own)) if own else sampler, list(alike), world)
+        in_step: dict[object, list[Generation]] = {}
+        for generation in alike:
+            in_step.setdefault(sampler.sharded and _forward_passes(generation), []).append(generation)
+        for group in in_step.values():
+            _write_alike(replace(sampler, settings=sampler.settings.replace(**own)) if own else sampler, group, world)
     sampler.encoders.release()
+
+
+def _forward_passes(generation: Generation) -> tuple[object, ...]:
+    """What decides, besides the settings, how often the network runs and with which expert. FSDP needs ranks alike."""
+    spec, chunks = generation.spec, generation.chunks
+    streams = spec.audio, spec.frames > 1, TASKS[spec.task].given  # each that is generated has its own guidance
+    return generation.sigma_max, streams, chunks and len(chunks.starts(spec.frames))
 
 
 def _write_alike(sampler: Sampler, generations: Sequence[Generation], world: World) -> None:
     short, most = [generation for generation in generations if not generation.chunks], _VIDEOS_AT_ONCE * world.data_size
     for first in range(0, len(short), most):
         _write_short(sampler, short[first : first + most], world)
-    for generation in [generation for generation in generations if generation.chunks][
-        world.data_rank :: world.data_size
-    ]:
-        frames = long_video(sampler, generation, world)
-        if world.sequence.rank == 0:
-            save(generation.path, frames, generation.spec)
-        else:
-            deque(frames, maxlen=0)
+    long = [generation for generation in generations if generation.chunks]
+    for first in range(0, len(long), world.data_size):
+        if first + world.data_rank < len(long):
+            _write_long(sampler, long[first + world.data_rank], world)
+        elif sampler.sharded:  # the others need this rank's shards
+            deque(_chunks(sampler, long[first], world), maxlen=0)
+
+
+def _write_long(sampler: Sampler, generation: Generation, world: World) -> None:
+    spec, audio = generation.spec, sampler.family.geometry.audio
+    if world.sequence.rank != 0:
+        deque(_chunks(sampler, generation, world), maxlen=0)
+    elif audio and audio.accompanies(spec.frames, asked=spec.audio):
+        # An MP4 interleaves sound and picture, so the sound must be whole first. Until then, only latents are kept.
+        made = [
+            {name: each.cpu() for name, each in latents.items()} for latents, _ in _chunks(sampler, generation, world)
+        ]
+        frames = _joined(generation, (sampler.decode(each[VIDEO]) for each in made))
+        _save_made(sampler, generation, frames, made[-1][AUDIO])
+    else:
+        save(generation.path, long_video(sampler, generation, world), spec)
 
 
 def long_video(sampler: Sampler, generation: Generation, world: World) -> Iterator[Pixels]:
     """A long video's frames, [H, V·W, 3] each, chunk by chunk. Only a sequence group's first rank yields any."""
+    return _joined(generation, (views for _, views in _chunks(sampler, generation, world)))
+
+
+def _joined(generation: Generation, decoded: Iterable[list[Pixels]]) -> Iterator[Pixels]:
+    """The frames of a long video, from each view's frames in each of its chunks."""
+    frames, chunks = generation.spec.frames, generation.chunks
+    assert chunks
+    for views, first in zip(decoded, chunks.starts(frames), strict=False):
+        yield from np.concatenate(views, axis=2)[chunks.overlap if first else 0 : frames - first]
+
+
+def _chunks(sampler: Sampler, generation: Generation, world: World) -> Iterator[tuple[Tensors, list[Pixels]]]:
+    """Each chunk's latents and decoded views, on a sequence group's first rank. Its sound is all made so far."""
     whole, chunks, is_leader = generation.spec, generation.chunks, world.sequence.rank == 0
     assert chunks
     prompts: dict[str, Tensors] = {}
     if is_leader:
         whole = _expand_prompt(sampler.encoders, generation).spec
     opening: list[FrameSlice] = []
-    starts = chunks.starts(whole.frames)
+    starts, audio, sound = chunks.starts(whole.frames), sampler.family.geometry.audio, None
     with TemporaryDirectory() as folder, progress(f"Sampling {generation.path.name}", len(starts)) as advance:
         for first in starts:
-            prepared = []
+            prepared, token = [], audio.tokens(first, whole.fps) if audio and first else 0
             if is_leader:
                 spec, seed = (
                     chunks.spec(whole, first, opening),
                     rng.key(generation.seed, first) if first else generation.seed,
                 )
                 start = [chunks.part(frame_slice, first) for frame_slice in generation.start]
-                prepared = [sampler.prepare(spec, seed, start=start, held=opening, prompts=prompts)]
-                if set(sampler.encoders.loaded) != {CODEC}:
+                encoded = sampler.prepare(spec, seed, start=start, held=opening, prompts=prompts)
+                held: Tensors = {} if sound is None else {AUDIO: sound[:, token:]}
+                prepared = [replace(encoded, held={**encoded.held, **held})]
+                if not set(sampler.encoders.loaded) <= set(CODECS):
                     sampler.encoders.release()
-            (latents,) = sampler.denoise(world.gather_in_sequence(prepared)[0], generation.sigma_max)
+            (latents,) = _denoised(sampler, world.gather_in_sequence(prepared)[0], generation.sigma_max)
             if is_leader:
-                views = sampler.decode(latents)
-                yield from np.concatenate(views, axis=2)[chunks.overlap if first else 0 : whole.frames - first]
+                if AUDIO in latents:
+                    own = latents[AUDIO].cpu()
+                    sound = latents[AUDIO] = own if sound is None else torch.cat([sound[:, :token], own], dim=1)
+                views = sampler.decode(latents[VIDEO])
+                yield latents, views
                 opening = [
                     _as_frame_slice(view[-chunks.overlap :], Path(folder, str(index)))
                     for index, view in enumerate(views)
                 ]
             advance()
+
+
+def _denoised(sampler: Sampler, batch: Sequence[EncodedSpec], sigma_max: float) -> list[Tensors]:
+    """Each sample's clean latents, by stream."""
+    streams = sampler.denoise_streams(batch, sigma_max)
+    return [{name: each[index] for name, each in streams.items()} for index in range(len(batch))]
+
+
+def _save_made(sampler: Sampler, generation: Generation, frames: Iterable[Pixels], sound: Tensor | None) -> None:
+    """Write a generated video with its sound. A stream that was given comes from its file, and not from its codec."""
+    spec, audio = generation.spec, sampler.family.geometry.audio
+    if spec.given_video:
+        frames = _side_by_side(spec.given_video)
+    if sound is None or audio is None:
+        save(generation.path, frames, spec)
+    elif spec.given_sound:
+        samples = decode_sound(spec.given_sound.at(_GIVEN_RATE, 2))
+        write_video(generation.path, frames, spec.fps, audio=samples, audio_rate=_GIVEN_RATE)
+    else:
+        samples = sampler.encoders.decode_sound(sound)
+        write_video(generation.path, frames, spec.fps, audio=samples, audio_rate=audio.decoded_rate)
+
+
+def _side_by_side(views: Sequence[FrameSlice]) -> Iterator[Pixels]:
+    return (np.concatenate(each, axis=1) for each in zip(*map(frames_of, views), strict=True))
 
 
 def save(path: Path, frames: Iterable[Pixels], spec: VideoSpec) -> None:
@@ -167,8 +238,7 @@ def write_inputs(spec: VideoSpec, folder: Path, stem: str) -> list[dict[str, str
     written = []
     for index, condition in enumerate(spec.conditions):
         file = f"inputs/{stem}-{index}.{'png' if len(condition.slices[0].frames) == 1 else 'mp4'}"
-        views = zip(*map(frames_of, condition.slices), strict=True)
-        save(folder / file, (np.concatenate(each, axis=1) for each in views), spec)
+        save(folder / file, _side_by_side(condition.slices), spec)
         written.append({"name": condition.name, "file": file})
     return written
 
@@ -198,17 +268,22 @@ def _write_short(sampler: Sampler, generations: Sequence[Generation], world: Wor
         for index in range(rounds):
             # FSDP needs every rank in every forward pass, so a rank that has run out repeats its last batch.
             group = groups[index] if index < len(groups) else groups[-1] if sampler.sharded else []
-            results = sampler.denoise([each for _, each in group], group[0][0].sigma_max) if group else ()
+            results = _denoised(sampler, [each for _, each in group], group[0][0].sigma_max) if group else ()
             with _FailTogether(world):
                 for (generation, _), latents in zip(group, results, strict=True):
                     if is_leader and own and index < len(groups):
-                        save(generation.path, np.concatenate(sampler.decode(latents), axis=2), generation.spec)
+                        frames = np.concatenate(sampler.decode(latents[VIDEO]), axis=2)
+                        _save_made(sampler, generation, frames, latents.get(AUDIO))
             advance()
 
 
 def _batches(pairs: Iterable[tuple[Generation, EncodedSpec]]) -> Iterator[list[tuple[Generation, EncodedSpec]]]:
     """Runs of consecutive videos that can be denoised as one batch. As in training, a batch has one task."""
-    for _, run in groupby(pairs, key=lambda pair: (pair[1].noise.shape, pair[0].spec.task, pair[0].sigma_max)):
+
+    def kind(pair: tuple[Generation, EncodedSpec]) -> object:
+        return [noise.shape for noise in pair[1].noises.values()], pair[0].spec.task, pair[0].sigma_max
+
+    for _, run in groupby(pairs, key=kind):
         alike = list(run)
         most = max(_TOKENS_AT_ONCE // alike[0][1].noise[:, 0].numel(), 1)
         yield from (alike[start : start + most] for start in range(0, len(alike), most))

@@ -15,6 +15,7 @@ Shapes = dict[str, tuple[int, ...]]
 PICKLES = (".pth", ".pt", ".bin", ".ckpt")
 """The suffixes of files that `torch.save` wrote."""
 
+_OWN_INDEX = "model.safetensors.index.json"
 _PREFIX = "model.diffusion_model."
 _EXTRAS = (
     ".scale_weight",
@@ -37,7 +38,7 @@ def read_config(file: Path) -> dict[str, Any]:
 
 def read_tensors(path: Path) -> Iterator[Named]:
     """The tensors of a safetensors file or a folder of shards, just as they are, as read-only views of the files."""
-    for shard in _shards(path):
+    for shard in shards_of(path):
         yield from Safetensors(shard).tensors()
 
 
@@ -53,7 +54,7 @@ def read_weights(path: Path) -> Iterator[Named]:
     elif path.suffix in PICKLES:
         tensors = with_scales(path, dict(unpickle(path)), [])
     else:
-        shards = list(map(Safetensors, _shards(path)))
+        shards = list(map(Safetensors, shards_of(path)))
         stored = {name: tensor for shard in shards for name, tensor in shard.tensors()}
         tensors = with_scales(path, stored, [shard.metadata for shard in shards])
     yield from ((name.removeprefix(_PREFIX), tensor) for name, tensor in tensors if not name.endswith(_EXTRAS))
@@ -66,7 +67,7 @@ def read_shapes(path: Path) -> Shapes:
     elif path.suffix in PICKLES:
         shapes = {name: tuple(tensor.shape) for name, tensor in unpickle(path)}
     else:
-        shapes = {name: shape for shard in _shards(path) for name, shape in Safetensors(shard).shapes().items()}
+        shapes = {name: shape for shard in shards_of(path) for name, shape in Safetensors(shard).shapes().items()}
     return {name.removeprefix(_PREFIX): shape for name, shape in shapes.items() if not name.endswith(_EXTRAS)}
 
 
@@ -75,7 +76,7 @@ def check_one_model(path: Path) -> None:
     if not path.is_dir():
         return
     holders: dict[str, Path] = {}
-    for shard in _shards(path):
+    for shard in shards_of(path):
         for name in Safetensors(shard).shapes():
             if not name.endswith(_EXTRAS) and (other := holders.setdefault(name, shard)) != shard:
                 raise InputError(
@@ -84,11 +85,18 @@ def check_one_model(path: Path) -> None:
                 )
 
 
-def _shards(path: Path) -> list[Path]:
+def listed_shards(folder: Path) -> list[str]:
+    """The files that a folder's index names, if it has one. Of two, transformers' is taken, as transformers would."""
+    indexes = sorted(folder.glob("*.safetensors.index.json"), key=lambda file: (file.name != _OWN_INDEX, file.name))
+    return sorted(set(read_config(indexes[0]).get("weight_map", {}).values())) if indexes else []
+
+
+def shards_of(path: Path) -> list[Path]:
+    """The files that are read for the weights at `path`."""
     if not path.is_dir():
         return [path]
-    if indexes := sorted(path.glob("*.safetensors.index.json")):
-        return [path / name for name in sorted(set(read_config(indexes[0])["weight_map"].values()))]
+    if listed := listed_shards(path):
+        return [path / name for name in listed]
     if shards := sorted(path.glob("*.safetensors")):
         return shards
     raise InputError(f"{path} holds no .safetensors file; download the weights in that format.")

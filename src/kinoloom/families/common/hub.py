@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from kinoloom.core.errors import InputError
+from kinoloom.families.common.files import listed_shards
 
 TOP = "."
 """A repository's own folder, without those inside it."""
@@ -44,6 +45,11 @@ class Repository:
     def need(self, name: str) -> Path:
         """`find`, but a missing file is an error."""
         return self.find(name) or self.lacks(name)
+
+    def need_listed(self, folder: str) -> Path:
+        """`need`, but of a folder with an index only the shards that it names are downloaded."""
+        listed = listed_shards(self._fetch(f"{folder}/*.json") / folder)
+        return self._fetch(*(f"{folder}/{name}" for name in listed)) / folder if listed else self.need(folder)
 
     def lacks(self, *names: str) -> NoReturn:
         raise InputError(

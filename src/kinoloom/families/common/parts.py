@@ -12,7 +12,7 @@ from kinoloom.core.files import entries_of
 from kinoloom.core.settings import LocationOrName
 from kinoloom.core.settings.marks import ChangesStep
 from kinoloom.families.base import ModelSettings
-from kinoloom.families.common.files import PICKLES, read_config
+from kinoloom.families.common.files import PICKLES, listed_shards, read_config
 from kinoloom.families.common.hub import SMALL_FILES, TOP, Repository, is_hub_id
 
 _WEIGHT_FILES = (".safetensors", ".gguf", *PICKLES)
@@ -86,6 +86,8 @@ class Parts:
     commits: dict[str, str] = field(default_factory=dict)
     whole_models: tuple[str, ...] = ()
     """Classes whose config lies at the top of a whole model, beside the files of its other parts."""
+    listed_only: bool = False
+    """Whether shards that a folder's index omits stay on the Hub. Not where a cache key covers the whole folder."""
 
     @property
     def model(self) -> Repository:
@@ -175,7 +177,8 @@ class Parts:
         """A part's weights in a repository. A folder is recognised by its config, so that no other is downloaded."""
         if self._config_in(source, name):
             folder = next(folder for folder in self._folders(name) if source.find(_config_of(folder)))
-            return source.top() if folder == TOP else source.need(folder)
+            need = source.need_listed if self.listed_only else source.need
+            return source.top() if folder == TOP else need(folder)
         return source.find(*files) if (files := self._files(name)) else None
 
 
@@ -185,8 +188,8 @@ def _config_of(folder: str) -> str:
 
 def _is_whole(weights: Path) -> bool:
     """Whether these are weights, with no shard missing."""
-    if indexes := sorted(weights.glob("*.safetensors.index.json")):
-        return all((weights / shard).exists() for shard in set(read_config(indexes[0]).get("weight_map", {}).values()))
+    if listed := listed_shards(weights):
+        return all((weights / shard).exists() for shard in listed)
     return weights.is_file() or any(weights.glob("*.safetensors"))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from kinoloom.families.common.files import Shapes
 from kinoloom.families.common.names import Names
 
-_QWEN_HEAD = 128
+_QWEN_HEAD, _QWEN_VISION_HEAD = 128, 80
 
 
 def renamed(shapes: Shapes, names: Names) -> Shapes:
@@ -67,6 +67,25 @@ def qwen_config(shapes: Shapes) -> dict[str, Any]:
         "rms_norm_eps": 1e-6,
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]},
     }
+
+
+def whole_qwen_config(shapes: Shapes) -> dict[str, Any]:
+    """The config for Qwen2.5-VL with its vision tower, in which every eighth block attends to the whole picture."""
+    own = within(shapes, "model.visual.", "visual.")
+    width, _, frames, patch, _ = own["patch_embed.proj.weight"]
+    blocks = depth(own, "blocks")
+    vision = {
+        "depth": blocks,
+        "hidden_size": width,
+        "intermediate_size": own["blocks.0.mlp.up_proj.weight"][0],
+        "out_hidden_size": own["merger.mlp.2.weight"][0],
+        "num_heads": width // _QWEN_VISION_HEAD,
+        "patch_size": patch,
+        "temporal_patch_size": frames,
+        "fullatt_block_indexes": list(range(7, blocks, 8)),
+        "tokens_per_second": 2,
+    }
+    return {"text_config": qwen_config(shapes), "vision_config": vision, "tie_word_embeddings": False}
 
 
 def clip_text_config(shapes: Shapes) -> dict[str, Any]:

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from pydantic import PositiveInt
 
 from kinoloom.core.errors import InputError
-from kinoloom.core.geometry import Geometry
+from kinoloom.core.geometry import AudioGeometry, Geometry
 from kinoloom.core.settings.marks import ChangesStep
 from kinoloom.core.tasks import TASKS
 from kinoloom.data.specs import VideoSpec
 from kinoloom.families.base import (
+    AUDIO_CODEC,
     CODEC,
     TEXT,
     EncodeRequest,
@@ -36,6 +37,7 @@ CHANNELS = 48
 PLACE_CHANNELS = 16
 TEXT_WIDTH = 96
 MOST_WORDS = 128
+SOUND = AudioGeometry(rate=16_000, channels=1, latent_channels=CHANNELS, tokens_per_second=16, decoded_rate=16_000)
 
 
 class NanoSettings(ModelSettings):
@@ -51,7 +53,7 @@ class Nano(Family):
     name = "nano"
     settings_type = NanoSettings
     tasks = tuple(TASKS)
-    geometry = Geometry(spatial=8, resolution=(64, 64), frames=9)
+    geometry = Geometry(spatial=8, resolution=(64, 64), frames=9, audio=SOUND)
     most_views = 16
     prompt_bytes = 16 * TEXT_WIDTH * 4
     defaults: ClassVar[Tables] = {
@@ -105,8 +107,11 @@ class Nano(Family):
 
     def encoder(self, name: str) -> EncoderSpec:
         def load(device: "torch.device", dtype: "torch.dtype") -> Any:
+            from kinoloom.families.nano.audio import SpectrumCodec
             from kinoloom.families.nano.encoders import CosineCodec, encode_words
 
+            if name == AUDIO_CODEC:
+                return SpectrumCodec()
             return CosineCodec() if name == CODEC else encode_words
 
         return EncoderSpec(load, identity="nano 1")

@@ -14,8 +14,9 @@ from kinoloom.engine.sampling.sampler import Sampler
 from kinoloom.engine.sampling.settings import SampleRequest
 from kinoloom.engine.sampling.shape import Shape
 from kinoloom.engine.sampling.videos import Generation, write_inputs, write_videos
-from kinoloom.io.media import read_video
+from kinoloom.io.media import read_audio, read_video
 from kinoloom.tools.demo.shapes import DIRECTIONS, ObservedMotion
+from kinoloom.tools.demo.sound import RATE, Event, ObservedEvent, write_event
 from kinoloom.tools.demo.tasks import TASK_TESTS, Case, views_agree
 
 Cell = dict[str, Any]
@@ -47,6 +48,31 @@ class DemoEvaluation:
         videos = self._generate(f"{task}-shuffled" if shuffled else task, [test.request(*pair) for pair in pairs])
         for video, case in zip(videos, self.cases, strict=True):
             yield self._cell(video, task, shuffled, test.passes(ObservedMotion.of(read_video(video.path)), case.motion))
+
+    def of_sound(self, *, given: bool) -> Iterator[Cell]:
+        """Cells for the picture, pitch and timing of unseen prompts, and if `given`, for each stream from the other."""
+        events = Event.draw(len(self.cases), unseen=True)
+        prompts = [SampleRequest(prompt=event.motion.caption) for event in events]
+        for video, event in zip(self._generate("sound", prompts), events, strict=True):
+            seen = _observed(video.path)
+            passes = {
+                "colour": seen.motion.colour == event.motion.colour,
+                "direction": seen.motion.direction == event.motion.direction,
+                "pitch": seen.in_tune,
+                "timing": seen.in_time,
+            }
+            for test, passed in passes.items():
+                yield self._cell(video, test, False, passed)
+        if not given:
+            return
+        files = [case.stem.with_name(f"{case.stem.name}-sound.mp4") for case in self.cases]
+        for file, event in zip(files, events, strict=True):
+            write_event(file, event, event)
+        for task, key in {"v2a": "sound_for", "a2v": "audio"}.items():
+            requests = [prompt.replace(**{key: str(file)}) for prompt, file in zip(prompts, files, strict=True)]
+            for video in self._generate(task, requests):
+                seen = _observed(video.path)
+                yield self._cell(video, task, False, seen.in_tune and seen.in_time)
 
     def _of_views(self) -> Iterator[Cell]:
         """Cells for whether a sample's two views agree, and as a baseline, views from two samples of one prompt."""
@@ -80,3 +106,7 @@ class DemoEvaluation:
             "settings": {"test": test, "step": self.step, "conditions": "shuffled" if shuffled else "its own"},
             "scores": {"follows": float(passed)},
         }
+
+
+def _observed(path: Path) -> ObservedEvent:
+    return ObservedEvent.of(read_video(path), read_audio(path, rate=RATE, channels=1))

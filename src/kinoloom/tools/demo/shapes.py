@@ -11,8 +11,8 @@ SIDE, FRAMES, FPS = 32, 9, 8
 COLOURS = {"red": (235, 45, 45), "green": (45, 220, 60), "blue": (55, 90, 245), "yellow": (240, 225, 50)}
 DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 FORMS = ("square", "circle")
+BACKGROUND = 24
 
-_BACKGROUND = 24
 _RADIUS, _TRAVEL = 6.5, 14.0
 
 Track = NDArray[np.float64]
@@ -44,7 +44,7 @@ class Motion:
     def track(self) -> Track:
         return self.middle + np.outer(np.linspace(-0.5, 0.5, FRAMES) * _TRAVEL, DIRECTIONS[self.direction])
 
-    def render(self) -> Pixels:
+    def render(self, background: int = BACKGROUND) -> Pixels:
         """The clip's frames, uint8 [FRAMES, SIDE, SIDE, 3]."""
         centres = np.arange(SIDE) + 0.5
         x, y = (np.abs(centres - self.track[:, axis, None]) for axis in (0, 1))
@@ -53,7 +53,7 @@ class Motion:
             np.maximum(across, down) - _RADIUS + 0.5 if self.form == "square" else np.hypot(across, down) - _RADIUS
         )
         cover = np.clip(0.5 - outside, 0, 1)[..., None]
-        return (_BACKGROUND + cover * (np.array(COLOURS[self.colour]) - _BACKGROUND)).round().astype(np.uint8)
+        return (background + cover * (np.array(COLOURS[self.colour]) - background)).round().astype(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,8 @@ class ObservedMotion:
         weight = np.clip(pixels.max(-1) / 255 - 0.35, 0, None) + 1e-9  # the shape is what is bright
         centres = np.arange(pixels.shape[1]) + 0.5
         track = np.stack([weight.sum(1) @ centres, weight.sum(2) @ centres], axis=1) / weight.sum((1, 2))[:, None]
-        mean = np.einsum("thw,thwc->c", weight, pixels - float(_BACKGROUND))
-        hues = np.array(list(COLOURS.values())) - _BACKGROUND
+        mean = np.einsum("thw,thwc->c", weight, pixels - float(BACKGROUND))
+        hues = np.array(list(COLOURS.values())) - BACKGROUND
         return cls(list(COLOURS)[int(np.argmax(hues @ mean / np.linalg.norm(hues, axis=1)))], track)
 
     @property

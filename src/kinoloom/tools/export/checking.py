@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kinoloom.core.errors import KinoloomError
+from kinoloom.core.tasks import AUDIO, VIDEO
 from kinoloom.engine.weights.adapter_files import AdapterReader, distinct_updates
 from kinoloom.engine.weights.deltas import WeightDelta, stack
 from kinoloom.engine.weights.loading import allocate, empty_network, load_into, named_weights
@@ -17,7 +18,8 @@ from kinoloom.families.base import Family
 from kinoloom.families.common.files import read_tensors
 from kinoloom.families.common.modules import matched
 from kinoloom.families.common.names import Named
-from kinoloom.families.formats import Piece
+from kinoloom.families.formats import Dialect, Piece
+from kinoloom.families.network import Network
 from kinoloom.tools.export.adapters import Adapters
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
@@ -43,8 +45,8 @@ class ExportChecker:
     `stored` is the export's dtype.
     """
 
-    def __init__(self, family: Family, stored: torch.dtype) -> None:
-        self.family, self.stored = family, stored
+    def __init__(self, family: Family, stored: torch.dtype, dialect: Dialect) -> None:
+        self.family, self.stored, self.dialect = family, stored, dialect
 
     def adapter(self, path: Path, trained: Adapters) -> Comparison:
         """Compare each layer's update with the sum of the trained ones. Only a DoRA reads the base model's weights.
@@ -108,7 +110,7 @@ class ExportChecker:
         network = empty_network(self.family)
         for path, pieces in files.items():
             stored = dict(read_tensors(path))
-            unread = set(stored)
+            unread = stored.keys() - self.dialect.companions().tensors.keys()
             for piece in pieces:
                 weights = named_weights(network.get_submodule(piece.module))
                 wanted = {piece.prefix + piece.names.native(name) for name in weights}
@@ -118,7 +120,7 @@ class ExportChecker:
             if unread:
                 raise self._mismatch(f"its {min(unread)} has no place in the model")
 
-    def _probe(self, network: torch.nn.Module) -> Callable[[], Tensor]:
+    def _probe(self, network: Network) -> Callable[[], Tensor]:
         """A call of the network on a tiny random video, in the middle of each expert's range."""
         formats, generator = self.family.export_formats(), torch.Generator().manual_seed(0)
 
@@ -128,7 +130,14 @@ class ExportChecker:
         noisy = noise(1, 1, self.family.channels, 2, formats.probe_side, formats.probe_side)
         conditionings = [self.family.probe(network, noisy[0], noise)]
         sigmas = [torch.tensor([sum(ends) / 2]) for ends in self.family.experts]
-        return lambda: torch.cat([network(noisy, sigma, conditionings) for sigma in sigmas])
+        streams = {VIDEO: noisy}
+        if audio := self.family.geometry.audio:
+            streams[AUDIO] = noise(1, audio.latent_channels, 4)
+
+        def predicted(sigma: Tensor) -> Iterable[Tensor]:
+            return network.velocities(streams, dict.fromkeys(streams, sigma), conditionings).values()
+
+        return lambda: torch.cat([each.flatten() for sigma in sigmas for each in predicted(sigma)])
 
     def _mismatch(self, fault: str) -> KinoloomError:
         remedy = "please report this" if self.stored == torch.float32 else "use --dtype float32"

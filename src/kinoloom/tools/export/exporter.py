@@ -69,7 +69,7 @@ class Exporter:
     ) -> None:
         self.family, self.formats, self.name = family, family.export_formats(), name
         self.writer = Writer(format, self.formats.dialect(format), dtype, header)
-        self.checker = ExportChecker(family, dtype)
+        self.checker = ExportChecker(family, dtype, self.writer.dialect)
 
     def adapter(self, deltas: Sequence[WeightDelta], out: Path, below: Sequence[WeightDelta] = ()) -> Export:
         """Write adapters as one. `below` is what they were trained over, which only a DoRA's file depends on."""

@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +77,10 @@ class Writer:
 
     def file(self, file: Path, part: str, layout: Iterable[Named], tensors: Iterable[Named]) -> None:
         """Write whole weights to one file, a tensor at a time. `layout` is `tensors` on the meta device."""
-        self._save({file: {name: like.to(self.dtype) for name, like in layout}}, part, tensors)
+        companions = self.dialect.companions()
+        copied = ((name, torch.empty(each.shape, device="meta")) for name, each in companions.tensors.items())
+        shapes = {name: like.to(self.dtype) for name, like in chain(layout, copied)}
+        self._save({file: shapes}, part, chain(tensors, companions.tensors.items()), companions.header)
 
     def folder(
         self, folder: Path, part: str, layout: Iterable[Named], tensors: Iterable[Named], config: Mapping[str, Any]

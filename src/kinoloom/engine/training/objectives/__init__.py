@@ -12,7 +12,8 @@ OBJECTIVES: Registry[Objective] = Registry(Objective, __name__, "kinoloom.object
 @cache
 def open_objective(name: str) -> Objective:
     """The objective that `train.objective` names."""
-    if name not in (names := OBJECTIVES.names()):
+    if name not in OBJECTIVES:
+        names = OBJECTIVES.names()
         raise InputError(
             f"train.objective is {name!r}, which is not installed; use one of {', '.join(names)}, or install the "
             "package that adds it."

@@ -2,8 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from kinoloom.core import flow
-from kinoloom.engine.training.objectives.base import Objective
+from kinoloom.engine.training.objectives.base import Objective, loss_name
 
 if TYPE_CHECKING:
     import torch
@@ -13,11 +12,12 @@ if TYPE_CHECKING:
 
 
 class FlowMatching(Objective):
-    """The mean squared error in the velocity, noise − clean, predicted from (1 − σ) clean + σ noise."""
+    """Each stream's mean squared error in the velocity, noise − clean, predicted from (1 − σ) clean + σ noise."""
 
     name = "flow_matching"
 
     def losses(self, network: "Network", batch: "Batch", dtype: "torch.dtype") -> "dict[str, torch.Tensor]":
-        noisy = flow.add_noise(batch.latents, batch.noise, batch.sigma.view(-1, 1, 1, 1, 1, 1))
-        errors = (self.predict(network, noisy, batch, dtype) - flow.velocity(batch.latents, batch.noise)).square()
-        return {"velocity": self.masked_mean(errors, network, batch)}
+        streams = batch.streams
+        predicted = self.predict_streams(network, {name: each.noisy for name, each in streams.items()}, batch, dtype)
+        errors = {name: (predicted[name] - each.velocity).square() for name, each in streams.items()}
+        return {loss_name("velocity", name): self.masked_mean(errors[name], network, batch, name) for name in streams}
