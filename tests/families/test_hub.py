@@ -1,11 +1,13 @@
 """What is fetched from the Hub, which here is folders behind a stand-in for its client."""
 
+import json
 import shutil
 from importlib import import_module
 
 import pytest
 import torch
 from huggingface_hub.utils import filter_repo_objects
+from safetensors.torch import load_file, save_file
 
 from kinoloom.core.errors import InputError
 from kinoloom.families import FAMILIES
@@ -15,7 +17,7 @@ from kinoloom.families.common.family import VISION
 from kinoloom.families.hunyuan15.family import WITH_EVERY_PART
 from tests.families.test_wan import encoded, open_model
 from tests.families.test_wan_weights import assert_encode_alike
-from tests.miniatures import cosmos, hunyuan15, omniweaving, wan
+from tests.miniatures import cosmos, hunyuan15, ltx2, omniweaving, wan
 
 
 @pytest.fixture
@@ -70,6 +72,37 @@ def test_single_files_need_no_path_and_fetch_no_weights(remote, name):
 )
 def test_a_wan_file_says_which_release_it_is(tmp_path, shapes, settings, release):
     assert release in open_model(wan.make(tmp_path, "2.2-t2v"), **settings).release_like(shapes)
+
+
+def test_ltx2_reads_and_fetches_only_the_shards_that_transformers_would(remote):
+    """`Lightricks/LTX-2` keeps an older Gemma beside its own, under other names and with an index of its own."""
+    table = ltx2.make(remote / "Lightricks/LTX-2", "2.0")
+    folder = remote / "Lightricks/LTX-2/text_encoder"
+    tensors = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    for stem, prefix in (("model", ""), ("diffusion_pytorch_model", "base_text_encoder.")):
+        shard, named = f"{stem}-00001-of-00001.safetensors", {prefix + name: each for name, each in tensors.items()}
+        save_file(named, folder / shard)
+        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps({"weight_map": dict.fromkeys(named, shard)}))
+    cloned, fetched = open_model(table), open_model(table, path="Lightricks/LTX-2")
+    assert_encode_alike(cloned, fetched, EncodeRequest(TEXT, text="a cat"))
+    shards = remote.with_name("fetched").glob("*/*/text_encoder/*.safetensors")
+    assert [file.name for file in shards] == ["model-00001-of-00001.safetensors"]
+    keyed = [[file.name for file in family.encoder(TEXT).files] for family in (cloned, fetched)]
+    assert keyed[0] == keyed[1] and "model-00001-of-00001.safetensors" in keyed[0]
+
+
+def test_ltx_2_5_trains_its_undistilled_transformer(remote):
+    """diffusers' documentation gives this layout, in which the pipeline's own transformer is the distilled one."""
+    name = "Lightricks/LTX-2.5-Diffusers"
+    table = ltx2.save(
+        {"transformer": ltx2.transformer("2.5", 8, 4), "scheduler": ltx2.scheduler(distilled=True)}, remote / name
+    )
+    assert open_model(table).sampling_defaults()["steps"] == 8
+    shutil.copytree(remote / name / "transformer", remote / name / "transformer_full")
+    family = open_model(table, path=name)
+    assert dict(family.weights()) and fetched_weights(remote) == {"transformer_full"}
+    assert family.sampling_defaults()["steps"] == 30
 
 
 def test_omniweaving_takes_what_its_own_download_lacks_from_elsewhere(remote):

@@ -27,10 +27,12 @@ from packaging.version import Version
 from transformers import AutoTokenizer, CLIPTextModel, Qwen2_5_VLForConditionalGeneration
 
 from kinoloom.core.errors import InputError
+from kinoloom.core.routing import Routing
 from kinoloom.families.base import CODEC, TEXT, EncodeRequest
 from kinoloom.families.common.files import read_tensors
 from kinoloom.families.kandinsky5 import nabla
 from kinoloom.families.kandinsky5.family import templates
+from tests.families.routing import routing_by_masks
 from tests.families.support import load_network
 from tests.families.test_wan import (
     CPU,
@@ -198,6 +200,22 @@ def test_nabla_trains_and_with_every_block_kept_is_dense(model, tmp_path):
         results.append([predicted, *torch.autograd.grad(predicted.square().mean(), list(network.parameters()))])
     torch.testing.assert_close(results[0], results[1], atol=1e-5, rtol=0)
     assert (results[0][0] - results[2][0]).abs().max() > 1e-3
+
+
+def test_nabla_routes_whole_squares_which_keep_their_neighbours(model, tmp_path, monkeypatch):
+    family, noisy, sigma = open_model(model("nabla"), nabla_keep=1.0), noise(1, 1, 4, 2, 32, 64), torch.tensor([0.5])
+    conditionings, network = conditionings_of(family, spec_of(tmp_path)[0]), load_network(family).train()
+    network.use_routing(Routing(0.5))
+    kernels, choose = [], nabla.Nabla.choose
+    monkeypatch.setattr(nabla.Nabla, "choose", lambda self, *args: kernels.append(self) or choose(self, *args))
+    with torch.no_grad():
+        predicted = network(noisy, sigma, conditionings)
+        some, every = kernels[0].near, kernels[-1].near
+        with routing_by_masks() as routes:
+            torch.testing.assert_close(predicted, network(noisy, sigma, conditionings), atol=1e-4, rtol=0)
+    squares = routes[0].some.kept[::64] // 64
+    assert len(squares) == 8
+    assert some.tolist() == [[every[one, other] for other in squares] for one in squares]
 
 
 def test_nabla_reaches_its_sides_by_buckets_or_by_stretching(model):

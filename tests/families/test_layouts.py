@@ -17,6 +17,7 @@ from tests.families.test_wan import encoded, open_model
 from tests.families.test_wan_weights import PIXELS, assert_encode_alike
 from tests.miniatures import cosmos, qwen, releases
 from tests.real_size import hollow, parts
+from tests.real_size.releases import omniweaving_tensors
 from tests.support import metrics, write_manifest, write_recipe
 
 A14B = "Wan-AI/Wan2.2-T2V-A14B"
@@ -137,6 +138,24 @@ def test_hunyuans_released_files_need_only_a_tokenizer(tmp_path, hub):
     assert open_model(table, tokenizer=str(moved)).qwen().processor == moved
     with pytest.raises(InputError, match=r"comes with no tokenizer; to need no network, set model\.tokenizer"):
         open_model(table).encoder(TEXT)
+
+
+@pytest.mark.slow
+def test_omniweavings_released_files_need_only_a_tokenizer(tmp_path, hub):
+    files = {"vae": parts.HUNYUAN15_VAE, "text_encoder": parts.QWEN, "text_encoder_2": parts.BYT5}
+    stored = {key: part.tensors(native=True) for key, part in (files | {"image_encoder": parts.SIGLIP}).items()}
+    table = {"family": "omniweaving"}
+    for key, tensors in (stored | {"transformer": omniweaving_tensors()}).items():
+        table[key] = str(hollow.write_file(tmp_path / f"ComfyUI/models/{key}.safetensors", tensors))
+    qwen.tokenizer().save_pretrained(tmp_path / "ComfyUI/comfy/text_encoders/qwen25_tokenizer")
+    with pytest.raises(InputError, match="need the prompt templates that they were trained with"):
+        open_model(table).encoder(TEXT)
+    family = open_model(table, templates="own")
+    family.check_weights()
+    assert (family.heads, family.channels, hub.requests) == (16, 32, 0)
+
+    vision = family.qwen().config["vision_config"]
+    assert (vision["num_heads"], vision["fullatt_block_indexes"]) == (16, [7, 15, 23, 31])
 
 
 @pytest.mark.slow

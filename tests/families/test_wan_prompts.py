@@ -10,9 +10,12 @@ from kinoloom.core.errors import InputError
 from kinoloom.engine.cache.keys import CacheKeys
 from kinoloom.families.base import TEXT, EncodeRequest
 from kinoloom.families.common.encoders import load_tokenizer
+from kinoloom.families.common.files import read_tensors
 from kinoloom.families.wan import tokenizer
+from tests.engine.weights.files import gguf, write_gguf
 from tests.families.test_layouts import reopen
 from tests.families.test_wan import CPU, open_model
+from tests.families.test_wan_weights import assert_encode_alike
 from tests.miniatures import hunyuan15, releases, wan
 
 CAPTIONS = ["a cat", "a 猫", "a <unk> and <s>", "", "cat " * 200 + "猫"]
@@ -48,6 +51,17 @@ def test_the_encoder_says_once_that_it_encodes_such_captions_again(family, capsy
     said = "".join(capsys.readouterr())
     assert said.count("encoded again") == 1
     assert "a 猫" in said
+
+
+def test_a_gguf_file_gives_its_own_tokenizer_and_asks_no_hub(comfyui, a14b, hub, tmp_path):
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.T5ENCODER, 2)
+    tensors = {names.get_name(name, [".weight"]): tensor for name, tensor in read_tensors(a14b / "text_encoder")}
+    pieces = releases.UMT5_PIECES
+    vocabulary = {"tokenizer.ggml.tokens": pieces, "tokenizer.ggml.scores": [-1.0] * len(pieces)}
+    write_gguf(file := tmp_path / "umt5.gguf", tensors, "Q8_0", "t5encoder", lambda *_: False, vocabulary)
+    lone = open_model(comfyui, text_encoder=str(file))
+    assert_encode_alike(lone, open_model(comfyui), EncodeRequest(TEXT, text="a cat and a 猫"))
+    assert (lone.umt5.processor, hub.requests) == (file, 0)
 
 
 def test_a_damaged_tokenizer_in_a_file_is_refused(tmp_path):

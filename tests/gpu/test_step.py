@@ -6,11 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from benchmarks.exposure import exposure_of
 from benchmarks.models import random_model, stepper
 from kinoloom.core.errors import InputError
 from kinoloom.engine.forecast.memory_check import check_step_memory
 from kinoloom.engine.forecast.peak import Forecaster
 from kinoloom.engine.forecast.workload import Workload
+from kinoloom.engine.memory import quantization, transfer
 from kinoloom.engine.parallel.settings import ParallelSettings
 from kinoloom.engine.weights.settings import LoraSettings
 from kinoloom.families.attention import attend
@@ -87,6 +89,26 @@ def test_the_host_never_waits_inside_a_pass(workload):
     assert losses["velocity"].isfinite().all()
 
 
+def test_streaming_and_offloading_hide_behind_computation(workload):
+    workload = replace(workload, frames=81)
+    step = stepper(workload, trainer_of(workload, GPU, checkpointing="offload", swap_blocks=6, batch=1))
+    step()
+    found = exposure_of(step, torch.device(GPU))
+    print(found)
+    for kind in ("copies to the GPU", "copies to the host"):
+        _, seconds, exposed = found.transfers[kind]
+        assert exposed < 0.2 * seconds
+    assert found.idle < 0.1 * found.seconds
+
+
+def test_inputs_of_several_pages_come_back_whole(workload, expected, monkeypatch):
+    monkeypatch.setattr(transfer, "PAGE_BYTES", 8 << 20)
+    trainer = trainer_of(workload, GPU, checkpointing="offload", swap_blocks=6, faster_blocks=2)
+    for _ in range(2):
+        loss, gradient = errors(gradients(workload, trainer), expected)
+        assert loss == 0 and gradient < 0.005
+
+
 @pytest.mark.parametrize(("level", "frames"), [("none", 9), ("attention", 45), ("offload", 117)])
 def test_the_forecast_is_near_the_peak(workload, level, frames):
     workload, before = replace(workload, frames=frames), torch.cuda.memory_allocated()
@@ -118,6 +140,23 @@ def test_compiled_blocks_agree_and_serve_other_shapes(workload, expected):
     with torch.compiler.set_stance("fail_on_recompile"):
         ours = gradients(other, trainer, (30, 17))
     assert max(errors(ours, gradients(other, trainer_of(other, GPU), (30, 17)))) < 0.02
+
+
+def test_fp8_kernels_give_what_the_same_rounding_does_in_bfloat16(workload, expected, monkeypatch):
+    if not quantization.has_fp8_kernels(torch.device(GPU)):
+        pytest.skip("this GPU has no fp8 kernels")
+    trainer = trainer_of(workload, GPU, fp8=True, fp8_products=True)
+    ours = gradients(workload, trainer)
+    loss, gradient = errors(ours, expected)
+    print(f"fp8_products: loss {loss:.3%}, gradient {gradient:.2%}")
+    assert loss < 0.01 and gradient < 0.1
+    layer = next(each for each in trainer.network.modules() if getattr(each, "fp8_products", False))
+    tokens, results = torch.randn(2, 77, layer.in_features, device=GPU, requires_grad=True), []
+    grad = torch.randn(2, 77, layer.out_features, device=GPU, dtype=torch.bfloat16)
+    for kernels in (True, False):
+        monkeypatch.setattr(quantization, "has_fp8_kernels", lambda device, kernels=kernels: kernels)
+        results.append([(output := layer(tokens)).float(), *torch.autograd.grad(output, tokens, grad)])
+    assert max(errors(*results)) < 0.01
 
 
 def test_8_bit_moments_follow_adamw(workload):

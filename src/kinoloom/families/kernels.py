@@ -34,6 +34,8 @@ _ORDERS = {CUDNN: [SDPBackend.CUDNN_ATTENTION, *_FALLBACKS], EFFICIENT: _FALLBAC
 _SLOWER = {FLASH_3: FLASH_2, CUDNN: FLASH_2, FLASH_2: EFFICIENT, DEFAULT: EFFICIENT}
 _failed: set[str] = set()
 """The kernels that failed their trial on this rank's GPU."""
+_preferred: list[str] = []
+"""The kernel that `use` put in place of the usual one, if any."""
 
 
 def fastest(generation: int, *, cudnn: bool, flash_3: bool) -> str:
@@ -51,13 +53,39 @@ def choose_backend(device: torch.device, dtype: torch.dtype) -> str:
     if device.type != "cuda":
         return DEFAULT
     backend = DEFAULT
-    if dtype != torch.float32 and not torch.version.hip:
+    if _preferred and _preferred[0] not in _failed and dtype != torch.float32:
+        backend = _preferred[0]
+    elif dtype != torch.float32 and not torch.version.hip:
         generation, _ = torch.cuda.get_device_capability(device)
         flash_3 = generation == 9 and FLASH_3 not in _failed and _use_flash_3()
         backend = fastest(generation, cudnn=torch.backends.cudnn.is_available(), flash_3=flash_3)
     while backend in _failed:
         backend = _SLOWER[backend]
     return backend
+
+
+def present(device: torch.device, dtype: torch.dtype) -> list[str]:
+    """The kernels that a GPU has for half precision, and that have not been passed over."""
+    if device.type != "cuda" or dtype == torch.float32 or torch.version.hip:
+        return []
+    generation, _ = torch.cuda.get_device_capability(device)
+    found = {
+        FLASH_3: generation == 9 and FLASH_3 not in _failed and _use_flash_3(),
+        CUDNN: generation >= 8 and torch.backends.cudnn.is_available(),
+        FLASH_2: generation >= 8,
+        EFFICIENT: True,
+    }
+    return [backend for backend, there in found.items() if there and backend not in _failed]
+
+
+def use(backend: str | None) -> None:
+    """Use one of the kernels that are `present` from now on, or with None the usual one."""
+    if backend == FLASH_3:
+        _use_flash_3()
+    elif torch.nn.attention.current_flash_attention_impl():
+        torch.nn.attention.restore_flash_attention_impl()
+    _preferred[:] = [backend] if backend else []
+    choose_backend.cache_clear()
 
 
 def pass_over(backend: str) -> bool:
@@ -88,9 +116,16 @@ def for_length(backend: str, tokens: int) -> str:
     return FLASH_2 if backend == CUDNN and tokens < _CUDNN_FROM else backend
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _chosen(device: torch.device, dtype: torch.dtype) -> str:
+    return choose_backend(device, dtype)
+
+
 def run_attention(query: Tensor, key: Tensor, value: Tensor, valid: Sequence[int] | None) -> Tensor:
     query, key = query.to(value.dtype), key.to(value.dtype)
-    backend = for_length(choose_backend(value.device, value.dtype), query.shape[1])
+    backend = for_length(_chosen(value.device, value.dtype), query.shape[1])
+    if torch.compiler.is_compiling():  # one way for all lengths, as each branch would be compiled anew
+        return _dense(backend, query, key, value) if valid is None else _each_alone(backend, query, key, value, valid)
     with around_attention.get()():
         return attend_by(backend, query, key, value, valid)
 
@@ -104,6 +139,10 @@ def attend_by(backend: str, query: Tensor, key: Tensor, value: Tensor, valid: Se
     if key.is_cpu and key.shape[1] <= _MASK_UP_TO:
         keep = torch.arange(key.shape[1]) < torch.tensor(valid)[:, None]
         return _dense(backend, query, key, value, keep[:, None, None])
+    return _each_alone(backend, query, key, value, valid)
+
+
+def _each_alone(backend: str, query: Tensor, key: Tensor, value: Tensor, valid: Sequence[int]) -> Tensor:
     samples = zip(query.split(1), key.split(1), value.split(1), valid, strict=True)
     return torch.cat([_dense(backend, q, k[:, :n], v[:, :n]) for q, k, v, n in samples])
 

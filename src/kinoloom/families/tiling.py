@@ -47,6 +47,8 @@ class CodecCost:
     """The side of the encoder's tile, as a multiple of `model.vae_tile`."""
     dtype: Precision = "float32"
     """The precision that the model's authors run the VAE in."""
+    flops: tuple[float, float] = (0, 0)
+    """The FLOPs of encoding a pixel of the first frame, and of each later one, without attention."""
 
     def widened(self, ratio: float) -> "CodecCost":
         """The cost of the same architecture with `ratio` times the channels."""
@@ -55,6 +57,7 @@ class CodecCost:
             parameters=round(self.parameters * ratio**2),
             encoding=(self.encoding[0] * ratio, self.encoding[1] * ratio),
             decoding=(self.decoding[0] * ratio, self.decoding[1] * ratio),
+            flops=(self.flops[0] * ratio**2, self.flops[1] * ratio**2),
             kernels=(self.kernels[0] * ratio**2, self.kernels[1] * ratio**2),
         )
 

@@ -16,6 +16,7 @@ from benchmarks.common import peak_bytes
 from benchmarks.models import recipe_of
 from kinoloom.app.commands.plan import show
 from kinoloom.core.errors import InputError
+from kinoloom.core.gpus import peak_flops
 from kinoloom.core.machine import GIB, Machine
 from kinoloom.engine.forecast.advice import Limits, propose
 from kinoloom.engine.forecast.demands import Demands
@@ -25,7 +26,7 @@ from kinoloom.engine.forecast.peak import Forecaster
 from kinoloom.engine.forecast.phases import JobForecaster
 from kinoloom.engine.forecast.trace import trace
 from kinoloom.engine.parallel.settings import ParallelSettings
-from kinoloom.engine.training.meter import Meter, peak_flops
+from kinoloom.engine.training.meter import Meter
 from kinoloom.engine.training.settings import TrainSettings
 from kinoloom.engine.training.trainer import RankBatch
 from tests.engine.memory.networks import LORA, rank_batch_of, trainer_of, workload_of
@@ -56,6 +57,21 @@ def test_the_forecast_is_near_what_the_allocator_reports(level, lora):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("level", "count"), [("full", 3), ("attention", 1), ("attention", 4)])
+def test_faster_blocks_take_no_more_than_is_forecast(level, count):
+    workload = workload_of({"family": "nano", "blocks": 8, "heads": 2}, LORA, (128, 96))
+    keys = {"checkpointing": level, "faster_blocks": count}
+
+    def train():
+        trainer = trainer_of(workload, batch=1, **keys)
+        sample = workload.sample(trainer.network)
+        trainer.step(1, RankBatch([sample], sample, 1))
+
+    forecast = Forecaster(workload, torch.float32, 1).peak(TrainSettings(optimizer="adamw", **keys), ALONE)
+    assert 0.95 < forecast.total / peak_bytes(train) < 1.25
+
+
+@pytest.mark.slow
 def test_flops_match_torchs_count_of_a_real_pass(adapted):
     trainer, longer = trainer_of(adapted), replace(adapted, frames=21)
     sample = longer.sample(trainer.network)
@@ -83,8 +99,11 @@ def test_smaller_cards_get_slower_settings_and_lossy_ones_last():
         assert peak <= most
         found.append(" ".join(proposal.overrides).replace("train.", ""))
         most = peak - 1
-    assert found[:4] == ["checkpointing=none", "checkpointing=attention", "", "checkpointing=offload"]
-    assert "swap_blocks" in found[4] and "fp8" not in found[4]
+    between = ["checkpointing=attention faster_blocks=2", "checkpointing=attention faster_blocks=1"]
+    assert found[:4] == ["checkpointing=none", *between, "checkpointing=attention"]
+    levels = [each for each in found if "faster_blocks" not in each]
+    assert levels[:4] == ["checkpointing=none", "checkpointing=attention", "", "checkpointing=offload"]
+    assert "swap_blocks" in levels[4] and "fp8" not in levels[4]
     rounding = [next((key for key in ("fp8", "nf4") if key in each), "exact") for each in found]
     assert rounding == sorted(rounding) and rounding[-1] == "nf4" and "swap_blocks=4" in found[-1]
 

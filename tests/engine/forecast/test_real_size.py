@@ -12,8 +12,8 @@ PHASES = ["cache", "train", "validation", "sample", "export"]
 @pytest.mark.parametrize(
     ("release", "size", "frames", "gpu", "host", "lossy"),
     [
-        ("wan-a14b", (832, 480), 49, 16, 32, ["train.optimizer"]),
-        ("wan-14b", (832, 480), 81, 24, 32, []),
+        ("wan-a14b", (832, 480), 81, 16, 32, ["train.optimizer"]),
+        ("wan-14b", (832, 480), 81, 16, 32, []),
         ("hunyuan15", (848, 480), 49, 16, 32, []),
         ("omniweaving", (848, 480), 49, 16, 32, []),
         ("wan-1.3b", (832, 480), 81, 8, 16, []),

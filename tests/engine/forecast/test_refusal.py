@@ -35,7 +35,7 @@ def test_a_released_model_is_refused_with_settings_that_then_fit(tmp_path, prete
     monkeypatch.setattr(Wan, "encoder", lambda *_: pytest.fail("an encoder's files were asked for"))
     with pytest.raises(InputError, match=r"The train phase needs \d\.\d GiB of host memory, of 5\.0 GiB") as refusal:
         kinoloom.train(recipe)
-    remedy = re.search(r"It fits with (.*swap_blocks=\d+)\.", str(refusal.value))[1].split()
+    remedy = re.search(r"It fits with (.*swap_blocks=\d+.*)\. To go on", str(refusal.value))[1].split()
     assert kinoloom.plan(recipe, *remedy)["phases"]["train"]["host_bytes"] < 5 * GIB
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.engine.memory.networks import LORA, workload_of
 
-OTHERS = [pytest.param(name, marks=pytest.mark.slow) for name in ("wan", "kandinsky5", "cosmos")]
+OTHERS = [pytest.param(name, marks=pytest.mark.slow) for name in ("wan", "kandinsky5", "cosmos", "ltx2")]
 
 
 @pytest.fixture(scope="session", params=["nano", *OTHERS])

@@ -15,7 +15,10 @@ LORA = LoraSettings(rank=4)
 
 def workload_of(model=None, lora=None, size=(32, 32), frames=9):
     family = open_model(model or {"family": "nano", "blocks": 4, "heads": 2})
-    return Workload(family, lora, frozenset(family.tasks), size, frames)
+    audio = family.geometry.audio
+    return Workload(
+        family, lora, frozenset(family.tasks), size, frames, audio_fps=24 if audio and audio.native else None
+    )
 
 
 def trainer_of(workload, device="cpu", **train):
@@ -31,9 +34,8 @@ def rank_batch_of(workload, trainer, captions=(5, 9)):
     """One micro-batch, with a caption of each length."""
     sample = workload.sample(trainer.network)
     (states,) = sample.conditioning.embeddings
-    conditionings = [
-        replace(sample.conditioning, embeddings=(states | {"text": states["text"][:n]},)) for n in captions
-    ]
+    cut = ({name: each[:n] if name == "text" else each for name, each in states.items()} for n in captions)
+    conditionings = [replace(sample.conditioning, embeddings=(embeddings,)) for embeddings in cut]
     return RankBatch([replace(sample, conditioning=conditioning) for conditioning in conditionings], sample, 1)
 
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kinoloom.core.errors import InputError
+from kinoloom.engine.memory.checkpointing import levels_of
 from kinoloom.engine.memory.swapping import frozen_layers
 from kinoloom.engine.memory.transfer import CopyStream
 from kinoloom.engine.training.settings import TrainSettings
@@ -91,6 +92,27 @@ def test_only_the_tighter_levels_attend_again(level, again):
     assert calls.names.count("_scaled_dot_product_flash_attention_for_cpu") == 5 + again  # the refiner has one
 
 
+def test_faster_blocks_attend_once_and_change_no_gradient():
+    workload = workload_of(lora=LORA)
+    with Calls() as calls:
+        ours = gradients(workload, trainer_of(workload, checkpointing="full", faster_blocks=3))
+    assert calls.names.count("_scaled_dot_product_flash_attention_for_cpu") == 5 + 1
+    assert errors(ours, gradients(workload, trainer_of(workload))) == [0, 0]
+    assert levels_of(6, "full", 2) == ["full", "full", "attention"] * 2
+    with pytest.raises(InputError, match="has 4 blocks"):
+        trainer_of(workload, faster_blocks=5)
+
+
+def test_nothing_before_the_first_lora_gets_a_gradient():
+    workload, wanted = workload_of(lora=LORA), []
+    trainer = trainer_of(workload, checkpointing="full")
+    trainer.network.blocks()[0].register_forward_pre_hook(
+        lambda _, inputs: wanted.extend(each.requires_grad for each in inputs if isinstance(each, torch.Tensor))
+    )
+    gradients(workload, trainer)
+    assert wanted == [False] * 3
+
+
 def test_offloading_keeps_each_blocks_tokens_on_the_host(monkeypatch):
     homes = []
     monkeypatch.setattr(CopyStream, "pinned_like", lambda self, x: homes.append(torch.empty_like(x)) or homes[-1])
@@ -99,7 +121,7 @@ def test_offloading_keeps_each_blocks_tokens_on_the_host(monkeypatch):
     expected = gradients(workload, trainer)
     assert [home.shape for home in homes] == [(2, workload.tokens, 64)] * 4
 
-    trainer.network.register_forward_hook(lambda *_: homes[-1].zero_() is None or None)
+    trainer.network.register_forward_hook(lambda *_: homes[-2].zero_() is None or None)
     assert errors(gradients(workload, trainer), expected)[1] > 1e-3
 
 
@@ -114,7 +136,7 @@ def test_two_swapped_blocks_are_present_at_a_time_and_the_next_comes_early():
     for block in blocks:
         block.attn.register_forward_pre_hook(look)
     gradients(workload, trainer)
-    assert seen == [[0, 1], [1, 2], [2, 3], [3], [2, 3], [1, 2], [0, 1], [0]]
+    assert seen == [[0, 1], [1, 2], [2, 3], [2, 3], [2, 3], [1, 2], [0, 1], [0, 1]]
 
 
 def test_swapping_is_refused_where_it_cannot_work():
@@ -131,11 +153,11 @@ def test_compiled_blocks_give_the_same_gradients_and_serve_every_shape(adapted, 
     # The compiler drops Kandinsky's rounding to bfloat16 and back, which moves its gradient by 8e-4.
     monkeypatch.setattr("kinoloom.families.kandinsky5.network._round", lambda x, dtype: x)
     torch.compiler.reset()
-    plain, compiled = trainer_of(adapted), trainer_of(adapted, compile=True, checkpointing="attention")
-    shapes = [((32, 32), 9, (5, 9)), ((64, 32), 5, (7, 7)), ((48, 80), 13, (11, 3))]
-    for place, (size, frames, captions) in enumerate(shapes):
+    plain, compiled = trainer_of(adapted), trainer_of(adapted, compile=True, fuse=True, checkpointing="attention")
+    shapes = [((32, 32), 2, (5, 9)), ((64, 32), 1, (7, 7)), ((48, 80), 3, (11, 3))]
+    for place, (size, strides, captions) in enumerate(shapes):
         captions = captions[:1] * 2 if adapted.family.settings.family == "cosmos" else captions  # it pads them all
-        workload = replace(adapted, size=size, frames=frames)
+        workload = replace(adapted, size=size, frames=1 + strides * adapted.family.geometry.temporal)
         with torch.compiler.set_stance("fail_on_recompile" if place else "default"):
             ours = gradients(workload, compiled, captions)
         assert max(errors(ours, gradients(workload, plain, captions))) < 1e-4

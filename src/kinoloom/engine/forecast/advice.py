@@ -7,20 +7,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, product
 from operator import attrgetter
-from typing import Any, get_args
+from typing import Any
 
 from kinoloom.core.machine import Machine
 from kinoloom.core.settings.marks import Mark
 from kinoloom.engine.forecast.job import JobSettings
 from kinoloom.engine.forecast.phases import PHASES, JobForecaster, Phase, Usage
-from kinoloom.engine.memory.checkpointing import Level
+from kinoloom.engine.memory.checkpointing import LEVELS
 from kinoloom.engine.training.settings import TrainSettings
 from kinoloom.engine.weights.building import has_frozen_blocks
 
 Changes = dict[str, Any]
 """Values by dotted key, such as `train.swap_blocks`."""
 
-LEVELS: tuple[Level, ...] = get_args(Level)
 CONTEXT_BYTES = 0.8e9
 """The GPU memory that CUDA itself takes."""
 _USABLE = 0.9
@@ -76,20 +75,26 @@ def propose(
 
     With `exact` they never come, as a run that has begun may not change them.
     """
-    search = _Search(forecaster, limits, phases)
+    search, given = Search(forecaster, limits, phases), changed(recipe, {"train.checkpointing": recipe.train.level})
+    recipe = changed(recipe, {"train.faster_blocks": 0}) if "train" in phases else recipe
     for lossy in islice(search.lossy_changes(recipe), 1 if exact else None):
-        for encoding in search.encodings(rounded := _changed(recipe, lossy)):
-            for layout in search.layouts(prepared := _changed(rounded, encoding)):
-                if search.fits(found := _changed(prepared, layout)):
-                    changes = (lossy | layout | encoding).items()
-                    return Proposal(found, {key: value for key, value in changes if value != attrgetter(key)(recipe)})
+        for encoding in search.encodings(rounded := changed(recipe, lossy)):
+            for layout in search.layouts(prepared := changed(rounded, encoding)):
+                if search.fits(found := changed(prepared, layout)):
+                    spare = search.spending_the_rest(found)
+                    changes = (lossy | layout | spare | encoding).items()
+                    differing = {key: value for key, value in changes if value != attrgetter(key)(given)}
+                    if differing.get("train.faster_blocks"):  # it counts from a level, which may have been left open
+                        differing = {"train.checkpointing": found.train.level} | differing
+                    return Proposal(changed(found, spare), differing)
     return None
 
 
 def remedies(train: TrainSettings, *, adapter: bool, ranks: int) -> list[str]:
     """The changes that could still lower a step's memory, the cheapest first."""
-    tighter = LEVELS[LEVELS.index(train.checkpointing) + 1 :]
+    tighter = LEVELS[LEVELS.index(train.level) + 1 :]
     options = {
+        f"train.checkpointing={train.level} train.faster_blocks=0": train.faster_blocks > 0,
         "train.micro_batch=1": min(train.micro_batch, train.batch) > 1,
         f"train.checkpointing={' or '.join(tighter)}": bool(tighter),
         "a higher parallel.sequence or parallel.shard": ranks > 1,
@@ -104,7 +109,7 @@ def remedies(train: TrainSettings, *, adapter: bool, ranks: int) -> list[str]:
 
 
 @dataclass(frozen=True)
-class _Search:
+class Search:
     """The candidates for `propose`: three kinds of changes, each listed from the best to the worst."""
 
     forecaster: JobForecaster
@@ -117,8 +122,8 @@ class _Search:
             room = self.limits.gpu if self.forecaster.machine.gpu_bytes else self.limits.host
             if self.forecaster.step.floor(recipe.train, recipe.parallel) > room:
                 return False
-            keeps_more = recipe.train.checkpointing in LEVELS[:2]
-            if keeps_more and not self.fits(_changed(recipe, {"train.checkpointing": "full"})):
+            keeps_more = recipe.train.level in LEVELS[:2]
+            if keeps_more and not self.fits(changed(recipe, {"train.checkpointing": "full", "train.faster_blocks": 0})):
                 return False
         return all(self.limits.admit(self.forecaster.usage(recipe, phase)) for phase in self.phases)
 
@@ -149,9 +154,7 @@ class _Search:
         options = (fewer | stream for fewer, stream in product(workers, streaming))
         if "cache" not in self.phases:
             return options
-        fitting = (
-            each for each in options if self.limits.admit(self.forecaster.usage(_changed(recipe, each), "cache"))
-        )
+        fitting = (each for each in options if self.limits.admit(self.forecaster.usage(changed(recipe, each), "cache")))
         return fitting if self.forecaster.demands.live else islice(fitting, 1)
 
     def layouts(self, recipe: JobSettings) -> Iterator[Changes]:
@@ -171,6 +174,17 @@ class _Search:
             for level in LEVELS[2:]:
                 yield from self._swaps(recipe, {"train.checkpointing": level, "train.micro_batch": 1})
 
+    def spending_the_rest(self, recipe: JobSettings) -> Changes:
+        """The most blocks that can take the next faster checkpointing, in a recipe that fits."""
+        if "train" not in self.phases:
+            return {}
+        blocks = 0 if recipe.train.checkpointing == "none" else len(self.forecaster.step.network.blocks())
+
+        def overflows(count: int) -> bool:
+            return not self.fits(changed(recipe, {"train.faster_blocks": count}))
+
+        return {"train.faster_blocks": bisect_left(range(1, blocks), True, key=overflows)}
+
     def _swaps(self, recipe: JobSettings, changes: Changes) -> Iterator[Changes]:
         """The block swaps to try: the fewest blocks that fit the GPU, then all, which takes least of the host.
 
@@ -179,7 +193,7 @@ class _Search:
         blocks = len(self.forecaster.step.network.blocks())
 
         def fits_gpu(count: int) -> bool:
-            usages = self.forecaster.phases(_changed(recipe, changes | {"train.swap_blocks": count}), self.phases)
+            usages = self.forecaster.phases(changed(recipe, changes | {"train.swap_blocks": count}), self.phases)
             return all(usage.gpu_bytes <= self.limits.gpu for usage in usages.values())
 
         if fits_gpu(blocks):
@@ -194,7 +208,8 @@ class _Search:
         return "sample" in self.phases
 
 
-def _changed(recipe: JobSettings, changes: Mapping[str, Any]) -> JobSettings:
+def changed(recipe: JobSettings, changes: Mapping[str, Any]) -> JobSettings:
+    """A recipe with other values, by dotted key."""
     for key, value in changes.items():
         table, name = key.split(".")
         recipe = recipe.replace(**{table: getattr(recipe, table).replace(**{name: value})})

@@ -1,7 +1,7 @@
 """What a job's data asks of memory: its largest sample, the videos that it makes, and the pixels on their way."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -15,11 +15,11 @@ from kinoloom.engine.cache.fill import PASS_BYTES
 from kinoloom.engine.cache.sizing import worth_filling
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.forecast.job import JobSettings
-from kinoloom.engine.forecast.workload import ONE_FORWARD, Workload
+from kinoloom.engine.forecast.workload import Workload
 from kinoloom.engine.sampling.prompts import validation_requests
 from kinoloom.engine.sampling.shape import Shape, commonest_shape, largest
 from kinoloom.engine.training.objectives import open_objective
-from kinoloom.families.base import CODEC, TEXT, Family
+from kinoloom.families.base import AUDIO_CODEC, CODEC, TEXT, Family
 
 _WINDOWS_TRIED = 2000
 
@@ -45,11 +45,10 @@ class Demands:
         """The demands of a run that draws from `data`, or of generating videos of that shape."""
         if isinstance(data, Shape):
             tasks = frozenset(task for table in recipe.data for task, weight in table.tasks.items() if weight)
-            video = Workload(family, recipe.lora, tasks, data.size, data.frames, len(data.view_ids))
+            video = Workload(family, recipe.lora, tasks, data.size, data.frames).generating(data)
             return cls(video, video, video)
         step = Workload.of(data, family, recipe.lora, open_objective(recipe.train.objective))
         usual = commonest_shape(data)
-        sample = replace(step, size=usual.size, frames=usual.frames, views=len(usual.view_ids), objective=ONE_FORWARD)
         asked = usual.but(size=recipe.validation.size, frames=recipe.validation.frames)
         asked = largest([asked.asked_by(request) for request in validation_requests(recipe.validation)] or [asked])
         encoders, random = _encoders(family, data)
@@ -60,8 +59,8 @@ class Demands:
         forms = 2 if any(source.settings.flip for source in data.sources) else 1
         return cls(
             step,
-            replace(sample, size=asked.size, frames=asked.frames),
-            sample,
+            step.generating(asked),
+            step.generating(usual),
             encoders,
             random if ahead else encoders,
             max(min(forms * per_clip * step.pixel_bytes, PASS_BYTES), step.pixel_bytes),
@@ -77,6 +76,8 @@ def _encoders(family: Family, draws: Draws) -> tuple[frozenset[str], frozenset[s
         (window,) = pool.windows.at(np.array([len(pool.windows) - 1]))
         example = draw_example(draws.sources[pool.source], window, pool.task, partial(rng.generator, 0))
         requests += [(request.encoder, repeats(request, example)) for request in example_requests(family, example)]
+        if example.spec.audio:  # though this clip may have no track
+            requests.append((AUDIO_CODEC, example.repeatable))
     return frozenset(name for name, _ in requests), frozenset(name for name, cached in requests if not cached)
 
 

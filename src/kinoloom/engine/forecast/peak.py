@@ -9,7 +9,7 @@ from torch import nn
 from kinoloom.core.machine import Machine, host_limit
 from kinoloom.engine.forecast.trace import Trace, trace
 from kinoloom.engine.forecast.workload import Workload
-from kinoloom.engine.memory.checkpointing import Level
+from kinoloom.engine.memory.checkpointing import Level, faster, levels_of
 from kinoloom.engine.memory.quantization import Quantization, QuantizedLinear
 from kinoloom.engine.memory.swapping import footprint
 from kinoloom.engine.parallel.settings import ParallelSettings
@@ -87,18 +87,28 @@ class Forecaster:
         return [weight.numel() for weight in self.network.parameters()]
 
     def peak(self, train: TrainSettings, parallel: ParallelSettings) -> Peak:
-        """The device's memory in a training step."""
+        """The device's memory in a training step.
+
+        With `faster_blocks` it lies between those of the two levels. One block more is charged, for the recomputation
+        that the slower blocks still do. Under token routing, each is charged as if it saw every token.
+        """
+        if train.faster_blocks:
+            plain = train.replace(faster_blocks=0)
+            gap, unrouted = (self._cost_of_faster(each, parallel) for each in (plain, plain.replace(token_routing=0.0)))
+            low, share = self.peak(plain, parallel), (train.faster_blocks + 1) / len(self.network.blocks())
+            return replace(low, activations=low.activations + min(round(share * unrouted), gap))
         shards = parallel.shard or self.ranks
         weights, trained = self.weights(train, shards), self.trained(train, shards)
         _, micro_batches = train.micro_batches(self.ranks // parallel.sequence)
-        offload = train.checkpointing == "offload"
+        offload = train.level == "offload"
         passes = [(self.workload, micro_batches > 1)]  # each with whether it begins with all gradients in memory
         if self.workload.preserves:
             passes.append((self.workload.preservation, True))
+        fetched = max(self.offloaded(train, parallel), default=0)  # an input comes back a block ahead
         moments = [
             (
                 trained.weights if accumulates else 4 * at.gradients // shards,
-                at.activations - offload * at.block_inputs + weights.widened,
+                at.activations - offload * max(at.block_inputs - fetched, 0) + weights.widened,
             )
             for workload, accumulates in passes
             for at in self._step(workload, train, parallel).moments
@@ -113,7 +123,11 @@ class Forecaster:
 
     def offloaded(self, train: TrainSettings, parallel: ParallelSettings) -> list[int]:
         """The bytes of each activation that waits on the host for the backward pass."""
-        return self._step(self.workload, train, parallel).block_inputs if train.checkpointing == "offload" else []
+        if train.level != "offload":
+            return []
+        inputs = self._step(self.workload, train, parallel).block_inputs
+        levels = levels_of(len(inputs), "offload", train.faster_blocks * len(inputs) // len(self.network.blocks()))
+        return [size for size, level in zip(inputs, levels, strict=True) if level == "offload"]
 
     def generating(self, video: Workload, sequence: int) -> int:
         """The bytes of activations in one denoising step."""
@@ -127,8 +141,13 @@ class Forecaster:
         whole = self._weights(network, train.swap_blocks)
         return replace(whole, device=whole.device // shards + self._gathered(network)) if self.ranks > 1 else whole
 
-    def frozen_weights(self, train: TrainSettings) -> Weights:
-        """The weights in `sample` and `eval`: a whole copy, with any adapter beside it in the compute type."""
+    def frozen_weights(self, train: TrainSettings, shards: int = 1) -> Weights:
+        """The weights in `sample` and `eval`: a copy or a shard, with any adapter beside it in the compute type."""
+        if shards > 1:
+            network = self._frozen(train.quantization)
+            whole = self._weights(network, 0)
+            adapter = self.trained(train, 1).weights // 4 * self.dtype.itemsize if self.workload.lora else 0
+            return replace(whole, device=whole.device // shards + self._gathered(network) + adapter)
         if not self.workload.lora:
             return self._weights(self._frozen(train.quantization), train.swap_blocks)
         whole = self._weights(self._trainable(train.quantization), train.swap_blocks)
@@ -137,10 +156,14 @@ class Forecaster:
     def trained(self, train: TrainSettings, shards: int) -> TrainedState:
         return self._trained(train.optimizer, bool(train.ema), shards)
 
+    def _cost_of_faster(self, train: TrainSettings, parallel: ParallelSettings) -> int:
+        """The bytes that the next faster level of activation checkpointing adds to the peak."""
+        low, high = (self.peak(each, parallel) for each in (train, train.replace(checkpointing=faster(train.level))))
+        return max(high.total - low.total, 0)
+
     def _step(self, workload: Workload, train: TrainSettings, parallel: ParallelSettings) -> Trace:
         samples, _ = train.micro_batches(self.ranks // parallel.sequence)
-        level = "full" if train.checkpointing == "offload" else train.checkpointing
-        return self._trace(workload, level, samples, parallel.sequence)
+        return self._trace(replace(workload, routing=train.routing), train.level, samples, parallel.sequence)
 
     def _build_trainable(self, quantization: Quantization | None) -> Network:
         family, tasks, lora = self.workload.family, self.workload.tasks, self.workload.lora

@@ -17,7 +17,7 @@ from kinoloom.engine.memory.transfer import pinned_bytes
 from kinoloom.engine.weights.building import compute_dtype
 from kinoloom.engine.weights.settings import StackedLoras
 from kinoloom.engine.weights.stacking import read_stack
-from kinoloom.families.base import CODEC
+from kinoloom.families.base import AUDIO_CODEC, CODEC, CODECS
 from kinoloom.families.tiling import codec_bytes
 
 Phase = Literal["cache", "train", "validation", "sample", "export"]
@@ -111,7 +111,7 @@ class JobForecaster:
 
     def _sample(self, recipe: JobSettings) -> Iterator[_Moment]:
         yield from (_Moment(self._encoder(recipe, name)) for name in self.demands.encoders - {CODEC})
-        weights = self.step.frozen_weights(recipe.train)
+        weights = self.step.frozen_weights(recipe.train, min(recipe.parallel.shard or self.ranks, self.ranks))
         held = _Moment(weights.device, weights.host)
         yield _Moment(held.device + weights.converting, held.host)
         yield from self._generating(
@@ -164,13 +164,20 @@ class JobForecaster:
             denoising += stack_bytes(
                 self._stack(loras), self.step.network, video, self.step.dtype, recipe.parallel.sequence
             )
+        if video.audio_tokens:
+            held = held._replace(device=held.device + self._encoder_weights(recipe, AUDIO_CODEC))
         yield _Moment(held.device + denoising + self._encoder_weights(recipe, CODEC), held.host)
-        yield _Moment(held.device + self._codec(recipe, video, decode=True), held.host + 2 * video.pixel_bytes)
+        decoding = self._codec(recipe, video, decode=True)
+        if video.audio_tokens:
+            decoding = max(decoding, round(self._encoder_weights(recipe, CODEC)) + self.family.audio_codec_bytes)
+        yield _Moment(held.device + decoding, held.host + 2 * video.pixel_bytes)
 
     def _encoder(self, recipe: JobSettings, name: str) -> float:
         """An encoder's peak on the device, as it takes its largest input."""
         if name == CODEC:
             return self._codec(recipe, self.demands.step, decode=False)
+        if name == AUDIO_CODEC:
+            return self._encoder_weights(recipe, name) + self.family.audio_codec_bytes
         return self._encoder_weights(recipe, name) + _ENCODER_WORKSPACE * self._whole_encoder(recipe, name)
 
     def _encoder_weights(self, recipe: JobSettings, name: str, taken: int = 0) -> float:
@@ -178,13 +185,13 @@ class JobForecaster:
         whole, stream = self._whole_encoder(recipe, name), recipe.cache.stream_encoders
         if stream is None:
             stream = not self.machine.holds_encoder(whole + (taken if self.machine.gpu_bytes else 0))
-        return whole * _STREAMED_SHARE if stream and name != CODEC else whole
+        return whole * _STREAMED_SHARE if stream and name not in CODECS else whole
 
     def _whole_encoder(self, recipe: JobSettings, name: str) -> int:
         return self._encoder_sizes.get(name, 0) * self._encoder_dtype(recipe, name).itemsize
 
     def _encoder_dtype(self, recipe: JobSettings, name: str) -> torch.dtype:
-        own = name == CODEC and recipe.cache.vae_dtype != "auto"
+        own = name in CODECS and recipe.cache.vae_dtype != "auto"
         return compute_dtype(recipe.cache.vae_dtype if own else recipe.cache.dtype, self.device)
 
     def _codec(self, recipe: JobSettings, video: Workload, *, decode: bool) -> int:

@@ -48,7 +48,7 @@ def crowded_job(
     """The job's forecaster, unless all of `phases` fit with room to spare."""
     demands, limits = Demands.of(recipe, family, data), Limits.of(machine)
     needs_network = set(phases) != {"cache"}
-    if needs_network and _rough_bound(recipe, demands) <= min(limits.gpu, limits.host):
+    if needs_network and rough_bound(recipe, demands) <= min(limits.gpu, limits.host):
         return None
     forecaster = JobForecaster(demands, recipe.train.precision, machine, ranks)
     return None if all(map(limits.admit, forecaster.phases(recipe, phases).values())) else forecaster
@@ -73,7 +73,7 @@ def _remedy(found: Proposal | None, recipe: JobSettings, phases: Collection[Phas
     return f"It fits with {' '.join(found.overrides)}{lossy}."
 
 
-def _rough_bound(recipe: JobSettings, demands: Demands) -> int:
+def rough_bound(recipe: JobSettings, demands: Demands) -> int:
     """A loose upper bound on any phase's memory, known in milliseconds. It spares a small model the trace."""
     family = demands.step.family
     network = empty_network(family)

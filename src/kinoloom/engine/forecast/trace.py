@@ -3,11 +3,12 @@
 It runs the family's own code through the CPU's operators, whatever device the run is for.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +23,10 @@ from kinoloom.engine.parallel.apply import wrap_blocks
 from kinoloom.engine.training.objectives.base import total_loss
 from kinoloom.engine.weights.building import trainable_network
 from kinoloom.families.attention import SequenceGroup
+from kinoloom.families.batch import Batch, LatentStream
 from kinoloom.families.network import Network
+
+Latents = TypeVar("Latents", Batch, LatentStream)
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class Trace:
     """
     block_inputs: list[int]
     """The bytes of each block's input, which offloading keeps on the host."""
+    attention: tuple[int, int, int, int]
+    """The queries, keys, heads and width of the costliest attention call."""
 
 
 def trace(
@@ -70,18 +76,28 @@ def trace(
         fake(module for module in network.modules() if module not in inside)
         undo.callback(setattr, network, "sequence", network.sequence)
         network.sequence = SequenceGroup(size=sequence)
-        wrap_blocks(network, level, torch.device("cpu"))
+        undo.callback(network.use_routing, network.routing)
+        network.use_routing(workload.routing)
+        undo.callback(network.keep_less, False)
+        network.keep_less(level == "offload")
+        wrap_blocks(network, "full" if level == "offload" else level, torch.device("cpu"))
         repeats = _Repeats(tracker, lambda block: fake(block.modules(), dtype if sharded else None))
         for block in blocks:
             undo.callback(delattr, block, "forward")
             block.forward = partial(repeats.call, block, block.forward, block in lasts)
         # The mode is not entered: what follows from neither weights nor latents stays real, for a network to branch on.
-        batch = replace(batch, latents=mode.from_tensor(batch.latents), noise=mode.from_tensor(batch.noise))
+        others = {name: _without_values(stream, mode) for name, stream in batch.others.items()}
+        batch = replace(_without_values(batch, mode), others=others)
         with tracker, torch.enable_grad(), torch.random.fork_rng(devices=[]):
             loss = total_loss(workload.objective(network.train(), batch, dtype)).sum()
             flops, forward = tracker.flops, max(at.activations - at.block_inputs for at in tracker.moments)
             loss.backward()
-    return Trace(tracker.moments, flops, forward, repeats.inputs)
+    attention = max(tracker.attentions, key=math.prod, default=(1, 1, 1, 8))
+    return Trace(tracker.moments, flops, forward, repeats.inputs, attention)
+
+
+def _without_values(held: Latents, mode: FakeTensorMode) -> Latents:
+    return replace(held, latents=mode.from_tensor(held.latents), noise=mode.from_tensor(held.noise))
 
 
 @dataclass(frozen=True)
@@ -107,7 +123,8 @@ class _Repeats:
         self._costs: list[_Cost] = []
 
     def call(self, block: nn.Module, forward: Callable[..., Any], last: bool, *args: Any, **kwargs: Any) -> Any:
-        tracker, kind = self.tracker, [(weight.shape, weight.requires_grad) for weight in block.parameters()]
+        tracker = self.tracker
+        kind = args[0].shape, [(weight.shape, weight.requires_grad) for weight in block.parameters()]
         tracker.note_block_input(args[0])
         self.inputs.append(args[0].nbytes)
         if kind != self._kind:

@@ -10,6 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
+_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+
 
 @dataclass(frozen=True)
 class Moment:
@@ -27,6 +29,8 @@ class MemoryTracker(TorchDispatchMode):
         self.live = self.gradients = 0
         self.flops = 0
         """The FLOPs of the operators so far, and of the backward pass that they call for."""
+        self.attentions: set[tuple[int, int, int, int]] = set()
+        """The queries, keys, heads and width of each attention call."""
         self._inputs: dict[int, int] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -34,6 +38,9 @@ class MemoryTracker(TorchDispatchMode):
         if func is torch.ops.prim.device.default or func.is_view:
             return result
         self.flops += _flops(func.overloadpacket, args, result)
+        if func.overloadpacket is _ATTENTION:
+            _, heads, queries, width = args[0].shape
+            self.attentions.add((queries, args[1].shape[2], heads, width))
         inputs = _storages((args, kwargs))
         for key, storage in _storages(result).items():
             if key not in inputs:
@@ -61,7 +68,7 @@ def _flops(operator: Any, args: Any, result: Any) -> int:
 
     Backward repeats a product for each factor that needs a gradient. No kernel's own recomputation is counted.
     """
-    if operator is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu:
+    if operator is _ATTENTION:
         query, key, value = (each.requires_grad for each in args[:3])
         return 2 * args[0].numel() * args[1].shape[2] * (2 + query + key + value + (query or key))
     if operator not in flop_registry:

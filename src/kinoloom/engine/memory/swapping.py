@@ -136,9 +136,9 @@ class _SwappedBlock:
                 trim_heap()
 
 
-def _make_resident(blocks: Sequence[_SwappedBlock], index: int, direction: int) -> None:
-    """Have block `index` on the GPU, prefetch the next in `direction` (1 forward, -1 backward), and evict the rest."""
-    wanted = [blocks[each] for each in (index, index + direction) if 0 <= each < len(blocks)]
+def _make_resident(blocks: Sequence[_SwappedBlock], index: int, following: int) -> None:
+    """Have block `index` on the GPU, prefetch the one that is needed after it, and evict the rest."""
+    wanted = [blocks[index], blocks[following % len(blocks)]]
     for block in blocks:
         if block not in wanted:
             block.evict()
@@ -148,11 +148,14 @@ def _make_resident(blocks: Sequence[_SwappedBlock], index: int, direction: int) 
 
 
 def _before_forward(blocks: Sequence[_SwappedBlock], index: int, *_: Any) -> None:
-    _make_resident(blocks, index, 1)
+    """After the last block, training turns back to the one before it, and sampling begins again at the first."""
+    turns = index == len(blocks) - 1 and torch.is_grad_enabled()
+    _make_resident(blocks, index, index - 1 if turns else index + 1)
 
 
 def _after_forward(blocks: Sequence[_SwappedBlock], index: int, block: nn.Module, inputs: Any, outputs: Any) -> None:
     # Autograd takes later operations first, so when a block's gradient arrives, those after it are done.
+    following = index - 1 if index else 1  # after the first block, the next forward pass needs the second
     for output in outputs if isinstance(outputs, tuple) else (outputs,):
         if output.requires_grad:
-            output.register_hook(lambda _: _make_resident(blocks, index, -1))
+            output.register_hook(lambda _: _make_resident(blocks, index, following))

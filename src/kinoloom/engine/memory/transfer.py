@@ -83,18 +83,23 @@ class PinnedRing:
     def send(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> CopyEvent:
         """Copy matrices to the GPU, some rows at a time, casting each to its target's dtype on the way."""
         for target, source in zip(targets, sources, strict=True):
-            rows = len(self._ring[0].data) // target[0].nbytes
-            for part, values in zip(target.split(rows), source.split(rows), strict=True):
-                staged = self._reserve(part.nbytes).view(part.dtype).view(part.shape).copy_(values)
-                self._ring[0].last_copy = self.copier.copy([part], [staged])
+            while len(target):
+                staged = self._reserve(target)
+                rows = len(staged)
+                self._ring[0].last_copy = self.copier.copy([target[:rows]], [staged.copy_(source[:rows])])
+                target, source = target[rows:], source[rows:]
         return self._ring[0].last_copy
 
-    def _reserve(self, size: int) -> Tensor:
-        if self._ring[0].used + size > len(self._ring[0].data):
+    def _reserve(self, matrix: Tensor) -> Tensor:
+        """Room for a matrix's first rows. Buffers are filled to the end, or the host could run less far ahead."""
+        row = matrix[0].nbytes
+        if self._ring[0].used + row > len(self._ring[0].data):
             self._ring.rotate(-1)
             if self._ring[0].last_copy is not None:
                 self._ring[0].last_copy.synchronize()
             self._ring[0].used = 0
         buffer = self._ring[0]
-        start, buffer.used = buffer.used, buffer.used + math.ceil(size / 64) * 64  # so that any type is aligned
-        return buffer.data[start : start + size]
+        free = buffer.data[buffer.used :]
+        size = min(len(free) // row, len(matrix)) * row
+        buffer.used += math.ceil(size / 64) * 64  # so that any type is aligned
+        return free[:size].view(matrix.dtype).view(-1, *matrix.shape[1:])

@@ -12,7 +12,7 @@ from kinoloom.core.errors import InputError
 from kinoloom.core.flow import Solver, shifted
 from kinoloom.core.geometry import Geometry
 from kinoloom.core.settings import LocationOrName
-from kinoloom.core.settings.marks import ChangesStep
+from kinoloom.core.settings.marks import ChangesStep, FixedForBranches
 from kinoloom.data.specs import ConditionInput, VideoSpec
 from kinoloom.families.base import CODEC, TEXT, Encoder, EncodeRequest, EncoderSpec, Noise, PromptLimit, Sources, Tables
 from kinoloom.families.common.family import QWEN_PARAMETERS, VISION, Derive, ReleasedFamily, qwen_limit
@@ -71,9 +71,11 @@ class CosmosSettings(PartSettings):
     """The control branch, in place of that in `transformer` or under `path`: a file, a folder or a Hub id."""
     controlnets: dict[Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")], LocationOrName] = Field(default_factory=dict)
     """A branch for each of some controls, such as `{ depth = "depth.safetensors" }`. The rest use `controlnet`."""
+    control_channels: ChangesStep[tuple[str, ...]] = ()
+    """Controls that `controlnet` reads side by side in one pass, with zeros for any that a sample lacks."""
     fresh_controlnet: ChangesStep[bool] = False
     """Start `controlnet` from the base's blocks even where the checkpoint has a branch."""
-    trains: ChangesStep[Literal["auto", "controlnet", "base", "both"]] = "auto"
+    trains: FixedForBranches[Literal["auto", "controlnet", "base", "both"]] = "auto"
     """What learns. `auto` is `controlnet` in a run that has the `control` task, and else `base`."""
     camera_count: ChangesStep[NonNegativeInt] = 0
     """For multiview, how many cameras the whole rig has, such as 7. Each gets a learned embedding."""
@@ -136,7 +138,7 @@ class Cosmos(ReleasedFamily):
         "model": FIRST_PARTS
         | {"controlnet": None, "controlnets": {}, "fresh_controlnet": False, "trains": "auto", "camera_count": 0}
         | {"rope_scale": None, "clean_frame_sigma": "diffusers", "empty_prompt": "encoded"}
-        | {"image_context": "frozen", "image_encoder": None, "qk_norm_epsilon": 1e-5},
+        | {"image_context": "frozen", "image_encoder": None, "qk_norm_epsilon": 1e-5, "control_channels": []},
         "train": {
             "optimizer": "adamw",
             "warmup_steps": 100,
@@ -299,7 +301,9 @@ class Cosmos(ReleasedFamily):
         embeddings = {"text": noise(4, config.crossattn_proj_in_channels)}
         if self.settings.image_context == "trained":
             embeddings["image"] = noise(IMAGE_TOKENS, config.img_context_dim_in)
-        controls = tuple(Condition("aligned", name, noise(*latents.shape)) for name in self._controls.values())
+        usual = next(iter(self.settings.control_channels), "controlnet")
+        names = (usual if name == "controlnet" else name for name in self._controls.values())
+        controls = tuple(Condition("aligned", name, noise(*latents.shape)) for name in names)
         return Conditioning("control", (embeddings,), controls)
 
     def export_formats(self) -> Formats:

@@ -18,6 +18,7 @@ from kinoloom.families.cosmos.family import TEXT_TOKENS, TOP_NOISE, Cosmos, Cosm
 from kinoloom.families.cosmos.names import IMAGE_MATCHING, SHARED, reads_images
 from kinoloom.families.cosmos.processors import AcrossViews, Layout, ToOwnCaption
 from kinoloom.families.network import Network, all_free, inject_frames
+from kinoloom.families.route import Selection
 
 _PREDICT_CLEAN_SIGMA = 0.0001
 """The noise level that post-trained Predict is told clean frames have."""
@@ -33,15 +34,22 @@ class _Common:
     image: Tensor | None
     time: Tensor
     modulation: Tensor
-    layout: Layout
+    angles: tuple[Tensor, Tensor]
+    """The rotary embedding's cosines and sines for every token, each [V·F, P, width]."""
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return tuple(self.angles[0].shape[:2])
 
     def of(self, samples: Tensor) -> "_Common":
         image = self.image if self.image is None or self.image.ndim == 2 else self.image[samples]
-        return _Common(self.text[samples], image, self.time[samples], self.modulation[samples], self.layout)
+        return _Common(self.text[samples], image, self.time[samples], self.modulation[samples], self.angles)
 
-    @property
-    def arguments(self) -> tuple[Any, ...]:
-        return (self.text, self.image), self.time, self.modulation, self.layout
+    def arguments(self, seen: Selection) -> tuple[Any, ...]:
+        """The arguments of a block that sees these tokens."""
+        cos, sin = (seen.take(each, 0).flatten(0, 1) for each in self.angles)
+        attention = SelfAttention(seen.sequence, (seen.tokens,) * seen.grid[0])
+        return (self.text, self.image), self.time, self.modulation, Layout(attention, (cos, sin))
 
 
 class CosmosNetwork(Network):
@@ -49,6 +57,9 @@ class CosmosNetwork(Network):
 
     A branch such as `controlnet_depth` serves that control, and `controlnet` the rest.
     """
+
+    routes_tokens = True
+    blocks_take_every_sample = False  # a control branch runs only on those that have its control
 
     controlnet: Any
 
@@ -118,6 +129,7 @@ class CosmosNetwork(Network):
         extra_channels = self._extra_channels(free, noisy, conditionings)
         video = self._embed(model.patch_embed, noisy, extra_channels)
         common = self._common(noisy, sigma, free, conditionings)
+        route = self.route(common.arguments, len(model.transformer_blocks), common.grid, noisy.device)
 
         hints: dict[int, list[Tensor]] = {}
         for branch in self.branches:
@@ -125,7 +137,8 @@ class CosmosNetwork(Network):
             for index, hint in enumerate(self._hints(branch, noisy, video, extra_channels, common, conditionings)):
                 hints.setdefault(index * every, []).append(hint)
         for index, block in enumerate(model.transformer_blocks):
-            video = sum(hints.pop(index, ()), block(video, *common.arguments))
+            video, arguments = route.enter(index, video)
+            video = sum((route.narrow(index, hint) for hint in hints.pop(index, ())), block(video, *arguments))
         patches = model.proj_out(model.norm_out(video, common.time, common.modulation))
         return self._unpatch(patches, noisy.shape) * free
 
@@ -152,9 +165,7 @@ class CosmosNetwork(Network):
         image = self._image_context(conditionings, sigma.device)
         # The rotary angles start again in each view.
         cos, sin = (x.unflatten(0, (frames, -1)).repeat(views, 1, 1) for x in model.rope(noisy[:, 0]))
-        attention = SelfAttention(self.sequence, (cos.shape[1],) * len(cos))
-        rotation = self.sequence.take(cos).flatten(0, 1), self.sequence.take(sin).flatten(0, 1)
-        return _Common(text, image, time, modulation, Layout(attention, rotation))
+        return _Common(text, image, time, modulation, (cos, sin))
 
     def _clean_sigma(self, sigma: Tensor, conditioning: Conditioning) -> Tensor:
         """The noise level that a sample's clean frames are said to have. Only Transfer's base has an image context."""
@@ -185,24 +196,40 @@ class CosmosNetwork(Network):
     ) -> list[Tensor]:
         """What each of a branch's blocks adds to the base. All its controls, if any, go through as one batch."""
         rows = [
-            (sample, control, weight)
+            (sample, latents, weight)
             for sample, conditioning in enumerate(conditionings)
-            for control, weight in _weighted_controls(conditioning)
-            if branch is getattr(self, f"controlnet_{control.name}", self.controlnet)
+            for latents, weight in self._passes(branch, conditioning, noisy[sample])
         ]
         samples = move(torch.tensor([sample for sample, _, _ in rows], dtype=torch.long), noisy.device)
         weights = [[weight * (sample == target) for sample, _, weight in rows] for target in range(len(conditionings))]
         shares = move(torch.tensor(weights), noisy.device)
-        controls = torch.cat([noisy[:0], *(control.latents[None] for _, control, _ in rows)])
-        spare = branch.config.in_channels - controls.shape[2] - extra_channels.shape[2]
+        controls = torch.stack([latents for _, latents, _ in rows]) if rows else noisy[:0]
+        if (spare := branch.config.in_channels - controls.shape[2] - extra_channels.shape[2]) < 0:
+            raise InputError("model.control_channels names more controls than the branch has channels for; name fewer.")
         tokens = self._embed(branch.patch_embed, F.pad(controls, (0, 0, 0, 0, 0, 0, 0, spare)), extra_channels[samples])
         tokens = branch.input_hint_block(tokens)
 
-        hints, arguments, base = [], common.of(samples).arguments, video[samples]
+        hints, base = [], video[samples]
+        arguments = common.of(samples).arguments(Selection(self.sequence, common.grid))
         for block in branch.control_blocks:
             tokens, hint = block(tokens, *arguments, latents=base)
             hints.append(torch.tensordot(shares.to(hint.dtype), hint, dims=1))
         return hints
+
+    def _passes(self, branch: Any, conditioning: Conditioning, like: Tensor) -> list[tuple[Tensor, float]]:
+        """The latents and the weight of each pass that a sample makes through a branch."""
+        controls = [
+            (control, weight)
+            for control, weight in _weighted_controls(conditioning)
+            if branch is getattr(self, f"controlnet_{control.name}", self.controlnet)
+        ]
+        if not (names := self.settings.control_channels) or branch is not self.controlnet:
+            return [(control.latents, weight) for control, weight in controls]
+        given = {control.name: control.latents for control, _ in controls}
+        if others := sorted(given.keys() - set(names)):
+            raise InputError(f"model.control_channels has no place for the control {others[0]}; add it.")
+        weight = max((control.weight for control, _ in controls), default=1.0)
+        return [(torch.cat([given.get(name, torch.zeros_like(like)) for name in names], dim=1), weight)]
 
     def _unpatch(self, patches: Tensor, shape: torch.Size) -> Tensor:
         samples, views, channels, frames, height, width = shape

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from kinoloom.families.attention import SelfAttention, attend
+from kinoloom.families.projections import query_key_value
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,8 @@ class ToOwnCaption:
 
 
 def _heads(attn: Any, tokens: Tensor, source: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    query, key, value = (
-        x.unflatten(2, (attn.heads, -1)) for x in (attn.to_q(tokens), attn.to_k(source), attn.to_v(source))
-    )
+    projected = query_key_value(tokens, source, attn.to_q, attn.to_k, attn.to_v)
+    query, key, value = (x.unflatten(2, (attn.heads, -1)) for x in projected)
     return attn.norm_q(query), attn.norm_k(key), value
 
 

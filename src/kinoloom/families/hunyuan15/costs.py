@@ -11,6 +11,7 @@ _RELEASED = CodecCost(
     decoding=(4300, 7060),
     kernels=(27 * 1024 * 2048, 27 * 1024 * 8192),
     dtype="float16",
+    flops=(17.2e6, 14.2e6),
 )
 
 

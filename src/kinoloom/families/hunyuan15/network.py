@@ -13,12 +13,15 @@ from kinoloom.families.attention import SelfAttention, attend
 from kinoloom.families.base import Noise
 from kinoloom.families.batch import Conditioning
 from kinoloom.families.network import Network
+from kinoloom.families.projections import project
 from kinoloom.families.rotary import Rotation, rotate
+from kinoloom.families.route import Selection
 
 
 class HunyuanNetwork(Network):
     """The network, which reads the embeddings `text`, and where present `glyph` and `vision`, each [tokens, width]."""
 
+    routes_tokens = True
     undone_scaling = (0.0, 1.0)
     """A shift and a scale of the latents, which training takes off the conditions again."""
 
@@ -42,22 +45,42 @@ class HunyuanNetwork(Network):
         return frozen if any(TASKS[task].conditions for task in tasks) else [*frozen, self.transformer.image_embedder]
 
     def forward(self, noisy: Tensor, sigma: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
-        model, sequence = self.transformer, self.sequence
-        timestep = 1000 * sigma
+        model, timestep = self.transformer, 1000 * sigma
         time = model.time_embed(timestep)
         video, rotation = self.embed_video(noisy, conditionings)
+        own = self.run_blocks(video, rotation, timestep, time, conditionings)
+        return self._unpatch(self.sequence.join(model.proj_out(model.norm_out(own, time)), video.shape[1]), noisy.shape)
+
+    def run_blocks(
+        self,
+        video: Tensor,
+        rotation: Rotation,
+        timestep: Tensor,
+        time: Tensor,
+        conditionings: Sequence[Conditioning],
+        spared: int = 0,
+    ) -> Tensor:
+        """This rank's share of the tokens `video` after the last block, of which the last `spared` skip none.
+
+        `time` is the embedded `timestep`.
+        """
+        model, sequence = self.transformer, self.sequence
         text, lengths = self.embed_text(timestep, conditionings)
         additions = self.text_additions(conditionings, lengths)
 
-        tokens = video.shape[1]
-        attention = SelfAttention(sequence, (tokens, text.shape[1]), tuple(tokens + length for length in lengths))
+        def inputs_for(seen: Selection) -> tuple[SelfAttention, Rotation]:
+            valid = tuple(seen.tokens + length for length in lengths)
+            attention = SelfAttention(sequence, (seen.tokens, max(lengths)), valid)
+            return attention, (seen.take(rotation[0], 0), seen.take(rotation[1], 0))
+
+        route = self.route(inputs_for, len(model.transformer_blocks), (video.shape[1],), video.device, spared=spared)
         video, text = sequence.take(video).contiguous(), sequence.take(text).contiguous()
-        rotation = sequence.take(rotation[0], 0), sequence.take(rotation[1], 0)
         for index, block in enumerate(model.transformer_blocks):
-            video, text = block(video, text, time, attention, rotation)
+            video, inputs = route.enter(index, video)
+            video, text = block(video, text, time, *inputs)
             if index < len(additions):
                 text = text + sequence.take(additions[index])
-        return self._unpatch(sequence.join(model.proj_out(model.norm_out(video, time)), tokens), noisy.shape)
+        return video
 
     def embed_video(self, noisy: Tensor, conditionings: Sequence[Conditioning]) -> tuple[Tensor, Rotation]:
         """Tokens [B, V·F·H·W, width] and their rotary angles, which start again in each view."""
@@ -132,7 +155,7 @@ class _JointAttention:
         image_rotary_emb: Rotation,
     ) -> tuple[Tensor, Tensor]:
         text, heads = encoder_hidden_states, (attn.heads, -1)
-        query, key, value = (layer(video).unflatten(2, heads) for layer in (attn.to_q, attn.to_k, attn.to_v))
+        query, key, value = (each.unflatten(2, heads) for each in project(video, attn.to_q, attn.to_k, attn.to_v))
         text_query, text_key, text_value = (
             layer(text).unflatten(2, (attn.heads, query.shape[3]))
             for layer in (attn.add_q_proj, attn.add_k_proj, attn.add_v_proj)

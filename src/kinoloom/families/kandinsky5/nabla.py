@@ -40,6 +40,7 @@ class Nabla:
     near: Tensor
     keep: float
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         query, key, value = (x.transpose(1, 2).to(value.dtype).contiguous() for x in (query, key, value))
         chosen = self.choose(query, key)

@@ -13,7 +13,9 @@ from kinoloom.families.attention import Kernel, SelfAttention, attend
 from kinoloom.families.batch import Conditioning
 from kinoloom.families.kandinsky5 import nabla
 from kinoloom.families.network import Network, inject_frames
+from kinoloom.families.projections import query_key_value
 from kinoloom.families.rotary import Rotation, rotate
+from kinoloom.families.route import Selection
 
 _OPENING, _LATER = 4, 5
 """The opening latent frames, and the later ones whose statistics they take on in a video made from its first frame."""
@@ -21,6 +23,8 @@ _OPENING, _LATER = 4, 5
 
 class KandinskyNetwork(Network):
     """Kandinsky's network, which reads the embeddings `text` [tokens, width] and `pooled` [width]."""
+
+    routes_tokens = True
 
     def __init__(
         self,
@@ -35,6 +39,7 @@ class KandinskyNetwork(Network):
         self.text_tokens, self.rope_scale = text_tokens, rope_scale
         self.repeats_prompt, self.injects_frames = repeats_prompt, injects_frames
         self.transformer: Any = Kandinsky5Transformer3DModel.from_config(config)
+        self.sparse_attention = self.transformer.config.attention_type == "nabla"
         clock = self.transformer.time_embeddings  # its table is a plain attribute, copied to the device in each pass
         clock.register_buffer("freqs", vars(clock).pop("freqs"), persistent=False)
         for block in self.transformer.visual_transformer_blocks:
@@ -66,12 +71,19 @@ class KandinskyNetwork(Network):
 
         grid = self._embed_video(noisy, conditionings)
         shape = grid.shape[1:4]
-        side, kernel = self._sparsity(shape, grid.device)
+        side = nabla.SIDE if self.sparse_attention else 1
         video = sequence.take(_in_squares(grid, side)).contiguous()
-        cos, sin = (sequence.take(_in_squares(angles, side))[0] for angles in self._rotation(shape, grid.device))
-        attention = SelfAttention(sequence, (shape.numel(),), kernel=kernel)
-        for block in model.visual_transformer_blocks:
-            video = block(video, (text, lengths), time, (attention, (cos, sin)), None)
+        cos, sin = (_in_squares(angles, side)[0] for angles in self._rotation(shape, grid.device))
+
+        def inputs_for(seen: Selection) -> tuple[SelfAttention, Rotation]:
+            kernel = self._nabla(shape, seen, grid.device) if self.sparse_attention else None
+            return SelfAttention(sequence, (seen.tokens,), kernel=kernel), (seen.take(cos, 0), seen.take(sin, 0))
+
+        blocks = model.visual_transformer_blocks
+        route = self.route(inputs_for, len(blocks), (shape.numel(),), grid.device, together=side**2)
+        for index, block in enumerate(blocks):
+            video, carried = route.enter(index, video)
+            video = block(video, (text, lengths), time, carried, None)
 
         head = model.out_layer
         shift, scale = head.modulation(time)[:, None].float().chunk(2, dim=-1)
@@ -109,14 +121,13 @@ class KandinskyNetwork(Network):
         matrices = self.transformer.visual_rope_embeddings((1, *shape), places, (1.0, squeeze, squeeze))
         return matrices[..., 0, :, 0, 0], matrices[..., 0, :, 1, 0]
 
-    def _sparsity(self, shape: torch.Size, device: torch.device) -> tuple[int, Kernel | None]:
-        """The side of the squares that tokens are ordered in, and what replaces dense attention."""
+    def _nabla(self, shape: torch.Size, seen: Selection, device: torch.device) -> Kernel:
+        """Sparse attention among the selected tokens, which are whole squares."""
         config = self.transformer.config
-        if config.attention_type != "nabla":
-            return 1, None
         grid = shape[0], shape[1] // nabla.SIDE, shape[2] // nabla.SIDE
         near = nabla.neighbours(grid, (config.attention_wT, config.attention_wH, config.attention_wW), device)
-        return nabla.SIDE, nabla.Nabla(near, config.attention_P)
+        squares = seen.select(torch.arange(shape.numel(), device=device), 0)[:: nabla.BLOCK] // nabla.BLOCK
+        return nabla.Nabla(near[squares][:, squares], config.attention_P)
 
 
 def _in_squares(grid: Tensor, side: int) -> Tensor:
@@ -143,8 +154,8 @@ def _even_out(latents: Tensor) -> Tensor:
 
 
 def _project(attn: Any, x: Tensor, source: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    layers = (attn.to_query, x), (attn.to_key, source), (attn.to_value, source)
-    query, key, value = (layer(tokens).unflatten(2, (attn.num_heads, -1)) for layer, tokens in layers)
+    projected = query_key_value(x, source, attn.to_query, attn.to_key, attn.to_value)
+    query, key, value = (each.unflatten(2, (attn.num_heads, -1)) for each in projected)
     precision = attn.query_norm.weight.dtype
     return attn.query_norm(query.to(precision)), attn.key_norm(key.to(precision)), value
 

@@ -25,6 +25,7 @@ from kinoloom.families.omniweaving.templates import Templates
 _PICTURE_TOKENS = 400
 """The tokens allowed for an image or a pair of frames, beyond those for the text."""
 _LABEL_TOKENS = 32
+_RELEASED_GENERATION = {"eos_token_id": [151_645, 151_643], "pad_token_id": 151_643, "repetition_penalty": 1.05}
 
 
 class MultimodalEncoder:
@@ -42,7 +43,10 @@ class MultimodalEncoder:
     ) -> None:
         self.templates, self.settings = templates, settings
         self.tokenizer = qwen.load_tokenizer(language.processor)
-        self.processor = load_processor(Qwen2VLImageProcessorPil, language.processor)
+        if isinstance(language.config, Path):
+            self.processor = load_processor(Qwen2VLImageProcessorPil, language.processor)
+        else:  # a lone file; the defaults are Qwen's for any picture within SIDE × SIDE
+            self.processor = Qwen2VLImageProcessorPil()
         self.model = _load_language_model(language, device, dtype)
         self.glyphs = GlyphEncoder(glyph, device, dtype, glyph_lists)
         depth = self.model.config.text_config.num_hidden_layers
@@ -134,4 +138,6 @@ def _load_language_model(files: Pretrained, device: torch.device, dtype: torch.d
     model = load_model(Qwen2_5_VLForConditionalGeneration, files.weights, device, dtype, files.config)
     if (files.processor / "generation_config.json").exists():
         model.generation_config = load_processor(GenerationConfig, files.processor)
+    elif not isinstance(files.config, Path):
+        model.generation_config = GenerationConfig(**_RELEASED_GENERATION)
     return model

@@ -13,10 +13,11 @@ from kinoloom.core.settings import LocationOrName
 from kinoloom.core.settings.marks import ChangesStep, KeepsStep
 from kinoloom.data.specs import ConditionInput, FrameSlice, Pixels, VideoSpec
 from kinoloom.families.base import Encoder, EncodeRequest, EncoderSpec, Noise, Sources, Tables
-from kinoloom.families.common.family import Derive
-from kinoloom.families.common.files import read_config
+from kinoloom.families.common.family import Derive, comfyui_qwen_tokenizer
+from kinoloom.families.common.files import Shapes, read_config
 from kinoloom.families.common.names import Named
 from kinoloom.families.common.parts import Layout, Pretrained
+from kinoloom.families.common.shapes import whole_qwen_config
 from kinoloom.families.formats import Formats
 from kinoloom.families.hunyuan15 import files
 from kinoloom.families.hunyuan15.family import Hunyuan, HunyuanParts
@@ -57,8 +58,7 @@ class OmniWeaving(Hunyuan):
     name = "omniweaving"
     settings_type = OmniWeavingSettings
     usual_weights = "tencent/HY-OmniWeaving"
-    derivations: ClassVar[Mapping[str, Derive]] = {}
-    """No config is derived, as its language model needs the configs of its vision tower and image processor."""
+    derivations: ClassVar[Mapping[str, Derive]] = {**Hunyuan.derivations, "text_encoder": whole_qwen_config}
     tasks = MODES
     language_parameters = 8_292_166_656
     """The parameter count of the whole of Qwen, with its vision tower and its output layer."""
@@ -107,11 +107,13 @@ class OmniWeaving(Hunyuan):
         return {}
 
     def image_model(self) -> Pretrained:
-        return files.image_model(self.parts)
+        return super().image_model() if self.derives else files.image_model(self.parts)
 
     def text_encoder(self) -> EncoderSpec:
         templates, settings = self.templates, self.settings
-        language, (glyph, lists) = files.language_model(self.parts), files.glyph_model(self.parts)
+        language = self.qwen() if self.derives else files.language_model(self.parts)
+        lone_glyph = self.derives and settings.text_encoder_2
+        glyph, lists = self._glyph_model() if lone_glyph else files.glyph_model(self.parts)
 
         def load(device: "torch.device", dtype: "torch.dtype") -> Encoder:
             from kinoloom.families.omniweaving.encoders import MultimodalEncoder
@@ -197,9 +199,17 @@ class OmniWeaving(Hunyuan):
         if wanted and not has_projection:
             yield from silent_projection(config.values)
 
+    def _can_derive(self, shapes: Shapes) -> bool:
+        """Qwen must be one file that has a tokenizer, as OmniWeaving's own download has none to give."""
+        language = Path(self.settings.text_encoder or "")
+        has_tokenizer = self.settings.tokenizer or comfyui_qwen_tokenizer(language)
+        return bool(language.is_file() and has_tokenizer) and super()._can_derive(shapes)
+
     def _released(self) -> bool:
         """Whether the weights are OmniWeaving's and not HunyuanVideo-1.5's: they have deepstack or a tuned language
         model.
         """
+        if self.derives:
+            return any(name.startswith("mm_in.") for name in self.stored_names("transformer"))
         config = self.parts.model_config("transformer")
         return bool((config and read_config(config).get("deepstack")) or self.parts.model.find(files.TUNED))

@@ -8,10 +8,12 @@ import torch.nn.functional as F
 from diffusers import WanTransformer3DModel
 from torch import Tensor, nn
 
-from kinoloom.families.attention import SelfAttention, attend
+from kinoloom.families.attention import SelfAttention
 from kinoloom.families.batch import Conditioning
 from kinoloom.families.network import Network, inject_frames
-from kinoloom.families.rotary import Rotation, rotate
+from kinoloom.families.rotary import Rotation
+from kinoloom.families.route import Selection
+from kinoloom.families.wan.block import Block
 from kinoloom.families.wan.experts import HIGH, LOW
 from kinoloom.families.wan.family import TEXT_TOKENS
 
@@ -25,6 +27,8 @@ class WanNetwork(Network):
     It reads the embeddings `text`, and where the model has CLIP `first` and `last`, each [tokens, width]. With two
     experts a forward pass runs one of them, and the other gets no gradient.
     """
+
+    routes_tokens = True
 
     def __init__(
         self,
@@ -41,11 +45,15 @@ class WanNetwork(Network):
         for name, model in self.models.items():
             self.add_module(name, model)
             for block in model.blocks:
-                block.attn1.set_processor(_SelfAttention())
-                block.attn2.set_processor(_CrossAttention())
+                block.__class__ = Block
 
     def blocks(self) -> list[nn.Module]:
         return [block for model in self.models.values() for block in model.blocks]
+
+    def keep_less(self, lean: bool) -> None:
+        for model in self.models.values():
+            for block in model.blocks:
+                block.lean = lean
 
     def frozen_modules(self, tasks: Collection[str]) -> list[nn.Module]:
         return [model for name, model in self.models.items() if name not in self.trained]
@@ -61,16 +69,23 @@ class WanNetwork(Network):
         stacked = injected[:, 0]
         if model.config.in_channels > stacked.shape[1]:
             stacked = torch.cat([stacked, _condition_channels(stacked, conditionings)], dim=1)
-        cos, sin = (sequence.take(angles)[0, :, 0, ::2] for angles in model.rope(stacked))
+        cos, sin = (angles[0, :, 0, ::2] for angles in model.rope(stacked))
         grid = model.patch_embedding(stacked)
         video = sequence.take(grid.flatten(2).transpose(1, 2)).contiguous()
         tokens = grid.shape[2:].numel()
 
-        time, modulation = self._embed_time(model.condition_embedder, sigma, free, tokens)
+        time, modulation = _embed_time(model.condition_embedder, sigma, free)
         prompt = _embed_prompt(model, conditionings)
-        attention = SelfAttention(sequence, (tokens,))
-        for block in model.blocks:
-            video = block(video, prompt, modulation, (attention, (cos, sin)))
+
+        def inputs_for(seen: Selection) -> tuple[Tensor, SelfAttention, Rotation]:
+            own = modulation if free is None else _for_tokens(modulation, seen)
+            return own, SelfAttention(sequence, (seen.tokens,)), (seen.take(cos, 0), seen.take(sin, 0))
+
+        route = self.route(inputs_for, len(model.blocks), (tokens,), video.device)
+        for index, block in enumerate(model.blocks):
+            video, inputs = route.enter(index, video)
+            video = block(video, prompt, *inputs)
+        time = time if free is None else _for_tokens(time, route.every)
         shift, scale = (model.scale_shift_table + time[:, :, None]).unbind(2)
         patches = sequence.join(model.proj_out(model.norm_out(video.float()) * (1 + scale) + shift), tokens)
         patches = patches.reshape(len(patches), *grid.shape[2:], *model.config.patch_size, -1)
@@ -81,20 +96,23 @@ class WanNetwork(Network):
             return next(iter(self.models.values()))
         return self.models[HIGH if (sigma[0] >= self.boundary).item() else LOW]  # the only wait for the device
 
-    def _embed_time(self, embedder: Any, sigma: Tensor, free: Tensor | None, tokens: int) -> tuple[Tensor, Tensor]:
-        """The time [B, 1, width] and the blocks' modulation [B, 6, width], in float32.
 
-        Conditioning frames are at time 0, so with them both are [B, this rank's tokens, ...], though computed once a
-        frame.
-        """
-        timestep = 1000 * sigma[:, None] * (1 if free is None else free.flatten(1).float())
-        with torch.autocast(sigma.device.type, enabled=False):
-            time = embedder.time_embedder(embedder.timesteps_proj(timestep.flatten())).unflatten(0, timestep.shape)
-            modulation = embedder.time_proj(embedder.act_fn(time)).unflatten(2, (6, -1))
-        if free is None:
-            return time, modulation[:, 0]
-        frame = self.sequence.take(torch.arange(tokens, device=sigma.device), 0) // (tokens // time.shape[1])
-        return time.index_select(1, frame), modulation.index_select(1, frame)
+def _embed_time(embedder: Any, sigma: Tensor, free: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The time [B, 1, width] and the blocks' modulation [B, 1, 6, width], in float32.
+
+    Conditioning frames are at time 0, so with them both have a row for each latent frame.
+    """
+    timestep = 1000 * sigma[:, None] * (1 if free is None else free.flatten(1).float())
+    with torch.autocast(sigma.device.type, enabled=False):
+        time = embedder.time_embedder(embedder.timesteps_proj(timestep.flatten())).unflatten(0, timestep.shape)
+        return time, embedder.time_proj(embedder.act_fn(time)).unflatten(2, (6, -1))
+
+
+def _for_tokens(by_frame: Tensor, seen: Selection) -> Tensor:
+    """The rows of `by_frame` [B, F, ...] for this rank's share of the selected tokens."""
+    (tokens,) = seen.grid
+    frames = seen.take(torch.arange(tokens, device=by_frame.device), 0) // (tokens // by_frame.shape[1])
+    return by_frame.index_select(1, frames)
 
 
 def _condition_channels(noisy: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
@@ -125,33 +143,3 @@ def _embed_prompt(model: Any, conditionings: Sequence[Conditioning]) -> Tensor:
         each.get(end, absent).float() for each in embeddings for end in (("first", "last") if both else ("first",))
     ]
     return torch.cat([embedder.image_embedder(torch.stack(frames)).to(text.dtype), text], dim=1)
-
-
-def _heads(attn: Any, x: Tensor, norm: Any = None) -> Tensor:
-    """Split `x` into heads, [B, tokens, heads, width]. Wan normalises over all heads together."""
-    return (x if norm is None else norm(x.to(norm.weight.dtype)).to(x.dtype)).unflatten(2, (attn.heads, -1))
-
-
-class _SelfAttention:
-    """The self-attention processor. diffusers' blocks pass their rotary argument on, so it also carries our attention
-    call.
-    """
-
-    def __call__(self, attn: Any, x: Tensor, _: None, mask: None, carried: tuple[SelfAttention, Rotation]) -> Tensor:
-        attention, rotation = carried
-        query = rotate(_heads(attn, attn.to_q(x), attn.norm_q), rotation)
-        key = rotate(_heads(attn, attn.to_k(x), attn.norm_k), rotation)
-        return attn.to_out[0](attention(query, key, _heads(attn, attn.to_v(x))).flatten(2))
-
-
-class _CrossAttention:
-    """The cross-attention processor, which attends to the text and the images apart, and adds the results."""
-
-    def __call__(self, attn: Any, x: Tensor, prompt: Tensor, mask: None, rotation: None) -> Tensor:
-        images, text = prompt[:, :-TEXT_TOKENS], prompt[:, -TEXT_TOKENS:]
-        query = _heads(attn, attn.to_q(x), attn.norm_q)
-        mixed = attend(query, _heads(attn, attn.to_k(text), attn.norm_k), _heads(attn, attn.to_v(text)))
-        if attn.add_k_proj is not None:
-            key = _heads(attn, attn.add_k_proj(images), attn.norm_added_k)
-            mixed = mixed + attend(query, key, _heads(attn, attn.add_v_proj(images)))
-        return attn.to_out[0](mixed.flatten(2))

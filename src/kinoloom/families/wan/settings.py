@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from kinoloom.core.settings import LocationOrName
-from kinoloom.core.settings.marks import ChangesStep
+from kinoloom.core.settings.marks import ChangesStep, FixedForBranches
 from kinoloom.families.common.parts import PartSettings
 
 
@@ -18,7 +18,7 @@ class WanSettings(PartSettings):
     """Wan 2.2's low-noise expert, in place of that under `path`: a file, a folder or a Hub id."""
     image_encoder: LocationOrName | None = None
     """Wan 2.1's CLIP, in place of that under `path`: a file, a folder or a Hub id."""
-    trains: ChangesStep[Literal["both", "high", "low"]] = "both"
+    trains: FixedForBranches[Literal["both", "high", "low"]] = "both"
     """Which of Wan 2.2's experts learns. One alone sees only its own range of noise."""
     load_other_expert: ChangesStep[bool] = True
     """Keep the expert that does not learn, for samples. Without it the other serves at every noise level."""

@@ -1,4 +1,4 @@
-"""umT5's tokenizer, from a folder or from inside ComfyUI's file of the encoder."""
+"""umT5's tokenizer, from a folder or from inside the encoder's file: ComfyUI's safetensors, or GGUF."""
 
 import json
 import unicodedata
@@ -8,6 +8,7 @@ from typing import Any
 
 from kinoloom.core.errors import InputError
 from kinoloom.families.common.files import read_config, read_tensors
+from kinoloom.io.tensors.gguf import GgufFile
 
 TEXT_TOKENS = 512
 
@@ -20,6 +21,8 @@ def nearby(weights: Path) -> Path | None:
     """The tokenizer beside Wan's own file of the encoder, or the file itself if it holds one."""
     if (folder := weights.parent / "google/umt5-xxl").is_dir():
         return folder
+    if weights.suffix == ".gguf":
+        return weights if "tokenizer.ggml.scores" in GgufFile(weights).metadata else None
     return weights if weights.suffix == ".safetensors" and _embedded(weights) else None
 
 
@@ -81,6 +84,21 @@ def _embedded(weights: Path) -> bytes:
 
 def _sentencepiece(weights: Path) -> tuple[list[tuple[str, float]], bytes]:
     """The pieces in a file with their scores, and its table for normalising text."""
+    pieces, normalization = _in_gguf(weights) if weights.suffix == ".gguf" else _in_safetensors(weights)
+    if len(pieces) <= _T5_UNKNOWN:
+        raise InputError(f"The tokenizer in {weights} is damaged; download it again, or set model.tokenizer.")
+    return pieces, normalization
+
+
+def _in_gguf(weights: Path) -> tuple[list[tuple[str, float]], bytes]:
+    metadata = GgufFile(weights).metadata
+    tokens, scores, table = (
+        metadata.get(f"tokenizer.ggml.{key}", ()) for key in ("tokens", "scores", "precompiled_charsmap")
+    )
+    return list(zip(tokens, scores, strict=False)), bytes(table)
+
+
+def _in_safetensors(weights: Path) -> tuple[list[tuple[str, float]], bytes]:
     from google.protobuf.message import DecodeError
     from transformers.convert_slow_tokenizer import import_protobuf
 
@@ -89,6 +107,4 @@ def _sentencepiece(weights: Path) -> tuple[list[tuple[str, float]], bytes]:
         model.ParseFromString(_embedded(weights))
     except DecodeError:
         model.Clear()
-    if len(model.pieces) <= _T5_UNKNOWN:
-        raise InputError(f"The tokenizer in {weights} is damaged; download it again, or set model.tokenizer.")
     return [(each.piece, each.score) for each in model.pieces], model.normalizer_spec.precompiled_charsmap
