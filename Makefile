@@ -9,7 +9,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[s3,gcs,wandb,bench,dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[s3,gcs,wandb,curate,bench,dev]'
 	touch $@
 
 # The report's tests open it in Chromium.
@@ -31,10 +31,10 @@ test: install browser
 
 # The list is each direct dependency at its lower bound. As a constraint, it keeps the test tools from raising one.
 test-lowest: install browser
-	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv venv --quiet --clear --seed --python $(BIN)/python $(LOWEST)
 	$(BIN)/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct --no-deps \
-		--extra s3 --extra gcs --extra wandb pyproject.toml > $(LOWEST)/bounds.txt
-	$(BIN)/uv pip install --quiet --python $(LOWEST) --constraint $(LOWEST)/bounds.txt --editable '.[s3,gcs,wandb,bench,dev]'
+		--extra s3 --extra gcs --extra wandb --extra curate pyproject.toml > $(LOWEST)/bounds.txt
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --constraint $(LOWEST)/bounds.txt --editable '.[s3,gcs,wandb,curate,bench,dev]'
 	$(LOWEST)/bin/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(TESTS)
 
 test-store: install
@@ -59,9 +59,13 @@ test-gpu: install
 
 bench: install
 	$(BIN)/python -m benchmarks
+	$(if $(MUSUBI_TUNER),$(BIN)/python -m benchmarks.musubi cpu)
+	$(if $(MUSUBI_TUNER),$(BIN)/python -m benchmarks.whole_job cpu)
 
 bench-gpu: install
 	$(BIN)/python -m benchmarks.gpu
+	$(if $(MUSUBI_TUNER),for row in hunyuan-80 hunyuan-24 wan-80 wan-24; do $(BIN)/python -m benchmarks.musubi $$row || exit; done)
+	$(if $(MUSUBI_TUNER),for row in wan hunyuan; do $(BIN)/python -m benchmarks.whole_job $$row || exit; done)
 
 docs: install
 	$(BIN)/python -m kinoloom.app.reference docs

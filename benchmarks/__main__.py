@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-NAMES = "read_video", "step", "caching", "data_wait", "forecast"
+NAMES = "read_video", "step", "caching", "data_wait", "forecast", "start_up", "growth", "curation"
 
 
 def main() -> None:

@@ -26,13 +26,17 @@ source = "clips"
 """
 
 
+def write_clips(folder: Path, count: int) -> None:
+    for number in range(count):
+        clip = folder / f"{number}.mp4"
+        write_video(clip, np.random.default_rng(number).integers(0, 256, (9, 64, 64, 3), np.uint8), 24)
+        clip.with_suffix(".txt").write_text(f"noise number {number}")
+
+
 def main() -> None:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
-        for number in range(CLIPS):
-            clip = Path(folder, "clips", f"{number}.mp4")
-            write_video(clip, np.random.default_rng(number).integers(0, 256, (9, 64, 64, 3), np.uint8), 24)
-            clip.with_suffix(".txt").write_text(f"noise number {number}")
+        write_clips(Path(folder, "clips"), CLIPS)
         Path(folder, "recipe.toml").write_text(RECIPE)
         log = kinoloom.train(Path(folder, "recipe.toml")) / "metrics.jsonl"
         steps = [json.loads(line) for line in log.read_text().splitlines()[1:]]

@@ -1,38 +1,32 @@
 """LoRA steps at real size with random weights, on one GPU: `python -m benchmarks.gpu [CASE...]`.
 
 hunyuan: HunyuanVideo-1.5 at 848×480×121, beside diffusers' stock model with the same adapter, AdamW and bfloat16.
-wan: Wan 2.1 14B at 832×480×81, with the settings that `plan` proposes for 24 GB and the allocator held to that.
+mfu: the same with no setting given, and compiled and fused, on cuDNN's attention and on the fastest kernel present.
+wan: Wan 2.1 14B at 832×480×81 in 80 GiB, and held to 16 GiB with the settings that `plan` proposes.
+streaming: the same in 24 GiB as `plan` proposes: how much copying is exposed, and how long the GPU waits for the host.
+fp8: the same in 80 GiB, compiled, with fp8 weights that are widened or multiplied as they are.
 profile: where the GPU's time goes in a compiled step of three of HunyuanVideo-1.5's blocks.
 """
 
-import gc
 import re
-import statistics
 import sys
 import tempfile
-import time
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks.common import arguments, spread
-from benchmarks.models import make_trainer, random_model, recipe_of, stepper
-from kinoloom.core.machine import Machine, host_limit
-from kinoloom.engine.forecast.advice import CONTEXT_BYTES, Limits, propose
-from kinoloom.engine.forecast.demands import Demands
-from kinoloom.engine.forecast.peak import Forecaster
-from kinoloom.engine.forecast.phases import JobForecaster
+from benchmarks.common import arguments
+from benchmarks.exposure import exposure_of
+from benchmarks.models import StockNetwork, make_trainer, random_model, stepper
+from benchmarks.timing import apart, fastest_settings, full_size, our_case, show, show_ratio
 from kinoloom.engine.forecast.trace import trace
 from kinoloom.engine.forecast.workload import Workload
-from kinoloom.engine.parallel.settings import ParallelSettings
-from kinoloom.engine.training.meter import peak_flops
-from kinoloom.engine.training.settings import TrainSettings
 from kinoloom.engine.weights.settings import LoraSettings
 from kinoloom.families.kernels import choose_backend
 
-GPU_BYTES = 24 * 2**30
 KERNELS = {"attention": "sdpa|flash|fmha|cudnn.*fusion", "matrix products": "^nvjet|gemm", "fused": "^triton"}
 HUNYUAN: dict[str, dict[str, Any]] = {
     "kinoloom, compiled": {"checkpointing": "attention", "compile": True},
@@ -43,58 +37,70 @@ HUNYUAN: dict[str, dict[str, Any]] = {
 }
 
 
-def measure(name: str, workload: Workload, rounds: int, flops: int, *, pad: bool = False, **train: Any) -> list[float]:
-    """Print the time, peak memory and MFU of a training step. Returns the seconds of each round after the first."""
-    gc.collect()
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    step, times = stepper(workload, make_trainer(workload, "cuda:0", **train), pad=pad), []
-    for _ in range(1 + rounds):
-        start = time.perf_counter()
-        if not step().finite:
-            sys.exit(f"{name} gave a loss or gradient that is not finite.")
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    first, *seconds = times
-    ceiling = peak_flops(torch.cuda.get_device_name())
-    mfu = f"MFU {flops / statistics.median(seconds) / ceiling:.1%}" if ceiling else ""
-    peak = torch.cuda.max_memory_allocated() / 1e9
-    print(f"{name:40}{spread(seconds)} s, the first {first:.0f} s  peak {peak:.1f} GB  {mfu}", flush=True)
-    return seconds
-
-
-def hunyuan(folder: Path, rounds: int) -> None:
-    ours, stock = (
-        Workload(random_model("hunyuan15", folder, stock=stock), LoraSettings(), frozenset({"t2v"}), (848, 480), 121)
-        for stock in (False, True)
-    )
-    flops = trace(ours, torch.bfloat16, "none").flops
-    print(f"\nHunyuanVideo-1.5, {ours}: {flops / 1e12:,.0f} TFLOP")
-    seconds = {}
-    for name, case in HUNYUAN.items():
-        options = {key: value for key, value in case.items() if key != "stock"}
-        seconds[name] = measure(name, stock if "stock" in case else ours, rounds, flops, **options)
-    for name, times in seconds.items():
-        print(f"diffusers ÷ {name:40}{spread([a / b for a, b in zip(seconds['diffusers'], times, strict=True)])}")
-    forecast = Forecaster(ours, torch.bfloat16, 1).peak(TrainSettings(optimizer="adamw"), ParallelSettings())
-    print(f"Forecast when recomputing attention: {forecast.total / 1e9:.1f} GB", flush=True)
+def mfu(folder: Path, rounds: int) -> None:
+    workload = full_size("hunyuan15", folder)
+    flops, chosen = _introduce(workload), fastest_settings(workload, 80)
+    tuned = [chosen | {"compile": True, "fuse": True, "attention": kernel} for kernel in ("cudnn", "timed")]
+    for train in (chosen, *tuned):
+        show(str(train), apart(our_case, "hunyuan15", 80, rounds, train), flops)
 
 
 def wan(folder: Path, rounds: int) -> None:
-    workload = Workload(random_model("wan", folder), LoraSettings(), frozenset({"t2v"}), (832, 480), 81)
-    machine = Machine(host_limit(), int(GPU_BYTES))
-    request = JobForecaster(Demands(workload, workload, workload), "bfloat16", machine)
+    workload = full_size("wan", folder)
+    flops, timings = _introduce(workload), []
+    for gib in (80, 16):
+        train = fastest_settings(workload, gib)
+        timings.append(apart(our_case, "wan", gib, rounds, train))
+        show(f"In {gib} GiB, {train}", timings[-1], flops)
+    show_ratio("16 GiB ÷ 80 GiB", *reversed(timings))
+
+
+def streaming(folder: Path, rounds: int) -> None:
+    workload = full_size("wan", folder)
+    flops, train = _introduce(workload), fastest_settings(workload, 24)
+    show(f"Not profiled, in 24 GiB, {train}", apart(_profiled_once, "wan", 24, rounds, train), flops)
+
+
+def _profiled_once(workload: Workload, device: torch.device, train: dict[str, Any]) -> Callable[[], float]:
+    step = our_case(workload, device, train)
+    step()
+    print(exposure_of(step, device), flush=True)
+    return step
+
+
+def fp8(folder: Path, rounds: int) -> None:
+    workload = full_size("wan", folder)
+    flops, train = _introduce(workload), fastest_settings(workload, 80) | {"fp8": True, "compile": True}
+    for products in (False, True):
+        show(
+            f"fp8_products = {products}", apart(our_case, "wan", 80, rounds, train | {"fp8_products": products}), flops
+        )
+
+
+def hunyuan(folder: Path, rounds: int) -> None:
+    flops, timings = _introduce(full_size("hunyuan15", folder)), {}
+    for name, case in HUNYUAN.items():
+        timings[name] = apart(_ablated, "hunyuan15", 80, rounds, case)
+        show(name, timings[name], flops)
+    for name, timing in timings.items():
+        show_ratio(f"diffusers ÷ {name}", timings["diffusers"], timing)
+
+
+def _ablated(workload: Workload, device: torch.device, case: dict[str, Any]) -> Callable[[], float]:
+    train = dict(case)
+    if train.pop("stock", False):
+        config = workload.family.transformer_config.values
+        workload.family.network = lambda: StockNetwork(config)
+    pad = train.pop("pad", False)
+    step = stepper(workload, make_trainer(workload, str(device), **train), pad=pad)
+    return lambda: step().loss
+
+
+def _introduce(workload: Workload) -> int:
+    """Print a workload, and return its FLOPs."""
     flops = trace(workload, torch.bfloat16, "none").flops
-    print(f"\nWan 14B, {workload}: {flops / 1e12:,.0f} TFLOP", flush=True)
-    whole = torch.cuda.get_device_properties().total_memory
-    torch.cuda.set_per_process_memory_fraction(min((GPU_BYTES - CONTEXT_BYTES) / whole, 1.0))
-    for fp8 in (False, True):
-        found = propose(request, recipe_of(workload, optimizer="adamw", fp8=fp8), Limits.of(machine), ["train"])
-        assert found
-        train, peak = found.recipe.train, request.step.peak(found.recipe.train, found.recipe.parallel)
-        print(f"Forecast with {' '.join(found.overrides)}: {peak.total / 1e9:.1f} GB", flush=True)
-        measure("fp8" if fp8 else "bfloat16", workload, rounds, flops, **train.explicit())
-    torch.cuda.set_per_process_memory_fraction(1.0)
+    print(f"\n{workload.family.settings.family}, {workload}: {flops / 1e12:,.0f} TFLOP", flush=True)
+    return flops
 
 
 def profile(folder: Path, rounds: int) -> None:
@@ -114,7 +120,7 @@ def profile(folder: Path, rounds: int) -> None:
 
 
 def main() -> None:
-    cases = {"hunyuan": hunyuan, "wan": wan, "profile": profile}
+    cases = {"mfu": mfu, "wan": wan, "streaming": streaming, "fp8": fp8, "hunyuan": hunyuan, "profile": profile}
     parser = arguments(__doc__, rounds=2)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=" or ".join(cases))
     options = parser.parse_args()

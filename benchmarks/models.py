@@ -108,9 +108,11 @@ def recipe_of(workload: Workload, **train: Any) -> Recipe:
     return parse_recipe(values, Path(), "The benchmark").replace(lora=workload.lora)
 
 
-def make_trainer(workload: Workload, device: str = "cpu", **train: Any) -> Trainer:
+def make_trainer(
+    workload: Workload, device: str = "cpu", parallel: ParallelSettings | None = None, **train: Any
+) -> Trainer:
     settings = TrainSettings(**{"optimizer": "adamw"} | train)
-    world = World(torch.device(device), ParallelSettings())
+    world = World(torch.device(device), parallel or ParallelSettings())
     dtype = compute_dtype(settings.precision, world.device)
     network = for_training(workload.family, workload.tasks, workload.lora, world, dtype, settings)
     load(network, workload.family, [], world.device, settings.swap_blocks)

@@ -1,0 +1,37 @@
+"""The logic of the GPU's benchmarks, on a CPU and a small model."""
+
+from argparse import Namespace
+from collections import Counter
+
+import pytest
+import torch
+
+from benchmarks import gpu, musubi, timing
+from kinoloom.core.machine import GIB
+
+pytestmark = pytest.mark.slow
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def workload(tmp_path):
+    return timing.lora_workload("hunyuan15", tmp_path, (32, 32), 1, num_attention_heads=1, num_layers=1)
+
+
+def test_the_settings_that_are_chosen_take_a_step_as_does_the_stock_model(workload, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: Namespace(total_memory=80 * GIB))
+    train = timing.fastest_settings(workload, 24)
+    assert train == {"checkpointing": "none", "faster_blocks": 0}
+    for step in (timing.our_case(workload, CPU, train), gpu._ablated(workload, CPU, gpu.HUNYUAN["diffusers"])):
+        timing.show("case", timing.time_steps(step, CPU, 1), 1e9)
+    assert capsys.readouterr().out.count("GFLOP/s") == 2
+
+
+def test_the_peer_swaps_no_more_than_it_must_and_offloads_only_if_it_must(tmp_path, monkeypatch):
+    def trial(build, name, gib, rounds, checkout, keys):
+        return timing.Timing([], 15 * GIB, 0, Counter()) if keys["checkpointing"] == "offload" else None
+
+    monkeypatch.setattr(musubi, "apart", trial)
+    options = Namespace(swap=None, offload=False, attention="torch", checkout=tmp_path)
+    keys = musubi._their_settings(timing.full_size("wan", tmp_path), 24, options)
+    assert (keys["checkpointing"], keys["swap_blocks"]) == ("offload", 37 - 8)  # 6.3 GB hold 8 blocks of 0.7 GB
