@@ -30,6 +30,10 @@ from tests.upstream.support import assert_matches, seeded, vectors
 
 RECORDED = vectors("cosmos_training")
 _CONTEXT_FRAME = 4
+_SIDE_BY_SIDE = [
+    *('model.control_channels=["depth", "edge", "seg"]', 'data.controls=["depth", "seg"]'),
+    *("train.all_clean=true", "train.micro_batch=2", "train.condition_dropout={aligned=0.5}"),
+]
 
 
 def cases(names, *quick):
@@ -61,6 +65,9 @@ def project(folder, name, model):
     )
     views = list(cosmos.CAMERAS.values()) if multiview else [""]
     cosmos.write_clips(folder / "clips", "hdmap_bbox" if multiview else "depth", views, case["height"])
+    if name == "side-by-side":
+        for clip in cosmos.CLIPS:
+            cosmos.write_lossless(folder / f"clips/control_input_seg/{clip}.mkv", cosmos.pixels(f"seg/{clip}"))
     recipe = Path(shutil.copy(cosmos.EXAMPLES / f"{case['model']}.toml", folder))
     recipe.write_text(re.sub(r"(?m)^(size_table|caption_camera|view_prefixes) = .*$", "", recipe.read_text()))
     overrides = [
@@ -70,6 +77,7 @@ def project(folder, name, model):
         *([f"data.cameras={views}"] if multiview else []),
         *(["model.trains=both", "train.micro_batch=2"] if name.endswith("with-base") else []),
         *(["train.micro_batch=2"] if name == "image-context" else []),
+        *(_SIDE_BY_SIDE if name == "side-by-side" else []),
     ]
     return recipe, overrides, start
 
@@ -87,17 +95,17 @@ def joined(tensors):
     return {name: torch.cat(group) for name, group in groups.items()}
 
 
-def give_recorded_draws(monkeypatch):
+def give_recorded_draws(monkeypatch, draws):
     """Fix what is random, by settings that leave each draw no choice. The rest of the way is the trainer's own."""
     at, sample = Draws.at, Cache.sample
 
     def recorded_at(self, step, slot, attempt=0):
         clip = Path(at(self, step, slot, attempt).example.clip).stem
-        sigma, frames, dropped = RECORDED["draws"][step - 1][cosmos.CLIPS.index(clip)]
+        sigma, frames, dropped = draws[step - 1][cosmos.CLIPS.index(clip)]
         settings = self.settings.replace(
             clean_frames=(*[0.0] * frames, 1.0),
             caption_dropout=float("caption" in dropped),
-            condition_dropout={"reference": float("reference" in dropped)},
+            condition_dropout={kind: float(kind in dropped) for kind in ("reference", "aligned")},
         )
         draw = at(Draws(self.corpus, settings, self.seed), step, slot, attempt)
         conditions = tuple(
@@ -129,7 +137,7 @@ def test_three_steps_from_the_clips_are_nvidias_steps(tmp_path, monkeypatch, mod
             gradients.update({native(key): weight.grad.clone() for key, weight in self.weights.items()})
         return result
 
-    give_recorded_draws(monkeypatch)
+    give_recorded_draws(monkeypatch, case.get("draws", RECORDED["draws"]))
     monkeypatch.setattr(Trainer, "backward", watched_backward)
     losses, norms = zip(*metrics(train(recipe, *overrides), "loss", "grad_norm"), strict=True)
     assert list(losses) == pytest.approx(case["losses"], rel=1e-5)

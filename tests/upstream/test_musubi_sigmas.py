@@ -21,6 +21,13 @@ def test_a_sampler_has_its_quantiles(case):
     assert sigmas == pytest.approx(case["sigmas"], abs=1e-3 * settings.shift + 1e-5 if on_a_grid else 1e-4)
 
 
+def test_a_thousand_levels_are_its_sigma_samplers():
+    settings, recorded = TrainSettings(timesteps="uniform", shift=1, sigma_levels=1000), RECORDED["levels"]
+    rng, quantiles = np.random.default_rng(0), recorded["quantiles"]
+    sigmas = [settings.draw_sigma(rng, LATENT_SIZE, quantile=1 - each) for each in quantiles]
+    assert sigmas == pytest.approx(recorded["sigmas"], abs=1e-6)
+
+
 @pytest.mark.parametrize("case", RECORDED["sampled"], ids=lambda case: case["flags"])
 def test_mixed_and_truncated_samplers_have_its_distribution(case):
     settings, rng, draws = TrainSettings(**case["train"]), np.random.default_rng(0), 20_000
@@ -43,6 +50,27 @@ def test_loss_weights_are_its_own(weighting):
         ("cosine --lr_warmup_steps 3", {"schedule": "cosine", "warmup_steps": 3, "final_rate_share": 0}),
         ("linear --lr_warmup_steps 3", {"schedule": "linear", "warmup_steps": 3, "final_rate_share": 0}),
         ("cosine_with_min_lr --lr_scheduler_min_lr_ratio 0.2", {"schedule": "cosine", "final_rate_share": 0.2}),
+        (
+            "cosine_with_restarts --lr_scheduler_num_cycles 2 --lr_warmup_steps 2",
+            {"schedule": "cosine", "schedule_cycles": 2, "warmup_steps": 2, "final_rate_share": 0},
+        ),
+        (
+            "polynomial --lr_scheduler_power 3 --lr_warmup_steps 2",
+            {"schedule": "polynomial", "schedule_power": 3, "warmup_steps": 2, "final_rate_share": 1e-7},
+        ),
+        ("inverse_sqrt --lr_warmup_steps 2", {"schedule": "inverse_sqrt", "warmup_steps": 2}),
+        ("inverse_sqrt --lr_scheduler_timescale 5", {"schedule": "inverse_sqrt", "schedule_timescale": 5}),
+        (
+            "warmup_stable_decay --lr_warmup_steps 2 --lr_decay_steps 4 --lr_scheduler_min_lr_ratio 0.2",
+            {
+                "schedule": "cosine",
+                "warmup_steps": 2,
+                "stable_steps": 4,
+                "first_rate_share": 0.2,
+                "final_rate_share": 0.2,
+            },
+        ),
+        ("rex", {"schedule": "rex", "final_rate_share": 0.01}),
     ],
 )
 def test_rates_follow_its_schedules(flags, keys):

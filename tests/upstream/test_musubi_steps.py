@@ -23,7 +23,7 @@ _HALVES = {"lora_A": "lora_down", "lora_B": "lora_up"}
 
 
 def cases(kind, *quick):
-    marked = (pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in RECORDED[kind])
+    marked = [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in RECORDED[kind]]
     return pytest.mark.parametrize("name", marked)
 
 

@@ -7,10 +7,12 @@ from itertools import count
 from pathlib import Path
 from unittest.mock import patch
 
+import PIL
 import pytest
 import tomli_w
 import torch
 import torch.distributed.checkpoint as dcp
+from packaging.version import Version
 from safetensors.torch import load_file, save_file
 
 import kinoloom
@@ -63,6 +65,14 @@ class Seen:
     @property
     def updates(self):
         return self.by_layer({name: self.end[name] - start for name, start in self.start.items()})
+
+
+@pytest.fixture(autouse=True)
+def _with_pillow_as_recorded(request):
+    if Version(PIL.__version__) < Version("13") and "multi_imgs_to_v" in request.node.name:
+        request.applymarker(
+            pytest.mark.xfail(reason="this Pillow rounds the tall references differently as it shrinks them")
+        )
 
 
 def run(folder, tasks, *overrides, size=()):

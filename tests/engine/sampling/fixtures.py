@@ -78,15 +78,15 @@ def no_model(run, rig, monkeypatch):
 @pytest.fixture
 def seen(monkeypatch):
     """What the solver was given for each video or chunk, with `latents`, what it made of that."""
-    calls, denoise = [], Sampler.denoise
+    calls, denoise = [], Sampler.denoise_streams
 
     def spy(self, batch, sigma_max=1.0):
         results = denoise(self, batch, sigma_max)
         calls.extend(
             SimpleNamespace(**vars(each), latents=latents, batch=len(batch), sigma_max=sigma_max)
-            for each, latents in zip(batch, results, strict=True)
+            for each, latents in zip(batch, results["video"], strict=True)
         )
         return results
 
-    monkeypatch.setattr(Sampler, "denoise", spy)
+    monkeypatch.setattr(Sampler, "denoise_streams", spy)
     return calls

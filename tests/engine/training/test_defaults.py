@@ -97,7 +97,7 @@ def test_every_key_has_a_value_for_the_runs_from_before_it(name):
     first = merged(RELEASED, ADDED, FAMILIES[name].first_defaults)
     del tables["sampling"]  # a family answers for these
     keys = {f"{table}.{key}" for table, kind in tables.items() for key in kind.default_values()}
-    assert keys - {f"{table}.{key}" for table in tables for key in first[table]} == {"cache.path"}
+    assert keys - {f"{table}.{key}" for table in tables for key in first.get(table, ())} == {"cache.path"}
 
 
 def test_no_default_of_validation_overrides_what_sampling_sets(recipe, monkeypatch):

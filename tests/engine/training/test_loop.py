@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import kinoloom
 from kinoloom.engine.cache.cache import Cache
 from kinoloom.engine.training.objectives.flow_matching import FlowMatching
+from kinoloom.engine.training.trainer import Trainer
 from kinoloom.families.nano.encoders import CosineCodec
 from kinoloom.io.tensors.distributed import CheckpointTensors
 from tests.support import metrics, write_clip, write_clips, write_manifest, write_recipe
@@ -124,6 +125,22 @@ def test_a_non_finite_step_names_its_clip_and_changes_nothing(recipe, monkeypatc
     assert f"Step {step} gave a non-finite loss or gradient on 3.mp4;" in capsys.readouterr().err
     assert json.loads((run / "metrics.jsonl").read_text().splitlines()[step - 1])["loss"] is None
     torch.testing.assert_close(weights(run, step, ""), weights(run, step - 1, ""), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("way", "learns"), [("skip", False), ("zero", True)])
+def test_one_infinite_element_of_a_gradient_costs_its_step_or_only_itself(recipe, monkeypatch, way, learns):
+    def spoilt(trainer, step, rank_batch):
+        result = backward(trainer, step, rank_batch)
+        if step == 2:
+            next(iter(trainer.weights.values())).grad.view(-1)[0] = torch.inf
+        return result
+
+    backward = Trainer.backward
+    monkeypatch.setattr(Trainer, "backward", spoilt)
+    run = kinoloom.train(recipe, "train.steps=2", "train.save_every=1", f"train.nonfinite_gradients={way}")
+    before, after = (torch.cat([each.flatten() for each in weights(run, step, "model/").values()]) for step in (1, 2))
+    assert after.isfinite().all()
+    assert before.equal(after) != learns
 
 
 def test_a_spike_is_traced_to_its_clip_whatever_order_the_shapes_run_in(tmp_path, monkeypatch):

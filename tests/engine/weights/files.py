@@ -46,9 +46,11 @@ def write_scaled(file, tensors, dtype, *, per_row=False, as_bytes=False, noted="
     return values
 
 
-def write_gguf(file, tensors, kind, architecture="wan", quantized=is_large):
+def write_gguf(file, tensors, kind, architecture="wan", quantized=is_large, metadata=()):
     """Returns the values that the file stands for, as llama.cpp's own Python package decodes them."""
     writer, values, kind = gguf.GGUFWriter(file, architecture), dict(tensors), gguf.GGMLQuantizationType[kind]
+    for key, values_of_key in dict(metadata).items():
+        writer.add_array(key, values_of_key)
     for name, tensor in tensors.items():
         if quantized(name, tensor):
             codes = gguf.quantize(tensor.numpy(), kind)

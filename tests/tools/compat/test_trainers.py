@@ -14,6 +14,7 @@ from kinoloom.app.cli import main
 from kinoloom.app.recipe import load_recipe
 from kinoloom.tools.compat.trainers import shell, translate
 from tests.support import metrics, write_clip, write_clips
+from tests.upstream.support import vectors
 
 EXAMPLES = Path(__file__).parents[3] / "examples/musubi"
 DATASET = """[general]
@@ -178,6 +179,7 @@ def test_a_script_for_windows_with_its_cache_commands():
         "warmup_from_zero": True,
         "timesteps": "uniform",
         "shift": 1,
+        "sigma_levels": 1000,
         "caption_dropout": 0,
         "precision": "bfloat16",
         "checkpointing": "none",
@@ -195,13 +197,21 @@ def test_a_script_for_windows_with_its_cache_commands():
             "expert_boundary": 0.9,
         },
         "data": [{"source": "dataset.toml", "fps": "source", "trigger": "j4ne"}],
-        "lora": {"rank": 4, "alpha": 1, "plus_ratio": 4, "shared": True, "export": "comfyui"},
+        "lora": {"rank": 4, "alpha": 1, "plus_ratio": 4, "rank_dropout": 0.1, "shared": True, "export": "comfyui"},
         "cache": {"latents": "mean"},
         "validation": {"prompts_file": "prompts.txt", "every": 5},
     }
-    listed = "batch_size max_train_steps optimizer_args.amsgrad network_args.rank_dropout xformers huggingface_token"
+    listed = "batch_size max_train_steps optimizer_args.amsgrad xformers huggingface_token"
     assert set(re.findall(r"(?:#|,) +--([\w.]+)", left)) == {*listed.split(), "invented"}
     assert "hunter2" not in left
+
+
+@pytest.mark.parametrize("flags", vectors("musubi_training")["rates"])
+def test_a_schedule_keeps_the_rates_that_musubi_gave(flags):
+    command = f"wan_train_network.py --dataset_config dataset.toml --max_train_steps 10 --learning_rate 1 {flags}"
+    train = load_recipe(init(command, moving_from="musubi", force=True)).train
+    rates = [train.learning_rate_at(step) for step in range(1, 11)]
+    assert rates == pytest.approx(vectors("musubi_training")["rates"][flags], abs=1e-6)
 
 
 def test_a_training_toml_gives_way_to_the_command_line():

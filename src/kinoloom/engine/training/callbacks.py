@@ -41,6 +41,10 @@ class StepMetrics(TypedDict):
     """Rank 0's peak so far: of tensors on its GPU, or on a CPU of the process, without mapped files."""
     mfu: NotRequired[float]
     """Model FLOPs utilisation, from 0 to 1, on a GPU whose peak rate is known."""
+    slowest_rank: NotRequired[int]
+    """With several ranks, the one that took longest over its own data and forward passes."""
+    slowest_rank_lag_seconds: NotRequired[float]
+    """How much longer than the median rank it took."""
     skipped: NotRequired[bool]
     """Present if the loss or gradient was not finite, so that the weights were not updated."""
 
@@ -65,6 +69,8 @@ class LossSummary(TypedDict):
     """The mean for each task."""
     sigmas: dict[str, float]
     """The mean at each noise level, keyed like "0.5"."""
+    losses: NotRequired[dict[str, float]]
+    """The mean of each named loss, such as each stream's, over the windows that have it. Absent if there is one."""
     fingerprint: str
     """Losses are comparable if this is equal: it covers the windows, the noise and its levels."""
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from kinoloom.core.errors import KinoloomError, OutageError, UnusableError
-from kinoloom.data.plan.draws import Draw, Draws
+from kinoloom.data.plan.draws import Draw
+from kinoloom.data.plan.stages import StagedDraws
 from kinoloom.engine.cache.fetch import Fetched, fetch
 from kinoloom.engine.cache.keys import CacheKeys
 from kinoloom.engine.cache.store import Store
@@ -18,7 +19,7 @@ Damage = dict[str, Any]
 class Fetcher:
     """Loads some slots of a step in a worker. A draw whose clip is damaged is replaced by its next attempt."""
 
-    draws: Draws
+    draws: StagedDraws
     keys: CacheKeys
     store: Store | None
     attempts: Mapping[tuple[int, int], int]

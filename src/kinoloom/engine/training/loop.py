@@ -14,12 +14,17 @@ from typing import Any
 from kinoloom.core.errors import ExhaustedError, KinoloomError
 from kinoloom.core.exhaustion import exhausted, naming_exhaustion
 from kinoloom.core.workers import STOP_SIGNALS
+from kinoloom.data.plan.stages import StagedDraws
+from kinoloom.engine.checkpoint.heartbeat import Heartbeat
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.checkpoint.saver import Saver
+from kinoloom.engine.checkpoint.status import Request
 from kinoloom.engine.training.callbacks import CallbackRunner
 from kinoloom.engine.training.feed import HaltError, StepData
 from kinoloom.engine.training.meter import Meter
 from kinoloom.engine.training.metrics import MetricsLogger
+from kinoloom.engine.training.settings import TrainSettings
+from kinoloom.engine.training.stragglers import RankClock
 from kinoloom.engine.training.trainer import StepOutcome, Trainer
 from kinoloom.io.console import count, progress, say, warn
 
@@ -33,10 +38,13 @@ _MIN_DRAWS = 200
 class PeriodicHook:
     """Work to do at intervals and at the last step, such as validation. All ranks call it."""
 
-    steps: int
+    steps: int | None
+    """The interval, or None for that of the checkpoints."""
     work: Callable[[int], None]
     missed: Callable[[int], bool] = lambda step: False
     """Whether the work is still to do for a step. The checkpoint comes first, so a run can stop between the two."""
+    request: Request | None = None
+    """What the job can be asked, to have the work done at any step."""
 
 
 @dataclass
@@ -48,45 +56,54 @@ class Loop:
     saver: Saver
     logger: MetricsLogger
     callbacks: CallbackRunner
+    heartbeat: Heartbeat
     notes: Callable[[int], dict[str, Any]]
     """Gives the extra entries of a step's checkpoint manifest."""
-    epoch_steps: int
+    draws: StagedDraws
+    settings_at: Callable[[int], TrainSettings]
+    """Gives the settings of a step's stage."""
     done: int = 0
     """The last step taken."""
 
     def __post_init__(self) -> None:
         self._saved = self.done
+        self._clock = RankClock(self.trainer.network, self.trainer.world)
         self._skipped = 0
         self._zero_gradient_tasks: set[str] = set()
         self._damaged = self.trainer.world.on_rank0(lambda: len(self.run.damage.read()))
 
     @naming_exhaustion("step")
     def train(self, steps: Iterator[StepData], meter: Meter, hooks: Sequence[PeriodicHook] = ()) -> None:
-        """Train up to `train.steps`, or until a signal or a callback stops the run, and save the last step."""
+        """Train up to `train.steps`, or until a signal, request or callback stops the run, and save the last step."""
         settings, world = self.trainer.settings, self.trainer.world
-        epochs = math.ceil(settings.steps / self.epoch_steps)
+        epochs = self.draws.epoch_of(settings.steps)
         with _stop_requests() as stop, progress("Training", settings.steps, self.done) as advance:
             try:
+                self.heartbeat.note(phase="train")
                 self._catch_up(hooks)
                 stopping = False
                 while self.done < settings.steps and not (stopping := self.callbacks.stop_requested()):
+                    self._enter_stage()
                     began = time.perf_counter()
                     step_data = next(steps)
                     waited = time.perf_counter() - began
                     self._note_damage(step_data)
-                    with meter.tracing(self.done + 1):
+                    with meter.tracing(self.done + 1), self._clock.timing():
                         outcome = self.trainer.step(self.done + 1, step_data.share)
                     self.done += 1
                     speed = meter.read(time.perf_counter() - began, waited, step_data.tokens, step_data.share.samples)
-                    stops, shares = zip(*world.gather((stop.is_set(), outcome.by_slot)), strict=True)
+                    speed = speed | self._clock.compare(self.done, speed["seconds"], step_data.loading_seconds)
+                    own = self.heartbeat.take_requests() | ({"stop"} if stop.is_set() else set())
+                    asked, shares = zip(*world.gather((own, outcome.by_slot)), strict=True)
+                    requests = set[str]().union(*asked)
                     losses = [loss for _, loss in sorted(ChainMap(*shares).items())]
                     self._log(step_data, outcome, losses, speed)
                     self._note_zero_gradient(step_data, outcome)
                     self._note_skip(step_data, outcome, losses)
                     advance(f"epoch {self._epoch:,}/{epochs:,}  loss {outcome.loss:.4f}  {meter}")
-                    if stopping := any(stops):
+                    if stopping := "stop" in requests:
                         break
-                    self._between_steps(hooks)
+                    self._between_steps(hooks, requests)
                 if stopping:
                     say(f"Stopping after step {self.done}; the same command resumes.")
             except HaltError as halt:
@@ -96,6 +113,7 @@ class Loop:
                 if isinstance(error, ExhaustedError) or exhausted(error):
                     self.saver.wait()  # the checkpoint that is being written is intact
                 raise
+            self.heartbeat.note(phase="saving")
             self.save()
         self.callbacks.raise_failure(self.done)
 
@@ -105,14 +123,20 @@ class Loop:
             if not self.trainer.weights_are_finite():
                 self.saver.wait()
                 raise KinoloomError(
-                    f"The weights are no longer finite at step {self.done}, and were not saved; start a new run "
-                    "from the last checkpoint with train.branch_from and a lower learning_rate."
+                    f"The weights are no longer finite at step {self.done}, and were not saved; go on from the "
+                    "last checkpoint with train.on_change=amend and a lower train.learning_rate."
                 )
             self.logger.sync()
             self.saver.save(self.done, self.trainer.state(), self.notes(self.done))
             self._saved = self.done
         if wait:
             self.saver.wait()
+
+    def _enter_stage(self) -> None:
+        step = self.done + 1
+        self.trainer.adopt(self.settings_at(step))
+        if step > 1 and (stage := self.draws.of(step)).first_step == step:
+            say(f"Step {step:,} begins stage {self.draws.stages.index(stage) + 1}")
 
     def _catch_up(self, hooks: Sequence[PeriodicHook]) -> None:
         """Run the hooks that were due at the step being resumed from, but did not finish before the run stopped."""
@@ -122,21 +146,28 @@ class Loop:
             if self._due(hook.steps) and self.trainer.world.on_rank0(partial(hook.missed, self.done)):
                 hook.work(self.done)
 
-    def _between_steps(self, hooks: Sequence[PeriodicHook]) -> None:
+    def _between_steps(self, hooks: Sequence[PeriodicHook], requests: set[str]) -> None:
         self.saver.check()
-        if self._due(self.trainer.settings.save_every):
-            self.save(wait=False)
+        if self._due(None) or "save" in requests:
+            with self.heartbeat.during("saving"):
+                self.save(wait=False)
         for hook in hooks:
-            if self._due(hook.steps):
+            if self._due(hook.steps) or hook.request in requests:
                 hook.work(self.done)
 
     @property
     def _epoch(self) -> int:
         """The epoch of the last step taken, counted from 1."""
-        return math.ceil(self.done / self.epoch_steps)
+        return self.draws.epoch_of(self.done)
 
-    def _due(self, every: int) -> bool:
-        return self.done % every == 0 or self.done == self.trainer.settings.steps
+    def _due(self, every: int | None) -> bool:
+        """Whether work at some interval is due. None is that of the checkpoints, whose epochs may change in length."""
+        settings = self.trainer.settings
+        if self.done == settings.steps:
+            return True
+        if every is None and settings.save_every_epochs:
+            return self._epoch % settings.save_every_epochs == 0 and self.draws.epoch_of(self.done + 1) > self._epoch
+        return self.done % (every or settings.save_every) == 0
 
     def _log(self, step_data: StepData, outcome: StepOutcome, losses: list[float], speed: dict[str, float]) -> None:
         entry: dict[str, Any] = {"step": self.done, "epoch": self._epoch, "task": step_data.task}
@@ -146,13 +177,14 @@ class Loop:
         numbers |= {f"losses/{name}": loss for name, loss in outcome.named_losses.items()}
         entry |= numbers | speed | ({} if outcome.finite else {"skipped": True})
         self.logger.write(entry)
+        self.heartbeat.note_step(self.done, outcome.loss)
         self.callbacks.notify("on_step", entry)
 
     def _note_damage(self, step_data: StepData) -> None:
         """Log the step's damaged clips, or raise `HaltError` once they exceed `train.damage_limit`."""
         settings = self.trainer.settings
         self._damaged += len(step_data.damage)
-        draws = max((self.done + 1) * settings.batch, _MIN_DRAWS)
+        draws = max(self.draws.samples_by(self.done + 1), _MIN_DRAWS)
         if step_data.damage and self._damaged > settings.damage_limit * draws:
             raise HaltError(
                 f"{count(self._damaged, 'draw')} met damaged clips, more than train.damage_limit allows. The latest: "
@@ -184,8 +216,8 @@ class Loop:
             self.saver.wait()
             raise KinoloomError(
                 f"{fault}, as did the {_MAX_SKIPS - 1} steps before it. None was applied or saved. List the "
-                f"clips in train.exclude with from_step = {self._saved + 1}, or set a lower train.learning_rate in a "
-                "new run that has train.branch_from."
+                f"clips in train.exclude with from_step = {self._saved + 1}, or set a lower train.learning_rate "
+                "with train.on_change=amend."
             )
         warn(f"{fault}; the weights stay as they were.")
 

@@ -8,32 +8,14 @@ from statistics import fmean
 
 import torch
 
+from kinoloom.core.gpus import peak_flops
 from kinoloom.core.machine import polling, process_bytes
 from kinoloom.engine.cache.cache import Sample
 from kinoloom.engine.parallel.world import World
 from kinoloom.io.console import byte_size, say
 
-_TERAFLOPS = {
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H200 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "GB200": 2500,
-    "B200": 2250,
-    "A100": 312,
-    "L40S": 362,
-    "GeForce RTX 4090": 165,
-    "GeForce RTX 5090": 209,
-}
-"""Peak dense bfloat16 TFLOP/s with float32 accumulation. A GPU takes the first key that its name contains."""
 _STEPS_AVERAGED = 20
 """The time of a step is shown as a mean, since a step of clips can take a hundred times as long as one of stills."""
-
-
-def peak_flops(gpu: str) -> float | None:
-    """The peak FLOP/s of the GPU with this name, if it is known."""
-    return next((1e12 * rate for name, rate in _TERAFLOPS.items() if name in gpu and "Laptop" not in gpu), None)
 
 
 class Meter:

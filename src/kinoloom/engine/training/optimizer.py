@@ -62,6 +62,13 @@ class Optimizer:
             self.state |= {f"{part}/{name}": each for part, each in adamw8bit.initial_state(weights[name]).items()}
         for prodigy in self._prodigies:
             self.state |= prodigy.state
+        self.adopt(settings)
+
+    def adopt(self, settings: TrainSettings) -> None:
+        """Take the decay rates and the like of a stage. Those keys that decide the state are fixed for the run."""
+        self.settings = settings
+        for prodigy in self._prodigies:
+            prodigy.settings = settings
         beta1, beta2 = settings.betas or ((0.95, 0.95) if settings.optimizer == "muon" else (0.9, 0.999))
         self._options = {"beta1": beta1, "beta2": beta2, "eps": settings.epsilon, "weight_decay": settings.weight_decay}
 

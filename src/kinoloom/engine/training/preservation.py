@@ -7,9 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from kinoloom.core import flow
 from kinoloom.engine.cache.cache import Sample
-from kinoloom.engine.training.objectives.base import Objective
+from kinoloom.engine.training.objectives.base import Objective, loss_name
 from kinoloom.families.batch import Batch
 from kinoloom.families.network import Network
 
@@ -23,11 +22,13 @@ class Preservation(Objective):
     name = "preservation"
 
     def losses(self, network: Network, batch: Batch, dtype: torch.dtype) -> dict[str, Tensor]:
-        noisy = flow.add_noise(batch.latents, batch.noise, batch.sigma.view(-1, 1, 1, 1, 1, 1))
+        noisy = {name: stream.noisy for name, stream in batch.streams.items()}
         with torch.no_grad(), _adapter_off(network):
-            base = self.predict(network, noisy, batch, dtype)
-        errors = (self.predict(network, noisy, batch, dtype) - base).square()
-        return {self.name: self.masked_mean(errors, network, batch)}
+            base = self.predict_streams(network, noisy, batch, dtype)
+        return {
+            loss_name(self.name, name): self.masked_mean((each - base[name]).square(), network, batch, name)
+            for name, each in self.predict_streams(network, noisy, batch, dtype).items()
+        }
 
 
 def untriggered(samples: Sequence[Sample]) -> list[Sample]:

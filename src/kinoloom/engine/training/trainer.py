@@ -11,14 +11,18 @@ from torch import Tensor
 
 from kinoloom.core import flow, rng
 from kinoloom.engine.cache.cache import Sample, collate, micro_batches
+from kinoloom.engine.parallel.apply import announce_pass
 from kinoloom.engine.parallel.world import World
-from kinoloom.engine.training.objectives.base import Objective, total_loss
+from kinoloom.engine.training.max_norm import limit_norms
+from kinoloom.engine.training.objectives.base import Objective, stream_of, total_loss
 from kinoloom.engine.training.optimizer import Optimizer
 from kinoloom.engine.training.preservation import Preservation, untriggered
 from kinoloom.engine.training.settings import TrainSettings
 from kinoloom.engine.weights.adapter import fused_weights, tied_weights
 from kinoloom.engine.weights.deltas import UP
+from kinoloom.engine.weights.dropout import draw_dropout
 from kinoloom.engine.weights.loading import local_shard, named_weights
+from kinoloom.engine.weights.settings import LoraSettings
 from kinoloom.families.batch import move
 from kinoloom.families.network import Network
 from kinoloom.io.tensors.distributed import CheckpointTensors
@@ -66,14 +70,20 @@ class Trainer:
         world: World,
         dtype: torch.dtype,
         seed: int,
-        plus_ratio: float = 1.0,
+        lora: LoraSettings | None = None,
     ) -> None:
-        self.objective = objective
+        self.objective, self.lora = objective, lora
         self.network, self.settings, self.world, self.dtype, self.seed = network, settings, world, dtype, seed
         self.weights = {name: weight for name, weight in named_weights(network).items() if weight.requires_grad}
         fused = fused_weights(network, self.weights, ".weight", UP)
+        plus_ratio = lora.plus_ratio if lora else 1.0
         self.optimizer = Optimizer(self.weights, settings, world.mesh, plus_ratio, fused, network.experts)
         self.average = {name: weight.detach().clone() for name, weight in self.weights.items()} if settings.ema else {}
+
+    def adopt(self, settings: TrainSettings) -> None:
+        """Take the later steps with the settings of their stage."""
+        self.settings = settings
+        self.optimizer.adopt(settings)
 
     def state(self) -> dict[str, Tensor]:
         """The tensors that a checkpoint holds: trainable weights, optimizer state and EMA.
@@ -105,6 +115,9 @@ class Trainer:
         losses, parts = total_loss(named), named if len(named) > 1 else {}
         self._pool_tied_gradients()
         grads = [local_shard(weight.grad) for weight in self.weights.values() if weight.grad is not None]
+        if self.settings.nonfinite_gradients == "zero":
+            for grad in grads:
+                grad.nan_to_num_(0, 0, 0)
         replicas = self.world.mesh.size(0) if self.world.mesh else 1
         squares = torch.stack(torch._foreach_norm(grads)).square().sum() / replicas
         mean, *means = (
@@ -119,6 +132,8 @@ class Trainer:
             if outcome.grad_norm > self.settings.max_grad_norm > 0:
                 torch._foreach_mul_(grads, self.settings.max_grad_norm / outcome.grad_norm)
             outcome = replace(outcome, learning_rate=self.optimizer.step(outcome.learning_rate))
+            if self.lora and self.lora.max_norm:
+                limit_norms(self.weights, self.lora.max_norm / self.lora.scale)
             self._copy_tied_weights()
             self._update_average(step)
         self.network.zero_grad()
@@ -126,21 +141,22 @@ class Trainer:
 
     def backward(self, step: int, rank_batch: RankBatch) -> tuple[list[int], dict[str, Tensor]]:
         """Accumulate the gradient of the whole batch's mean loss. Returns this rank's slots and their named losses."""
-        world = self.world
-        self.network.train()
+        world, routing = self.world, self.settings.routing
+        self.network.train().use_routing(routing and replace(routing, seed=rng.key(self.seed, step)))
         groups = list(micro_batches(rank_batch.samples, self.settings.micro_batch))
         losses: dict[str, list[Tensor]] = {}
         for place in range(rank_batch.micro_batches):
             real = place < len(groups)
             samples = groups[place] if real else [rank_batch.filler]
-            torch.manual_seed(rng.key(self.seed, step, world.data_rank, place))  # for dropout inside the network
+            torch.manual_seed(rng.key(self.seed, step, world.data_rank, place))  # for dropout that is per token
             passes = [(self.objective, samples, 1.0)]
             if preserved := untriggered(samples):  # a step has one source, so all ranks agree on this
                 passes.append((Preservation(), preserved, self.settings.output_preservation))
             for number, each in enumerate(passes, start=1):
-                if world.mesh is not None:  # replicas need to agree only once, on the sum
-                    last = place == rank_batch.micro_batches - 1 and number == len(passes)
-                    self.network.set_requires_all_reduce(last)  # type: ignore[operator]
+                if world.mesh is not None:
+                    announce_pass(self.network, last=place == rank_batch.micro_batches - 1 and number == len(passes))
+                if self.lora and self.lora.drops:
+                    draw_dropout(self.network, self.seed, step, [sample.slot for sample in each[1]], world.device)
                 named = self._weighted_losses(*each)
                 # FSDP averages over all ranks, and a sequence group counts its samples once for each member.
                 (total_loss(named).sum() * (real * world.data_size / self.settings.batch)).backward()
@@ -155,8 +171,12 @@ class Trainer:
         batch = collate(samples).to(device)
         batch = replace(batch, timestep_offset=settings.timestep_offset, averages_all=settings.loss_divisor == "all")
         weight = move(torch.tensor([scale * sample.loss_weight for sample in samples]), device)
-        weight = weight * flow.loss_weight(settings.loss_weighting, batch.told_sigma)
-        return {name: weight * each for name, each in objective(self.network, batch, self.dtype).items()}
+        weights = {
+            name: weight * flow.loss_weight(settings.loss_weighting, batch.told(stream))
+            for name, stream in batch.streams.items()
+        }
+        losses = objective(self.network, batch, self.dtype)
+        return {name: weights[stream_of(name, weights)] * each for name, each in losses.items()}
 
     @cached_property
     def _tied(self) -> list[list[torch.nn.Parameter]]:

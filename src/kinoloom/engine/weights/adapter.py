@@ -6,16 +6,17 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from itertools import product
+from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kinoloom.core import rng
 from kinoloom.core.errors import InputError
 from kinoloom.engine.weights import updates
 from kinoloom.engine.weights.deltas import DOWN, WeightDelta
+from kinoloom.engine.weights.dropout import SampleDropout
 from kinoloom.engine.weights.settings import LoraSettings
 from kinoloom.engine.weights.updates import KINDS, MAGNITUDE, TRAINED_FACTORS, row_norms, split_factor
 from kinoloom.families.common.names import Named
@@ -37,18 +38,40 @@ def add_adapter(network: Network, settings: LoraSettings) -> None:
     if not targets:
         raise InputError(f"lora.targets = {settings.targets!r} names no layer that can learn; choose others.")
     inject(network, settings, targets)
-    if settings.dropout_on == "hidden":
-        if not settings.dropout:
-            warn("lora.dropout_on has no effect without lora.dropout; set that, or remove the key.")
-        else:
-            for name in targets:
-                network.get_submodule(f"{name}.lora_A.default").register_forward_hook(partial(_drop, settings.dropout))
+    if settings.drops:
+        _add_dropout(network, settings, targets)
+    if settings.dropout_on == "hidden" and not settings.dropout:
+        warn("lora.dropout_on has no effect without lora.dropout; set that, or remove the key.")
     if settings.shared:
         network.shared_layers = _across_experts(network, targets)
 
 
-def _drop(share: float, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-    return F.dropout(output, share, layer.training)
+def _add_dropout(network: Network, settings: LoraSettings, targets: Sequence[str]) -> None:
+    inside = {module for block in network.blocks() for module in block.modules()}
+    for name in targets:
+        layer: Any = network.get_submodule(name)
+        by_sample = network.blocks_take_every_sample and layer in inside
+        down, masks = layer.lora_A["default"], partial(SampleDropout, by_sample=by_sample)
+        hidden: list[nn.Module] = []
+        if settings.dropout:
+            width = down.out_features if settings.dropout_on == "hidden" else down.in_features
+            per_sample = settings.dropout_per == "sample"
+            dropout = masks(settings.dropout, width) if per_sample else nn.Dropout(settings.dropout)
+            if settings.dropout_on == "hidden":
+                hidden.append(dropout)
+            else:
+                layer.lora_dropout["default"] = dropout
+        if settings.rank_dropout:
+            hidden.append(masks(settings.rank_dropout, down.out_features))
+        if settings.module_dropout:
+            hidden.append(masks(settings.module_dropout, 1, rescales=False))
+        if hidden:
+            down.dropout = nn.Sequential(*hidden)
+            down.register_forward_hook(_drop)
+
+
+def _drop(layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    return layer.dropout(output)
 
 
 def _across_experts(network: Network, layers: Sequence[str]) -> list[list[str]]:

@@ -1,5 +1,6 @@
 """Building and loading a family's network, for training or for sampling."""
 
+import gc
 import hashlib
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -12,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from kinoloom.core.errors import InputError
-from kinoloom.engine.memory.quantization import SCHEMES, Quantization, QuantizedLinear
+from kinoloom.engine.memory.quantization import SCHEMES, Quantization, QuantizedLinear, multiply_in_fp8
 from kinoloom.engine.memory.swapping import Swapper, frozen_layers, swapped
-from kinoloom.engine.parallel.apply import parallelize
+from kinoloom.engine.parallel.apply import parallelize, shard
 from kinoloom.engine.parallel.world import World
 from kinoloom.engine.weights.adapter import (
     add_adapter,
@@ -25,6 +26,7 @@ from kinoloom.engine.weights.adapter import (
 )
 from kinoloom.engine.weights.beside import run_beside
 from kinoloom.engine.weights.deltas import WeightDelta, stack
+from kinoloom.engine.weights.fused_linears import fuse_linears
 from kinoloom.engine.weights.loading import allocate, empty_network, fill, load_into, named_linears, named_weights
 from kinoloom.engine.weights.settings import LoraSettings
 from kinoloom.engine.weights.updates import split_factor
@@ -156,13 +158,19 @@ def for_inference(
     settings: "TrainSettings",
     scratch: Path | None = None,
 ) -> Network:
-    """A loaded, unsharded network, quantized and swapped as in training, so the GPU that trained it can run it."""
+    """A loaded network, quantized and swapped as in training, so the GPU that trained it can run it.
+
+    Where the `world` shares weights, it is sharded in place of being swapped.
+    """
     settings.check_quantization()
     network = inference_network(
         family, dtype, quantization=settings.quantization, stored=_stored_schemes_under(family, deltas)
     )
     network.sequence = world.sequence
-    load(network, family, deltas, world.device, settings.swap_blocks, scratch, merge=False)
+    if sharded := world.shard_size > 1:
+        gc.collect()  # FSDP's cycles would keep an earlier checkpoint's network on the GPU
+        shard(network, world)
+    load(network, family, deltas, world.device, 0 if sharded else settings.swap_blocks, scratch, merge=False)
     return network
 
 
@@ -179,7 +187,11 @@ def for_training(
     stored = _stored_schemes_under(family, deltas)
     network = trainable_network(family, tasks, lora, dtype, quantization=settings.quantization, stored=stored)
     check_savings(network, settings)
-    parallelize(network, world, dtype, settings.checkpointing, compile=settings.compile)
+    if settings.fp8_products:
+        multiply_in_fp8(network, world.device)
+    if settings.fuse:
+        fuse_linears(network)
+    parallelize(network, world, dtype, settings.level, faster_blocks=settings.faster_blocks, compile=settings.compile)
     return network
 
 

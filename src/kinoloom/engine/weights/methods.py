@@ -34,9 +34,8 @@ def _config(settings: LoraSettings, targets: list[str]) -> Any:
         return LoKrConfig(r=rank, alpha=alpha, decompose_factor=settings.factor or -1, target_modules=targets)
     if settings.method == "loha":
         return LoHaConfig(r=rank, alpha=alpha, target_modules=targets)
-    dropout = settings.dropout if settings.dropout_on == "input" else 0.0
     is_dora = settings.method == "dora"
-    return LoraConfig(r=rank, lora_alpha=alpha, lora_dropout=dropout, use_dora=is_dora, target_modules=targets)
+    return LoraConfig(r=rank, lora_alpha=alpha, use_dora=is_dora, target_modules=targets)
 
 
 class _BaseLayer:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from kinoloom.core.settings import Location, Settings
-from kinoloom.core.settings.marks import ChangesStep, KeepsStep, OnlyLocation
+from kinoloom.core.settings.marks import ChangesStep, FixedForBranches, KeepsStep, OnlyLocation
 from kinoloom.families.formats import FormatName
 
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
@@ -16,13 +16,13 @@ _SUFFIXES = re.compile(rf"(?is)(?P<path>..+?)(?::(?P<strength>{_NUMBER}))?(?::(?
 class LoraSettings(Settings):
     """Train a low-rank adapter, and leave the model's own weights as they are."""
 
-    method: ChangesStep[Literal["lora", "dora", "lokr", "loha"]] = "lora"
+    method: FixedForBranches[Literal["lora", "dora", "lokr", "loha"]] = "lora"
     """The kind of adapter. DoRA, LoKr and LoHa are exported only for ComfyUI, or merged."""
-    rank: ChangesStep[PositiveInt] = 32
+    rank: FixedForBranches[PositiveInt] = 32
     """The adapter's rank."""
     alpha: ChangesStep[PositiveFloat | None] = None
     """The update is scaled by alpha / rank. By default alpha is the rank."""
-    factor: ChangesStep[Annotated[int, Field(ge=2)] | None] = None
+    factor: FixedForBranches[Annotated[int, Field(ge=2)] | None] = None
     """LoKr: the side of its small matrix. By default, near the square root of the layer's side, the smallest LoKr."""
     plus_ratio: ChangesStep[PositiveFloat] = 1.0
     """LoRA+: the B (up) matrices learn at so many times `train.learning_rate`, such as 4."""
@@ -30,6 +30,14 @@ class LoraSettings(Settings):
     """Dropout in the adapter."""
     dropout_on: ChangesStep[Literal["input", "hidden"]] = "input"
     """What `dropout` drops: the adapter's input, as in peft, or the values between A and B, as in musubi-tuner."""
+    rank_dropout: ChangesStep[Annotated[float, Field(ge=0, lt=1)]] = 0.0
+    """The share of each layer's ranks that a sample goes without. The rest are scaled up to make good."""
+    module_dropout: ChangesStep[Annotated[float, Field(ge=0, lt=1)]] = 0.0
+    """The share of the layers whose adapter a sample goes without."""
+    max_norm: ChangesStep[PositiveFloat | None] = None
+    """After each step, shrink every layer whose update has a Frobenius norm above this, such as 1."""
+    dropout_per: ChangesStep[Literal["sample", "token"]] = "sample"
+    """A mask for each `sample` is the same on any layout. One for each `token`, as in peft, is not."""
     shared: ChangesStep[bool] = False
     """Train one adapter for all of a model's experts, as musubi-tuner does, in place of one for each."""
     targets: ChangesStep[Literal["blocks", "all"] | Annotated[tuple[str, ...], Field(min_length=1)]] = "blocks"
@@ -45,13 +53,18 @@ class LoraSettings(Settings):
     def _keys_suit_the_method(self) -> Self:
         if self.factor and self.method != "lokr":
             raise ValueError('factor is only for method = "lokr"; set that, or leave it out')
-        if self.method in ("lokr", "loha") and (self.dropout or self.plus_ratio != 1):
+        if self.method in ("lokr", "loha") and (self.drops or self.max_norm or self.plus_ratio != 1):
             raise ValueError(
-                f"dropout and plus_ratio act on a LoRA's A and B, which {self.method} lacks; leave them out"
+                f"dropout, max_norm and plus_ratio act on a LoRA's A and B, which {self.method} lacks; leave them out"
             )
         if self.method != "lora" and self.export not in (None, "comfyui"):
             raise ValueError(f'the {self.export} format does not hold a {self.method}; set export = "comfyui"')
         return self
+
+    @property
+    def drops(self) -> bool:
+        """Whether there is dropout of any kind."""
+        return bool(self.dropout or self.rank_dropout or self.module_dropout)
 
     @property
     def scale(self) -> float:

@@ -41,6 +41,18 @@ _FILES = {
     **dict.fromkeys(("clip", "image_encoder"), Key("model.image_encoder", weights)),
     "dataset_config": Key("data.source", path),
 }
+_SCHEDULES = {
+    **common.SCHEDULES,
+    **dict.fromkeys(("cosine_with_min_lr", "cosine_with_restarts", "warmup_stable_decay"), "cosine"),
+    **{name: name for name in ("polynomial", "inverse_sqrt", "rex")},
+}
+_SCHEDULE_KEYS = {
+    "cosine_with_restarts": {"lr_scheduler_num_cycles": Key("train.schedule_cycles", positive)},
+    "polynomial": {"lr_scheduler_power": Key("train.schedule_power", number, 1)},
+    "inverse_sqrt": {"lr_scheduler_timescale": Key("train.schedule_timescale", positive)},
+}
+_FLOORS = {"cosine_with_min_lr": 0, "warmup_stable_decay": 0, "rex": 0.01}
+"""The schedules that read `--lr_scheduler_min_lr_ratio`, with its default."""
 _KEYS = {
     "seed": Key("seed", whole),
     "output_dir": Key("output", path),
@@ -55,7 +67,7 @@ _KEYS = {
     "save_last_n_epochs": Key("train.keep", positive, "all"),
     "optimizer_type": Key("train.optimizer", common.OPTIMIZERS, "adamw"),
     "learning_rate": Key("train.learning_rate", number, 2e-6),
-    "lr_scheduler": Key("train.schedule", common.SCHEDULES | {"cosine_with_min_lr": "cosine"}),
+    "lr_scheduler": Key("train.schedule", _SCHEDULES),
     "lr_warmup_steps": Key("train.warmup_steps", number, 0),
     "max_grad_norm": Key("train.max_grad_norm", number),
     "weighting_scheme": Key(
@@ -74,8 +86,11 @@ _KEYS = {
     "network_dim": Key("lora.rank", whole, 4),
     "network_alpha": Key("lora.alpha", lambda value: number(value) or None, 1),
     "network_dropout": Key("lora.dropout", number),
+    "scale_weight_norms": Key("lora.max_norm", lambda value: number(value) or None),
     "network_weights": Key("lora.path", path),
     "network_args.loraplus_lr_ratio": Key("lora.plus_ratio", number),
+    "network_args.rank_dropout": Key("lora.rank_dropout", number),
+    "network_args.module_dropout": Key("lora.module_dropout", number),
     "network_args.algo": Key("lora.method", {"lora": None, "locon": None, "lokr": "lokr", "loha": "loha"}),
     "network_args.factor": Key("lora.factor", positive),
     "ddp_timeout": Key("parallel.timeout_minutes", positive),
@@ -247,6 +262,7 @@ def _noise(options: Options, result: Translation) -> None:
     timesteps, keys = _SAMPLERS[sampler]
     if sampler == "sigma":
         timesteps, keys = _SCHEMES.get(str(options.given.get("weighting_scheme")), (timesteps, keys))
+        result.set("train.sigma_levels", 1000, "--timestep_sampling sigma")
         low, high = result.values.pop("train.min_sigma", None), result.values.pop("train.max_sigma", None)
         for key, limit, option in (("train.max_sigma", low, "--min"), ("train.min_sigma", high, "--max")):
             if limit is not None:  # under this sampler the limits count from the noisy end
@@ -270,11 +286,25 @@ def _optimizer(options: Options, result: Translation) -> None:
         epochs = values.get("train.epochs")
         values["train.warmup_steps"] = Epochs(share * epochs) if epochs else int(share * values["train.steps"])
     if decays := values.get("train.schedule", "constant") != "constant":
-        has_floor = str(options.given["lr_scheduler"]).lower() == "cosine_with_min_lr"
-        floor = options.take("lr_scheduler_min_lr_ratio", number, 0) if has_floor else 0
-        result.set("train.final_rate_share", floor, "where --lr_scheduler ends")
+        _decay(str(options.given["lr_scheduler"]).lower(), options, result)
     if decays or share:
         result.set("train.warmup_from_zero", True, "musubi-tuner's default")
+
+
+def _decay(schedule: str, options: Options, result: Translation) -> None:
+    values = result.values
+    options.carry(_SCHEDULE_KEYS.get(schedule, {}))
+    floor = options.take("lr_scheduler_min_lr_ratio", number, _FLOORS[schedule]) if schedule in _FLOORS else 0
+    if schedule == "polynomial":  # which ends at a rate of 1e-7
+        floor = 1e-7 / max(values["train.learning_rate"], 1e-7)
+    if schedule != "inverse_sqrt":
+        result.set("train.final_rate_share", floor, "where --lr_scheduler ends")
+    if schedule in ("warmup_stable_decay", "rex") and values["train.warmup_steps"]:
+        result.set("train.first_rate_share", floor, "where --lr_scheduler starts")
+    if schedule == "warmup_stable_decay" and (steps := values.get("train.steps")):
+        decay = options.take("lr_decay_steps", number, 0)
+        stable = steps - values["train.warmup_steps"] - (int(decay * steps) if isinstance(decay, float) else decay)
+        result.set("train.stable_steps", max(stable, 0), "--lr_decay_steps")
 
 
 def _adapter(options: Options, result: Translation) -> None:
