@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -20,6 +21,10 @@ def _own_user_cache(tmp_path_factory):
 def _same_random_tensors_every_time():
     if torch := sys.modules.get("torch"):
         torch.manual_seed(0)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the libraries are loaded by now, and going through their objects takes a second each time
 
 
 def pytest_collection_modifyitems(items):

@@ -20,10 +20,15 @@ def frames_of(number, frames=9, size=(32, 32)):
     return video
 
 
-def write_clip(path, number, caption=None, frames=9, size=(32, 32), fps=24):
+def tone(hertz, seconds, rate=16_000):
+    return (0.2 * np.sin(2 * np.pi * hertz * np.arange(round(seconds * rate)) / rate))[None].astype(np.float32)
+
+
+def write_clip(path, number, caption=None, frames=9, size=(32, 32), fps=24, hertz=None):
     path = Path(path)
     video = frames_of(number, frames, size)
-    write_image(path, video[0]) if frames == 1 else write_video(path, video, fps)
+    sound = {"audio": tone(hertz, frames / fps), "audio_rate": 16_000} if hertz else {}
+    write_image(path, video[0]) if frames == 1 else write_video(path, video, fps, **sound)
     if caption is not None:
         path.with_suffix(".txt").write_text(caption, "utf-8")
     return path
@@ -36,16 +41,24 @@ def write_clips(folder, count=6):
     return folder
 
 
-def write_manifest(folder, count=6, other=(64, 16)):
-    """Rows that serve every task. Every other row is of another shape."""
+def frames_for(family):
+    """The length of clips that serve all of a family's tasks: three latent frames, and nine frames at least."""
+    return max(2 * family.geometry.temporal + 1, 9)
+
+
+def write_manifest(folder, count=6, other=(64, 16), *, sound=False, frames=9):
+    """Rows that serve every task. Every other row is of another shape. With `sound`, all but every third have some."""
     rows = []
     for number in range(count):
         size = other if number % 2 else (32, 32)
+        hertz = 300 + 100 * number if sound and number % 3 < 2 else None
         rows.append(
             {
-                "video": write_clip(folder / f"{number}.mp4", number, size=size).name,
+                "video": write_clip(folder / f"{number}.mp4", number, frames=frames, size=size, hertz=hertz).name,
                 "caption": f'clip "{number}"' + " and more" * (number % 3),
-                "source_video": write_clip(folder / f"{number}-source.mp4", 100 + number, size=size).name,
+                "source_video": write_clip(
+                    folder / f"{number}-source.mp4", 100 + number, frames=frames, size=size
+                ).name,
                 "references": [write_clip(folder / f"{number}-subject.png", 200 + number, frames=1).name],
                 "controls": {"depth": f"{number}-source.mp4"},
             }

@@ -7,6 +7,7 @@ from kinoloom.core.errors import InputError, KinoloomError, UnusableError
 from kinoloom.engine.memory.quiet import silence_torchao
 
 if TYPE_CHECKING:
+    from kinoloom.app.commands.ask import ask
     from kinoloom.app.commands.cache import fill_cache
     from kinoloom.app.commands.cache_decode import decode_entry
     from kinoloom.app.commands.cache_list import list_cache
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from kinoloom.app.commands.cache_prune import prune_cache
     from kinoloom.app.commands.cache_verify import verify_cache
     from kinoloom.app.commands.check import check
+    from kinoloom.app.commands.curate import curate
     from kinoloom.app.commands.demo import run_demo
     from kinoloom.app.commands.evaluate import evaluate
     from kinoloom.app.commands.export import export_weights
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from kinoloom.app.commands.report import write_report
     from kinoloom.app.commands.sample import sample
     from kinoloom.app.commands.scan import scan
+    from kinoloom.app.commands.status import status
     from kinoloom.app.commands.train import train
     from kinoloom.app.recipe import Recipe, RecipeLike
     from kinoloom.app.results import (
@@ -32,6 +35,7 @@ if TYPE_CHECKING:
         CheckOutcome,
         CheckResult,
         CopyCacheResult,
+        CurateResult,
         DemoResult,
         DemoScore,
         EvalGroup,
@@ -44,12 +48,17 @@ if TYPE_CHECKING:
         MemoryPlan,
         PhaseMemory,
         PlannedSample,
+        PlannedStage,
+        PlannedTime,
         ProposedSettings,
         PruneCacheResult,
         ScannedClip,
+        ScannedCuts,
+        ScannedSound,
         ScannedWindow,
         ScanResult,
         ScoreInterval,
+        StatusResult,
         StepMemory,
         StepPlan,
         VerifyCacheResult,
@@ -63,7 +72,7 @@ if TYPE_CHECKING:
         StopTraining,
         ValidationVideos,
     )
-    from kinoloom.io.media import read_video
+    from kinoloom.io.media import read_audio, read_video
 
 __all__ = [
     "CacheCounts",
@@ -72,6 +81,7 @@ __all__ = [
     "CheckOutcome",
     "CheckResult",
     "CopyCacheResult",
+    "CurateResult",
     "DemoResult",
     "DemoScore",
     "EvalGroup",
@@ -87,6 +97,8 @@ __all__ = [
     "MemoryPlan",
     "PhaseMemory",
     "PlannedSample",
+    "PlannedStage",
+    "PlannedTime",
     "ProposedSettings",
     "PruneCacheResult",
     "Recipe",
@@ -94,8 +106,11 @@ __all__ = [
     "SavedCheckpoint",
     "ScanResult",
     "ScannedClip",
+    "ScannedCuts",
+    "ScannedSound",
     "ScannedWindow",
     "ScoreInterval",
+    "StatusResult",
     "StepMemory",
     "StepMetrics",
     "StepPlan",
@@ -104,7 +119,9 @@ __all__ = [
     "ValidationVideos",
     "VerifyCacheResult",
     "as_source",
+    "ask",
     "check",
+    "curate",
     "decode_entry",
     "evaluate",
     "export_cache",
@@ -117,10 +134,12 @@ __all__ = [
     "pack",
     "plan",
     "prune_cache",
+    "read_audio",
     "read_video",
     "run_demo",
     "sample",
     "scan",
+    "status",
     "train",
     "verify_cache",
     "write_report",
@@ -136,7 +155,7 @@ def _load(name: str) -> Any:
     from kinoloom.app.commands import COMMANDS
 
     homes = {command.function: f"app.commands.{command.module}" for command in COMMANDS.values()}
-    homes |= {"read_video": "io.media", "as_source": "data.formats.datasets.objects"}
+    homes |= {"read_audio": "io.media", "read_video": "io.media", "as_source": "data.formats.datasets.objects"}
     homes |= {"load_recipe": "app.commands.load", "Recipe": "app.recipe", "RecipeLike": "app.recipe"}
     if name in homes:
         return getattr(import_module(f"{__name__}.{homes[name]}"), name)

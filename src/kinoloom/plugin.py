@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING, Any
 
 from kinoloom.core.errors import InputError
 from kinoloom.core.flow import Euler, Solver, add_noise, velocity
-from kinoloom.core.geometry import Geometry
+from kinoloom.core.geometry import AudioGeometry, Geometry
 from kinoloom.core.settings import Folder, Location, LocationOrName
 from kinoloom.core.settings.marks import ChangesStep, KeepsStep, OnlyLocation
+from kinoloom.core.tasks import AUDIO, VIDEO
 from kinoloom.data.formats.base import FileFormat, Format, Latents, Part
 from kinoloom.data.index.clip import Caption, Clip, Stream, rejection
 from kinoloom.data.index.scanner import Scanner
@@ -26,16 +27,19 @@ from kinoloom.data.settings import DataSettings
 from kinoloom.data.specs import ConditionInput, FrameSlice, Pixels, VideoSpec
 from kinoloom.data.windows.mode import Placement, WindowMode
 from kinoloom.data.windows.spans import Span, Spans
-from kinoloom.engine.training.objectives.base import Objective
+from kinoloom.engine.training.objectives.base import Objective, loss_name
 from kinoloom.engine.training.objectives.flow_matching import FlowMatching
 from kinoloom.families.base import (
+    AUDIO_CODEC,
     CODEC,
     TEXT,
+    AudioCodec,
     Codec,
     Encoder,
     EncodeRequest,
     EncoderSpec,
     Family,
+    GuidanceStep,
     ModelSettings,
     Noise,
     PromptLimit,
@@ -51,13 +55,18 @@ from kinoloom.io.text import read_text
 
 if TYPE_CHECKING:
     from kinoloom.families.attention import SelfAttention, attend
-    from kinoloom.families.batch import Batch, Condition, Conditioning
+    from kinoloom.families.batch import Batch, Condition, Conditioning, LatentStream
     from kinoloom.families.common.codec import VaeCodec, to_pixels, to_tensor
-    from kinoloom.families.network import Network, inject_frames
+    from kinoloom.families.network import JointNetwork, Network, inject_frames
 
 __all__ = [
+    "AUDIO",
+    "AUDIO_CODEC",
     "CODEC",
     "TEXT",
+    "VIDEO",
+    "AudioCodec",
+    "AudioGeometry",
     "Batch",
     "Caption",
     "ChangesStep",
@@ -81,9 +90,12 @@ __all__ = [
     "Formats",
     "FrameSlice",
     "Geometry",
+    "GuidanceStep",
     "Index",
     "InputError",
+    "JointNetwork",
     "KeepsStep",
+    "LatentStream",
     "Latents",
     "Location",
     "LocationOrName",
@@ -113,6 +125,7 @@ __all__ = [
     "add_noise",
     "attend",
     "inject_frames",
+    "loss_name",
     "read_text",
     "rejection",
     "to_pixels",

@@ -91,3 +91,16 @@ def test_json_stays_valid_when_a_secret_is_starred_out(recipe, capsys):
     (recipe.parent / "clips/0.txt").write_text('a sign saying "https://a.example/b?key=1" here')
     main(["scan", str(recipe), "--json"])
     assert json.loads(capsys.readouterr().out)["clips"][0]["caption"] == 'a sign saying "https://a.example/b?***" here'
+
+
+@pytest.mark.parametrize(("given", "ours"), [("None", True), ("sys.argv[1:]", False)])
+def test_the_collector_is_spared_only_in_a_process_of_our_own(given, ours):
+    code = f"""
+import atexit, gc, sys
+from kinoloom.app.cli import main
+usual = gc.get_threshold(), gc.get_freeze_count()
+atexit.register(lambda: print(gc.isenabled(), gc.get_threshold() != usual[0], gc.get_freeze_count() > usual[1]))
+main({given})
+"""
+    done = subprocess.run([sys.executable, "-c", code, "--version"], capture_output=True, text=True, check=True)
+    assert done.stdout.splitlines()[-1] == f"True {ours} {ours}"

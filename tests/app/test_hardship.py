@@ -58,6 +58,7 @@ def stored(folder):
 )
 def test_a_refused_write_names_its_file_and_leaves_nothing(tmp_path, recipe, command, named):
     kinoloom.scan(recipe)
+    kinoloom.pack(recipe, tmp_path / "earlier")  # which also scans the sound
     done = with_files_of_at_most(500, *command.split(), cwd=tmp_path)
     assert done.returncode == 1
     assert f"{named}: File too large; check" in done.stderr

@@ -31,7 +31,7 @@ RECIPE = {"model": {"family": "wan", "path": "a/b"}, "data": [{"source": "clips"
         ("lora.rnak", "rank"),
         ("train.min_snr_gamma", None),
         ("train.noise_offset", None),
-        ("lora.rank_dropout", None),
+        ("lora.conv_alpha", None),
         ("data.keep_tokens", None),
         ("data.type", None),
     ],

@@ -29,6 +29,7 @@ def recipe(tmp_path_factory):
         ("train={warmup_steps=0,warmup_from_zero=true}", "train.warmup_from_zero has no effect without"),
         ("train.condition_dropout={reference=0.5}", "train.condition_dropout.reference has no effect"),
         ("train.profile=9", "train.profile has no effect, as the run ends at step 4"),
+        ("parallel.head_groups=2", "parallel.head_groups has no effect without parallel.sequence"),
         ("validation.every=2", "validation.every has no effect without validation.prompts"),
         ("eval.keep_best=true", "eval.keep_best has no effect, as no source sets `held_out`"),
     ],

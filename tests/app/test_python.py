@@ -17,6 +17,7 @@ from kinoloom.app.commands import COMMANDS
 from kinoloom.engine.checkpoint.run import Run
 from tests.miniatures import hunyuan15
 from tests.support import metrics, write_clip, write_clips, write_recipe
+from tests.tools.curation.stages import write_walls
 
 PAGE = Path(__file__).parents[2] / "docs/python.md"
 
@@ -76,6 +77,12 @@ def test_real_results_have_the_declared_keys_and_types(file, tmp_path):
     rig = recipe | {"data": [{"source": "rig", "resolution": [32, 32], "frames": [9], "rig": cameras}]}
     musubi = recipe | {"model": hunyuan15.make(tmp_path / "model"), "cache": {"path": "other", "workers": 0}}
     musubi["data"] = [{"source": "one", "resolution": [32, 32], "frames": [9]}]
+    write_walls(tmp_path / "spliced/a.mp4", "red", "blue").with_suffix(".txt").write_text("a cut")
+    heard = musubi | {"model": recipe["model"], "cache": {"path": "heard", "workers": 0}}
+    heard |= {"output": "runs/heard", "validation": {}}
+    heard["data"] = [musubi["data"][0] | {"source": "tones", "audio": True, "held_out": 0.5}]
+    for number in range(2):
+        write_clip(tmp_path / f"tones/{number}.mp4", number, "a tone", hertz=220)
     short_demo = "train.steps=1", "train.batch=1", "sampling.steps=1", "model.blocks=1", "validation.prompts="
 
     def call(function, *arguments, **options):
@@ -83,17 +90,26 @@ def test_real_results_have_the_declared_keys_and_types(file, tmp_path):
 
     call(kinoloom.scan, recipe)
     call(kinoloom.scan, rig)
+    call(kinoloom.scan, "spliced", cuts=True)
+    call(kinoloom.curate, "one", out="curated", captioner="none")
+    call(kinoloom.scan, heard)
+    call(kinoloom.fill_cache, heard)
+    call(kinoloom.list_cache, heard)
+    listener = Listener(results)
+    listener.on_step = lambda value: None  # a step with several losses has a key for each, which no type can list
+    call(kinoloom.evaluate, kinoloom.train(heard, callbacks=[listener]), videos=0)
     call(kinoloom.fill_cache, recipe)
     run = kinoloom.train(recipe, callbacks=[Listener(results)])
     for function in (kinoloom.list_cache, kinoloom.verify_cache, kinoloom.check):
         call(function, recipe)
+    call(kinoloom.status, run)
     call(kinoloom.prune_cache, recipe, dry_run=True)
     call(kinoloom.export_cache, musubi, "musubi")
     call(kinoloom.import_cache, musubi, "musubi")
     call(kinoloom.evaluate, run, videos=1, task="i2v")
     call(kinoloom.export_weights, run, format="native", out="weights.safetensors")
     call(kinoloom.run_demo, *short_demo, "cache.workers=0", clips=2, videos=1)
-    results.append((kinoloom.MemoryPlan, kinoloom.plan(recipe, memory=24, host_memory=64)))
+    results.append((kinoloom.MemoryPlan, kinoloom.plan(recipe, memory=24, host_memory=64, gpu="H100")))
     results.append((kinoloom.StepPlan, kinoloom.plan(recipe, step=1)))
 
     seen = set()
@@ -102,7 +118,8 @@ def test_real_results_have_the_declared_keys_and_types(file, tmp_path):
         assert json.loads(json.dumps(result)).keys() == result.keys()
     kinds = [kind for name in kinoloom.__all__ if is_typeddict(kind := getattr(kinoloom, name))]
     declared = {(kind.__name__, key) for kind in kinds for key in kind.__annotations__}
-    assert declared ^ seen == {("StepMetrics", key) for key in ("mfu", "skipped", "expert")}  # a GPU, a NaN, Wan 2.2
+    elsewhere = "mfu", "skipped", "expert", "slowest_rank", "slowest_rank_lag_seconds"  # a GPU, a NaN, Wan 2.2, ranks
+    assert list(declared ^ seen ^ {("StepMetrics", key) for key in elsewhere}) == []
 
 
 @pytest.mark.parametrize("form", [kinoloom.load_recipe, lambda file: tomllib.loads(file.read_text())])

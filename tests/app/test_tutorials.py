@@ -4,10 +4,12 @@ import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import time
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -16,7 +18,8 @@ from safetensors import safe_open
 import kinoloom
 from kinoloom.data.settings.rigs import RIGS
 from kinoloom.engine.checkpoint.run import Run
-from tests.engine.parallel.ranks import finish, on_ranks, run_commands, start
+from kinoloom.io import storage
+from tests.engine.parallel.ranks import copy_on_rank0, finish, on_ranks, run_as_nodes, run_commands, start
 from tests.io.media.clips import encode
 from tests.io.storage.servers import moto
 from tests.support import frames_of, metrics, write_clip, write_manifest
@@ -48,9 +51,9 @@ def run(words):
         subprocess.run(" ".join(words), shell=True, check=True)
 
 
-def interrupt(ranks, words, folder, number):
+def interrupt(ranks, words, folder, number, work=run_commands):
     """Start a command, and signal its last rank once it has a checkpoint. Returns the exit codes."""
-    processes = start(ranks, run_commands, words, joined=False)
+    processes = start(ranks, work, words, joined=False)
     while len(Run(Path(folder)).metrics.read()) < 5:
         assert processes[0].is_alive()
         time.sleep(0.005)
@@ -91,23 +94,35 @@ def test_phone():
         kinoloom.train("walk.toml")
 
 
-def test_lab(monkeypatch):
+@pytest.mark.store
+def test_lab(monkeypatch, tmp_path):
+    """No two ranks share a disk, and all come back from the kill with empty ones."""
+    monkeypatch.setenv("KINOLOOM_DISK_CACHE", str(tmp_path / "desk"))
+    nodes = partial(run_as_nodes, disks := tmp_path / "disks")
     write_manifest(Path(), 12, other=(32, 32))
     with moto() as store:
         for name, value in {**store.env, "BUCKET": f"{store.url}/lab"}.items():
             monkeypatch.setenv(name, value)
         for words in commands("lab.md"):
             if words[:3] == ["torchrun", "--nproc-per-node", "4"]:
-                assert interrupt(4, words[5:], "runs/lab", signal.SIGKILL) == [1, 1, 1, -9]
+                copy = copy_on_rank0(f"{store.url}/lab/runs/lab", disks)
+                assert interrupt(4, words[5:], copy, signal.SIGKILL, nodes) == [1, 1, 1, -9]
+                assert "Another rank has ended" in kinoloom.status(f"{store.url}/lab/runs/lab")["error"]
+                shutil.rmtree(disks)
+            elif words[0] == "torchrun":
+                on_ranks(int(words[2]), nodes, words[5:])
             else:
                 run(words)
-    before, after = dict(metrics("runs/lab", "step", "samples")), dict(metrics("runs/clean", "step", "samples"))
+        lab, clean = (storage.local_folder(f"{store.url}/lab/runs/{name}") for name in ("lab", "clean"))
+    before, after = dict(metrics(lab, "step", "samples")), dict(metrics(clean, "step", "samples"))
     assert list(before) == list(range(1, 13))
-    assert len({task for (task,) in metrics("runs/lab", "task")}) == 6
+    assert [len(clips) for clips in before.values()] == [8] * 3 + [4] * 9
+    tasks = [task for (task,) in metrics(lab, "task")]
+    assert [len(set(stage)) for stage in (tasks[:3], tasks[3:6], tasks[6:])] == [1, 2, 6]
     changed = [old for step in range(7, 13) for old, new in zip(before[step], after[step], strict=True) if old != new]
     assert set(changed) == {"3.mp4"}
-    assert len(list(Path("runs/clean/eval/held-out").glob("step-*/*.mp4"))) == 3
-    cells = json.loads(Path("runs/clean/eval/held-out/results.json").read_text())["cells"]
+    assert len(list((clean / "eval/held-out").glob("step-*/*.mp4"))) == 3
+    cells = json.loads((clean / "eval/held-out/results.json").read_text())["cells"]
     assert len({cell["item"].split()[0] for cell in cells}) > 1
 
 

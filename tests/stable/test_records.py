@@ -11,6 +11,10 @@ from pathlib import Path
 import pytest
 
 import kinoloom
+from kinoloom.app.commands.common import family_of, steering_of
+from kinoloom.app.recipe import load_recipe
+from kinoloom.core.workers import Ranks
+from kinoloom.tools.evaluation.examples import identity
 from tests.stable.records.observing import filled_in, observe, outcome, picture
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*was made for another base")  # true of the repeating weights
@@ -45,6 +49,21 @@ def test_a_run_keeps_its_draws_keys_and_fingerprint(archived, case):
     assert found["tasks"] == record["tasks"]
     assert found["draws"] == record["draws"]
     assert found["fingerprint"] == {key: value for key, value in record["fingerprint"].items() if key != "weights"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", RECORDS)
+def test_a_run_can_be_amended_and_keeps_the_draws_that_the_change_leaves(archived, case):
+    def timeline(*overrides):
+        recipe = load_recipe(archived / f"{case}.toml", ["train.steps=9", *overrides])
+        return steering_of(recipe, family_of(recipe), Ranks()).timeline()
+
+    plain, amended = timeline(), timeline("train.on_change=amend", "train.weight_decay=0.37")
+    assert amended.amended_at == [2]
+    assert [each.partition(":")[0] for each in amended.records[-1].changes] == ["train.weight_decay"]
+    for step in range(1, 10):
+        then, now = (each.draws.at(step, 0) for each in (plain, amended))
+        assert (identity(now.example), now.sigma, now.key) == (identity(then.example), then.sigma, then.key)
 
 
 @pytest.mark.parametrize(

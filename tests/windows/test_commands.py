@@ -50,6 +50,8 @@ COMMAND_LINES = {
     "eval": "eval {}/runs/recipe --videos 1",
     "report": "report {}/runs/recipe --out {}/report.html",
     "export": "export {}/runs/wan --format comfyui --out {}/狗.safetensors",
+    "status": "status {}/runs/recipe",
+    "curate": "curate {}/clips --out {}/curated --captioner none --min-seconds 0.1",
     "pack": "pack {}/clips {}/shards",
     "demo": "demo train.steps=2 train.batch=2 sampling.steps=1 model.blocks=1 --clips 3 --videos 2 --out {}/demo",
 }
@@ -68,7 +70,7 @@ def project(tmp_path_factory):
 
 def test_every_command_works(project, capsys):
     """In order, as some read what others wrote."""
-    assert COMMAND_LINES.keys() >= COMMANDS.keys()
+    assert COMMAND_LINES.keys() >= COMMANDS.keys() - {"ask"}  # which needs a running job, and has one below
     key = next(
         entry["key"] for entry in kinoloom.list_cache(project / "recipe.toml")["entries"] if entry["encoder"] == "vae"
     )
@@ -79,6 +81,7 @@ def test_every_command_works(project, capsys):
     for video in ("狗.mp4", "decoded.mp4", "step/0000.mp4"):
         assert kinoloom.read_video(project / video).shape == (9, 32, 32, 3)
     assert "собака" in (project / "scan.html").read_text("utf-8")
+    assert "собака" in (project / "curated/clips.jsonl").read_text("utf-8")
     assert len(list(project.glob("musubi/*.safetensors"))) == 2 * len(CLIPS)
     assert (project / "狗.safetensors").stat().st_size
     for source in (project / "drafts/new.toml", project / "shards"):
@@ -141,10 +144,13 @@ def test_a_run_that_is_killed_and_then_stopped_by_ctrl_c_is_the_run_that_was_not
         workers = [child for child in process.children(recursive=True) if "spawn_main" in " ".join(child.cmdline())]
         with pytest.raises(kinoloom.InputError, match="Another process is training"), run.lock():
             pass
+        assert kinoloom.status(run.folder)["state"] == "running"
+        main(["ask", str(run.folder), "save"])
     finally:
         process.kill()
     assert workers
     assert psutil.wait_procs(workers, 30)[1] == []
+    assert kinoloom.status(run.folder)["killed"]
 
     process = train_until(run.metrics.last_step() + 3, "train.save_every=9999")
     try:

@@ -1,5 +1,7 @@
 """The command line: each command is its Python function, with the docstring as help."""
 
+import atexit
+import gc
 import inspect
 import json
 import os
@@ -26,11 +28,15 @@ from kinoloom.io.storage.redaction import redact
 _JSON = Annotated[bool, Parameter(name="--json", help="Print the result as JSON.")]
 _PYTHON_ONLY = ("full", "callbacks")
 """Parameters of the functions that are not flags."""
+_PASSES_PER_FULL_COLLECTION = 200
+"""Importing torch and diffusers takes about 120 passes over young objects. Python would make every tenth a full one."""
 
 
 @bypassing_logging()
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command. An error that the user can fix becomes a message and an exit status, with no traceback."""
+    if arguments is None:  # the process is ours, and not that of a program which calls this
+        _spare_the_collector()
     arguments = sys.argv[1:] if arguments is None else list(arguments)
     _print_any_character()
     try:
@@ -49,6 +55,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _fail(1, f"{error.filename or 'A file'}: {error.strerror or error}; {remedy}.")
     except KeyboardInterrupt:
         _fail(130, "Interrupted. What was stored is intact, and the same command carries on.")
+
+
+def _spare_the_collector() -> None:
+    """Keep the garbage collector from searching torch's and diffusers' modules as they load, and again at exit.
+
+    They hold no garbage, and the searches take a quarter as long as the imports. Exit handlers still run.
+    """
+    gc.set_threshold(*gc.get_threshold()[:2], _PASSES_PER_FULL_COLLECTION)
+    atexit.register(gc.freeze)
 
 
 def _print_any_character() -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, NotRequired, TypedDict
 
-from kinoloom.engine.training.callbacks import LossSummary
+from kinoloom.engine.training.callbacks import LossSummary, SavedCheckpoint
 
 
 class ScannedWindow(TypedDict):
@@ -13,6 +13,23 @@ class ScannedWindow(TypedDict):
     frames: int
     width: int
     height: int
+
+
+class ScannedSound(TypedDict):
+    """The sound track of a clip."""
+
+    path: str
+    """The video, or the sound file that goes with it."""
+    rate: int
+    channels: int
+    start: float
+    end: float
+    """With `start`, the seconds that it covers, counted from the video's first frame."""
+    peak: float
+    """Its largest sample, where full scale is 1."""
+    clipped: float
+    """The share of its samples that are at full scale."""
+    flaws: list[Literal["silent", "clipped", "shorter than the picture", "unreadable"]]
 
 
 class ScannedClip(TypedDict):
@@ -41,8 +58,20 @@ class ScannedClip(TypedDict):
     """The tasks that it serves."""
     duplicate_of: NotRequired[str | None]
     """The id of an earlier clip with the same content."""
+    sound: NotRequired[ScannedSound | None]
+    """None for a video that has none. Absent for an image, and where the scan did not listen."""
     windows: NotRequired[list[ScannedWindow]]
     """Absent for a bare source, as only a recipe decides windows."""
+
+
+class ScannedCuts(TypedDict):
+    """A clip with cuts, dissolves or fades in it."""
+
+    id: str
+    seconds: list[float]
+    """When each of them begins in its file."""
+    windows: int
+    """How many of its windows hold one, or may as their start is drawn anew each time. 0 with no recipe."""
 
 
 class ScanResult(TypedDict):
@@ -55,6 +84,8 @@ class ScanResult(TypedDict):
     """By path, why each other file or folder was not read."""
     not_unicode: NotRequired[dict[str, str]]
     """By path, the code page of each text that was not Unicode, and a part of it as read."""
+    cuts: NotRequired[list[ScannedCuts]]
+    """Only with `cuts=True`."""
     summary: str
     """The text that the command prints."""
 
@@ -95,6 +126,8 @@ class CacheEntry(TypedDict):
     fps: NotRequired[str]
     size: NotRequired[str]
     frames: NotRequired[str]
+    seconds: NotRequired[str]
+    """In an entry of sound, in place of those three: its stretch of the file, like "0.00-3.71"."""
 
 
 class ListCacheResult(TypedDict):
@@ -157,6 +190,37 @@ class ProposedSettings(TypedDict):
     phases: dict[str, PhaseMemory]
 
 
+class PlannedStage(TypedDict):
+    """A stretch of a run's steps with one recipe and one set of clips."""
+
+    first_step: int
+    last_step: int
+    amended: bool
+    """Whether it begins with an amendment, rather than as `[[stages]]` plans."""
+    changes: list[str]
+    """How it differs from the stage before."""
+    batch: int
+    windows: int
+    tokens: int
+    """Those of its largest sample."""
+    peak_memory_bytes: int | None
+    """A step's tensors, or None for a stage that is over."""
+
+
+class PlannedTime(TypedDict):
+    """How long the rest of a run takes."""
+
+    gpu: str | None
+    """The GPU that this is an estimate for, or None if it was measured on this machine."""
+    steps: int
+    """The steps that remain."""
+    cache_seconds: float
+    """From an empty cache."""
+    train_seconds: float
+    validation_seconds: float
+    """The network's passes for validation videos and the held-out loss."""
+
+
 class MemoryPlan(TypedDict):
     """The result of `plan` without a step. `fits` and `proposal` are present if a memory size was given."""
 
@@ -170,8 +234,13 @@ class MemoryPlan(TypedDict):
     parts: StepMemory
     vae_tile: int
     """The side of the VAE's tile, or 0 for none."""
+    chosen: list[str]
+    """What `train` would choose on that machine where `train.checkpointing` is "auto", as `key=value`."""
     phases: dict[str, PhaseMemory]
-    """For `cache`, `train`, `validation`, `sample` and `export`."""
+    """For `cache`, `train`, `validation`, `sample` and `export`, each in the stage to come where it needs most."""
+    stages: list[PlannedStage]
+    time: NotRequired[PlannedTime]
+    """Only with `gpu` or `measure`."""
     memory: NotRequired[float]
     """The GPU's size in GiB, as given."""
     host_memory: NotRequired[float]
@@ -327,6 +396,47 @@ class DemoScore(TypedDict):
     """Shuffled conditions show what chance alone would score."""
     share: float
     """The share of videos that passed."""
+
+
+class CurateResult(TypedDict):
+    """The result of `curate`."""
+
+    manifest: str | None
+    """The path of `clips.jsonl`, or None while other parts are unfinished."""
+    parts_left: int
+    kept: int
+    kept_seconds: float
+    rejected: dict[str, int]
+    """How many rows were rejected for each reason."""
+    failures: list[dict[str, str]]
+    """The rows that a stage such as captioning failed on, each with its `id`, `stage`, `fault` and `reason`."""
+
+
+class StatusResult(TypedDict):
+    """The result of `status`."""
+
+    run: str
+    """Its folder or URL."""
+    state: Literal["running", "stopped", "finished", "failed"]
+    killed: bool
+    """Whether its job went without a last word. The state is then `failed`."""
+    phase: Literal["starting", "cache", "loading", "train", "eval", "validation", "saving"]
+    """What the job is doing, or was doing when it ended."""
+    step: int
+    """The last step taken."""
+    steps: int | None
+    loss: float | None
+    """That of the last step."""
+    seconds_left: float | None
+    checkpoint: SavedCheckpoint | None
+    """The newest one."""
+    error: str | None
+    host: str | None
+    """The machine of rank 0."""
+    stepped: str | None
+    """When the last step was taken, in ISO 8601."""
+    updated: str | None
+    """When the job last wrote its status."""
 
 
 class DemoResult(TypedDict):

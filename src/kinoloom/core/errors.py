@@ -27,6 +27,11 @@ class UnusableError(InputError):
     def __str__(self) -> str:
         return self.message
 
+    @property
+    def passing(self) -> bool:
+        """Whether the fault is the disk's or the network's, so that the same file may be read another time."""
+        return isinstance(self.__cause__, OSError) and bool(self.__cause__.strerror) and self.kind != "missing"
+
 
 class ExhaustedError(KinoloomError):
     """The GPU or the host ran out of memory."""

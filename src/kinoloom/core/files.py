@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from fractions import Fraction
 from pathlib import Path, PurePath
+from stat import S_ISDIR
 from typing import Any, TypeVar
 
 from kinoloom.core.errors import InputError
@@ -90,10 +91,15 @@ def entries_of(folder: Path) -> list[Path]:
 
 def stamp(path: str | Path) -> str:
     """The size, inode and times of a file, or of a folder's files. Content cannot change while these stay the same."""
-    if Path(path).is_dir():
+    stat = os.stat(path)  # noqa: PTH116 (making a Path costs more, and this is asked of millions)
+    if S_ISDIR(stat.st_mode):
         return digest([(file.name, stamp(file)) for file in _files_in(Path(path))])
-    stat = Path(path).stat()
     return f"{stat.st_size}:{stat.st_ino}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
+
+
+def file_identity(path: Path) -> str:
+    """A `stamp` without the time that a hard link changes, for a file that is replaced and never edited."""
+    return stamp(path).rpartition(":")[0]
 
 
 def digest_file(path: str | Path) -> str:
@@ -125,6 +131,11 @@ def _stored(value: object) -> str:
         case range(start=start, stop=stop, step=step):
             return f"range({start}, {stop})" if step == 1 else f"range({start}, {stop}, {step})"
     raise TypeError(f"A value of type {type(value).__name__} has no stored form to hash; pass it as JSON values.")
+
+
+def user_cache(name: str) -> Path:
+    """A folder for what belongs to this user and machine, and not to a run. It may not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kinoloom", name)
 
 
 def check_format(item: str | Path, found: int, supported: int) -> None:

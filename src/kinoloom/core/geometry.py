@@ -13,10 +13,39 @@ if TYPE_CHECKING:
 
 Size = tuple[int, int]
 """Width and height in pixels."""
+Box = tuple[int, int, int, int]
+"""A rectangle of a picture as displayed: x, y, width and height in pixels."""
+Region = tuple[Fraction, Fraction, Fraction, Fraction]
+"""A rectangle of a picture of any size: its left, top, right and bottom as shares of the width and height."""
 
 Length = TypeVar("Length", int, "NDArray[int64]")
+Resampling = Literal["area", "area_lanczos", "bilinear", "bicubic", "lanczos"]
+"""A filter for scaling. `area` enlarges by bicubic, and `area_lanczos` by Lanczos."""
 Fit = Literal["crop", "stretch", "pad"]
 """How a picture takes a size of another shape."""
+
+
+@dataclass(frozen=True)
+class AudioGeometry:
+    """How a family's sound maps to latents, which are [latent_channels, tokens]."""
+
+    rate: int
+    """The samples in a second of the sound that its codec encodes."""
+    channels: int
+    latent_channels: int
+    tokens_per_second: int
+    decoded_rate: int
+    """The samples in a second of the sound that its codec decodes."""
+    native: bool = False
+    """Whether the model makes sound as it was released, and not only after a run that trained on some."""
+
+    def accompanies(self, frames: int, *, asked: bool) -> bool:
+        """Whether a generated video of so many frames gets sound. An image never does."""
+        return frames > 1 and (asked or self.native)
+
+    def tokens(self, frames: int, fps: Fraction | float) -> int:
+        """The tokens in the sound of so many frames."""
+        return max(round(frames / fps * self.tokens_per_second), 1)
 
 
 @dataclass(frozen=True)
@@ -36,6 +65,8 @@ class Geometry:
     resolution: Size = (848, 480)
     frames: int = 49
     """The default window length, as `fps` and `resolution` are the default rate and size."""
+    audio: AudioGeometry | None = None
+    """None for a model that has no sound."""
 
     def latent_frames(self, frames: int) -> int:
         return (frames - 1) // self.temporal + 1
@@ -47,6 +78,10 @@ class Geometry:
     def round_frames(self, frames: Length) -> Length:
         """The longest valid length within `frames`."""
         return frames - (frames - 1) % self.temporal
+
+    def covering_frames(self, frames: int) -> int:
+        """The shortest valid length that holds `frames`."""
+        return self.latent_index(frames - 1) * self.temporal + 1
 
     def latent_size(self, size: Size) -> Size:
         width, height = (-(-side // self.stretch) * self.stretch // self.spatial for side in size)
@@ -69,6 +104,11 @@ class Geometry:
             raise InputError(
                 f"{item} is {size[0]}×{size[1]}, but sides must be multiples of {self.multiple}; use {width}×{height}."
             )
+
+
+def region_of(box: Box, size: Size) -> Region:
+    (x, y, width, height), (across, down) = box, size
+    return Fraction(x, across), Fraction(y, down), Fraction(x + width, across), Fraction(y + height, down)
 
 
 def exact_rate(fps: float) -> Fraction:

@@ -30,6 +30,10 @@ class Registry(Generic[Member]):
         """Kinoloom's own members, which no broken plugin can keep from loading."""
         return list(self._own.values())
 
+    def __contains__(self, name: object) -> bool:
+        """Whether there is a member of this name. Reading every package's entry points is slow, so that comes last."""
+        return isinstance(name, str) and (name in self._own or name in self.names())
+
     def __getitem__(self, name: str) -> type[Member]:
         return self._own.get(name) or self._plugin(name)
 

@@ -7,7 +7,7 @@ import sys
 import threading
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from itertools import islice
@@ -98,6 +98,14 @@ class Ranks:
     def on_rank0(self, work: Callable[[], Result]) -> Result:
         """Call `work` on rank 0 only, and return its result on every rank."""
         return work()
+
+    @contextmanager
+    def patience(self) -> Iterator[None]:
+        """A block that every rank enters, and that may take one of them any time. All leave it together."""
+        yield
+
+    def agree(self, facts: Callable[[], Mapping[str, Any]]) -> None:
+        """Raise `InputError`, naming what differs, unless every rank's `facts` are the same."""
 
 
 def world_size() -> int:

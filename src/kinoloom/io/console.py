@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from datetime import timedelta
 
 from kinoloom.io.storage.redaction import redact
@@ -18,6 +19,7 @@ from kinoloom.io.storage.redaction import redact
 _LINE_EVERY_SECONDS = 10
 _BAR_WIDTH = 16
 _LOGGER = logging.getLogger("kinoloom")
+_RECORDED = ContextVar[list[str] | None]("warnings", default=None)
 _bypass = False
 
 
@@ -48,7 +50,19 @@ def say(text: str, *, any_rank: bool = False) -> None:
 
 def warn(text: str, *, any_rank: bool = False) -> None:
     """Log, at WARNING, something that was skipped, replaced or ignored, and that the user may want to fix."""
+    if (recorded := _RECORDED.get()) is not None:
+        recorded.append(redact(text))
     _log(logging.WARNING, text, any_rank)
+
+
+@contextmanager
+def recording_warnings(texts: list[str]) -> Iterator[None]:
+    """Add this thread's warnings within the block to `texts`, besides logging them."""
+    token = _RECORDED.set(texts)
+    try:
+        yield
+    finally:
+        _RECORDED.reset(token)
 
 
 def say_error(text: str, *, any_rank: bool = False) -> None:

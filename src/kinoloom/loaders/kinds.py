@@ -84,7 +84,7 @@ def _loader(
         counts = ", ".join(f"{number} {fault}" for fault, number in rejected.most_common())
         remedy = reason or "Check the path, the kind of loader and held_out."
         raise InputError(f"{settings.source} has no usable sample{f' ({counts})' if counts else ''}. {remedy}")
-    return Loader(sources, pools, build, options, rejected, Urls.of(settings))
+    return Loader(sources, pools, build, options, rejected, Urls.of(sources))
 
 
 def _parse(table: dict[str, Any]) -> DataSettings:

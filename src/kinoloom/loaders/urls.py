@@ -1,12 +1,10 @@
 """A sample's `__url__`."""
 
 import posixpath
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kinoloom.data.formats.registry import format_of
-from kinoloom.data.formats.shards import ShardsFormat
-from kinoloom.data.formats.shards.listing import list_shards
-from kinoloom.data.settings import DataSettings
+from kinoloom.data.corpus.source import Source
 
 
 @dataclass(frozen=True)
@@ -17,14 +15,8 @@ class Urls:
     """The root of the set that each folder of tars belongs to."""
 
     @classmethod
-    def of(cls, settings: DataSettings) -> "Urls":
-        roots: dict[str, str] = {}
-        shards = list_shards(settings)[0] if isinstance(format_of(settings), ShardsFormat) else []
-        for shard in shards:
-            if shard.listed_as:
-                root, entry = shard.listed_as
-                roots |= {tar.removesuffix(f"/{entry}"): root for tar in shard.tars.values()}
-        return cls(roots)
+    def of(cls, sources: Iterable[Source]) -> "Urls":
+        return cls({folder: root for source in sources for folder, root in source.index.roots.items()})
 
     def __call__(self, location: str) -> str:
         """The `__url__` of a sample that is stored at `location`. Outside a wdinfo set it is that location."""

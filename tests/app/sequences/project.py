@@ -74,6 +74,7 @@ class Projects:
             self.versions[name] = [first, save({key: value * 1.1 for key, value in load(first).items()})]
         (self.template / "clips").mkdir()
         train = {"batch": 1, "save_every": 1, "keep": 2, "optimizer": "adamw", "check_memory": False}
+        train["outage_minutes"] = 0  # some of the failures never end
         recipe = write_recipe(self.template, "clips", data={"frames": [5]}, model=model, train=train, lora={})
         tables = tomllib.loads(recipe.read_text())
         tables["data"].append(tables["data"][0] | {"source": "shard.tar"})

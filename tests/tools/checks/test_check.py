@@ -116,10 +116,21 @@ def test_a_report_of_a_bug_shows_where_it_was_but_no_secret(recipe, monkeypatch)
 
 @pytest.mark.parametrize("task", ["tiv2v", *(pytest.param(task, marks=pytest.mark.slow) for task in _OTHER_TASKS)])
 def test_a_task_is_sampled_with_its_inputs_and_a_new_model_is_not_judged(task, tmp_path):
-    path = write_recipe(tmp_path, write_manifest(tmp_path, 2), data={"tasks": {task: 1}}, model={"heads": 1})
+    data = {"tasks": {task: 1}, "audio": bool(TASKS[task].given)}
+    path = write_recipe(tmp_path, write_manifest(tmp_path, 2, sound=True), data=data, model={"heads": 1})
     result = kinoloom.check(path)
     assert not_passed(result) == {"prediction": "skipped", "caption": "skipped"}
     assert by_name(result)["sample"]["detail"].startswith(task)
+
+
+@pytest.mark.parametrize(("gain", "status"), [(1, "passed"), (0.1, "failed"), (float("nan"), "failed")])
+def test_sound_must_come_back_through_its_codec(tmp_path, monkeypatch, gain, status):
+    path = write_recipe(tmp_path, write_manifest(tmp_path, 2, sound=True), data={"audio": True}, model={"heads": 1})
+    decode = Encoders.decode_sound
+    monkeypatch.setattr(Encoders, "decode_sound", lambda self, latents: gain * decode(self, latents))
+    monkeypatch.setattr(Checkup, "_step", lambda self: 1 / 0)  # to save time
+    found = by_name(kinoloom.check(path))["round trip"]
+    assert found["status"] == status and "their sound within" in found["detail"]
 
 
 def test_random_weights_of_a_released_family_run_with_one_model_loaded_at_a_time(tmp_path, monkeypatch):

@@ -10,7 +10,8 @@ import pytest
 
 from kinoloom import evaluate, train
 from kinoloom.app.commands.common import open_corpus
-from kinoloom.engine.checkpoint.run import Log, Run
+from kinoloom.engine.checkpoint.log import Log
+from kinoloom.engine.checkpoint.run import Run
 from kinoloom.io.media import write_video
 from kinoloom.tools.evaluation.examples import fixed_examples
 from kinoloom.tools.evaluation.loss import FixedLoss

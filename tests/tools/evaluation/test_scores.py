@@ -137,6 +137,8 @@ def test_prompt_agreement_is_siglips_own_cosine(run, tmp_path):
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>").save_pretrained(tmp_path / "siglip")
     model.save_pretrained(tmp_path / "siglip")
+    released = '{"tokenizer_class": "SiglipTokenizer", "pad_token": "<pad>"}'  # a class that needs sentencepiece
+    (tmp_path / "siglip/tokenizer_config.json").write_text(released)
     (tmp_path / "prompts.txt").write_text("Red square")
 
     (cell,) = evaluate(run, items=tmp_path / "prompts.txt", frames=5, siglip=tmp_path / "siglip", name="siglip")[

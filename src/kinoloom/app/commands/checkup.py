@@ -25,7 +25,7 @@ from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.parallel.world import World, default_device
 from kinoloom.engine.training.objectives import open_objective
 from kinoloom.engine.weights.building import compute_dtype, for_inference
-from kinoloom.families.base import CODEC, EncodeRequest, Family
+from kinoloom.families.base import CODECS, EncodeRequest, Family
 from kinoloom.families.network import Network
 from kinoloom.io.console import count
 from kinoloom.io.media import read_video
@@ -83,7 +83,7 @@ class Checkup:
     @contextmanager
     def open(cls, original: RecipeLike, overrides: Sequence[str]) -> Iterator["Checkup"]:
         """Make a `Checkup` in a temporary folder of the recipe's cache, whose disk has room for a checkpoint."""
-        cache = Path(load_recipe(original, overrides).cache.path)
+        cache = load_recipe(original, overrides).cache.folder
         for name in _SHARED:
             (cache / name).mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(PARTIAL_SUFFIX, ".check-", cache) as folder:
@@ -140,13 +140,13 @@ class Checkup:
         )
 
     def _requests(self, *, codec: bool) -> list[EncodeRequest]:
-        """The encode requests of the test cases and the step: the VAE's if `codec`, or else the other encoders'."""
+        """The encode requests of the test cases and the step: the VAEs' if `codec`, or else the other encoders'."""
         draws = [each for case in self.cases for each in (case.right, *case.wrong)]
-        draws += [self.draws.at(1, slot) for slot in range(self.recipe.train.batch)]
+        draws += [self.draws.at(self.draws.first_step, slot) for slot in range(self.draws.settings.batch)]
         requests = {
             repr(request): request for draw in draws for request in example_requests(self.cache.family, draw.example)
         }
-        return [request for request in requests.values() if (request.encoder == CODEC) == codec]
+        return [request for request in requests.values() if (request.encoder in CODECS) == codec]
 
     def _network(self) -> Verdict:
         """Load the network, with the weights of the earlier run that the recipe starts from, if it names one."""

@@ -7,11 +7,12 @@ from typing import cast
 
 from kinoloom.app.commands.common import ranks_of
 from kinoloom.app.results import EvalResult
+from kinoloom.app.runs.layout import asked_layout
 from kinoloom.app.runs.overriding import GENERATING, KeysRead
 from kinoloom.app.runs.trained import Trained
 from kinoloom.app.runs.trained_clips import trained_lots
 from kinoloom.core.errors import InputError
-from kinoloom.core.files import digest, legal_name
+from kinoloom.core.files import digest, digest_file, legal_name
 from kinoloom.data.index.scanner import Scanner
 from kinoloom.engine.cache.hashes import file_hash
 from kinoloom.engine.cache.keys import files_in
@@ -102,8 +103,8 @@ def evaluate(
     steering = {"control": control, "control_weight": control_weight, "sigma_max": sigma_max}
     for each in strength:
         trained.check_strength(each)
-    parallel = trained.layout(sequence)
-    with ranks_of(parallel) as ranks:
+    parallel = asked_layout(trained.recipe, trained.family, overrides, sequence)
+    with ranks_of(recipe, parallel) as ranks:
         kept = (*trained.run.checkpoints.steps(), *trained.run.exported_steps()) if all_steps else ()
         steps = sorted({*step, *kept})
         if not steps:
@@ -112,11 +113,11 @@ def evaluate(
         trained.note_exports(steps)
         sweep = checked(Sweep, step=steps, **{axis: values or None for axis, values in (axes | steering).items()})
         contexts = {each: _model_digest(trained, each) for each in steps}
-        eval_set = EvalSet(choice, recipe.data, trained.family, trained.shape_of(one_view=one_view), trained.tasks)
-        eval_set.opens_controls = recipe.train.opens_controls
+        eval_set = EvalSet(choice, trained.data, trained.family, trained.shape_of(one_view=one_view), trained.tasks)
+        eval_set.opens_controls, eval_set.split = trained.last_stage.train.opens_controls, trained.split_as_trained
         eval_set.requests, eval_set.sweeps_guidance = requests, bool(guidance)
         eval_set.trained_lots = trained_lots(trained.run)
-        eval_set.choose(recipe.eval, Scanner(Path(recipe.cache.path, "index"), ranks), sweep)
+        eval_set.choose(recipe.eval, Scanner(recipe.cache.folder / "index", ranks), sweep)
         cells = eval_set.cells(sweep, contexts)
 
         from kinoloom.app.runs.evaluation import run_evaluation
@@ -154,11 +155,12 @@ def _name(name: str | None, items: str | Path | None) -> str:
 def _model_digest(trained: Trained, step: int) -> str:
     """A digest of the weights and sampling settings: all that decides a video but its item and sweep values."""
     run, recipe = trained.run, trained.recipe
-    exported = [(file.name, file.stat().st_mtime_ns) for file in trained.at(step).exported]
+    mark = digest_file if run.mirror else lambda file: file.stat().st_mtime_ns  # each node's copy has its own time
+    exported = [(file.name, mark(file)) for file in trained.at(step).exported]
     files = exported or (step and run.checkpoints.at(step).manifest["files"])
     weights = run.record["id"], trained.family.settings.explicit(), files
     sampling = recipe.sampling.model_dump(exclude={"guidance"} if recipe.sampling.loras else {"guidance", "loras"})
     adapters = filter(Path.exists, (Path(lora.path) for lora in recipe.sampling.loras))  # loading names a missing one
     adapter_files = (file for file in files_in(adapters) if file.suffix == ".safetensors")
-    stacked = [file_hash(file, Path(recipe.cache.path, "hashes")) for file in adapter_files]
+    stacked = [file_hash(file, recipe.cache.folder / "hashes") for file in adapter_files]
     return digest(weights, trained.evaluates_ema, recipe.train.precision, sampling, *trained.overridden(), *stacked)

@@ -77,7 +77,7 @@ def _several(trained: Trained, steps: Sequence[int], out: str | Path, *, all_ste
     for step in filter(None, steps):
         checkpoints.at(step)
     if not (found := sorted({*steps, *(checkpoints.steps() if all_steps else ())})):
-        raise InputError(f"The run {trained.run.folder} has no checkpoint yet; train it further.")
+        raise InputError(f"The run {trained.run.location} has no checkpoint yet; train it further.")
     return found
 
 
@@ -106,7 +106,7 @@ def _export(
         Ranks(), encoders=False, needs_base=merge or not recipe.lora or recipe.lora.method == "dora"
     )
     deltas = trained.deltas(Ranks(), ema=ema, strength=strength)
-    header = origin(trained.family, recipe, [data.trigger for data in recipe.data], step, ema=ema)
+    header = origin(trained.family, recipe, [data.trigger for data in trained.data], step, ema=ema)
     exporter = Exporter(
         trained.family, format, getattr(torch, dtype), header, trained.run.export_name(step) if named else ""
     )
@@ -120,8 +120,8 @@ def _export(
         export = exporter.adapter(deltas, out)
     else:
         raise InputError(
-            f"The LoRA of {trained.run.folder} was trained over an earlier run's whole weights, so it does not fit the "
-            "base model. Add --merge to export both as one. Or add --alone, and export those weights with --step 0 "
+            f"The LoRA of {trained.run.location} was trained over an earlier run's whole weights, so it does not fit "
+            "the base model. Add --merge to export both as one. Or add --alone, and export those weights with --step 0 "
             "--merge."
         )
     comparison = export.comparison

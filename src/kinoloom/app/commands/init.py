@@ -135,7 +135,8 @@ def _fit_machine(draft: Draft) -> list[str]:
         if found := propose(forecaster, recipe, Limits.of(machine)) if forecaster else Proposal(recipe, {}):
             if trial is not draft:
                 draft.set("data.frames", trial.values["data.frames"], f"longer windows do not fit {where}")
-            for key, value in found.changes.items():
+            left_open = ("train.checkpointing", "train.faster_blocks") * (recipe.train.checkpointing == "auto")
+            for key, value in (each for each in found.changes.items() if each[0] not in left_open):
                 draft.set(key, value, f"to fit {where}" + "; it changes the results slightly" * (key in found.lossy))
             return []
     return [f"No settings fit {where}; `kinoloom plan RECIPE --memory GB --host-memory GB` finds them for another."]

@@ -59,7 +59,7 @@ def geometry_and_tasks(recipe: Recipe, release: Release | None, *, read: bool) -
 
 def _find(name: str | None) -> Model:
     """The family or release of a name, in any case and with any punctuation, as in `Wan-2.2` or `wan22`."""
-    if name and name in FAMILIES.names():
+    if name and name in FAMILIES:
         return FAMILIES[name], None
     models: dict[str, Model] = {}
     for family in (FAMILIES[each] for each in FAMILIES.names()):

@@ -26,7 +26,7 @@ def add_job(draft: Draft, job: Translation, geometry: Geometry, tasks: tuple[str
     try:
         if "data.resolution" in job.values:
             recipe = draft.recipe()
-            found = Corpus.scan(recipe.data, geometry, Scanner(Path(recipe.cache.path, "index")))
+            found = Corpus.scan(recipe.data, geometry, Scanner(recipe.cache.folder / "index"))
             found.pools()
             corpus = found
         else:

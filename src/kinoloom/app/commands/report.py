@@ -12,7 +12,7 @@ def write_report(run: str | Path, *others: str | Path, out: str | Path | None = 
     """Write a run's HTML report, or one that compares several runs.
 
     Args:
-        run: A run folder.
+        run: A run folder, or its URL. Its page is then written in this machine's copy of it.
         others: More run folders, to compare with it.
         out: Where to write the page. By default, report.html in the run, or comparison.html there for several runs.
     """
@@ -20,5 +20,7 @@ def write_report(run: str | Path, *others: str | Path, out: str | Path | None = 
     path = Path(out) if out else runs[0].folder / "comparison.html" if others else runs[0].report
     check_page(path)
     if is_first_rank():
+        for each in runs:
+            each.fetch_to_report()
         write_run_report(runs, path)
     return path

@@ -6,7 +6,9 @@ from pathlib import Path
 from kinoloom.app.commands.common import draws_of, family_of, is_recipe
 from kinoloom.app.recipe import load_recipe
 from kinoloom.app.recipe.defaults import begun_run
+from kinoloom.app.runs.layout import asked_layout, fit_layout
 from kinoloom.app.runs.overriding import GENERATING, KeysRead
+from kinoloom.app.runs.rank_facts import recipe_facts
 from kinoloom.app.runs.trained import Trained
 from kinoloom.app.runs.untrained import Untrained
 from kinoloom.core.errors import InputError
@@ -51,6 +53,8 @@ def sample(
     reference: Sequence[str] = (),
     source_video: str | Path | None = None,
     extend: str | Path | None = None,
+    audio: str | Path | None = None,
+    sound_for: str | Path | None = None,
     video: str | Path | None = None,
     control: Sequence[str] = (),
     control_weight: Sequence[str] = (),
@@ -91,6 +95,8 @@ def sample(
         reference: A picture of the subject, or with --control, of the look. Repeat it for each.
         source_video: A video to edit.
         extend: A video to continue.
+        audio: A sound to make the picture for, as a sound file or a video's track.
+        sound_for: A video to make the sound for.
         video: A video to compute controls from, or to start from with --sigma-max.
         control: A control video as NAME=FILE, or one to compute, such as edge or blur:high. Repeat it for each.
         control_weight: The weight of every control, or of one as NAME=WEIGHT.
@@ -135,7 +141,7 @@ def sample(
         warn("--strength has no effect with --step 0, which is the model before this run's LoRA; leave one out.")
     if negative_prompt and not settings.guided:
         warn("--negative-prompt has no effect at a guidance of 1; raise --guidance, or leave it out.")
-    parallel = trained.layout(sequence)
+    parallel = asked_layout(trained.recipe, trained.family, overrides, sequence)
     files = _requests(prompt, prompts, trained.recipe.validation, Path(out), length or shape.frames)
     computed = [each for each in control if "=" not in each and "." not in each]
     shared = checked(
@@ -147,12 +153,14 @@ def sample(
         references=reference,
         source_video=source_video,
         extend=extend,
+        audio=audio,
+        sound_for=sound_for,
         video=video,
         controls=_pairs([each for each in control if each not in computed], "--control", "NAME=FILE"),
         computed=computed,
         control_weights=_weights(control_weight),
     )
-    triggers, opens = triggers_of(trained.recipe.data), trained.recipe.train.opens_controls
+    triggers, opens = triggers_of(trained.data), trained.last_stage.train.opens_controls
     requests, plans = (
         [shared.replace(**{key: x for key, x in each if x not in (None, (), {})}) for each in files.values()],
         [],
@@ -165,7 +173,7 @@ def sample(
         if video and not request.computed and start != example.targets:
             raise InputError(f"--video {video} would not be used; add --control edge or --sigma-max, or drop it.")
         plans.append((example.spec, start, chunks))
-    _warn_of_untrained_controls(plans[0][0], trained.recipe.data)
+    _warn_of_untrained_controls(plans[0][0], trained.data)
     note_triggers(requests, triggers)
     trained.note_exports([step] if step else [])
 
@@ -177,10 +185,13 @@ def sample(
         Generation(spec, request.seed_or(seed + index), path, think, sigma_max, start, chunks, request.sampling)
         for index, (path, request, (spec, start, chunks)) in enumerate(zip(files, requests, plans, strict=True))
     ]
-    with join(parallel) as world, naming_exhaustion("sample"):
+    with (
+        join(parallel, facts=lambda: recipe_facts(trained.recipe, sources=False)) as world,
+        naming_exhaustion("sample"),
+    ):
         trained.checkpoint(world)  # a missing one is refused before any encoder loads
         read_stack(settings.loras, trained.family, announce=True)
-        trained.check_memory(largest(map(shape.asked_by, requests)), world)
+        fit_layout(trained.recipe, trained.family, largest(map(shape.asked_by, requests)), world)
         trained.check(world)
         encoders = trained.encoders(world)
         orders = encode_ahead(encoders, orders, settings, world)
@@ -195,7 +206,7 @@ def _start_of(recipe: str | Path, overrides: Sequence[str], step: int | None, *,
     settings = load_recipe(recipe, overrides)
     family = family_of(settings)
     if run := begun_run(settings):
-        say(f"This is the model that the recipe starts from. To see what it has learnt, sample {run.folder}.")
+        say(f"This is the model that the recipe starts from. To see what it has learnt, sample {run.location}.")
     return Untrained.of(settings, family, commonest_shape(draws_of(settings, family, Ranks())))
 
 

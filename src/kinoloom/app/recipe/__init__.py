@@ -6,14 +6,22 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import tomli_w
-from pydantic import Field, NonNegativeInt, SerializeAsAny, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    SerializeAsAny,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from kinoloom.app.recipe.defaults import begun_run, defaults_of
 from kinoloom.app.recipe.overrides import apply_override
 from kinoloom.core.errors import InputError
-from kinoloom.core.settings import Folder, Settings, locate
+from kinoloom.core.settings import FolderOrBucket, Settings, locate
 from kinoloom.core.settings.faults import nearest, refusal
-from kinoloom.core.settings.marks import ChangesStep, KeepsStep
+from kinoloom.core.settings.marks import ChangesStep, FixedForRun, KeepsStep
 from kinoloom.data.formats.musubi_config import is_config
 from kinoloom.data.settings import DataSettings
 from kinoloom.engine.cache.settings import CacheSettings
@@ -30,24 +38,33 @@ from kinoloom.tools.compat.trainers import TRAINERS, names_a_family, their_names
 from kinoloom.tools.evaluation.settings import EvalSettings
 
 
+class StageSettings(Settings):
+    """A planned change. Repeat the table for each, in the order of their steps."""
+
+    from_step: ChangesStep[PositiveInt]
+    """The first step with the change."""
+    set: ChangesStep[Annotated[tuple[str, ...], Field(min_length=1)]]
+    """Overrides of `[[data]]` and `[train]`, such as `["data.frames=[33]"]`. They lie over those of earlier stages."""
+
+
 class Recipe(Settings):
     """All that decides a run. Relative paths resolve from the recipe's folder."""
 
-    output: Folder
-    """The run folder. By default `runs/` and the recipe's name."""
-    seed: ChangesStep[NonNegativeInt] = 42
+    output: FolderOrBucket
+    """The run folder, or an object-store URL. By default `runs/` and the recipe's name."""
+    seed: FixedForRun[NonNegativeInt] = 42
     """Every random value derives from it."""
-    model: ChangesStep[SerializeAsAny[ModelSettings]]
+    model: FixedForRun[SerializeAsAny[ModelSettings]]
     """The model and its weights."""
     data: ChangesStep[Annotated[tuple[DataSettings, ...], Field(min_length=1)]]
     """The sources of clips."""
     train: ChangesStep[TrainSettings]
     """How to train."""
-    lora: ChangesStep[LoraSettings | None] = None
+    lora: FixedForRun[LoraSettings | None] = None
     """Train an adapter. Without this table, all weights train."""
     parallel: KeepsStep[ParallelSettings]
     """How ranks share the work."""
-    cache: ChangesStep[CacheSettings]
+    cache: FixedForRun[CacheSettings]
     """Where encoded clips are kept."""
     sampling: KeepsStep[SamplingSettings]
     """How videos are generated."""
@@ -55,6 +72,8 @@ class Recipe(Settings):
     """Videos to write while training."""
     eval: KeepsStep[EvalSettings]
     """The held-out loss."""
+    stages: ChangesStep[tuple[StageSettings, ...]] = ()
+    """Changes that are planned from a given step on."""
 
     @field_validator("model", mode="plain", json_schema_input_type=ModelSettings)
     @classmethod
@@ -72,6 +91,8 @@ class Recipe(Settings):
         for in_steps, in_epochs in IN_EPOCHS.items():
             if in_epochs in values["train"]:
                 del values["train"][in_steps]
+        if not self.stages:
+            del values["stages"]
         return tomli_w.dumps(values)
 
 
@@ -88,7 +109,7 @@ def load_recipe(recipe: RecipeLike, overrides: Sequence[str] = (), run: Run | No
     Keys that are not set take the defaults of `run`, or else of the run at `output` if that has begun.
     """
     if isinstance(recipe, Recipe | Mapping):
-        values, folder, name, item = _plain_copy(recipe), Path.cwd(), "recipe", "The recipe"
+        values, folder, name, item = plain_copy(recipe), Path.cwd(), "recipe", "The recipe"
     else:
         path = Path(recipe)
         values, folder, name, item = _read(path), path.absolute().parent, path.stem, str(path)
@@ -134,7 +155,7 @@ def _follow_run(values: dict[str, Any], path: Path) -> None:
         values["model"] = run.relocated_table(values["model"])
 
 
-def _plain_copy(value: Any, depth: int = 0) -> Any:
+def plain_copy(value: Any, depth: int = 0) -> Any:
     """A deep copy in the types that a TOML file gives. A key whose value is None counts as not set."""
     if depth > MAX_NESTING:
         raise InputError(f"The recipe is nested over {MAX_NESTING} levels deep; check that it does not hold itself.")
@@ -143,17 +164,17 @@ def _plain_copy(value: Any, depth: int = 0) -> Any:
     if isinstance(value, Settings):
         return value.explicit()
     if isinstance(value, Mapping):
-        return {str(key): _plain_copy(each, depth + 1) for key, each in value.items() if each is not None}
-    return [_plain_copy(each, depth + 1) for each in value] if isinstance(value, list | tuple) else value
+        return {str(key): plain_copy(each, depth + 1) for key, each in value.items() if each is not None}
+    return [plain_copy(each, depth + 1) for each in value] if isinstance(value, list | tuple) else value
 
 
 def parse_recipe(values: Mapping[str, Any], folder: Path, item: str, run: Run | None = None) -> Recipe:
     model = values.get("model")
     name = model.get("family") if isinstance(model, dict) else None
-    if isinstance(model, dict) and name not in FAMILIES.names() and str(name).lower() in FAMILIES.names():
+    if isinstance(model, dict) and name not in FAMILIES and str(name).lower() in FAMILIES:
         name = str(name).lower()
         values = {**values, "model": model | {"family": name}}
-    if name not in FAMILIES.names():
+    if name not in FAMILIES:
         owners = [each for each in FAMILIES.names() if str(name).lower() in FAMILIES[each].releases]
         hint = f"; did you mean {owners[0]}?" if owners else nearest(str(name), FAMILIES.names())
         fault = "is not set." if name is None else f"is {name!r}{hint or '.'}"
@@ -170,4 +191,4 @@ def parse_recipe(values: Mapping[str, Any], folder: Path, item: str, run: Run | 
                 raise InputError(f"{item}: train.{in_steps} and train.{in_epochs} are both set; leave one out.")
         return recipe.with_defaults(defaults_of(recipe, run or begun_run(recipe)))
     except ValidationError as error:
-        raise refusal(error, item, Recipe, their_names(), model=FAMILIES[name].settings_type) from None
+        raise refusal(error, item, Recipe, their_names(), model=FAMILIES[str(name)].settings_type) from None

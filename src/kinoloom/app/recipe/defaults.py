@@ -5,11 +5,9 @@ for its machine (`runs.choices`). A new run has only today's.
 """
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kinoloom.app.recipe.first_defaults import ADDED, RELEASED
-from kinoloom.core.settings import is_url
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.families import FAMILIES
 from kinoloom.families.base import Family, Tables
@@ -39,16 +37,16 @@ def defaults_of(recipe: "Recipe", run: Run | None, family: Family | None = None,
 
 def begun_run(recipe: "Recipe") -> Run | None:
     """The recipe's own run, if it has a step to go on from. Checkpoints kept elsewhere are not looked for."""
-    run = _of_family(Run(Path(recipe.output)), recipe)
+    run = _of_family(Run.at(recipe.output), recipe)
     elsewhere = run and (run.record.get("checkpoints") or recipe.train.checkpoints)
     return run if run and (elsewhere or run.has_saved()) else None
 
 
 def model_origin(recipe: "Recipe") -> Run | None:
     """The run whose base model a new run takes over: that of `model.path`, or else of `train.branch_from`."""
-    own, trunk = Run(Path(recipe.output)), recipe.train.branch_from
+    own, trunk = Run.at(recipe.output), recipe.train.branch_from
     earlier = Run.holding(recipe.model.path) or (own if own.lost_parent(recipe.model.path) else None)
-    return _of_family(earlier or (Run.holding(trunk) if trunk and not is_url(trunk) else None), recipe)
+    return _of_family(earlier or Run.holding(trunk), recipe)
 
 
 def merged(*layers: Mapping[str, Any]) -> Defaults:

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,7 +28,7 @@ def fit_data(draft: Draft, geometry: Geometry, tasks: tuple[str, ...]) -> Corpus
 
     def scan() -> Corpus:
         recipe = draft.recipe()
-        return Corpus.scan(recipe.data, geometry, Scanner(Path(recipe.cache.path, "index")))
+        return Corpus.scan(recipe.data, geometry, Scanner(recipe.cache.folder / "index"))
 
     for key, value in implied_keys(draft.recipe().data[0].source).items():
         draft.set(f"data.{key}", value, "from the source's layout")
@@ -54,7 +53,9 @@ def fit_data(draft: Draft, geometry: Geometry, tasks: tuple[str, ...]) -> Corpus
             frames = Source(draft.recipe().data[0], first.index, geometry).checks.available()[usable[0]][videos]
             draft.set("data.frames", _lengths(frames, geometry), "window lengths; a long clip gives several windows")
     if not column("captioned").any():
-        draft.set("data.default_caption", "a video", "no clip has a caption: write each in a .txt file of its name")
+        in_folder = format_of(draft.recipe().data[0]).name == "folder"
+        remedy = "write each in a .txt file of its name" if in_folder else "`kinoloom curate` can write them"
+        draft.set("data.default_caption", "a video", f"no clip has a caption: {remedy}")
 
     def refitted() -> Corpus:
         table: DataSettings = draft.recipe().data[0]
@@ -104,6 +105,7 @@ def with_shorter_windows(draft: Draft, geometry: Geometry) -> Iterator[Draft]:
 def _tasks(corpus: Corpus, tasks: tuple[str, ...]) -> dict[str, float]:
     """Each task's share of the steps. A clip votes for the task that it can serve with most of its inputs."""
     votes: Counter[str] = Counter()
+    tasks = tuple(task for task in tasks if not TASKS[task].given)  # no input of a clip's asks for these
     for source in corpus.sources:
         serves = Source(source.settings.replace(tasks=dict.fromkeys(tasks, 1.0)), source.index, source.geometry).serves
         left = np.ones(len(source.index), bool)

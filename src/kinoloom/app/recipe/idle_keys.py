@@ -8,7 +8,7 @@ from kinoloom.app.recipe.defaults import begun_run, defaults_of
 from kinoloom.core.settings import is_url
 from kinoloom.core.settings.faults import nearest
 from kinoloom.core.tasks import Kind
-from kinoloom.data.corpus.corpus import Corpus
+from kinoloom.data.corpus.corpus import ONE_GROUP, Corpus
 from kinoloom.data.corpus.source import Source
 from kinoloom.data.formats.registry import format_of, unread_keys
 from kinoloom.data.plan.draws import DrawSettings
@@ -28,7 +28,13 @@ def idle_key_notes(recipe: Recipe, family: Family, corpus: Corpus) -> Iterator[s
         causes = _of_data(table, parts) | ({"weight": "as there is one source"} if len(recipe.data) == 1 else {})
         yield from _notes(f"data[{place}]", table.non_default(defaults["data"]), causes)
         yield from _unknown_styles(f"data[{place}]", table, parts)
-    for name, causes in ({"model": family.unread_keys()} | _of_others(recipe, corpus)).items():
+        if table.held_out and all(part.is_one_group and not part.held_out.any() for part in parts):
+            yield f"data[{place}].held_out has no effect, {ONE_GROUP}."
+    others, audio = _of_others(recipe, corpus), family.geometry.audio
+    if not (audio and (audio.native or any(table.audio for table in recipe.data))):
+        for name in ("sampling", "validation"):
+            others[name] = {"audio_guidance": "as the samples have no sound"} | others.get(name, {})
+    for name, causes in ({"model": family.unread_keys()} | others).items():
         yield from _notes(name, getattr(recipe, name).non_default(defaults[name]), causes)
 
 
@@ -80,6 +86,12 @@ def _is_local(table: DataSettings, parts: Sequence[Source]) -> bool:
     return not is_url(table.source) and not any(pc.any(pc.match_substring(each, "://")).as_py() for each in places)
 
 
+def _uses_a_store(recipe: Recipe, corpus: Corpus) -> bool:
+    train = recipe.train
+    places = recipe.output, recipe.cache.path, recipe.model.path, train.checkpoints, train.branch_from
+    return any(map(is_url, filter(None, places))) or not all(map(_is_local, recipe.data, corpus.parts))
+
+
 def _of_others(recipe: Recipe, corpus: Corpus) -> dict[str, Causes]:
     train = recipe.train
     causes = {
@@ -87,13 +99,21 @@ def _of_others(recipe: Recipe, corpus: Corpus) -> dict[str, Causes]:
         | dict.fromkeys(never_dropped(corpus, train), "as no task has such a condition")
     }
     if not has_controls(corpus):
-        causes["train"]["clean_frames"] = "without the task control"
+        causes["train"] |= dict.fromkeys(("clean_frames", "all_clean"), "without the task control")
+    elif not train.opens_controls:
+        causes["train"]["all_clean"] = "without `clean_frames`"
     if all(table.caption_dropout is not None for table in recipe.data):
         causes["train"]["caption_dropout"] = "as every source sets its own"
     if train.profile and train.profile > (steps := train.in_steps(corpus.epoch_steps(train.batch)).steps):
         causes["train"]["profile"] = f"as the run ends at step {steps}"
+    if recipe.parallel.sequence == 1:
+        causes["parallel"] = {"head_groups": "without parallel.sequence"}
     if recipe.cache.mode == "off":
-        causes["cache"] = {"imported": 'with mode = "off"'}
+        causes["cache"] = dict.fromkeys(("imported", "disk_gb"), 'with mode = "off"')
+    elif not is_url(recipe.cache.path):
+        causes["cache"] = {"disk_gb": "as cache.path is not a URL"}
+    if "outage_minutes" in train.model_fields_set and not _uses_a_store(recipe, corpus):
+        causes["train"]["outage_minutes"] = "as nothing that the run reads or writes is at a URL"
     if not recipe.validation.has_prompts:
         causes["validation"] = dict.fromkeys(type(recipe.validation).model_fields, "without validation.prompts")
     if not any(table.held_out for table in recipe.data):
@@ -104,6 +124,8 @@ def _of_others(recipe: Recipe, corpus: Corpus) -> dict[str, Causes]:
         causes["train"].pop("preservation_class", None)  # drift is measured with it in the trigger's place
     if recipe.lora and not recipe.lora.export:
         causes["lora"] = {"export_dtype": "without lora.export"}
+    if recipe.lora and not recipe.lora.dropout:
+        causes.setdefault("lora", {})["dropout_per"] = "without lora.dropout"
     return causes
 
 

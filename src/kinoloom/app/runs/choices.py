@@ -6,7 +6,6 @@ begins, `kinoloom cache` may choose for it, and notes them in the cache, where t
 
 import json
 from contextlib import suppress
-from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -15,7 +14,7 @@ from kinoloom.app.recipe import Recipe
 from kinoloom.app.recipe.defaults import Defaults, begun_run, defaults_of
 from kinoloom.app.runs.opening import open_model
 from kinoloom.core.errors import InputError
-from kinoloom.core.files import digest, write_text
+from kinoloom.core.files import digest
 from kinoloom.core.geometry import Size
 from kinoloom.core.machine import Machine
 from kinoloom.core.settings import Settings
@@ -23,6 +22,7 @@ from kinoloom.core.workers import Ranks
 from kinoloom.data.plan.draws import Draws
 from kinoloom.families.base import Family
 from kinoloom.families.tiling import Precision, choose_tile, owner_dtype
+from kinoloom.io import storage
 from kinoloom.io.console import say
 
 _TABLES = {"vae_tile": "model", "vae_dtype": "cache", "dtype": "cache"}
@@ -55,15 +55,15 @@ def settle(
     if begun_run(recipe):
         return recipe, family
     shapes, wanted = _shapes(recipe, draws), _open_keys(recipe, family, only)
-    path = Path(recipe.cache.path, "choices", f"{digest(recipe.model.family, family.geometry.spatial, shapes)}.json")
+    path = recipe.cache.place("choices", f"{digest(recipe.model.family, family.geometry.spatial, shapes)}.json")
 
     def decide() -> dict[str, Any]:
         noted, own = _read(path), {key: _choose(key, recipe, family, shapes, machine) for key in wanted}
         if other := [f"{_TABLES[key]}.{key} = {noted[key]}" for key in own if noted.get(key, own[key]) != own[key]]:
             say(f"The cache was filled with {', '.join(other)}, so that is kept; delete {path} to choose afresh.")
         if note and own.keys() - noted.keys():
-            with suppress(OSError):  # a cache that cannot be written gains no entries to agree on
-                write_text(path, json.dumps(own | noted))
+            with suppress(OSError, storage.DeniedError):  # a cache that cannot be written gains no entries to agree on
+                storage.put_text(path, json.dumps(own | noted))
         return {key: noted.get(key, value) for key, value in own.items()}
 
     chosen = (ranks or Ranks()).on_rank0(decide)
@@ -111,10 +111,10 @@ def _shapes(recipe: Recipe, draws: Draws) -> list[tuple[Size, int]]:
     return sorted(trained | {(validation.size or size, validation.frames or frames) for size, frames in trained})
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: str) -> dict[str, Any]:
     try:
-        return _Noted.model_validate_json(path.read_bytes()).to_dict()
-    except OSError:
+        return _Noted.model_validate_json(storage.read_bytes(path)).to_dict()
+    except (storage.MissingError, storage.DeniedError):
         return {}
     except ValueError:
         raise InputError(f"{path} is damaged; delete it, and its values are chosen afresh.") from None

@@ -70,8 +70,8 @@ def describe(keys: Iterable[str], then: Mapping[str, Any], now: Mapping[str, Any
 
 def refusal(run: Run, changes: str, remedy: str) -> InputError:
     return InputError(
-        f"The model's files are not those that {run.folder} was trained on. These differ: {changes}. Restore them, or "
-        f"{remedy}."
+        f"The model's files are not those that {run.location} was trained on. These differ: {changes}. Restore them, "
+        f"or {remedy}."
     )
 
 
@@ -132,7 +132,7 @@ class Dependencies:
 
     @property
     def _hashes(self) -> Path:
-        return Path(self.cache.path, "hashes")
+        return self.cache.folder / "hashes"
 
     @naming_exhaustion("loading")
     def _base(self) -> dict[str, str]:

@@ -6,6 +6,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from kinoloom.app.runs.layout import fit_layout
 from kinoloom.app.runs.trained import Trained
 from kinoloom.core.exhaustion import naming_exhaustion
 from kinoloom.engine.cache.cache import Cache
@@ -33,13 +34,14 @@ def run_evaluation(
     world: World,
 ) -> dict[str, Any]:
     """Measure each checkpoint's loss, make and score the cells, and write the results and the run's report."""
+    trained.run.exchange(world, folder)
     recipe, ema, runner = trained.recipe, trained.evaluates_ema, SweepRunner(folder, cells, world)
     eval_set.left_out |= runner.left_out
     runner.cells = eval_set.usable(runner.cells)
     faults = [redact(f"{item}: {fault}") for item, fault in eval_set.left_out.items()]
     for fault in faults:
         warn(f"Left out {fault}")
-    trained.check_memory(_largest(runner.cells, trained.shape), world)
+    fit_layout(recipe, trained.family, _largest(runner.cells, trained.shape), world)
     trained.at(max(sweep.step)).check(world)
     agreement = None
     if siglip:
@@ -56,12 +58,15 @@ def run_evaluation(
         runner.encode_ahead(weights, cache.encoders, recipe.sampling)
         if measured := runner.run(weights, load, loss, recipe.train.micro_batch):
             losses.append(measured)
+    trained.run.exchange(world, folder)
     scored = runner.score(trained.family.geometry, agreement)
 
     def write() -> dict[str, Any]:
         more = {"held_out": eval_set.held_out, "ema": ema, "losses": losses, "left_out": faults}
         results = write_results(folder, eval_set.title, scored, **more)
+        trained.run.fetch_to_report()
         write_run_report([trained.run], trained.run.report)
+        trained.run.publish("eval/*", trained.run.report.name)
         return results | {"folder": str(folder)}
 
     return world.on_rank0(write)

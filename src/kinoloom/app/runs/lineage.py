@@ -5,7 +5,6 @@ import os
 import shutil
 from collections.abc import Collection
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,10 +23,11 @@ from kinoloom.app.runs.dependencies import (
 )
 from kinoloom.app.runs.trained import Trained
 from kinoloom.core.errors import InputError
-from kinoloom.core.settings import is_url
 from kinoloom.core.settings.marks import Mark
 from kinoloom.core.workers import Ranks
-from kinoloom.engine.checkpoint.run import Log, Run
+from kinoloom.engine.checkpoint.log import Log
+from kinoloom.engine.checkpoint.moves import resolved
+from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.checkpoint.store import Checkpoint
 from kinoloom.engine.weights.adapter import check_start
 from kinoloom.engine.weights.adapter_files import read_adapter
@@ -89,7 +89,7 @@ class Lineage:
         if not location:
             return None
         trunk = self._trunk()
-        if trunk and trunk.folder == Path(location):
+        if trunk and resolved(trunk.location) == resolved(location):
             checkpoint = trunk.checkpoint(None, ranks)
         else:
             checkpoint = Checkpoint.open(location)
@@ -113,12 +113,12 @@ class Lineage:
         else:
             adapter = self._inherit(tasks, ranks)
         ranks.gather(None)  # the other ranks will read what the first has written
+        self.run.share(ranks)
         return adapter
 
     def _trunk(self) -> Run | None:
         """The run in whose folder `train.branch_from` lies."""
-        location = self.recipe.train.branch_from
-        return Run.holding(location) if location and not is_url(location) else None
+        return Run.holding(self.recipe.train.branch_from)
 
     def _branch(self, checkpoint: Checkpoint, tasks: Collection[str], ranks: Ranks) -> None:
         """Where the checkpoint lies in its run's folder, that run's logs and inherited weights come along."""
@@ -148,6 +148,7 @@ class Lineage:
         if trunk.folder.resolve() == self.run.folder.resolve():
             return
         self._copy_inherited(trunk)
+        trunk.fetch_log()
         for log in (trunk.metrics, trunk.held_out):
             Log(self.run.folder / log.path.name).rewind(checkpoint.step, log)
 

@@ -1,6 +1,7 @@
 """`lora.export`: a file for another program at each save, in the run's `loras` folder."""
 
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,7 @@ from kinoloom.core.errors import KinoloomError
 from kinoloom.core.exhaustion import naming_exhaustion
 from kinoloom.core.files import PARTIAL_SUFFIX
 from kinoloom.core.workers import Ranks
+from kinoloom.data.settings import DataSettings
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.checkpoint.store import Checkpoint
 from kinoloom.engine.weights.deltas import WeightDelta, read_deltas
@@ -30,6 +32,8 @@ class LoraFiles:
     recipe: Recipe
     family: Family
     run: Run
+    data: Sequence[DataSettings]
+    """The sources of the run's last stage, whose triggers the files name."""
 
     def catch_up(self) -> None:
         """Write the files that kept checkpoints lack, as after a kill."""
@@ -37,8 +41,10 @@ class LoraFiles:
             return
         for unfinished in self.run.loras.glob(f".*{PARTIAL_SUFFIX}"):
             shutil.rmtree(unfinished, ignore_errors=True)
-        for step in self.run.checkpoints.steps():
-            self.write(step, again=False)
+        steps, stored = self.run.checkpoints.steps(), self.run.exported_steps() if self.run.mirror else []
+        for step in steps:
+            if step not in stored or step == steps[-1]:  # a store's are not fetched only to be found whole
+                self.write(step, again=False)
 
     def write(self, step: int, *, again: bool = True) -> None:
         """Write a step's files. Without `again`, a whole set of them is left as it is."""
@@ -53,7 +59,7 @@ class LoraFiles:
         if not (lora and lora.export):
             return
         checkpoint, ema = Checkpoint.open(run.checkpoints.place(step)), bool(recipe.train.ema and recipe.validation.ema)
-        header = origin(self.family, recipe, [data.trigger for data in recipe.data], step, ema=ema)
+        header = origin(self.family, recipe, [data.trigger for data in self.data], step, ema=ema)
         exporter = Exporter(self.family, lora.export, getattr(torch, lora.export_dtype), header, run.export_name(step))
         deltas, below = [*read_deltas(run.inherited), WeightDelta.of(checkpoint, ema=ema)], []
         if not all(delta.is_adapter for delta in deltas):

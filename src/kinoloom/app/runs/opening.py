@@ -1,7 +1,6 @@
 """Opening the model under a recipe as its run first found it."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from kinoloom.app.recipe import Recipe
 from kinoloom.app.recipe.defaults import begun_run, model_origin
@@ -13,7 +12,7 @@ from kinoloom.families.base import Family, ModelSettings
 
 def base_model(recipe: Recipe) -> ModelSettings:
     """The model under a recipe. Where `model.path` is an earlier run, that is the earlier run's own base."""
-    model, own = recipe.model, Run(Path(recipe.output))
+    model, own = recipe.model, Run.at(recipe.output)
     earlier = Run.holding(model.path)
     if earlier:
         base = earlier.model

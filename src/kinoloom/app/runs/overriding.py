@@ -14,6 +14,7 @@ FINDING_WEIGHTS = ("model", "train.checkpoints", "cache.path")
 GENERATING = (
     *FINDING_WEIGHTS,
     "sampling",
+    "parallel",
     *(f"train.{key}" for key in ("precision", "fp8", "nf4", "swap_blocks", "check_memory")),
     *(f"cache.{key}" for key in ("dtype", "vae_dtype", "stream_encoders")),
 )

@@ -1,12 +1,15 @@
 """Opening a trained run, for the commands that use one."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kinoloom.app.recipe import Recipe, load_recipe
+from kinoloom.app.recipe.defaults import defaults_of
 from kinoloom.app.runs.changes import changed_settings, flatten
 from kinoloom.app.runs.dependencies import (
     Dependencies,
@@ -19,17 +22,20 @@ from kinoloom.app.runs.dependencies import (
     recorded,
     refusal,
 )
+from kinoloom.app.runs.held_out_split import split_as_before
+from kinoloom.app.runs.history import History, data_settings
 from kinoloom.app.runs.opening import reopen
 from kinoloom.app.runs.overriding import KeysRead
 from kinoloom.core.errors import InputError
 from kinoloom.core.exhaustion import exhausted, naming_exhaustion
-from kinoloom.core.machine import Machine
 from kinoloom.core.settings.marks import Mark
-from kinoloom.core.workers import Ranks, world_size
+from kinoloom.core.workers import Ranks
+from kinoloom.data.corpus.corpus import Corpus
+from kinoloom.data.settings import DataSettings
+from kinoloom.engine.checkpoint.moves import resolved
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.checkpoint.store import Checkpoint, CheckpointStore
-from kinoloom.engine.parallel.settings import ParallelSettings
-from kinoloom.engine.sampling.settings import SamplingSettings, checked
+from kinoloom.engine.sampling.settings import SamplingSettings
 from kinoloom.engine.sampling.shape import Shape
 from kinoloom.engine.weights.settings import StackedLora, stacked_keys
 from kinoloom.families import open_family
@@ -42,8 +48,6 @@ if TYPE_CHECKING:
     from kinoloom.engine.sampling.sampler import Sampler
     from kinoloom.engine.weights.deltas import WeightDelta
 
-_PATIENCE_MINUTES = 7 * 24 * 60
-"""A rank with nothing to make waits for as long as another's video takes. One that fails stops them all at once."""
 _ADAPTER_KEYS = ("lora.path", "sampling.loras", "validation.loras")
 _NOT_COMPARED = "The base model was not compared with the one that the run was trained on"
 
@@ -58,6 +62,7 @@ class Trained:
     step: int | None
     saved: Recipe
     """The recipe that it was trained with, which `recipe` is but for overrides."""
+    overrides: Sequence[str] = ()
     starts_a_run: bool = False
     """Whether a new run starts from these weights. That one may have other encoders and configs."""
     reads_exports: bool = False
@@ -73,18 +78,19 @@ class Trained:
     ) -> "Trained":
         """Open a run or one of its checkpoints. With `reads`, an override of any other key only gets a warning."""
         run = Run.open(path)
-        if step is None and Path(path).absolute() != run.folder:
-            step = Checkpoint.open(str(Path(path).absolute())).step
-        recipe = saved = load_recipe(run.recipe, (), run)
+        if step is None and resolved(str(path)) not in (resolved(run.location), resolved(str(run.folder))):
+            step = Checkpoint.open(resolved(str(path))).step
+        load = cache(lambda *changes: load_recipe(run.recipe, changes, run))
+        recipe = saved = load()
         if overrides and reads:
-            overrides = reads.honoured(overrides, saved, load_recipe(run.recipe, overrides, run))
+            overrides = reads.honoured(overrides, saved, load(*overrides))
         if overrides:
-            recipe = _with_local_adapters(load_recipe(run.recipe, overrides, run), saved, overrides, run)
+            recipe = _with_local_adapters(load(*overrides), saved, overrides, run)
         if recipe.train.checkpoints != saved.train.checkpoints:
             run = _Relocated(run.folder, recipe.train.checkpoints)
         family = reopen(_base_model(run, saved, recipe), run)
         recipe.sampling.check(family.boundary)
-        return cls(run, recipe, family, step, saved)
+        return cls(run, recipe, family, step, saved, overrides)
 
     def under(self, family: Family, cache: str) -> "Trained":
         """The same weights over the model of a run that starts from them, which remembers hashes in `cache`."""
@@ -129,10 +135,39 @@ class Trained:
         )
         return list(changed_settings(saved, now))
 
-    @property
+    @cached_property
+    def last_stage(self) -> Recipe:
+        """The recipe of the last planned stage, with the overrides over that. With no stages it is `recipe`."""
+        steps = self.run.record.get("steps", math.inf)
+        planned = [each for stage in self.saved.stages if stage.from_step <= steps for each in stage.set]
+        return load_recipe(self.run.recipe, [*planned, *self.overrides], self.run) if planned else self.recipe
+
+    @cached_property
     def tasks(self) -> list[str]:
-        weighted = (task for data in self.recipe.data for task, weight in data.tasks.items() if weight)
-        return list(dict.fromkeys(weighted))
+        """The tasks of every stage, those of the last one first."""
+        tables = [*self.data, *self._tables_of_stages()]
+        return list(dict.fromkeys(task for table in tables for task, weight in table.tasks.items() if weight))
+
+    def _tables_of_stages(self) -> list[DataSettings]:
+        """The sources of all the stages of a run that has several, those before an amendment among them."""
+        history = History.read(self.run)
+        if not history or len(history.stages) == 1:
+            return []
+        defaults = defaults_of(self.saved, self.run)
+        return [table for stage in history.stages for parts in data_settings(stage, defaults) for table in parts]
+
+    @property
+    def data(self) -> tuple[DataSettings, ...]:
+        """The sources as the run's last stage has them."""
+        return self.last_stage.data
+
+    def split_as_trained(self, corpus: Corpus) -> Corpus:
+        """Today's corpus, with each clip on the side of the held-out split that an amended run has kept it on."""
+        history = History.read(self.run)
+        if not (history and any(each.amended for each in history.stages)):
+            return corpus
+        defaults = defaults_of(self.saved, self.run)
+        return split_as_before(corpus, history.corpus(history.stages[-1], self.family.geometry, defaults))
 
     @property
     def evaluates_ema(self) -> bool:
@@ -145,22 +180,9 @@ class Trained:
     def shape_of(self, *, one_view: bool) -> Shape:
         return self.shape.but(view_ids=(0,), cameras=()) if one_view else self.shape
 
-    def layout(self, sequence: int) -> ParallelSettings:
-        """How ranks are laid out to generate, with `sequence` of them sharing each video."""
-        parallel = checked(ParallelSettings, sequence=sequence, timeout_minutes=_PATIENCE_MINUTES)
-        parallel.check(world_size(), self.family.heads)
-        return parallel
-
     def check_strength(self, strength: float) -> None:
         if strength != 1 and not self.recipe.lora:
-            raise InputError(f"--strength scales a LoRA, but {self.run.folder} trained all weights; leave it out.")
-
-    def check_memory(self, shape: Shape, world: "World") -> None:
-        """Refuse to make videos of `shape` if they cannot fit this machine."""
-        from kinoloom.engine.forecast.refusal import refuse_what_cannot_fit
-
-        recipe, machine = self.recipe.replace(parallel=self.layout(world.sequence.size)), Machine.of(world.device)
-        world.on_rank0(lambda: refuse_what_cannot_fit(recipe, self.family, shape, machine, 1, ["sample"]))
+            raise InputError(f"--strength scales a LoRA, but {self.run.location} trained all weights; leave it out.")
 
     def checkpoint(self, ranks: Ranks) -> Checkpoint | None:
         """That of the step, or else the newest whole one. Step 0 has none, nor has one that is `exported`."""
@@ -215,7 +237,7 @@ class Trained:
             remedy = "name the right ones with model.path=FOLDER or the part's own key"
             raise refusal(self.run, describe(unasked, then, now), remedy)
         return [
-            f"This is not the model that {self.run.folder} was trained on. These differ: "
+            f"This is not the model that {self.run.location} was trained on. These differ: "
             f"{describe(changed, then, now)}."
         ]
 
@@ -258,19 +280,19 @@ class Trained:
         deltas, train = self.deltas(world, ema=ema, strength=strength), self.recipe.train
         dtype = compute_dtype(train.precision, world.device)
         try_device(world.device, dtype)
-        network = for_inference(self.family, deltas, world, dtype, train, Path(self.recipe.cache.path))
+        network = for_inference(self.family, deltas, world, dtype, train, self.recipe.cache.folder)
         return Sampler(self.family, network, encoders, settings, dtype)
 
 
 @dataclass(frozen=True)
 class _Relocated(Run):
-    """A run whose checkpoints are not where it recorded, but at `location`, or else in its own folder."""
+    """A run whose checkpoints are not where it recorded, but at `place`, or else in its own folder."""
 
-    location: str | None
+    place: str | None
 
     @property
     def checkpoints(self) -> CheckpointStore:
-        return self.checkpoints_in(self.location)
+        return self.checkpoints_in(self.place)
 
 
 def _with_local_adapters(recipe: Recipe, saved: Recipe, overrides: Sequence[str], run: Run) -> Recipe:

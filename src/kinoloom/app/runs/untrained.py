@@ -1,13 +1,15 @@
 """The model that a recipe starts from, opened as a trained run is, so that prompts can be tried before any step."""
 
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from kinoloom.app.recipe import Recipe
+from kinoloom.app.recipe.staging import staged
 from kinoloom.app.runs.trained import Trained
 from kinoloom.core.errors import InputError
 from kinoloom.core.workers import Ranks
+from kinoloom.data.settings import DataSettings
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.sampling.shape import Shape
 from kinoloom.families.base import Family
@@ -26,7 +28,7 @@ class Untrained(Trained):
 
     @classmethod
     def of(cls, recipe: Recipe, family: Family, shape: Shape) -> "Untrained":
-        run, trunk = Run(Path(recipe.output)), recipe.train.branch_from
+        run, trunk = Run.at(recipe.output), recipe.train.branch_from
         if (trunk and not Run.holding(trunk)) or run.lost_parent(recipe.model.path):
             raise InputError(
                 f"The recipe starts from {trunk or recipe.model.path}, which is in no run folder here; sample a run."
@@ -39,6 +41,13 @@ class Untrained(Trained):
     @property
     def shape(self) -> Shape:
         return self.data_shape
+
+    @cached_property
+    def last_stage(self) -> Recipe:
+        return list(staged(self.recipe).values())[-1]
+
+    def _tables_of_stages(self) -> list[DataSettings]:
+        return [table for stage in staged(self.recipe).values() for table in stage.data]
 
     def check_strength(self, strength: float) -> None:
         if strength != 1 and not self._files:

@@ -21,7 +21,7 @@ from pydantic import (
 from pydantic_core import to_jsonable_python
 
 from kinoloom.core.settings.faults import refusal, table_in
-from kinoloom.core.settings.marks import Mark, declared_mark
+from kinoloom.core.settings.marks import Mark, Span, declared_mark
 
 
 class Settings(BaseModel):
@@ -75,6 +75,12 @@ class Settings(BaseModel):
     def mark_of(cls, key: str) -> Mark:
         """A key's mark. One that declares none, as another package's may, is taken to change a step."""
         return declared_mark(cls.model_fields[key]) or Mark.STEP
+
+    @classmethod
+    def span_of(cls, key: str) -> Span:
+        """Whether a stage may change a key. Unless it says otherwise, it may if the key changes a step."""
+        usual = Span.STAGE if cls.mark_of(key) is Mark.STEP else Span.RUN
+        return next((each for each in cls.model_fields[key].metadata if isinstance(each, Span)), usual)
 
     def marked(self, *marks: Mark, among: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """The plain values that have one of `marks`, in nested tables too.
@@ -187,8 +193,14 @@ def _locate_if_present(location: str, info: ValidationInfo) -> str:
 
 def _on_disk(location: str) -> str:
     if is_url(location):
-        raise ValueError("it should be a folder on disk; only sources and train.checkpoints may be URLs")
+        raise ValueError("it should be a folder on disk, and not a URL")
     return location
+
+
+def _writable(location: str) -> str:
+    if location.lower().startswith(("http://", "https://")):
+        raise ValueError("HTTP can only be read, so name a folder on disk, or a bucket as s3://bucket/folder")
+    return location.rstrip("/") if is_url(location) else location
 
 
 def _ratio(value: object) -> Fraction:
@@ -202,6 +214,9 @@ Location = Annotated[str, Field(min_length=1), AfterValidator(_locate), Mark.LOC
 
 Folder = Annotated[Location, AfterValidator(_on_disk)]
 """A path, and not a URL."""
+
+FolderOrBucket = Annotated[Location, AfterValidator(_writable)]
+"""A path, or the URL of a folder on an object store."""
 
 LocationOrName = Annotated[str, Field(min_length=1), AfterValidator(_locate_if_present), Mark.LOCATION_OR_NAME]
 """A path or a URL, or else a name that means something elsewhere, such as a Hub id."""

@@ -4,7 +4,7 @@ Each key says so once, in its type, as in `retries: KeepsStep[int] = 8`. Resumin
 export headers all ask the marks, and keep no lists of keys.
 """
 
-from enum import Enum
+from enum import Enum, IntEnum
 from typing import Annotated, TypeVar, get_args
 
 from pydantic.fields import FieldInfo
@@ -22,8 +22,25 @@ class Mark(Enum):
     """A path or URL is only a location. A name, such as a Hub id, says which thing is meant, and so changes a step."""
 
 
+class Span(IntEnum):
+    """For how long a key holds, where its mark does not tell."""
+
+    STAGE = 1
+    RUN = 2
+    BRANCHES = 3
+
+
 ChangesStep = Annotated[_T, Mark.STEP]
-"""The key changes what a step computes, so a run that has begun may not change it."""
+"""The key changes what a step computes, so a run that has begun may change it only in a new stage."""
+
+FixedForRun = Annotated[_T, Mark.STEP, Span.RUN]
+"""The key changes a step, and no stage may change it: it decides what a checkpoint holds, or stands on."""
+
+FixedForBranches = Annotated[_T, Mark.STEP, Span.BRANCHES]
+"""The key decides which weights train, so not even a branch can change it and keep its checkpoint's optimizer."""
+
+FitsStage = Annotated[_T, Mark.NEUTRAL, Span.STAGE]
+"""The key leaves the steps as they are, and a stage may set it to suit its own."""
 
 KeepsStep = Annotated[_T, Mark.NEUTRAL]
 """The key leaves the steps as they are, but for rounding: it is about speed, memory, saving, logging or sampling."""

@@ -1,9 +1,10 @@
 """GGUF files, as ComfyUI's users have them: a video model under its own names, or a text encoder under llama.cpp's."""
 
 import re
+import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from kinoloom.core.errors import InputError
 from kinoloom.io.tensors.mapped import map_file, view
@@ -41,20 +42,21 @@ class GgufFile:
     """One GGUF file, with its tensors under transformers' names where it is a text encoder."""
 
     def __init__(self, file: Path) -> None:
-        from gguf import GGUFReader
+        from kinoloom.io.tensors.gguf_header import Header
 
         try:
-            self._reader = GGUFReader(file)
-        except (OSError, ValueError, LookupError) as error:
+            self._mapped = map_file(file)
+            header = Header(self._mapped)
+        except (OSError, ValueError, struct.error) as error:
             raise InputError(f"{file} is not a whole GGUF file ({error}); download it again.") from error
-        self.file = file
-        renames = _RENAMES.get(self._field("general.architecture"), {})
-        self._entries = {_renamed(entry.name, renames): entry for entry in self._reader.tensors}
+        self.file, self.metadata, self._start = file, header.metadata, header.data_offset
+        renames = _RENAMES.get(self.metadata.get("general.architecture", ""), {})
+        self._entries = {_renamed(entry.name, renames): entry for entry in header.entries}
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Each tensor's shape. GGUF has at most four axes, last first, so ComfyUI notes those that it reshaped."""
+        """Each tensor's shape. GGUF has at most four axes, so ComfyUI notes those that it reshaped."""
         return {
-            name: tuple(self._field(f"comfy.gguf.orig_shape.{entry.name}") or entry.shape[::-1].tolist())
+            name: self.metadata.get(f"comfy.gguf.orig_shape.{entry.name}", entry.shape)
             for name, entry in self._entries.items()
         }
 
@@ -64,23 +66,18 @@ class GgufFile:
 
         from kinoloom.io.tensors.quantized import Gguf, Quantized
 
-        mapped = map_file(self.file)
         for name, shape in self.shapes().items():
             entry = self._entries[name]
-            kind, columns = entry.tensor_type.name, int(entry.shape[0])
+            kind, offset = entry.kind.name, self._start + entry.offset
             if kind in _PLAIN:
-                yield name, view(mapped, entry.data_offset, shape, getattr(torch, _PLAIN[kind]))
-            elif entry.tensor_type in SUPPORTED_GGUF_QUANT_TYPES:
-                scheme = Gguf(kind)
-                codes = view(mapped, entry.data_offset, [entry.n_bytes], torch.uint8).view(-1, scheme.width(columns))
+                yield name, view(self._mapped, offset, shape, getattr(torch, _PLAIN[kind]))
+            elif entry.kind in SUPPORTED_GGUF_QUANT_TYPES:
+                scheme, columns = Gguf(kind), entry.shape[-1]
+                codes = view(self._mapped, offset, [entry.size_bytes], torch.uint8).view(-1, scheme.width(columns))
                 matrix = Quantized(scheme, codes, None, columns)
                 yield name, matrix if matrix.shape == shape else matrix.decode().reshape(shape)
             else:
                 raise InputError(f"{self.file} holds {name} as {kind}, which cannot be decoded; use Q2_K to Q8_0.")
-
-    def _field(self, name: str) -> Any:
-        field = self._reader.get_field(name)
-        return field and field.contents()
 
 
 def _renamed(name: str, renames: dict[str, str]) -> str:

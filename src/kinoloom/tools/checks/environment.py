@@ -22,7 +22,7 @@ def versions() -> dict[str, str]:
     for name in _PACKAGES:
         with suppress(PackageNotFoundError):
             found[name] = version(name)
-    return found
+    return found | {"torch": str(torch.__version__)}  # only this names its build, such as +cu130
 
 
 def hardware(device: torch.device) -> str:

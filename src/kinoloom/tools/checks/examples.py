@@ -59,7 +59,7 @@ def shortened(example: Example, frames: int) -> Example:
         replace(each, slices=start(each.slices)) if each.kind == "aligned" else each for each in spec.conditions
     )
     spec = replace(spec, frames=frames, conditions=conditions)
-    return replace(example, spec=spec, targets=start(example.targets), masks=start(example.masks))
+    return replace(example, spec=spec, masks=start(example.masks)).with_targets(start(example.targets))
 
 
 def _least_like(caption: str, others: Sequence[str]) -> list[str]:

@@ -3,9 +3,10 @@
 Weights that are misnamed, misplaced or misscaled load without an error, and show only here.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from kinoloom.engine.cache.cache import Cache, collate
 from kinoloom.engine.cache.fetch import fetch
 from kinoloom.engine.training.objectives.base import Objective, total_loss
 from kinoloom.families.batch import Conditioning
-from kinoloom.families.network import Network
+from kinoloom.families.network import JointNetwork, Network
 from kinoloom.tools.checks.examples import Case
 from kinoloom.tools.checks.findings import Verdict
 
@@ -30,15 +31,15 @@ _CAPTION_SIGMA_FRACTION = 0.99
 """Captions are compared at this fraction of the highest noise level, where little of the clip is left to see."""
 
 
-class _Untrained(Network):
+class _Untrained(JointNetwork):
     """Predicts zero, as a diffusion transformer does before its first step. Random weights do worse."""
 
     def __init__(self, like: Network) -> None:
         super().__init__()
         self.like = like
 
-    def forward(self, noisy: Tensor, sigma: Tensor, conditionings: Sequence[Conditioning]) -> Tensor:
-        return torch.zeros_like(noisy)
+    def forward_streams(self, noisy: Mapping[str, Tensor], *inputs: Any, **options: Any) -> dict[str, Tensor]:
+        return {name: torch.zeros_like(each) for name, each in noisy.items()}
 
     def blocks(self) -> list[nn.Module]:
         return []

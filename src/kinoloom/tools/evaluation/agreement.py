@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
-from transformers import AutoTokenizer, SiglipModel
+from transformers import SiglipModel
 
 from kinoloom.data.specs import Pixels
 from kinoloom.families.common.codec import to_tensor
-from kinoloom.families.common.encoders import load_model, loading
+from kinoloom.families.common.encoders import load_model, load_tokenizer
 from kinoloom.families.common.hub import Repository, is_hub_id
 
 
@@ -21,8 +21,7 @@ class Agreement:
         """`model` is a folder or a Hub id."""
         folder = Repository(model, {}).top() if is_hub_id(model) else Path(model)
         self.model = load_model(SiglipModel, folder, device, torch.float32)
-        with loading(folder):
-            self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        self.tokenizer = load_tokenizer(folder)
 
     @torch.no_grad()
     def __call__(self, frames: Sequence[Pixels], prompt: str) -> float:

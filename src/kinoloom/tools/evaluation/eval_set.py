@@ -1,6 +1,6 @@
 """Choosing what a run is evaluated on. Every item is checked here, before any model loads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -58,6 +58,8 @@ class EvalSet:
     """The tasks that the run trained on."""
     trained_lots: np.ndarray = field(default_factory=lambda: np.empty(0))
     """The `lot` of each clip that it trained on, which tells that clip under any name or caption."""
+    split: Callable[[Corpus], Corpus] = lambda corpus: corpus
+    """Holds out the clips that the run does, where a new scan would hold out others."""
     opens_controls: bool = False
     """Whether it trained the control task with clean opening frames."""
     requests: Sequence[SampleRequest] = ()
@@ -141,12 +143,12 @@ class EvalSet:
     def _own_clips(self, task: str | None, settings: EvalSettings, scanner: Scanner) -> list[Item]:
         if task and task not in self.tasks:
             raise InputError(f"--task is {task}, but the run trained on {', '.join(self.tasks)}; choose one of those.")
-        corpus = Corpus.scan(self.tables, self.family.geometry, scanner)
+        corpus = self.split(Corpus.scan(self.tables, self.family.geometry, scanner))
         self._has_split = bool(corpus.held_out())
         self._label(corpus)
         self.examples = fixed_examples(corpus, self._pools(corpus), settings.window_count, settings.seed)
         if (shaped := list(map(self._shaped, self.tables))) != list(self.tables):
-            corpus = Corpus.scan(shaped, self.family.geometry, scanner)
+            corpus = self.split(Corpus.scan(shaped, self.family.geometry, scanner))
         pools, videos = [pool for pool in self._pools(corpus) if task in (None, pool.task)], self.options.videos
         if videos and not pools:
             raise InputError("No held-out clip serves that task at that length; change --task or --frames.")

@@ -30,7 +30,8 @@ def identity(example: Example) -> list[Any]:
         [each.name, each.at, each.weight, [part.identity() for part in each.slices]] for each in spec.conditions
     ]
     shape = spec.size, spec.frames, spec.fps, spec.view_ids
-    return [spec.task, shape, spec.captions, conditions, [part.identity() for part in example.targets]]
+    heard = [each.identity() for each in (example.sound, spec.given_sound, *spec.given_video) if each]
+    return [spec.task, shape, spec.captions, conditions, [part.identity() for part in example.targets], *heard]
 
 
 def _examples(corpus: Corpus, pool: Pool, count: int, seed: int, offset: float) -> Iterator[Example]:

@@ -41,7 +41,6 @@ class HeldOutLoss:
         untriggered: Sequence[Example] = (),
     ) -> None:
         self.trainer, self.cache, self.logger, self.saver, self.settings = trainer, cache, logger, saver, settings
-        self.every = settings.every or trainer.settings.save_every
         self.examples = fixed_examples(draws.corpus, draws.corpus.held_out(), settings.window_count, settings.seed)
         self.log = run.held_out
         self.untriggered = untriggered
@@ -80,6 +79,7 @@ class HeldOutLoss:
             self.log.append(entry)
             self.log.sync()
         by_task = {f"held_out/{task}": loss for task, loss in entry["tasks"].items()}
+        by_task |= {f"held_out/losses/{name}": loss for name, loss in entry.get("losses", {}).items()}
         self.logger.plot(
             step, {"held_out/loss": entry["loss"]} | by_task | ({} if drift is None else {"held_out/drift": drift})
         )

@@ -1,7 +1,7 @@
 """The training loss on fixed windows, noise and noise levels."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -15,11 +15,14 @@ from kinoloom.data.specs import Example
 from kinoloom.engine.cache.cache import Cache, Sample, collate, micro_batches
 from kinoloom.engine.cache.fetch import fetch
 from kinoloom.engine.parallel.world import World
-from kinoloom.engine.training.objectives.base import Objective, total_loss
+from kinoloom.engine.training.objectives.base import Objective
 from kinoloom.families.network import Network
 from kinoloom.io.console import say, warn
 from kinoloom.tools.evaluation.examples import identity
 from kinoloom.tools.evaluation.settings import EvalSettings
+
+Losses = dict[int, list[dict[str, float]]]
+"""By example and noise level, each of the objective's named losses."""
 
 
 def trained_sigmas(sigmas: Sequence[float], experts: Sequence[tuple[float, float]]) -> list[float]:
@@ -78,32 +81,35 @@ class FixedLoss:
         self._filler = (own if all(world.gather(bool(own))) else max(world.gather(own), key=len))[0]
 
     @torch.no_grad()
-    def measure(self, network: Network, dtype: torch.dtype, micro_batch: int) -> dict[int, list[float]]:
-        """Each example's loss at each noise level, on every rank."""
+    def measure(self, network: Network, dtype: torch.dtype, micro_batch: int) -> Losses:
+        """Each example's losses at each noise level, on every rank."""
         index_of = {id(sample): index for index, sample in self.samples.items()}
         groups = list(micro_batches(list(self.samples.values()), micro_batch))
         # FSDP needs every rank in every forward pass, and at one sigma so that all run the same expert.
         passes = max(self.world.gather(len(groups)))
-        own: dict[int, list[float]] = {index: [] for index in self.samples}
+        own: Losses = {index: [] for index in self.samples}
         for number in range(passes):
             group = groups[number] if number < len(groups) else []
             batch = collate(group or [self._filler]).to(self.world.device)
             for sigma in self.sigmas:
-                at_sigma = replace(batch, sigma=torch.full_like(batch.sigma, sigma))
-                losses = total_loss(self.objective(network, at_sigma, dtype))
-                for sample, loss in zip(group, losses.tolist(), strict=False):
-                    own[index_of[id(sample)]].append(loss)
+                named = self.objective(network, batch.at_sigma(sigma), dtype)
+                for sample, row in zip(group, torch.stack([*named.values()], dim=1).tolist(), strict=False):
+                    own[index_of[id(sample)]].append(dict(zip(named, row, strict=True)))
         return dict(sorted({index: row for each in self.world.gather(own) for index, row in each.items()}.items()))
 
-    def by_clip(self, losses: dict[int, list[float]]) -> dict[str, float]:
+    def by_clip(self, losses: Losses) -> dict[str, float]:
         """Each clip's mean loss over its windows and noise levels."""
         found: dict[str, list[float]] = {}
-        for index, row in losses.items():
+        for index, row in _totals(losses).items():
             found.setdefault(self.examples[index].clip, []).extend(row)
         return {clip: fmean(values) for clip, values in found.items()}
 
-    def summary(self, losses: dict[int, list[float]]) -> dict[str, Any]:
-        """The mean loss overall, by task and by noise level, as an entry of `held_out.jsonl`."""
+    def summary(self, named: Losses) -> dict[str, Any]:
+        """The mean loss overall, by task, by noise level and by name, as an entry of `held_out.jsonl`."""
+        losses, parts = _totals(named), defaultdict[str, list[float]](list)
+        for name, loss in (item for row in named.values() for each in row for item in each.items()):
+            if loss:  # a stream that is given or absent has none
+                parts[name].append(loss)
         tasks: dict[str, list[float]] = {}
         for index, row in losses.items():
             tasks.setdefault(self.examples[index].spec.task, []).extend(row)
@@ -114,4 +120,8 @@ class FixedLoss:
             "tasks": {task: fmean(values) for task, values in tasks.items()},
             "sigmas": {f"{sigma:g}": fmean(column) for sigma, column in zip(self.sigmas, columns, strict=True)},
             "fingerprint": self.fingerprint,
-        }
+        } | ({"losses": {name: fmean(each) for name, each in parts.items()}} if len(parts) > 1 else {})
+
+
+def _totals(losses: Losses) -> dict[int, list[float]]:
+    return {index: [sum(each.values()) for each in row] for index, row in losses.items()}

@@ -14,7 +14,7 @@ def varying(tables: Sequence[dict[str, Any]]) -> list[str]:
     return [name for name in keys_of(tables) if any(table.get(name) != tables[0].get(name) for table in tables)]
 
 
-def keys_of(tables: Iterable[dict[str, Any]]) -> list[str]:
+def keys_of(tables: Iterable[Iterable[str]]) -> list[str]:
     """The keys of all the tables, in the order in which they first appear."""
     return list({name: None for table in tables for name in table})
 

@@ -10,7 +10,8 @@ from typing import Any
 from kinoloom.core.errors import InputError
 from kinoloom.core.files import write_text
 from kinoloom.core.workers import cores, ordered_map
-from kinoloom.data.specs import FrameSlice, Pixels
+from kinoloom.data.decode import decode_sound
+from kinoloom.data.specs import FrameSlice, Pixels, SoundSlice
 from kinoloom.io.console import progress, warn
 from kinoloom.io.media import write_image, write_video
 from kinoloom.io.storage import redact
@@ -20,6 +21,7 @@ LISTING = "previews.json"
 
 _OWN_NAME = re.compile(r"\d{4,}(-[\w-]+)?\.(mp4|png)")
 _STRIP_FRAMES = 4
+_SOUND_RATE = 48_000
 _FEW = 8
 """Workers would take longer to start than so few previews take to make."""
 
@@ -78,14 +80,15 @@ class PreviewFiles:
             {"name": name, "file": self._file(_stem(stem, str(place), name), pixels, frame_slice)}
             for place, ((name, frame_slice), pixels) in enumerate(zip(view.inputs, others, strict=True), 1)
         ]
-        file = self._file(stem, target, view.target)
+        file = self._file(stem, target, view.target, view.sound)
         return {"camera": view.camera, "caption": view.caption, "file": file, "inputs": inputs}
 
-    def _file(self, stem: str, pixels: Pixels, frame_slice: FrameSlice) -> str:
+    def _file(self, stem: str, pixels: Pixels, frame_slice: FrameSlice, sound: SoundSlice | None = None) -> str:
         if self.stills or len(pixels) == 1:
             write_image(self.folder / f"{stem}.png", filmstrip(pixels, _STRIP_FRAMES))
             return f"{stem}.png"
-        write_video(self.folder / f"{stem}.mp4", pixels, frame_slice.fps)
+        audio = decode_sound(sound.at(_SOUND_RATE, channels=2)) if sound else None
+        write_video(self.folder / f"{stem}.mp4", pixels, frame_slice.fps, audio=audio, audio_rate=_SOUND_RATE)
         return f"{stem}.mp4"
 
 

@@ -12,19 +12,22 @@ import numpy as np
 from PIL import Image
 
 from kinoloom.core import rng
+from kinoloom.core.geometry import Region
 from kinoloom.data.corpus.corpus import Corpus
 from kinoloom.data.corpus.source import Source
 from kinoloom.data.decode import decode
 from kinoloom.data.index.captions import with_trigger
-from kinoloom.data.index.clip import EMBEDDING, RLE, TARGET, Stream
+from kinoloom.data.index.clip import AUDIO, EMBEDDING, RLE, TARGET, Stream
 from kinoloom.data.plan.examples import draw_example
-from kinoloom.data.specs import FrameSlice, Pixels
+from kinoloom.data.specs import FrameSlice, Pixels, SoundSlice
 from kinoloom.data.windows.numbering import Window
 from kinoloom.tools.report.choosing import spread
 
 _STORED_SECONDS = Fraction(3)
 _STORED_FPS = Fraction(30)
 _STORED_SIDE = 640
+_UNSEEN = (TARGET, AUDIO, EMBEDDING, RLE)
+"""The roles that are not shown as inputs."""
 
 
 class View(NamedTuple):
@@ -35,6 +38,7 @@ class View(NamedTuple):
     target: FrameSlice
     inputs: list[tuple[str, FrameSlice]]
     """Conditions, controls and the loss mask, by name."""
+    sound: SoundSlice | None = None
 
     def pixels(self, width: int | None) -> list[Pixels]:
         """The target and then each input. They are decoded at their training size, and only then scaled to be seen."""
@@ -94,8 +98,15 @@ def _preview(source: Source, window: Window, task: str) -> Preview:
     example = draw_example(source, window, task, partial(rng.generator, "preview", window.row))
     inputs = [(condition.name, condition.slices) for condition in example.spec.conditions]
     inputs += [("loss mask", example.masks)] if example.masks else []
+    sound = SoundSlice.of_clip(source.index[window.row], example.targets[0])  # whether or not it is trained on
     views = [
-        View(target.stream.view, caption, target, [(name, slices[index]) for name, slices in inputs])
+        View(
+            target.stream.view,
+            caption,
+            target,
+            [(name, each[index]) for name, each in inputs],
+            None if index else sound,
+        )
         for index, (target, caption) in enumerate(zip(example.targets, example.spec.captions, strict=True))
     ]
     return Preview(example.clip, task, views)
@@ -104,24 +115,30 @@ def _preview(source: Source, window: Window, task: str) -> Preview:
 def _as_stored(source: Source, count: int) -> Iterator[Preview]:
     settings = source.settings
     for row in np.sort(rng.generator("preview").permutation(np.flatnonzero(source.used))[:count]).tolist():
-        clip, views = source.index[row], []
-        opening = partial(_opening, start=clip.start, seconds=min(clip.duration, _STORED_SECONDS))
+        clip, views = source.index[row], list[View]()
+        opening = partial(_opening, start=clip.start, seconds=min(clip.duration, _STORED_SECONDS), end=clip.end)
         for target in clip.having(TARGET):
             texts = (each.text for each in clip.captions if each.text and each.view in ("", target.view))
             caption = with_trigger(next(texts, settings.default_caption), settings)
-            others = (each for each in clip.seen_from(target.view).streams if each.role not in (TARGET, EMBEDDING, RLE))
+            others = (each for each in clip.seen_from(target.view).streams if each.role not in _UNSEEN)
             inputs = [(each.name or each.role, opening(each)) for each in others if each.frames and not each.fault]
-            views.append(View(target.view, caption, opening(target), inputs))
+            sound = None if views else SoundSlice.of_clip(clip, opening(target))
+            views.append(View(target.view, caption, opening(target, region=clip.region), inputs, sound))
         yield Preview(clip.id, "", views)
 
 
-def _opening(stream: Stream, start: Fraction, seconds: Fraction) -> FrameSlice:
-    scale = min(_STORED_SIDE / max(stream.width, stream.height), 1)
-    size = max(round(stream.width * scale), 1), max(round(stream.height * scale), 1)
+def _opening(
+    stream: Stream, start: Fraction, seconds: Fraction, end: Fraction | None, region: Region | None = None
+) -> FrameSlice:
+    left, top, right, bottom = region or (0, 0, 1, 1)
+    width, height = stream.width * (right - left), stream.height * (bottom - top)
+    scale = min(_STORED_SIDE / max(width, height), 1)
+    size = max(round(width * scale), 1), max(round(height * scale), 1)
     if stream.still or start >= stream.duration:
-        return FrameSlice(stream, size)
+        return FrameSlice(stream, size, region=region)
     fps = min(stream.fps, _STORED_FPS)
-    return FrameSlice(stream, size, range(max(math.ceil(min(seconds, stream.duration - start) * fps), 1)), fps, start)
+    frames = range(max(math.ceil(min(seconds, stream.duration - start) * fps), 1))
+    return FrameSlice(stream, size, frames, fps, start, region=region, end=end)
 
 
 def _scaled(pixels: Pixels, width: int | None) -> Pixels:

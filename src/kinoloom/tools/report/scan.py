@@ -13,6 +13,7 @@ import pyarrow as pa
 from kinoloom.core.rng import Ints
 from kinoloom.data.corpus.alignment import early_end
 from kinoloom.data.corpus.corpus import Corpus
+from kinoloom.data.corpus.sounds import Sounds
 from kinoloom.data.corpus.source import Source
 from kinoloom.data.index.captions import with_trigger
 from kinoloom.io.storage import redact
@@ -92,11 +93,19 @@ def _used(source: Source, rows: Ints, letters: int) -> Iterator[Listed]:
     numbers = (
         each.tolist() for each in (rows, seconds, *(column(name)[rows] for name in ("width", "height", "frames")))
     )
+    any_sound = settings.audio or source.checks.sounds.present.any() or source.checks.sounds.unreadable.any()
     for entry, row, length, width, height, frames in zip(table.to_pylist(), *numbers, strict=True):
         texts = dict.fromkeys(caption["text"] for caption in entry["captions"] if caption["text"])
         text = "\n".join(with_trigger(text, settings) for text in texts or [settings.default_caption])
         facts = [f"{width}×{height}", "image" if frames == 1 else f"{length:.1f} s"]
         facts += [early_end(source.index[row])] if source.checks.alignment.ends_early[row] else []
+        facts += _sound(source.checks.sounds, row) if any_sound else []
         facts += ["held out"] if source.held_out[row] else []
         facts += [f"not for {task}" for task, serves in source.serves.items() if not serves[row]]
         yield Listed(redact(entry["id"]), "", text if len(text) <= letters else f"{text[:letters]}…", ", ".join(facts))
+
+
+def _sound(sounds: Sounds, row: int) -> list[str]:
+    if not sounds.listened[row]:
+        return []
+    return [f"sound {flaw}" for flaw in sounds.flaws_of(row)] or ["with sound" if sounds.present[row] else "no sound"]

@@ -3,6 +3,7 @@
 class Player {
   constructor(root) {
     this.near = new Set();
+    this.offered = new Set();
     this.playing = true;
     this.restarting = false;
     [this.button, this.slider, this.speed] = root.querySelector(".controls").children;
@@ -60,9 +61,25 @@ class Player {
   // One that has fallen behind runs a little faster until it has caught up. Seeking would make it stutter.
   keepUp(video) {
     if (video.paused) return;
+    if (!this.offered.has(video) && hasSound(video)) this.offerSound(video);
     const behind = this.time - video.currentTime;
-    video.playbackRate = this.speed.value * (behind > 0.02 ? 1 + Math.min(2 * behind, 1) : 1);
+    video.playbackRate = this.speed.value * (behind > 0.02 && video.muted ? 1 + Math.min(2 * behind, 1) : 1);
     this.slider.value = this.time / this.duration || 0;
+  }
+
+  // A browser plays no sound before a click, and a wall of tracks would be noise. So one video at a time is heard.
+  offerSound(video) {
+    this.offered.add(video);
+    const button = Object.assign(document.createElement("button"), { type: "button", className: "listen" });
+    const label = () => (button.textContent = video.muted ? "Listen" : "Mute");
+    button.addEventListener("click", (event) => {
+      event.preventDefault();
+      const wasMuted = video.muted;
+      document.querySelectorAll("video").forEach((each) => (each.muted = each !== video || !wasMuted));
+    });
+    video.addEventListener("volumechange", label);
+    label();
+    video.after(button);
   }
 
   play(video) {
@@ -98,6 +115,11 @@ class Player {
     this.slider.value = time / this.duration || 0;
     this.seek(time);
   }
+}
+
+// Each browser has its own way to tell.
+function hasSound(video) {
+  return video.mozHasAudio || video.webkitAudioDecodedByteCount > 0 || video.audioTracks?.length > 0;
 }
 
 document.querySelectorAll(".player").forEach((root) => new Player(root));
