@@ -28,7 +28,7 @@ import kinoloom
 from benchmarks.scan import cpu_seconds
 from kinoloom.app.commands.common import draws_of, family_of
 from kinoloom.app.recipe import load_recipe
-from kinoloom.core.files import stamp
+from kinoloom.core.files import digest, stamp
 from kinoloom.core.workers import Ranks
 from kinoloom.data.corpus.accounts import summary
 from kinoloom.data.formats.shards import index as shard_index
@@ -136,12 +136,13 @@ def manifest_rows(folder: Path, share: float) -> Iterator[tuple[str, Cost]]:
     link_many(folder / "clips/clip.mp4", folder, names)
     lines = (json.dumps({"video": name, "caption": f"Noise flickers in {name}."}) + "\n" for name in names)
     (folder / "clips.jsonl").write_text("".join(lines))
-    found = scanner.look(str(folder / "clips/clip.mp4"), deep=False, seconds=60)
+    original = str(folder / "clips/clip.mp4")
+    found = scanner.look(original, deep=False, seconds=60) | scanner.hear(original, seconds=60)
 
-    def look_alike(_: object, locations: list[str], *more: object) -> list[dict[str, object]]:
-        return [found | {"stamp": stamp(each), "digest": f"{row:032x}"} for row, each in enumerate(locations)]
+    def look_alike(location: str, **_: object) -> dict[str, object]:
+        return found | {"stamp": stamp(location), "digest": digest(location)}
 
-    with patch.object(scanner.Scanner, "_look", look_alike):
+    with patch.object(scanner, "look", look_alike):
         measured(partial(start, recipe, rows))
     yield f"Starting on an unchanged manifest of {rows:,} rows", measured(partial(start, recipe, rows))
 
@@ -178,7 +179,7 @@ def shard_rows(folder: Path, share: float) -> Iterator[tuple[str, Cost]]:
     (folder / "set/wdinfo.json").write_text(json.dumps({"root": "set", "data_list": names}))
     del names
 
-    def index_alike(path: Path, meaning: str, settings: object, _: object) -> None:
+    def index_alike(path: Path, meaning: str, settings: object, *_: object, **__: object) -> None:
         shards, left_out = shard_index.list_shards(settings)
         made_from = shard_index._made_from(shards, left_out, shard_index.digest_stamps(shards.tars(), shards.tar_count))
         Index.join(path, [repeated(row, count)], made_from)
@@ -194,6 +195,7 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", help=", ".join(groups))
     parser.add_argument("--share", type=float, default=1, help="of the full sizes")
     options = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = "1"  # a fork hangs once torch has started its threads
     logging.getLogger("kinoloom").setLevel(logging.ERROR)
     for name in options.rows or groups:
         with tempfile.TemporaryDirectory() as folder:

@@ -1,5 +1,7 @@
-"""The logic of the GPU's benchmarks, on a CPU and a small model."""
+"""The logic of the benchmarks that take minutes or a GPU, on a CPU and at a small size."""
 
+import subprocess
+import sys
 from argparse import Namespace
 from collections import Counter
 
@@ -35,3 +37,8 @@ def test_the_peer_swaps_no_more_than_it_must_and_offloads_only_if_it_must(tmp_pa
     options = Namespace(swap=None, offload=False, attention="torch", checkout=tmp_path)
     keys = musubi._their_settings(timing.full_size("wan", tmp_path), 24, options)
     assert (keys["checkpointing"], keys["swap_blocks"]) == ("offload", 37 - 8)  # 6.3 GB hold 8 blocks of 0.7 GB
+
+
+def test_every_row_of_growth_is_measured():
+    command = [sys.executable, "-m", "benchmarks.growth", "--share", "0.002"]
+    assert subprocess.run(command, check=True, capture_output=True, text=True).stdout.count("s of CPU") == 9
