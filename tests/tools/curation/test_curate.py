@@ -1,3 +1,4 @@
+import gc
 import json
 from fractions import Fraction
 from itertools import pairwise
@@ -13,6 +14,7 @@ from benchmarks.splicing import blend
 from kinoloom import InputError
 from kinoloom.core.files import digest_file
 from kinoloom.core.parts import JobPart
+from kinoloom.data.index.scanner import isolation
 from kinoloom.tools.curation import measuring
 from kinoloom.tools.curation.captioning.stage import Captioning
 from kinoloom.tools.curation.pipeline import Curation
@@ -104,6 +106,24 @@ def test_chunks_give_the_same_cuts_and_only_lost_ones_are_decoded_again(library,
     assert curated(source, tmp_path, max_seconds=3) == rows
     assert len(curated(source, tmp_path, min_seconds=0.5, max_seconds=1)) > len(rows)
     assert len(others) == 3 and [each.stat().st_mtime_ns for each in others] == written
+
+
+def test_the_filter_graphs_of_long_chunks_do_not_pile_up(library, tmp_path, monkeypatch):
+    measure_chunk = measuring._measure_chunk
+
+    def counting(store, task):
+        gc.disable()  # in the worker
+        fault = measure_chunk(store, task)
+        (tmp_path / f"{task[1].key}.count").write_text(str(sum(type(x) is av.filter.Graph for x in gc.get_objects())))
+        return fault
+
+    monkeypatch.setattr(measuring, "_CHUNK_FRAMES", 60)
+    monkeypatch.setattr(measuring, "_LONG_FRAMES", 30)
+    monkeypatch.setattr(measuring, "_measure_chunk", counting)
+    monkeypatch.setattr(isolation, "cores", lambda: 1)
+    curated(library / "long.mp4", tmp_path / "out")
+    first, *later = (int(each.read_text()) for each in tmp_path.glob("*.count"))
+    assert first and later == [first, first]
 
 
 def test_a_cut_in_variable_rate_video_is_at_its_frames_own_time(tmp_path):

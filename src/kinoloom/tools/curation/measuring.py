@@ -1,5 +1,6 @@
 """The one decode of all footage: in chunks, on every core, and only of what the store lacks."""
 
+import gc
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -32,6 +33,7 @@ _VERSION = 1
 _CHUNK_FRAMES = 4096
 """This bounds a worker's memory and what a kill loses, and lets all cores work on one long video."""
 _SLOWEST_SECONDS_PER_FRAME = 2
+_LONG_FRAMES = 500
 
 
 def chunks_of(footage: Row) -> list[Row]:
@@ -77,6 +79,8 @@ def _measure_chunk(store: Store, task: tuple[Row, Row]) -> UnusableError | None:
     footage, chunk = task
     stream = footage.stream
     cv2.setNumThreads(0)
+    if _frames(chunk) > _LONG_FRAMES:
+        gc.collect()  # earlier chunks' filter graphs are reference cycles, and too old for Python to look at soon
     margin = max(Fraction(LONGEST_SECONDS), 8 / stream.fps)
     start = max(chunk.start - margin, footage.start)
     end = None if chunk.end is None or footage.end is None else min(chunk.end + margin, footage.end)
