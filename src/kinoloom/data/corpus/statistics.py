@@ -97,6 +97,8 @@ def duplicates(source: Source) -> dict[int, int]:
     rows, streams = source.index.streams(TARGET)
     used = np.flatnonzero(source.used)
     content = streams["digest"].combine_chunks().dictionary_encode().indices.to_numpy()[np.searchsorted(rows, used)]
+    repeated = np.bincount(content)[content] > 1  # few are, which spares sorting all the rest
+    used, content = used[repeated], content[repeated]
     span = (source.index.column(name)[used] for name in ("start.n", "start.d", "duration.n", "duration.d"))
     keys = np.stack([content, *span])
     order = np.lexsort(keys)  # stable, so each group of equals begins with its earliest

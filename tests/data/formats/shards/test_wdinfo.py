@@ -42,6 +42,13 @@ def test_a_malformed_wdinfo_is_refused_by_name(tmp_path, changes):
             scan(tmp_path / "wdinfo.json", tmp_path)
 
 
+@pytest.mark.parametrize("changes", [{"root": "\ud800"}, {"data_list": ["\ud800"]}], ids=["root", "data_list"])
+def test_a_path_that_is_not_unicode_is_refused_by_its_key(tmp_path, changes):
+    (tmp_path / "wdinfo.json").write_text(json.dumps({"root": "absent", "data_list": ["0.tar"]} | changes))
+    with pytest.raises(InputError, match=rf"wdinfo\.json: {min(changes)}.*unicode"):
+        scan(tmp_path / "wdinfo.json", tmp_path)
+
+
 def test_the_root_is_found_from_the_wdinfo_or_the_bucket(tmp_path, site):
     apart = cosmos_set(tmp_path / "clips", ROOT, [["a"]], wdinfo="lists/v0")
     for source in (apart, "s3://clips/lists/v0/wdinfo.json", f"{site.url}/clips/lists/v0/wdinfo.json"):

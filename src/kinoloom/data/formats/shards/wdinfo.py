@@ -6,11 +6,12 @@ import re
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, ConfigDict, Field
+from pydantic import AfterValidator, ConfigDict, Field, ValidationError
 
 from kinoloom.core.errors import InputError
 from kinoloom.core.files import with_slashes
 from kinoloom.core.settings import Settings, is_url
+from kinoloom.core.settings.faults import refusal
 from kinoloom.data.formats.cosmos.keys import keys_of
 from kinoloom.data.formats.shards.shard import ShardSet
 from kinoloom.data.index.clip import Clip, rejection
@@ -32,8 +33,8 @@ def _below(path: str) -> str:
 class _Wdinfo(Settings):
     model_config = ConfigDict(extra="ignore")
 
-    root: Annotated[str, AfterValidator(_below)]
-    data_list: tuple[Annotated[Name, AfterValidator(_below)], ...]
+    root: Annotated[str, Field(max_length=4096), AfterValidator(_below)]
+    data_list: list[Annotated[Name, AfterValidator(_below)]]
     total_key_count: int | None = None
 
 
@@ -53,7 +54,7 @@ def read_entry(catalogue: str, name: str) -> Entry:
 
 def list_set(location: str, settings: DataSettings, chosen: KeyNames | None) -> ShardSet | Clip:
     """The shards of a set, or one rejection for all of it if the resolution filter leaves it out."""
-    wdinfo = _Wdinfo.checked(_read_object(location), location)
+    wdinfo = _read_wdinfo(location)
     root = re.sub(r"^\w+://[^/]*", "", wdinfo.root).strip("/")
     if not _passes(location, root, settings.resolution_filter):
         samples = "samples" if wdinfo.total_key_count is None else f"{wdinfo.total_key_count:,} samples"
@@ -65,6 +66,13 @@ def list_set(location: str, settings: DataSettings, chosen: KeyNames | None) -> 
     folder = _find_root(location, root, f"{next(iter(keys.values()))}/{wdinfo.data_list[0]}", settings)
     stated = re.sub(r"^\w+://[^/]*/?", "", wdinfo.root)
     return ShardSet(wdinfo.data_list, {key: f"{folder}/{stored}/" for key, stored in keys.items()}, stated)
+
+
+def _read_wdinfo(location: str) -> _Wdinfo:
+    try:
+        return _Wdinfo.model_validate(_read_object(location))  # `checked` would copy a million names twice
+    except ValidationError as error:
+        raise refusal(error, location, _Wdinfo) from None
 
 
 def _read_object(location: str) -> dict[str, Any]:
