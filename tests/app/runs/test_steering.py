@@ -15,6 +15,7 @@ from kinoloom.app.recipe.staging import staged
 from kinoloom.app.runs import history
 from kinoloom.app.runs import trained as opened
 from kinoloom.app.runs.overriding import KeysRead
+from kinoloom.data.index.table import lot_of
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.engine.forecast.advice import CONTEXT_BYTES
 from kinoloom.engine.training.loop import Loop
@@ -273,6 +274,24 @@ def test_held_out_clips_stay_held_out(tmp_path):
     evaluated = kinoloom.evaluate(run, videos=0)
     assert evaluated["held_out"]
     assert evaluated["losses"][0]["loss"] == pytest.approx(Run(run).held_out.latest()["loss"])
+
+
+@pytest.mark.parametrize("rejected", [None, "duplicate"])
+def test_a_clip_that_joins_a_held_out_group_is_held_out_though_the_group_is_renamed(tmp_path, rejected):
+    def list_clips(*rows):
+        lines = ({"video": f"clips/{at}.mp4", "caption": "a clip"} | row for at, row in enumerate(rows))
+        (tmp_path / "clips.jsonl").write_text("\n".join(map(json.dumps, lines)))
+
+    held, *_ = ({"split_group": name} for name in "abcdefgh" if lot_of(name) < 0.5)
+    trained, renamed, *_ = ({"split_group": name} for name in "abcdefgh" if lot_of(name) >= 0.5)
+    write_clips(tmp_path / "clips", 4)
+    list_clips(held, trained)
+    train = QUICK | {"batch": 1, "steps": 1, "save_every": 99}
+    recipe = write_recipe(tmp_path, "clips.jsonl", data={"held_out": 0.5}, model=SMALL, train=train)
+    run = kinoloom.train(recipe)
+    list_clips(renamed | {"rejected": rejected}, trained, renamed, trained)
+    kinoloom.train(recipe, AMEND, "train.steps=5")
+    assert {Path(clip).name for clip in clips_of(run)} == {"1.mp4", "3.mp4"}
 
 
 def test_another_family_is_refused_before_its_weights_are_looked_for(recipe):

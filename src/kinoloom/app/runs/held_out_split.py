@@ -55,17 +55,26 @@ def _lots(corpus: Corpus, *, held_out: bool) -> np.ndarray:
 
 
 def _with_lots_of(then: Source, now: Source) -> Source:
-    """A clip keeps the lot of the earlier one with its video, or else of one with its id whose video has gone."""
+    """A clip keeps the lot of the earlier one with its video, or else of one with its id whose video has gone.
+
+    A new clip takes the lowest of those in its group, whose name, and so whose own lot, may have changed.
+    """
     import pyarrow.compute as pc
 
     rows = matching_rows(then, now)
     gone = then.used & (rows < 0)
     namesakes = pc.index_in(then.index.table["id"].filter(gone), value_set=now.index.table["id"].combine_chunks())
     replaced = namesakes.fill_null(-1).to_numpy()
-    old, lots = then.index.column("lot"), now.index.column("lot").copy()
+    old, own = then.index.column("lot"), now.index.column("lot")
+    lots = np.full(len(own), np.nan)
     lots[replaced[replaced >= 0]] = old[gone][replaced >= 0]
     lots[rows[rows >= 0]] = old[rows >= 0]
-    if np.array_equal(lots, now.index.column("lot")):
+    _, groups = np.unique(own, return_inverse=True)
+    lowest = np.full(len(own), np.nan)
+    np.fmin.at(lowest, groups, lots)
+    for fallback in lowest[groups], own:
+        lots = np.where(np.isnan(lots), fallback, lots)
+    if np.array_equal(lots, own):
         return now
     table = now.index.table
     table = table.set_column(table.schema.get_field_index("lot"), "lot", pa.array(lots))
