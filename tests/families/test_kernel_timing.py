@@ -62,6 +62,15 @@ def test_a_named_kernel_is_used_or_refused(calls):
         choose("flash3")
 
 
+@pytest.mark.parametrize(("attention", "kernel"), [("auto", kernels.FLASH_2), ("cudnn", kernels.CUDNN)])
+def test_cudnn_serves_a_short_sequence_only_if_it_is_asked_for(calls, monkeypatch, attention, kernel):
+    chosen, _ = choose(attention)
+    monkeypatch.setattr(kernels, "_chosen", lambda device, dtype: chosen)
+    calls.clear()
+    kernels.run_attention(*torch.randn(3, 1, 16, 2, 8), None)
+    assert calls == [(kernel, (1, 16, 2, 8))]
+
+
 def test_timing_on_a_cpu_says_that_it_has_no_effect(capsys):
     world = World(torch.device("cpu"), ParallelSettings())
     choose_attention(TrainSettings(attention="timed"), workload_of(), world, torch.float32)

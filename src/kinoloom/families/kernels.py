@@ -25,7 +25,7 @@ around_attention: ContextVar[Callable[[], AbstractContextManager[object]]] = Con
 _MASK_UP_TO = 1024
 """The most tokens for which, on a CPU, one call that masks keys is faster than a call for each sample."""
 _CUDNN_FROM = 8192
-"""The fewest tokens for which cuDNN is used.
+"""The fewest tokens for which cuDNN is used, unless it is asked for.
 
 It builds a plan for each new length, which short sequences do not repay.
 """
@@ -113,7 +113,7 @@ def _use_flash_3() -> bool:
 
 def for_length(backend: str, tokens: int) -> str:
     """The kernel that serves so many queries, where `backend` was chosen."""
-    return FLASH_2 if backend == CUDNN and tokens < _CUDNN_FROM else backend
+    return FLASH_2 if backend == CUDNN and CUDNN not in _preferred and tokens < _CUDNN_FROM else backend
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -123,11 +123,11 @@ def _chosen(device: torch.device, dtype: torch.dtype) -> str:
 
 def run_attention(query: Tensor, key: Tensor, value: Tensor, valid: Sequence[int] | None) -> Tensor:
     query, key = query.to(value.dtype), key.to(value.dtype)
-    backend = for_length(_chosen(value.device, value.dtype), query.shape[1])
+    backend = _chosen(value.device, value.dtype)
     if torch.compiler.is_compiling():  # one way for all lengths, as each branch would be compiled anew
         return _dense(backend, query, key, value) if valid is None else _each_alone(backend, query, key, value, valid)
     with around_attention.get()():
-        return attend_by(backend, query, key, value, valid)
+        return attend_by(for_length(backend, query.shape[1]), query, key, value, valid)
 
 
 def attend_by(backend: str, query: Tensor, key: Tensor, value: Tensor, valid: Sequence[int] | None) -> Tensor:

@@ -7,13 +7,15 @@ from itertools import product
 
 import pytest
 import torch
+from torch._functorch._aot_autograd.autograd_cache import check_cacheable
 
 from benchmarks.models import make_trainer
+from kinoloom.engine.parallel.apply import _compiled
 from kinoloom.engine.parallel.settings import ParallelSettings
 from kinoloom.engine.training.trainer import RankBatch
 from kinoloom.engine.weights.beside import run_beside
 from kinoloom.engine.weights.updates import update_of
-from kinoloom.families import FAMILIES
+from kinoloom.families import FAMILIES, kernels
 from tests.engine.memory.networks import LORA, errors, gradients, trainer_of, workload_of
 from tests.engine.memory.test_exact import Calls
 from tests.engine.parallel.ranks import on_ranks, run_commands
@@ -89,6 +91,22 @@ def test_a_block_compiles_to_one_graph_that_serves_other_lengths(tmp_path, monke
         with torch.compiler.set_stance("fail_on_recompile" if place else "default"):
             ours = gradients(workload, compiled, captions)
         assert max(errors(ours, gradients(workload, plain, captions))) < 1e-4
+
+
+def test_a_gpus_attention_compiles_to_one_graph_that_torch_will_keep(monkeypatch):
+    def keepable(graph, inputs):
+        check_cacheable(graph)
+        return graph
+
+    torch.compiler.reset()
+    monkeypatch.setattr(kernels, "choose_backend", lambda device, dtype: kernels.CUDNN)
+    monkeypatch.setattr(kernels, "_CUDNN_FROM", 32)
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=keepable, fullgraph=True))
+    block = _compiled(lambda x: kernels.run_attention(x, x, x, None))
+    for tokens, stance in (40, "default"), (24, "fail_on_recompile"):
+        x = torch.randn(2, tokens, 3, 8)
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(block(x), kernels.attend_by(kernels.DEFAULT, x, x, x, None))
 
 
 def _train_compiled(*command):

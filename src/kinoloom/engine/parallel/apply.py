@@ -18,6 +18,8 @@ _RECOMPILE_LIMIT = 64
 
 Shapes are dynamic, so a new sequence length adds none.
 """
+_CACHEABLE = {f"torch.nn.attention.{name}": "1" for name in ("_backend_from_string", "_sdpa_kernel")}
+"""The calls that `sdpa_kernel` leaves in a graph, for which torch would trace its backward pass again in every run."""
 
 
 def parallelize(
@@ -59,8 +61,10 @@ def wrap_blocks(
 
 def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
     """A block's `forward`, compiled with dynamic shapes. Blocks share code, so one compilation serves them all."""
+    from torch._inductor.config import unsafe_marked_cacheable_functions
     from torch.fx.experimental import _config as shapes
 
+    unsafe_marked_cacheable_functions.update(_CACHEABLE)
     compiled = torch.compile(forward, dynamic=True)
     # Several graphs may accept one input, and a recomputation must take the graph that the forward pass took.
     torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
