@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import kinoloom
+from kinoloom.engine.cache.cache import Cache
 from kinoloom.engine.checkpoint import status
 from kinoloom.engine.checkpoint.run import Run
 from kinoloom.io import storage
@@ -150,6 +151,26 @@ def test_a_store_that_goes_away_for_longer_than_its_retries_does_not_end_the_run
     recipe = stored_recipe(tmp_path, gate.store.url)
     assert Run(kinoloom.train(recipe, callbacks=[Outage()])).checkpoints.steps() == [2, 4]
     assert kinoloom.status(f"{gate.store.url}/runs/walk")["state"] == "finished"
+
+
+@pytest.mark.slow
+def test_a_part_of_the_cache_waits_for_its_store_too(gate, node, tmp_path, monkeypatch):
+    def keep_in_an_outage(*arguments, keep=Cache.keep):
+        gate.closed |= not tries
+        keep(*arguments)
+
+    def waited(self, *arguments, lasts=retries._Patience.lasts):
+        tries.append(None)
+        gate.closed &= len(tries) < 30
+        return lasts(self, *arguments)
+
+    tries = []
+    node("only")
+    monkeypatch.setattr(retries, "_LONGEST_WAIT_SECONDS", 0.05)
+    monkeypatch.setattr(retries._Patience, "lasts", waited)
+    monkeypatch.setattr(Cache, "keep", keep_in_an_outage)
+    filled = kinoloom.fill_cache(stored_recipe(tmp_path, gate.store.url, packed=False), part="1/2")
+    assert len(tries) >= 30 and filled["encoded"]["latents"] == 4
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from kinoloom.core.workers import Ranks
 from kinoloom.data.plan.draws import Draws
 from kinoloom.families.base import Family
 from kinoloom.io.console import count, say
+from kinoloom.io.storage import outlasting_outages
 
 if TYPE_CHECKING:
     import torch
@@ -49,7 +50,7 @@ def fill_cache(
     share = JobPart.parse(part)
     settings = ignoring_changes(load_recipe(recipe, [*overrides, *([f"cache.dtype={dtype}"] if dtype else [])]))
     family = family_of(settings)
-    with ranks_of(settings) as ranks:
+    with outlasting_outages(settings.train.outage_minutes), ranks_of(settings) as ranks:
         timeline = steering_of(settings, family, ranks).timeline()
         draws = timeline.draws_of(timeline.largest)
 

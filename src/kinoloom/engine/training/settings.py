@@ -105,7 +105,7 @@ class TrainSettings(ScheduleSettings, DrawSettings):
     checkpoints: Location | None = None
     """A folder or object-store URL for checkpoints, in place of the run's own `checkpoints`."""
     outage_minutes: KeepsStep[Annotated[float, Field(ge=0)]] = 30.0
-    """How long the run waits for an object store that has stopped answering."""
+    """How long `train` and `cache` wait for an object store that has stopped answering."""
     on_change: KeepsStep[Literal["refuse", "amend", "ignore"]] = "refuse"
     """What a run that has begun does if its recipe or data differ: stop, take them as a new stage, or go on without."""
     branch_from: Location | None = None
