@@ -110,6 +110,8 @@ CODES = torch.ones(4, 8)
         ({"weight": CODES.to(E4M3), "comfy_quant": files.note(format="x")[:-1]}, "damaged note"),
         ({"weight": CODES.to(E4M3), "weight_scale": torch.ones(2, 2)}, "several scales"),
         ({"weight": CODES.to(E4M3), "weight_scale": torch.ones(1, 8)}, "several scales"),
+        ({"weight": CODES.to(E4M3), "weight_scale_inv": torch.ones(1, 1)}, "by layer.weight_scale_inv"),
+        ({"weight": CODES.to(E4M3), "scale": torch.ones(1)}, "by layer.scale,"),
     ],
 )
 def test_codes_that_nothing_explains_are_refused(tmp_path, tensors, message):

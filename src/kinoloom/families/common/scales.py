@@ -1,6 +1,7 @@
 """What the notes and scales in a ComfyUI file say about its 8-bit weights. What they do not explain is refused."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from kinoloom.io.tensors.quantized import Quantized, Scaled
 _FORMATS = {"float8_e4m3fn": torch.float8_e4m3fn, "float8_e5m2": torch.float8_e5m2, "int8_tensorwise": torch.int8}
 _HARMLESS = {"format", "full_precision_matrix_mult", "per_row", "convrot_groupsize"}
 """The keys of a layer's note that do not change what its quantized values mean."""
+_UNKNOWN_SCALE = re.compile(r"\.(?!input_scale$|scale_input$)\w*scale\w*$")
+"""Such as `weight_scale_inv`. A scale for a layer's input does not change what its weight means."""
 _REMEDY = "use weights in 16 bits, scaled fp8, scaled int8 or GGUF"
 
 
@@ -26,6 +29,7 @@ def with_scales(
         for header in headers
         for name, note in _parsed(file, header.get("_quantization_metadata", "{}")).get("layers", {}).items()
     }
+    unknown_scales = {name.rpartition(".")[0]: name for name in tensors if _UNKNOWN_SCALE.search(name)}
     for name, tensor in tensors.items():
         layer, _, kind = name.rpartition(".")
         if kind == "weight":
@@ -33,6 +37,10 @@ def with_scales(
             note = listed.get(layer.removeprefix("model.diffusion_model."))
             note = note if own is None else _parsed(file, own.numpy().tobytes())
             scale = tensors.get(f"{layer}.weight_scale", tensors.get(f"{layer}.scale_weight"))
+            if scale is None and tensor.itemsize == 1 and layer in unknown_scales:
+                raise InputError(
+                    f"{file} scales {name} by {unknown_scales[layer]}, which cannot be decoded; {_REMEDY}."
+                )
             tensor = _weight(file, name, _as_noted(file, name, tensor, note), scale)
         yield name, tensor
 
