@@ -6,9 +6,13 @@ import tomllib
 import pytest
 
 import kinoloom
+from kinoloom.app.runs import training
 from kinoloom.core.errors import InputError
 from kinoloom.core.machine import GIB, Machine
+from kinoloom.engine.cache import sizing
 from kinoloom.engine.forecast import peak
+from kinoloom.engine.forecast.demands import Demands
+from kinoloom.families.base import CODEC, TEXT
 from kinoloom.families.wan.family import Wan
 from tests.engine.forecast.jobs import real_recipe
 from tests.real_size import releases
@@ -54,6 +58,18 @@ def test_each_command_refuses_unless_told_to_go_on(recipe, run, pretend, command
     with pytest.raises(InputError, match=f"The {phase} phase needs .* No settings fit.* train.check_memory=false"):
         command(recipe, run)
     assert command(recipe, run, "train.check_memory=false")
+
+
+def test_encoders_that_a_full_disk_keeps_in_memory_are_forecast(recipe, tmp_path, monkeypatch, capsys):
+    def refuse(recipe, family, draws, *_, **__):
+        live.append(Demands.of(recipe, family, draws).live)
+
+    live = []
+    monkeypatch.setattr(training, "refuse_what_cannot_fit", refuse)
+    monkeypatch.setattr(sizing, "forecast_bytes", lambda *_: 1e18)
+    kinoloom.train(recipe, f"output={tmp_path / 'run'}")
+    assert live == [set(), {CODEC, TEXT}]
+    assert "too full to cache ahead" in capsys.readouterr().err
 
 
 def test_a_finished_run_is_not_refused_and_a_resumed_one_is_offered_nothing_lossy(recipe, run, pretend):

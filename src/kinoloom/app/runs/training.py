@@ -31,6 +31,7 @@ from kinoloom.data.specs import Example
 from kinoloom.engine.cache.cache import Cache
 from kinoloom.engine.cache.fill import fill
 from kinoloom.engine.cache.long_prompts import warn_of_cut_captions
+from kinoloom.engine.cache.settings import Mode
 from kinoloom.engine.cache.sizing import choose_mode
 from kinoloom.engine.checkpoint.claim import Claim
 from kinoloom.engine.checkpoint.heartbeat import Heartbeat
@@ -251,7 +252,19 @@ class TrainingRun:
             modes.append(self.world.on_rank0(partial(choose_mode, self.cache, draws, steps)))
             if modes[-1] == "ahead":
                 fill(self.cache, draws, self.world, stopping=heartbeat.stopping)
+            elif not self.resumed:  # whose own entries may be what fills the disk
+                self.world.on_rank0(partial(self._refuse_live_encoders, stage, modes[-1]))
         self.cache.writes = "off" not in modes
+
+    def _refuse_live_encoders(self, stage: Stage, mode: Mode) -> None:
+        """Forecast training again if the disk is too full to cache ahead, as the encoders then stay in memory."""
+        planned, draws = self.recipes[stage.first_step], self.timeline.draws_of(stage)
+        actual = planned.replace(cache=planned.cache.replace(mode=mode))
+        if Demands.of(actual, self.family, draws).live != Demands.of(planned, self.family, draws).live:
+            warn(f"The disk of {planned.cache.path} is too full to cache ahead, so the encoders stay in memory.")
+            refuse_what_cannot_fit(
+                actual, self.family, draws, Machine.of(self.world.device), self.world.size, ["train"]
+            )
 
     def _drift_examples(self) -> list[Example]:
         """The windows that a LoRA's drift is measured on, with their prompts encoded."""
