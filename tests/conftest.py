@@ -30,3 +30,11 @@ def pytest_collection_finish():
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that neither worker is left with one at the end."""
     items.sort(key=lambda item: item.path.parent.name != "parallel")
+
+
+@pytest.fixture
+def ltx2():
+    """The module of LTX-2's miniatures. Importing it without the extra `ltx2` skips a test, or else its whole file."""
+    from tests.miniatures import ltx2
+
+    return ltx2

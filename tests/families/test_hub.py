@@ -17,7 +17,7 @@ from kinoloom.families.common.family import VISION
 from kinoloom.families.hunyuan15.family import WITH_EVERY_PART
 from tests.families.test_wan import encoded, open_model
 from tests.families.test_wan_weights import assert_encode_alike
-from tests.miniatures import cosmos, hunyuan15, ltx2, omniweaving, wan
+from tests.miniatures import cosmos, hunyuan15, omniweaving, wan
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ def test_a_wan_file_says_which_release_it_is(tmp_path, shapes, settings, release
     assert release in open_model(wan.make(tmp_path, "2.2-t2v"), **settings).release_like(shapes)
 
 
-def test_ltx2_reads_and_fetches_only_the_shards_that_transformers_would(remote):
+def test_ltx2_reads_and_fetches_only_the_shards_that_transformers_would(remote, ltx2):
     """`Lightricks/LTX-2` keeps an older Gemma beside its own, under other names and with an index of its own."""
     table = ltx2.make(remote / "Lightricks/LTX-2", "2.0")
     folder = remote / "Lightricks/LTX-2/text_encoder"
@@ -92,7 +92,7 @@ def test_ltx2_reads_and_fetches_only_the_shards_that_transformers_would(remote):
     assert keyed[0] == keyed[1] and "model-00001-of-00001.safetensors" in keyed[0]
 
 
-def test_ltx_2_5_trains_its_undistilled_transformer(remote):
+def test_ltx_2_5_trains_its_undistilled_transformer(remote, ltx2):
     """diffusers' documentation gives this layout, in which the pipeline's own transformer is the distilled one."""
     name = "Lightricks/LTX-2.5-Diffusers"
     table = ltx2.save(

@@ -166,6 +166,21 @@ def test_videos_and_images_get_their_own_template(model, tmp_path, frames, kind)
     torch.testing.assert_close(conditioning.embeddings[0], {"text": text[0], "pooled": pooled[0]}, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize(("settings", "read"), [({}, 256), ({"text_tokens": 300}, 300)])
+@torch.no_grad()
+def test_a_video_model_reads_as_many_tokens_as_kandinskys_program_gives_it(model, tmp_path, settings, read):
+    family = open_model(model("video"), **settings)
+    (whole,) = conditionings_of(family, spec_of(tmp_path, prompt="long " * 400)[0])
+    network, (embeddings,) = load_network(family), whole.embeddings
+
+    def predicted(tokens):
+        cut = replace(whole, embeddings=[embeddings | {"text": embeddings["text"][:tokens]}])
+        return network(noise(1, 1, 4, 3, 4, 6), torch.tensor([0.5]), [cut])
+
+    assert len(embeddings["text"]) > read
+    assert torch.equal(predicted(None), predicted(read)) and not torch.equal(predicted(read), predicted(read - 1))
+
+
 def test_a_batch_may_mix_unequal_captions_and_given_frames(model, tmp_path):
     spec, _ = spec_of(tmp_path, "key_frames_to_v")
     assert_batches_as_alone(open_model(model("video")), [spec, replace(spec, captions=("",), conditions=())])

@@ -11,9 +11,8 @@ from tests.engine.forecast.jobs import real_recipe
 from tests.real_size import ltx2, parts, releases
 from tests.real_size.test_codecs import traced_bytes
 
-pytestmark = pytest.mark.slow
 
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("version", "published"), [("2.0", "aca7b0bbf8415e9c98360750268915fc"), ("2.3", "f3a83ecf3995dcc4fae2d27e08ad5767")]
 )
@@ -21,6 +20,7 @@ def test_a_single_file_has_the_digest_that_diffsynth_published(version, publishe
     assert parts.digest(ltx2.tensors(version)) == published
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["2.0", "2.3"])
 def test_the_sizes_are_those_of_the_files_and_the_vaes_formula_is_over_its_trace(tmp_path, version):
     family = releases.family_of(releases.make(f"ltx{version}", tmp_path))

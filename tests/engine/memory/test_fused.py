@@ -20,7 +20,6 @@ from tests.engine.memory.networks import LORA, errors, gradients, trainer_of, wo
 from tests.engine.memory.test_exact import Calls
 from tests.engine.parallel.ranks import on_ranks, run_commands
 from tests.engine.training.test_loop import weights
-from tests.miniatures import ltx2
 from tests.support import write_manifest, write_recipe
 
 NANO = {"family": "nano", "blocks": 2, "heads": 2}
@@ -139,5 +138,5 @@ def _compare_in_a_sequence_group(model):
 
 
 @pytest.mark.slow
-def test_ltx2_compiles_around_the_keys_that_its_sound_gathers(tmp_path):
+def test_ltx2_compiles_around_the_keys_that_its_sound_gathers(tmp_path, ltx2):
     on_ranks(2, _compare_in_a_sequence_group, ltx2.make(tmp_path))
