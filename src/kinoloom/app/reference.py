@@ -14,6 +14,10 @@ from kinoloom.families import FAMILIES
 
 Schema = dict[str, Any]
 
+_SAMPLING_NOTE = (
+    "The `sampling` rows are fallbacks, for a model whose owner gives no values.\n"
+    "A new run takes [its model's own](sampling.md#steps-shift-and-guidance).\n"
+)
 _INTRODUCTION = """# Recipe reference
 
 `make docs` writes this page, and [recipe.schema.json](recipe.schema.json), from the source. Editors that know JSON
@@ -57,7 +61,7 @@ def page() -> str:
             meaning = " ".join(field.get("description", "").split()).replace("|", "\\|")
             lines.append(f"| `{key}` | {_type(field)} | {default} | {meaning} |")
         lines.append("")
-    lines += ["## Each family's own defaults\n", "| Family | Table | Values |", "|---|---|---|"]
+    lines += ["## Each family's own defaults\n", _SAMPLING_NOTE, "| Family | Table | Values |", "|---|---|---|"]
     for family in FAMILIES.built_in():
         lora = {"train, with a LoRA": family.lora_defaults} if family.lora_defaults else {}
         for table_name, values in {"train": {}, **lora, **family.defaults}.items():
