@@ -29,6 +29,13 @@ def test_the_settings_that_are_chosen_take_a_step_as_does_the_stock_model(worklo
     assert capsys.readouterr().out.count("GFLOP/s") == 2
 
 
+def test_wan_held_to_16_gib_streams_blocks_and_at_80_does_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: Namespace(total_memory=80 * GIB))
+    monkeypatch.setattr(timing, "host_limit", lambda: 128 * GIB)
+    small, large = (timing.fastest_settings(timing.full_size("wan", tmp_path), gib) for gib in (16, 80))
+    assert small["swap_blocks"] > 0 and "swap_blocks" not in large
+
+
 def test_the_peer_swaps_no_more_than_it_must_and_offloads_only_if_it_must(tmp_path, monkeypatch):
     def trial(build, name, gib, rounds, checkout, keys):
         return timing.Timing([], 15 * GIB, 0, Counter()) if keys["checkpointing"] == "offload" else None

@@ -108,6 +108,19 @@ def test_chunks_give_the_same_cuts_and_only_lost_ones_are_decoded_again(library,
     assert len(others) == 3 and [each.stat().st_mtime_ns for each in others] == written
 
 
+def test_added_footage_costs_only_itself(tmp_path):
+    def measured():
+        return {each: each.stat().st_mtime_ns for each in tmp_path.glob("out/.work/tracks/*/*.npz")}
+
+    (source := tmp_path / "footage").mkdir()
+    encode(source / "b.mp4", shot(0))
+    [old], before = curated(source, tmp_path / "out"), measured()
+    encode(source / "a.mp4", shot(1))
+    new, kept = curated(source, tmp_path / "out")
+    assert kept == old and new["id"].startswith("a") and not new["rejected"]
+    assert before.items() < measured().items() and (len(before), len(measured())) == (1, 2)
+
+
 def test_the_filter_graphs_of_long_chunks_do_not_pile_up(library, tmp_path, monkeypatch):
     measure_chunk = measuring._measure_chunk
 
